@@ -1,0 +1,51 @@
+"""What a program must know to use a model, in a form that needs no torch."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from models.graph import Graph
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How an image becomes input: RGB (or grey) / 255, stretched or letterboxed to `size` = (width, height).
+
+    Any other size works whose sides are multiples of `stride`.
+    """
+
+    size: tuple[int, int]
+    stride: int
+    letterbox: bool
+    channels: int
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Preprocessing":
+        return cls(graph.size, graph.stride, graph.letterbox, graph.channels)
+
+
+@dataclass(frozen=True)
+class Description:
+    """A model's input, its classes by task, and which of the tasks classify whole images."""
+
+    preprocessing: Preprocessing
+    class_names: dict[str, list[str]]
+    classifiers: list[str]
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(self.class_names)
+
+    def to_metadata(self) -> dict[str, str]:
+        return {key: json.dumps(value) for key, value in asdict(self).items()}
+
+    @classmethod
+    def from_metadata(cls, metadata: dict[str, str]) -> "Description":
+        preprocessing = json.loads(metadata["preprocessing"])
+        preprocessing["size"] = tuple(preprocessing["size"])
+        names, classifiers = json.loads(metadata["class_names"]), json.loads(metadata["classifiers"])
+        return cls(Preprocessing(**preprocessing), names, classifiers)
+
+
+def class_key(name: str) -> str:
+    """Names with the same key are one class: `Traffic_Light` is `traffic light`."""
+    return "".join(character for character in name.casefold() if character not in " _-") or name
