@@ -1,9 +1,10 @@
 """What a program must know to use a model, in a form that needs no torch."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
-from models.graph import Graph
+from models.errors import UserError
+from models.graph import MAX_SIDE, Graph
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,16 @@ class Preprocessing:
     @classmethod
     def of(cls, graph: Graph) -> "Preprocessing":
         return cls(graph.size, graph.stride, graph.letterbox, graph.channels)
+
+    def resized(self, longer_side: int | None) -> "Preprocessing":
+        """With this longer side, and the other in proportion. None or 0 changes nothing."""
+        if not longer_side:
+            return self
+        if longer_side % self.stride or not 0 < longer_side <= MAX_SIDE:
+            nearest = min(max(round(longer_side / self.stride), 1) * self.stride, MAX_SIDE)
+            raise UserError(f"--img-size must be a multiple of {self.stride} up to {MAX_SIDE}, such as {nearest}.")
+        width, height = (max(round(side * longer_side / max(self.size) / self.stride), 1) for side in self.size)
+        return replace(self, size=(width * self.stride, height * self.stride))
 
 
 @dataclass(frozen=True)

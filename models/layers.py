@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -53,8 +54,15 @@ class Convolution(nn.Module):
         self.activation = ACTIVATIONS[activation]()
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.conv(x)
-        return self.activation(x if self.norm is None else self.norm(x))
+        conv, norm = self.conv, self.norm
+        if norm is None:
+            return self.activation(conv(x))
+        if self.training and not norm.training:
+            # Fixed statistics fold into the kernel, which is far smaller than the map that they would scale.
+            scale = norm.weight * (cast(Tensor, norm.running_var) + norm.eps).rsqrt()
+            weight, bias = conv.weight * scale[:, None, None, None], norm.bias - cast(Tensor, norm.running_mean) * scale
+            return self.activation(F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups))
+        return self.activation(norm(conv(x)))
 
     def fuse(self) -> None:
         """Fold batch norm into the convolution. For inference only."""

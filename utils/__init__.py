@@ -1,0 +1,1 @@
+"""What surrounds the network: datasets, training, inference and evaluation."""

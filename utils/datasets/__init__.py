@@ -1,0 +1,1 @@
+"""From users' label files to batches."""

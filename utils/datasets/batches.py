@@ -1,0 +1,146 @@
+"""The images and targets of each training step."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from models.description import Preprocessing
+from utils.datasets.augment import Augmentation, augment
+from utils.datasets.records import CLASS, CORNERS, IGNORE, TASK, Data, Sample
+from utils.datasets.sampler import TaskSampler
+from utils.datasets.targets import NOT_LABELLED, Targets
+from utils.geometry import to_channels
+from utils.images import UnreadableImageError, read_image
+
+MULTI_SCALE_RANGE = 1.25
+
+
+class Batch(NamedTuple):
+    """`images` is (batch, height, width, channels) uint8. `skipped` names the images that could not be read."""
+
+    images: Tensor
+    targets: Targets
+    skipped: tuple[str, ...] = ()
+
+
+@dataclass
+class StepBatches(Dataset[list[Batch]]):
+    """Item `step` is this rank's share of each of that step's `accumulate` batches. A share may be empty.
+
+    An image's augmentation depends on its place in the whole step, so any number of ranks sees the same pixels.
+    `mosaic` is the chance of a mosaic, until step `mosaic_until`.
+    """
+
+    data: Data
+    sampler: TaskSampler
+    preprocessing: Preprocessing
+    augmentation: Augmentation
+    mosaic: float = 0.0
+    mosaic_until: float = 0.0
+    multi_scale: bool = False
+    accumulate: int = 1
+    rank: int = 0
+    ranks: int = 1
+
+    def __post_init__(self) -> None:
+        self._cached: dict[str, np.ndarray] = {}
+
+    def __getitem__(self, step: int) -> list[Batch]:
+        indices, size = self.sampler.step(step), self._size(step)
+        batches = []
+        for places in np.array_split(np.arange(len(indices)), self.accumulate):
+            examples, skipped = [], []
+            for place in np.array_split(places, self.ranks)[self.rank]:
+                try:
+                    examples.append(self._example(self.data.train[indices[place]], size, step, place))
+                except UnreadableImageError as error:
+                    skipped.append(str(error))
+            batches.append(Batch(*self._collate(examples, size), tuple(skipped)))
+        return batches
+
+    def fill_cache(self) -> int:
+        """Decode every image now, before workers share them. Returns the bytes held."""
+        for sample in self.data.train:
+            try:
+                self._cached[sample.path] = self._read(sample)
+            except UnreadableImageError:
+                continue  # Reported by the step that needs it.
+        return sum(image.nbytes for image in self._cached.values())
+
+    def load(self, steps: range, workers: int, pin_memory: bool) -> Iterator[list[Batch]]:
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=steps,
+            num_workers=workers,
+            pin_memory=pin_memory,
+            worker_init_fn=_start_worker,
+            # Spawned ranks would spawn their workers too, and send each a copy of the data.
+            multiprocessing_context="fork" if workers and os.path.exists("/proc/self") else None,
+            generator=torch.Generator(),
+        )
+        return iter(loader)
+
+    def _size(self, step: int) -> tuple[int, int]:
+        (width, height), stride = self.preprocessing.size, self.preprocessing.stride
+        if not self.multi_scale:
+            return width, height
+        reach = max(round(min(width, height) * (MULTI_SCALE_RANGE - 1) / stride), 1)
+        change = stride * int(np.random.default_rng([self.sampler.seed, step, 0, 1]).integers(-reach, reach + 1))
+        return max(width + change, stride), max(height + change, stride)
+
+    def _example(
+        self, sample: Sample, size: tuple[int, int], step: int, place: int
+    ) -> tuple[np.ndarray, np.ndarray, Sample]:
+        rng = np.random.default_rng([self.sampler.seed, step, place, 2])
+        parts = [sample]
+        # Partners have the same label set, or their objects would become background. A mosaic has no attributes.
+        if step < self.mosaic_until and rng.random() < self.mosaic and sample.labelled:
+            parts += [self.data.train[index] for index in rng.choice(self.sampler.groups[sample.labelled], 3)]
+            sample = Sample(sample.path, sample.size, sample.labels, sample.labelled, {})
+        sources = [(self._read(part), part.labels) for part in parts]
+        image, labels = augment(sources, size, self.preprocessing.letterbox, self.augmentation, rng)
+        return to_channels(image, self.preprocessing.channels), labels, sample
+
+    def _read(self, sample: Sample) -> np.ndarray:
+        if sample.path in self._cached:
+            return self._cached[sample.path]
+        image = read_image(sample.path)
+        shrink = 2 * max(self.preprocessing.size) / min(image.shape[:2])
+        return cv2.resize(image, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_LINEAR) if shrink < 1 else image
+
+    def _collate(
+        self, examples: list[tuple[np.ndarray, np.ndarray, Sample]], size: tuple[int, int]
+    ) -> tuple[Tensor, Targets]:
+        images = np.empty((len(examples), size[1], size[0], self.preprocessing.channels), np.uint8)
+        labelled = np.zeros((len(examples), len(self.data.tasks)), bool)
+        attributes = np.full(labelled.shape, NOT_LABELLED, np.int64)
+        for index, (image, _, sample) in enumerate(examples):
+            images[index] = image
+            labelled[index, [*sample.labelled, *sample.attributes]] = True
+            attributes[index, list(sample.attributes)] = list(sample.attributes.values())
+        rows = torch.from_numpy(np.concatenate([np.zeros((0, 7), np.float32), *(labels for _, labels, _ in examples)]))
+        targets = Targets(
+            tasks=tuple(task.name for task in self.data.tasks),
+            image=torch.from_numpy(np.repeat(np.arange(len(examples)), [len(labels) for _, labels, _ in examples])),
+            task=rows[:, TASK].long(),
+            label=rows[:, CLASS].long(),
+            boxes=rows[:, CORNERS].contiguous(),
+            ignore=rows[:, IGNORE] > 0,
+            labelled=torch.from_numpy(labelled),
+            attributes=torch.from_numpy(attributes),
+        )
+        return torch.from_numpy(images), targets
+
+
+def _start_worker(_: int) -> None:
+    cv2.setNumThreads(0)
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()  # A signal to the terminal's group must not end the workers before the run has saved.

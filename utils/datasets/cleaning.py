@@ -1,0 +1,94 @@
+"""A record's boxes as fractions of the upright image, with the ordinary faults repaired."""
+
+from collections.abc import Sequence
+
+from models.description import class_key
+from models.errors import did_you_mean
+from utils.datasets.records import Record
+from utils.datasets.report import Report
+from utils.images import ImageInfo
+
+Corners = tuple[float, float, float, float]
+
+# Rounding in a label file moves an edge by less than this; it is clipped without a note.
+_ROUNDING = 1e-5
+
+
+class ClassIndex:
+    """Looks a label up among a task's classes, and notes those that are not there."""
+
+    def __init__(self, names: Sequence[str], report: Report, unit: str, loose: bool) -> None:
+        """With `loose`, names that differ only in case, spaces, hyphens or underscores are the same."""
+        self.names, self.report, self.unit = names, report, unit
+        self._exact = {name: index for index, name in reversed(list(enumerate(names)))}
+        self._loose = {class_key(name): index for name, index in self._exact.items()} if loose else {}
+        self._notes: dict[str, str] = {}
+
+    def find(self, label: str, origin: str) -> int | None:
+        index = self._exact.get(label)
+        if index is None and (index := self._loose.get(class_key(label))) is not None:
+            if self.names[index] != label:
+                self.report.note(f"'{label}' read as '{self.names[index]}'", origin)
+        elif index is None:
+            if label not in self._notes:
+                hint = did_you_mean(label, self.names)
+                self._notes[label] = f"{self.unit} of class '{label}' dropped: it is not in the task's names.{hint}"
+            self.report.note(self._notes[label], origin)
+        return index
+
+
+def clean_boxes(record: Record, image: ImageInfo, classes: ClassIndex, report: Report) -> list[tuple[float, ...]]:
+    """Rows of class, ignore flag and corners."""
+    if not record.boxes:
+        return []
+    frame, orientation = _frame(record, image, report)
+    rows: dict[tuple[float, ...], None] = {}
+    for box in record.boxes:
+        index = classes.find(str(box.label), record.origin)
+        if index is None:
+            continue
+        corners = [value / frame[axis % 2] for axis, value in enumerate(box.corners)]
+        x1, y1, x2, y2 = clipped = [min(max(value, 0.0), 1.0) for value in corners]
+        row = (index, box.ignore, *_turn_upright((x1, y1, x2, y2), orientation))
+        if x2 - x1 < _ROUNDING or y2 - y1 < _ROUNDING:
+            report.note("zero-size box dropped", record.origin)
+        elif row in rows:
+            report.note("repeated box dropped", record.origin)
+        else:
+            rows[row] = None
+            if any(abs(before - after) > _ROUNDING for before, after in zip(corners, clipped, strict=True)):
+                report.note("box clipped to the image", record.origin)
+    return list(rows)
+
+
+def _frame(record: Record, image: ImageInfo, report: Report) -> tuple[tuple[float, float], int]:
+    """The size that the corners are measured in, and the orientation of the pixels that they were drawn on."""
+    if record.frame is None:
+        return (1, 1), 1
+    if min(record.frame) <= 0:
+        report.note("size missing from the labels, taken from the image", record.origin)
+        return image.size, 1
+    if record.frame == image.size:
+        return image.size, 1
+    if record.frame == image.size[::-1] and image.orientation > 4:
+        report.note("labels made before EXIF rotation, turned upright", record.image)
+        return record.frame, image.orientation
+    if abs(record.frame[0] * image.size[1] / (record.frame[1] * image.size[0]) - 1) > 0.02:
+        fits = all(box.corners[2] <= image.size[0] + 1 and box.corners[3] <= image.size[1] + 1 for box in record.boxes)
+        if fits and record.frame == image.size[::-1]:
+            report.note("width and height swapped in the labels, taken from the image", record.image)
+            return image.size, 1
+    report.note("labels made for another image size, scaled", record.image)
+    return record.frame, 1
+
+
+def _turn_upright(corners: Corners, orientation: int) -> Corners:
+    """For the EXIF orientations that swap the axes, 5 to 8."""
+    if orientation < 5:
+        return corners
+    y1, x1, y2, x2 = corners
+    if orientation in (6, 7):
+        x1, x2 = 1 - x2, 1 - x1
+    if orientation in (7, 8):
+        y1, y2 = 1 - y2, 1 - y1
+    return x1, y1, x2, y2

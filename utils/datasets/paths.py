@@ -1,0 +1,89 @@
+"""Finding the files that a dataset names, though it was written on another machine."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from models.errors import UserError
+from utils.images import is_image
+
+
+class Finder:
+    """Looks paths up whatever their separators, letter case and Unicode form. Folders are listed once."""
+
+    def __init__(self) -> None:
+        self._listings: dict[str, dict[str, str]] = {}
+        self._stems: dict[str, dict[str, str]] = {}
+
+    def find(self, folder: str | Path, written: str) -> str | None:
+        """The existing path that `written` means, seen from `folder`."""
+        cleaned = os.path.expanduser(written.strip().strip('"').replace("\\", "/"))
+        for path in (os.path.join(folder, written), os.path.join(folder, cleaned)):
+            if os.path.exists(path):
+                return path
+        current = "/" if cleaned.startswith("/") else str(folder)
+        for part in filter(None, cleaned.split("/")):
+            name = part if part in (".", "..") else self._listing(current).get(_fold(part))
+            if name is None:
+                return None
+            current = os.path.join(current, name)
+        return current if os.path.exists(current) else None
+
+    def search(self, folders: Iterable[str | Path], written: str, tails: bool = True) -> str | None:
+        """The first match from any folder. With `tails`, leading parts of a path that is gone are dropped."""
+        folders = list(folders)
+        for candidate in _tails(written) if tails else [written]:
+            for folder in folders:
+                if found := self.find(folder, candidate):
+                    return found
+        return None
+
+    def require(self, folders: Iterable[Path], written: str, where: str) -> Path:
+        folders = list(dict.fromkeys(folders))
+        # Never the last part alone: `valid/images` must not end up as some other `images`.
+        candidates = list(_tails(written))
+        candidates = candidates[:-1] if len(candidates) > 1 and not os.path.splitext(written)[1] else candidates
+        candidates.insert(1, re.sub(r"^(\.\.?[/\\])+", "", written))
+        for candidate in candidates:
+            if found := self.search(folders, candidate, tails=False):
+                return Path(os.path.normpath(found) if os.path.exists(os.path.normpath(found)) else found)
+        tried = dict.fromkeys(os.path.normpath(folder / candidate) for candidate in candidates for folder in folders)
+        raise UserError(f"{where}: '{written}' was not found. Tried:\n" + "\n".join(f"  {path}" for path in tried))
+
+    def image_by_stem(self, folder: str, stem: str) -> str | None:
+        if folder not in self._stems:
+            names = filter(is_image, self._listing(folder).values())
+            self._stems[folder] = {_fold(os.path.splitext(name)[0]): name for name in names}
+        name = self._stems[folder].get(_fold(stem))
+        return name and os.path.join(folder, name)
+
+    def _listing(self, folder: str) -> dict[str, str]:
+        if folder not in self._listings:
+            try:
+                self._listings[folder] = {_fold(name): name for name in sorted(os.listdir(folder))}
+            except (OSError, ValueError):
+                self._listings[folder] = {}
+        return self._listings[folder]
+
+
+def walk_files(folder: str | Path) -> Iterator[str]:
+    """Every file below a folder, in sorted order, through links but not hidden folders."""
+    visited = set()
+    for root, folders, names in os.walk(folder, followlinks=True):
+        real = os.path.realpath(root)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")) and real not in visited)
+        if real not in visited:
+            yield from (os.path.join(root, name) for name in sorted(names) if not name.startswith("._"))
+        visited.add(real)
+
+
+def _tails(written: str) -> Iterator[str]:
+    yield written
+    parts = [part for part in re.split(r"[/\\]", written.strip()) if part]
+    yield from ("/".join(parts[start:]) for start in range(1, len(parts)))
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

@@ -1,0 +1,42 @@
+"""Which samples each step sees: a function of the seed and the step alone, so ranks and resumed runs agree."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from utils.datasets.records import Sample
+
+
+class TaskSampler:
+    """Shuffles each epoch so that every batch mixes the datasets in proportion.
+
+    Args:
+        step_size: images per optimizer step, over all devices. An epoch's steps differ in size by at most one.
+        balance: 0 shows each image once an epoch. Towards 1, small datasets repeat until they match the largest.
+    """
+
+    def __init__(self, samples: Sequence[Sample], step_size: int, seed: int, balance: float = 0.0) -> None:
+        self.seed = seed
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for index, sample in enumerate(samples):
+            groups.setdefault(sample.labelled, []).append(index)
+        self.groups = {labelled: np.array(indices) for labelled, indices in groups.items()}
+        largest = max(map(len, groups.values()))
+        self._draws = [round(len(group) * (largest / len(group)) ** balance) for group in groups.values()]
+        self.steps_per_epoch = -(-sum(self._draws) // step_size)
+        self._shuffled: tuple[int, list[np.ndarray]] = (-1, [])
+
+    def step(self, step: int) -> np.ndarray:
+        """The indices of this step's samples."""
+        epoch, position = divmod(step, self.steps_per_epoch)
+        if self._shuffled[0] != epoch:
+            self._shuffled = (epoch, np.array_split(self._order(epoch), self.steps_per_epoch))
+        return self._shuffled[1][position]
+
+    def _order(self, epoch: int) -> np.ndarray:
+        rng = np.random.default_rng([self.seed, epoch])
+        indices, places = [], []
+        for group, draws in zip(self.groups.values(), self._draws, strict=True):
+            indices.append(np.resize(rng.permutation(group), draws))
+            places.append((np.arange(draws) + rng.random(draws)) / draws)
+        return np.concatenate(indices)[np.argsort(np.concatenate(places), kind="stable")]

@@ -1,0 +1,1 @@
+"""Scoring a model against labels, and plots of the result."""

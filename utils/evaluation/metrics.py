@@ -1,0 +1,101 @@
+"""COCO's average precision for detection; accuracy and macro-F1 for classification. Scores run from 0 to 100."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from faster_coco_eval import COCO, COCOeval_faster
+
+from utils.geometry import pairwise_iou
+
+CONFUSION_SCORE = 0.25
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One task's result.
+
+    Attributes:
+        overall: AP50 and AP, or accuracy and F1.
+        by_class: the same, each as a (classes,) array; NaN for a class that has no labels.
+        counts: (classes,) labels.
+        confusion: truth by prediction. For detection the last row and column are "nothing".
+        precision: (classes, 101) at IoU 0.5 and recall 0, 0.01, ... 1. None for classification.
+    """
+
+    names: list[str]
+    overall: dict[str, float]
+    by_class: dict[str, np.ndarray]
+    counts: np.ndarray
+    confusion: np.ndarray
+    precision: np.ndarray | None = None
+
+
+def score_detections(truths: Sequence[np.ndarray], found: Sequence[np.ndarray], names: list[str]) -> Scores:
+    """Per image, truths are (n, 6) corners, ignore flag and class; `found` are (m, 6) corners, score and class."""
+    labels = np.concatenate([np.zeros((0, 6)), *truths])
+    counts = np.bincount(labels[labels[:, 4] == 0, 5].astype(int), minlength=len(names))
+    precision = np.zeros((10, 101, len(names)))  # IoU thresholds, recall, classes
+    if counts.any() and any(map(len, found)):
+        evaluation = COCOeval_faster(
+            _as_coco(truths, len(names), "iscrowd"),
+            _as_coco(found, len(names), "score"),
+            "bbox",
+            ranges={},
+            print_function=lambda *_: None,
+        )
+        evaluation.params.maxDets = [100]
+        evaluation.evaluate()
+        evaluation.accumulate()
+        precision = evaluation.eval["precision"][..., 0, 0]
+    precision = np.where(counts > 0, precision, np.nan) * 100
+    by_class = {"AP50": precision[0].mean(axis=0), "AP": precision.mean(axis=(0, 1))}
+    overall = {name: mean(values) for name, values in by_class.items()}
+    return Scores(names, overall, by_class, counts, _confusion(truths, found, len(names)), precision[0].T)
+
+
+def score_classes(truths: Sequence[int], guesses: Sequence[int], names: list[str]) -> Scores:
+    """Macro-F1 is over the classes that are labelled or guessed at least once."""
+    confusion = np.zeros((len(names), len(names)), int)
+    np.add.at(confusion, (np.array(truths, int), np.array(guesses, int)), 1)
+    right, counts = confusion.diagonal() * 100, confusion.sum(axis=1)
+    with np.errstate(invalid="ignore"):
+        by_class = {"accuracy": right / counts, "F1": 2 * right / (counts + confusion.sum(axis=0))}
+        overall = {"accuracy": float(right.sum() / counts.sum()), "F1": mean(by_class["F1"])}
+    return Scores(names, overall, by_class, counts, confusion)
+
+
+def mean(values: Sequence[float] | np.ndarray) -> float:
+    """Of the values that are not NaN."""
+    known = [value for value in values if not math.isnan(value)]
+    return float(np.mean(known)) if known else math.nan
+
+
+def _as_coco(images: Sequence[np.ndarray], classes: int, fifth: str) -> COCO:
+    annotations: list[dict[str, object]] = []
+    for image, rows in enumerate(images, start=1):
+        for x1, y1, x2, y2, value, label in rows.tolist():
+            annotation = {"id": len(annotations) + 1, "image_id": image, "category_id": int(label) + 1, "iscrowd": 0}
+            shape = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1)}
+            annotations.append({**annotation, **shape, fifth: value if fifth == "score" else int(value)})
+    listed = {"images": len(images), "categories": classes}
+    dataset = {key: [{"id": index + 1} for index in range(count)] for key, count in listed.items()}
+    return COCO({**dataset, "annotations": annotations}, print_function=lambda *_: None)
+
+
+def _confusion(truths: Sequence[np.ndarray], found: Sequence[np.ndarray], classes: int) -> np.ndarray:
+    """Each confident detection, best first, takes the free label that it overlaps most, whatever its class."""
+    confusion = np.zeros((classes + 1, classes + 1), int)
+    for labels, detections in zip(truths, found, strict=True):
+        detections = detections[detections[:, 4] >= CONFUSION_SCORE]
+        free = np.ones(len(labels), bool)
+        for label, overlaps in zip(detections[:, 5], pairwise_iou(detections[:, :4], labels[:, :4]), strict=True):
+            best = int((overlaps * free).argmax()) if len(labels) else 0
+            if not len(labels) or overlaps[best] * free[best] < 0.5:
+                confusion[classes, int(label)] += 1
+            elif not labels[best, 4]:
+                confusion[int(labels[best, 5]), int(label)] += 1
+                free[best] = False
+        np.add.at(confusion[:, classes], labels[free & (labels[:, 4] == 0), 5].astype(int), 1)
+    return confusion

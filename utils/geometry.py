@@ -1,0 +1,62 @@
+"""Fitting an image to the network's input, and the way back. Boxes are (n, 4) corners: x1, y1, x2, y2."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+PADDING = 128
+
+
+class Fit(NamedTuple):
+    """An image of `source` (width, height) is resized to `scaled` and put at `offset` on a canvas of `canvas`."""
+
+    source: tuple[int, int]
+    scaled: tuple[int, int]
+    offset: tuple[int, int]
+    canvas: tuple[int, int]
+
+    @classmethod
+    def of(cls, source: tuple[int, int], canvas: tuple[int, int], letterbox: bool) -> "Fit":
+        (width, height), scaled = source, canvas
+        if letterbox and canvas[0] * height < canvas[1] * width:
+            scaled = (canvas[0], max(height * canvas[0] // width, 1))
+        elif letterbox:
+            scaled = (max(width * canvas[1] // height, 1), canvas[1])
+        return cls(source, scaled, ((canvas[0] - scaled[0]) // 2, (canvas[1] - scaled[1]) // 2), canvas)
+
+    def image(self, image: np.ndarray) -> np.ndarray:
+        """(height, width, 3) in, (canvas height, canvas width, 3) out."""
+        resized = cv2.resize(image, self.scaled, interpolation=cv2.INTER_LINEAR)
+        if self.scaled == self.canvas:
+            return resized
+        canvas = np.full((self.canvas[1], self.canvas[0], 3), PADDING, np.uint8)
+        (left, top), (width, height) = self.offset, self.scaled
+        canvas[top : top + height, left : left + width] = resized
+        return canvas
+
+    def to_input(self, boxes: np.ndarray) -> np.ndarray:
+        return boxes * self._gain() + self.offset * 2
+
+    def to_source(self, boxes: np.ndarray) -> np.ndarray:
+        """The inverse of `to_input`, clipped to the image."""
+        return ((boxes - self.offset * 2) / self._gain()).clip(0, self.source * 2)
+
+    def _gain(self) -> np.ndarray:
+        return np.divide(self.scaled * 2, self.source * 2)
+
+
+def to_channels(image: np.ndarray, channels: int) -> np.ndarray:
+    """An RGB image as the (height, width, channels) array that a colour or a grey model takes."""
+    return image if channels == 3 else cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
+
+
+def box_areas(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+
+
+def pairwise_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """(n, m) intersection over union."""
+    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+    shared = sides.clip(min=0).prod(axis=-1)
+    return shared / (box_areas(first)[:, None] + box_areas(second) - shared).clip(min=1e-12)

@@ -1,0 +1,96 @@
+"""Image files to upright 8-bit RGB arrays, the same way in training, validation and detection."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from models.errors import UserError
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".jfif", ".ppm", ".pgm", ".gif", ".avif")
+MAX_PIXELS = 150_000_000
+
+# Pillow goes by content, and would hand a mislabelled PostScript file to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "AVIF")
+_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_ORIENTATION_TAG = 0x0112
+
+
+class UnreadableImageError(UserError):
+    """Commands that work through many images name such a file and go on."""
+
+
+class ImageInfo(NamedTuple):
+    """The upright (width, height), and the EXIF orientation (1 to 8) of the stored pixels."""
+
+    size: tuple[int, int]
+    orientation: int
+
+
+def is_image(path: str | Path) -> bool:
+    name = os.path.basename(path)
+    return name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith("._")
+
+
+def read_image(path: str | Path) -> np.ndarray:
+    """(height, width, 3) uint8 RGB."""
+    with _opened(path) as image:
+        return to_rgb(image)
+
+
+def probe_image(path: str | Path) -> ImageInfo:
+    """Check a file cheaply: it is decoded only if it does not end the way its format should."""
+    with _opened(path) as image:
+        with open(path, "rb") as file:
+            file.seek(max(os.fstat(file.fileno()).st_size - 8, 0))
+            if not file.read().endswith(_ENDINGS.get(image.format or "", b"no known ending")):
+                image.load()
+        orientation = image.getexif().get(_ORIENTATION_TAG, 1) if "exif" in image.info else 1
+        orientation = orientation if orientation in range(1, 9) else 1
+        return ImageInfo((image.height, image.width) if orientation > 4 else image.size, orientation)
+
+
+def to_rgb(image: Image.Image) -> np.ndarray:
+    image.load()
+    if image.getexif().get(_ORIENTATION_TAG, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        return np.repeat(to_eight_bits(np.asarray(image))[..., None], 3, axis=2)
+    if image.has_transparency_data:
+        # Colours under transparent pixels are arbitrary; show what a viewer would.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def to_eight_bits(values: np.ndarray) -> np.ndarray:
+    """Scale by the bit depth in use, so that 12-bit data in a 16-bit file does not come out black."""
+    values = np.nan_to_num(values.astype(np.float32))
+    low, high = min(float(values.min()), 0), float(values.max())
+    full = next((top for top in (1, 255, 1023, 4095, 16383, 65535) if high - low <= top), high - low)
+    return np.rint((values - low) * (255 / full)).astype(np.uint8)
+
+
+@contextmanager
+def _opened(path: str | Path) -> Iterator[Image.Image]:
+    too_large = f"{path}: the image is past the limit of {MAX_PIXELS:,} pixels."
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Pillow warns of odd EXIF data and of sizes below our limit.
+            image = Image.open(path, formats=_FORMATS)
+        with image:
+            if image.width * image.height > MAX_PIXELS:
+                raise UnreadableImageError(too_large)
+            yield image
+    except UnreadableImageError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise UnreadableImageError(too_large) from error
+    except Image.UnidentifiedImageError as error:
+        raise UnreadableImageError(f"{path}: not an image, or damaged.") from error
+    except Exception as error:  # Pillow's decoders raise many kinds.
+        raise UnreadableImageError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from error

@@ -1,0 +1,93 @@
+"""Yaml read as text, lists and maps only, so that `no`, `on` and `007` stay what was written."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from models.errors import UserError
+from models.files import read_text
+
+MAX_DEPTH = 50
+MAX_ALIASES = 1_000
+MAX_VALUES = 1_000_000
+
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+
+
+class YamlMap(dict[str, Any]):
+    """A map with the place of each key."""
+
+    def __init__(self, path: Path, line: int = 1) -> None:
+        super().__init__()
+        self.path, self.line = path, line
+        self.lines: dict[str, int] = {}
+
+    def error(self, key: str, message: str) -> UserError:
+        return UserError(f"{self.path}:{self.lines.get(key, self.line)}: {message}")
+
+    def folded(self) -> "YamlMap":
+        """With keys in lower case, and without those whose value is empty or null."""
+        folded = YamlMap(self.path, self.line)
+        folded.update({key.lower(): value for key, value in self.items() if value not in ("", "~", "null", "None")})
+        folded.lines = {key.lower(): line for key, line in self.lines.items()}
+        return folded
+
+
+def read_yaml(path: Path) -> YamlMap:
+    # Yaml forbids tabs in indentation, but editors put them there.
+    text = "\n".join(_spaced(line) for line in read_text(path).split("\n"))
+    try:
+        _check_limits(text, path)
+        root = yaml.compose(text, _LOADER)
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), str(getattr(error, "problem", error))
+        hint = " Write Windows paths without double quotes, or with /." if "escape" in problem or "hex" in problem else ""
+        raise UserError(f"{path}:{mark.line + 1 if mark else 1}: not valid yaml: {problem}.{hint}") from error
+    document = YamlMap(path) if root is None else _Builder(path).build(root, 0)
+    if not isinstance(document, YamlMap):
+        raise UserError(f"{path}:1: expected lines of the form `key: value`.")
+    return document
+
+
+def _spaced(line: str) -> str:
+    body = line.lstrip(" \t\xa0")
+    return line[: len(line) - len(body)].replace("\xa0", " ").expandtabs(4) + body
+
+
+def _check_limits(text: str, path: Path) -> None:
+    depth = aliases = 0
+    for event in yaml.parse(text, _LOADER):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        aliases += isinstance(event, yaml.AliasEvent)
+        if depth > MAX_DEPTH or aliases > MAX_ALIASES:
+            limit = f"{MAX_DEPTH} levels of nesting" if depth > MAX_DEPTH else f"{MAX_ALIASES:,} aliases"
+            raise UserError(f"{path}:{event.start_mark.line + 1}: past the limit of {limit}.")
+
+
+class _Builder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.values = path, 0
+
+    def build(self, node: yaml.Node, depth: int) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES or depth > MAX_DEPTH:
+            raise UserError(
+                f"{self.path}: with its aliases expanded, the file is past the limit of "
+                f"{MAX_VALUES:,} values or {MAX_DEPTH} levels of nesting."
+            )
+        if isinstance(node, yaml.ScalarNode):
+            return node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, depth + 1) for item in node.value]
+        mapping = YamlMap(self.path, node.start_mark.line + 1)
+        for key_node, value_node in node.value:
+            key, value, line = key_node.value, self.build(value_node, depth + 1), key_node.start_mark.line + 1
+            if not isinstance(key, str) or key in mapping.lines:
+                problem = f"'{key}' stands twice; keep one" if isinstance(key, str) else "a key must be plain text"
+                raise UserError(f"{self.path}:{line}: {problem}.")
+            if key == "<<" and isinstance(value, dict):
+                mapping.update({**value, **mapping})
+            else:
+                mapping[key], mapping.lines[key] = value, line
+        return mapping

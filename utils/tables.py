@@ -1,0 +1,31 @@
+"""Tables for the terminal and for spreadsheets."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Sequence
+
+
+def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Aligned text: the first column to the left, the others to the right."""
+    cells = [[_cell(value) for value in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def format_csv(rows: Iterable[Sequence[object]]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    text = io.StringIO()
+    for row in rows:
+        csv.writer(text, lineterminator="\n").writerow(
+            f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
+            for value in row
+        )
+    return text.getvalue()
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return "-" if math.isnan(value) else f"{value:.1f}"
+    return "".join(character if character.isprintable() else "?" for character in str(value))

@@ -1,0 +1,42 @@
+"""Which layers learn."""
+
+import logging
+from collections.abc import Collection
+
+from torch import nn
+
+from models.darknet import Darknet
+from models.errors import UserError
+from utils.training.settings import Settings
+
+log = logging.getLogger("multiyolo")
+
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
+
+
+def prepare_for_training(model: Darknet, trained_tasks: Collection[str], settings: Settings) -> None:
+    """Set each layer's mode and `requires_grad`. A head without a dataset is always frozen."""
+    graph = model.graph
+    learning = frozenset().union(*(graph.paths[task] for task in trained_tasks))
+    if "trunk" in settings.freeze:
+        if not any(list(model.layers[index].parameters()) for index in graph.trunk):
+            raise UserError("--freeze trunk would freeze nothing: no layer with weights is shared. See --branch-at.")
+        learning -= graph.trunk
+    if "bn" in settings.freeze and not any(isinstance(module, NORMS) for module in model.modules()):
+        raise UserError("--freeze bn would freeze nothing: the model has no batch norm.")
+
+    model.train()
+    for index, layer in enumerate(model.layers):
+        layer.requires_grad_(index in learning)
+        for module in layer.modules():
+            if isinstance(module, NORMS):
+                module.train(index in learning and "bn" not in settings.freeze)
+            elif isinstance(module, nn.Dropout):
+                module.train(index in learning and settings.dropout)
+
+    drifting = [task for task in graph.tasks if task not in trained_tasks and graph.paths[task] & learning]
+    if drifting:
+        log.warning(
+            "%s: no dataset in this run, so the outputs will drift as the trunk learns. --freeze trunk keeps them.",
+            ", ".join(drifting),
+        )

@@ -1,0 +1,53 @@
+"""What the processes of one run say to each other. In a single process, all of it does nothing."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process among the others.
+
+    Attributes:
+        devices: what this process computes on. More than one means DataParallel.
+        host_group: a gloo group, through which counts and objects pass without stalling a GPU.
+    """
+
+    devices: list[torch.device] = field(default_factory=lambda: [torch.device("cpu")])
+    rank: int = 0
+    count: int = 1
+    host_group: Any = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.devices[0]
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.count > 1:
+            dist.all_reduce(tensor, group=self.host_group if tensor.device.type == "cpu" else None)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def from_first(self, value: T | None) -> T:
+        """The first rank's value, on every rank."""
+        box: list[Any] = [value]
+        if self.count > 1:
+            dist.broadcast_object_list(box, src=0, group=self.host_group)
+        return box[0]

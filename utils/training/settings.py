@@ -1,0 +1,128 @@
+"""Every training setting, in one record: set by `--hyp` and flags, checked when built, saved with the run."""
+
+import argparse
+import math
+from dataclasses import Field, asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from models.errors import UserError, did_you_mean
+
+_TRUTH = {"on": True, "true": True, "yes": True, "1": True, "off": False, "false": False, "no": False, "0": False}
+FREEZABLE = ("trunk", "bn")
+
+
+def _setting(default: Any, about: str, low: float = 0, high: float = math.inf, flag: bool = False) -> Any:
+    return field(default=default, metadata={"about": about, "range": (low, high), "flag": flag})
+
+
+@dataclass(frozen=True)
+class Settings:
+    epochs: int = _setting(50, "passes over the training images", 1, flag=True)
+    batch_size: int = _setting(16, "images per batch, over all devices", 1, flag=True)
+    accumulate: int = _setting(1, "batches per optimizer step", 1, flag=True)
+    img_size: int = _setting(0, "the input's longer side in pixels; 0 keeps the cfg's size", flag=True)
+    multi_scale: bool = _setting(False, "vary the input size by up to 25% each step", flag=True)
+    seed: int = _setting(0, "seeds new weights, sample order and augmentation", 0, 2**31, flag=True)
+    freeze: tuple[str, ...] = _setting((), "what stays fixed: trunk, or bn for batch norm's statistics", flag=True)
+    fresh_classes: bool = _setting(False, "do not start classes from outputs of the same name", flag=True)
+    cross_task: bool = _setting(True, "let each head learn from the other tasks' images", flag=True)
+    patience: int = _setting(0, "stop after this many epochs without a better score; 0 never stops", flag=True)
+    val_every: int = _setting(1, "epochs between validations; the last is always validated", 1, flag=True)
+
+    lr: float = _setting(3e-3, "AdamW's peak rate for heads and new layers", flag=True)
+    trunk_lr_factor: float = _setting(0.17, "a pretrained trunk's rate, as a share of lr")
+    final_lr_factor: float = _setting(0.02, "the last step's rate, as a share of the peak", 0, 1)
+    warmup: float = _setting(0.05, "the share of all steps in which the rate rises", 0, 1)
+    weight_decay: float = _setting(0.01, "AdamW's decay, on kernels only")
+    ema: float = _setting(0.9995, "the highest decay of the weight average; 0 turns it off", 0, 1)
+    dropout: bool = _setting(False, "whether the cfg's [dropout] layers act")
+    balance: float = _setting(0.0, "0 shows each image once an epoch; 1 repeats small datasets to match the largest", 0, 1)
+    box_gain: float = _setting(2.0, "weight of the box loss")
+    object_gain: float = _setting(1.0, "weight of the objectness loss")
+    class_gain: float = _setting(1.0, "weight of the class loss")
+
+    mosaic: float = _setting(0.0, "chance that an input is a mosaic of four images", 0, 1)
+    mosaic_end: float = _setting(0.75, "the share of all steps after which mosaics stop", 0, 1)
+    flip: float = _setting(0.5, "chance of a left-right flip", 0, 1)
+    scale: float = _setting(0.3, "zoom by up to 1 + scale, in or out", 0, 10)
+    translate: float = _setting(0.1, "shift by up to this share of the input", 0, 1)
+    rotate: float = _setting(0.0, "rotate by up to this many degrees", 0, 180)
+    hue: float = _setting(0.015, "shift hue by up to this share of a full turn", 0, 0.5)
+    saturation: float = _setting(0.4, "scale saturation by up to 1 + this, either way", 0, 10)
+    brightness: float = _setting(0.3, "scale brightness by up to 1 + this, either way", 0, 10)
+
+    amp: bool = _setting(True, "mixed precision on CUDA", flag=True)
+    cache: bool = _setting(False, "keep decoded images in memory", flag=True)
+    compile: bool = _setting(False, "run the model through torch.compile", flag=True)
+    workers: int = _setting(-1, "loading processes per device; -1 chooses", -1, 256, flag=True)
+    tensorboard: bool = _setting(False, "also write TensorBoard logs", flag=True)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
+
+    def to_yaml(self) -> str:
+        """Text that `--hyp` reads back."""
+        about = {setting.name: setting.metadata["about"] for setting in fields(self)}
+        return "".join(f"{f'{name}: {show(value)}':<24} # {about[name]}\n" for name, value in asdict(self).items())
+
+
+def show(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(value)}]"
+    return ("on" if value else "off") if isinstance(value, bool) else str(value)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("settings (docs/training.md lists the rest, which --hyp sets)")
+    for setting in (setting for setting in fields(Settings) if setting.metadata["flag"]):
+        form: dict[str, Any] = {"metavar": "N" if setting.type is int else "X"}
+        if setting.type is bool:
+            form = {"nargs": "?", "const": "on", "metavar": "on|off"}
+        elif setting.name == "freeze":
+            form = {"nargs": "+", "action": "extend", "choices": FREEZABLE}
+        about = f"{setting.metadata['about']} (default: {show(setting.default)})".replace("%", "%%")
+        group.add_argument(f"--{setting.name.replace('_', '-')}", help=about, **form)
+
+
+def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    values = {setting.name: getattr(arguments, setting.name, None) for setting in fields(Settings)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def read_hyp(path: Path) -> dict[str, Any]:
+    from utils.plain_yaml import read_yaml
+
+    entries, known, values = read_yaml(path).folded(), {setting.name: setting for setting in fields(Settings)}, {}
+    for key, value in entries.items():
+        name = key.replace("-", "_")
+        if name not in known:
+            raise entries.error(key, f"there is no setting '{key}'.{did_you_mean(name, known)}")
+        try:
+            values[name] = _checked(known[name], value)
+        except UserError as error:
+            raise entries.error(key, str(error)) from None
+    return values
+
+
+def _checked(setting: Field[Any], value: Any) -> Any:
+    """The value in its setting's type, from that type or from text."""
+    if setting.name == "freeze":
+        parts = tuple(value) if isinstance(value, list | tuple) else (value,)
+        if any(part not in FREEZABLE for part in parts):
+            raise UserError(f"freeze takes {' or '.join(FREEZABLE)}, not {value}.")
+        return parts
+    if setting.type is bool:
+        if str(value).lower() not in _TRUTH:
+            raise UserError(f"{setting.name} must be on or off, not '{value}'.")
+        return _TRUTH[str(value).lower()]
+    low, high = setting.metadata["range"]
+    try:
+        number = float(str(value).replace(",", ".") if setting.type is float else str(value))
+    except ValueError:
+        number = math.nan
+    if not (math.isfinite(number) and low <= number <= high) or (setting.type is int and number != int(number)):
+        limits = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise UserError(f"{setting.name} must be a {'whole ' * (setting.type is int)}number {limits}, not '{value}'.")
+    return int(number) if setting.type is int else number

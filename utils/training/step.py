@@ -1,0 +1,106 @@
+"""One optimizer step: the same gradient on one device, under DataParallel, or on any number of ranks."""
+
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from models.darknet import Darknet, DataParallel
+from utils.datasets.batches import Batch
+from utils.training.freezing import NORMS
+from utils.training.loss import Loss
+from utils.training.optimizer import Average, build_optimizer
+from utils.training.ranks import Ranks
+
+MAX_GRADIENT_NORM = 10.0
+
+
+class Learner:
+    """A model with its optimizer and average. The model is on its device and has been through `prepare_for_training`."""
+
+    def __init__(self, model: Darknet, loss: Loss, ranks: Ranks, pretrained: Collection[int] = ()) -> None:
+        self.model, self.loss, self.ranks, settings = model, loss, ranks, loss.settings
+        self.network = wrap(model, ranks)
+        self.optimizer = build_optimizer(model, pretrained, settings)
+        self.average = Average(model, settings.ema)
+        self._forward = torch.compile(self.network) if settings.compile else self.network
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._amp = settings.amp and ranks.device.type == "cuda"
+        has_bfloat16 = self._amp and torch.cuda.is_bf16_supported(including_emulation=False)
+        self._amp_type = torch.bfloat16 if has_bfloat16 else torch.float16
+        self._scaler = torch.amp.GradScaler("cuda", enabled=self._amp and not has_bfloat16)
+
+    def step(self, batches: Sequence[Batch], step: int, rate: float) -> Tensor:
+        """Learn from this rank's share of a step. Returns its (tasks,) share of the losses."""
+        losses, active = self.compute_gradients(batches)
+        if active:
+            self._scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM, foreach=self.ranks.device.type != "mps")
+            for group in self.optimizer.param_groups:
+                group["lr"] = rate * group["factor"]
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+            self._share_statistics(active, sum(len(batch.images) for batch in batches))
+            self.average.update(step)
+        return losses
+
+    def compute_gradients(self, batches: Sequence[Batch]) -> tuple[Tensor, list[str]]:
+        """Returns the losses, and the tasks that have a signal on some rank.
+
+        Every rank runs all of those heads, so collectives match. The other heads do not run at all: their gradients
+        stay None, and neither momentum, weight decay nor batch norm moves them.
+        """
+        tasks, device = batches[0].targets.tasks, self.ranks.device
+        totals = self.ranks.sum(torch.stack([self.loss.count(batch.targets) for batch in batches]).sum(0))
+        counts = {task: count for task, count in zip(tasks, totals.tolist(), strict=True) if count}
+        self.optimizer.zero_grad()
+        losses = torch.zeros(len(tasks), device=device)
+        for batch in batches if counts else ():
+            is_last = batch is batches[-1] or not isinstance(self.network, DistributedDataParallel)
+            with nullcontext() if is_last else cast(DistributedDataParallel, self.network).no_sync():
+                images = batch.images.to(device, non_blocking=device.type == "cuda").permute(0, 3, 1, 2)
+                with torch.autocast("cuda", self._amp_type) if self._amp else nullcontext():
+                    predictions = self._forward(images.to(self._parameters[0].dtype) / 255, list(counts))
+                by_task = self.loss(predictions, batch.targets.to(device), counts)
+                parts = torch.stack([by_task.get(task, losses.new_zeros(())) for task in tasks])
+                # DistributedDataParallel averages over ranks, and these parts are to be summed.
+                self._scaler.scale(parts.sum() * self.ranks.count).backward()
+            losses += parts.detach()
+        return losses, list(counts)
+
+    def state(self) -> dict[str, Any]:
+        weights = {name: tensor.cpu().contiguous() for name, tensor in self.model.state_dict().items()}
+        return {"weights": weights, "optimizer": self.optimizer.state_dict(), "scaler": self._scaler.state_dict()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """The average is the checkpoint's own model, which this learner was built from."""
+        self.model.load_state_dict(state["weights"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
+
+    @torch.no_grad()
+    def _share_statistics(self, tasks: Sequence[str], images: int) -> None:
+        """Give every rank the mean of the batch norm statistics that have just moved, weighted by images."""
+        if self.ranks.count == 1:
+            return
+        ran = sorted(frozenset().union(*(self.model.graph.paths[task] for task in tasks)))
+        modules = [module for index in ran for module in self.model.layers[index].modules()]
+        norms = [module for module in modules if isinstance(module, NORMS) and module.training]
+        statistics = [cast(Tensor, tensor) for norm in norms for tensor in (norm.running_mean, norm.running_var)]
+        if statistics:
+            total = self.ranks.sum(torch.cat([*statistics, statistics[0].new_ones(1)]) * images)
+            torch._foreach_copy_(statistics, (total[:-1] / total[-1]).split([len(tensor) for tensor in statistics]))
+
+
+def wrap(model: Darknet, ranks: Ranks) -> nn.Module:
+    if len(ranks.devices) > 1:
+        return DataParallel(model, list(ranks.devices))
+    if ranks.count == 1:
+        return model
+    # Broadcasting buffers would leave every rank with the first one's statistics.
+    device_ids = [ranks.device] if ranks.device.type == "cuda" else None
+    return DistributedDataParallel(model, device_ids, broadcast_buffers=False, find_unused_parameters=True)
