@@ -42,7 +42,9 @@ def read_yaml(path: Path) -> YamlMap:
         root = yaml.compose(text, _LOADER)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), str(getattr(error, "problem", error))
-        hint = " Write Windows paths without double quotes, or with /." if "escape" in problem or "hex" in problem else ""
+        hint = (
+            " Write Windows paths without double quotes, or with /." if "escape" in problem or "hex" in problem else ""
+        )
         raise UserError(f"{path}:{mark.line + 1 if mark else 1}: not valid yaml: {problem}.{hint}") from error
     document = YamlMap(path) if root is None else _Builder(path).build(root, 0)
     if not isinstance(document, YamlMap):

@@ -101,7 +101,9 @@ def _add_tasks(spec: DataSpec, document: YamlMap, finder: Finder) -> None:
 def _describe_task(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
     """Here `names` picks classes. It gives YOLO ids their meaning only if the dataset itself does not."""
     _check_keys(entries, _TASK_KEYS)
-    if isinstance(entries.get("path"), str) and not any(key in entries for keys in SPLIT_WORDS.values() for key in keys):
+    if isinstance(entries.get("path"), str) and not any(
+        key in entries for keys in SPLIT_WORDS.values() for key in keys
+    ):
         where = f"{entries.path}:{entries.lines.get('path')}"
         task = describe_dataset(name, finder.require([entries.path.absolute().parent], entries["path"], where), finder)
         task.names = parse_names(entries)

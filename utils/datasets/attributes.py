@@ -68,7 +68,9 @@ def read_attribute_table(path: Path, column: str, strict: bool, finder: Finder, 
         if row[index] and not row[table.image_column]:
             report.note("row without an image skipped", f"{path}:{line}")
         elif row[index]:
-            image = finder.search(folders, row[table.image_column]) or os.path.join(path.parent, row[table.image_column])
+            image = finder.search(folders, row[table.image_column]) or os.path.join(
+                path.parent, row[table.image_column]
+            )
             records.append(Record(image, attribute=row[index], origin=f"{path}:{line}"))
     return Listing(records, classifies=True)
 

@@ -73,7 +73,9 @@ def _warp_image(image: np.ndarray, matrix: np.ndarray, window: tuple[int, int]) 
     return cv2.warpAffine(image, by_centres, window, flags=cv2.INTER_LINEAR, borderValue=(PADDING,) * 3)
 
 
-def _warp_labels(labels: np.ndarray, source: tuple[int, int], matrix: np.ndarray, window: tuple[int, int]) -> np.ndarray:
+def _warp_labels(
+    labels: np.ndarray, source: tuple[int, int], matrix: np.ndarray, window: tuple[int, int]
+) -> np.ndarray:
     corners = labels[:, CORNERS] * (source * 2)
     centres = (corners[:, :2] + corners[:, 2:]) / 2 @ matrix[:, :2].T + matrix[:, 2]
     halves = (corners[:, 2:] - corners[:, :2]) / 2 @ abs(matrix[:, :2]).T

@@ -3,7 +3,6 @@
 import math
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -86,14 +85,6 @@ class Data:
     train: list[Sample]
     val: list[Sample]
     overlaps: set[frozenset[str]] = field(default_factory=set)
-
-    def folders(self) -> set[Path]:
-        return {Path(folder) for folder in {sample.path.rpartition("/")[0] for sample in self.train + self.val}}
-
-    def boxes(self, task: int) -> np.ndarray:
-        """The (n, 7) training labels of a task, without the ignored ones."""
-        labels = np.concatenate([np.zeros((0, 7), np.float32), *(sample.labels for sample in self.train)])
-        return labels[(labels[:, TASK] == task) & (labels[:, IGNORE] == 0)]
 
 
 def parse_number(text: object) -> float:

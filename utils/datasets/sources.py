@@ -56,7 +56,9 @@ def _read_image_list(path: Path, finder: Finder) -> list[str]:
     """Lines are paths, or in VOC's ImageSets bare names."""
     parents = path.absolute().parents
     folders = [*parents[:2], Path.cwd(), *parents[2:3]]
-    by_stem = [found for parent in parents[:3] for name in ("JPEGImages", "images") if (found := finder.find(parent, name))]
+    by_stem = [
+        found for parent in parents[:3] for name in ("JPEGImages", "images") if (found := finder.find(parent, name))
+    ]
     images = []
     for line in filter(None, (line.strip().strip('"') for line in read_text(path).split("\n"))):
         if line.startswith("#"):

@@ -55,7 +55,9 @@ class Targets:
                 else:
                     attributes[image, task] = entry
         rows = torch.cat(indices)
-        return cls(tuple(tasks), rows[:, 0], rows[:, 1], rows[:, 2], torch.cat(boxes), rows[:, 3] > 0, labelled, attributes)
+        return cls(
+            tuple(tasks), rows[:, 0], rows[:, 1], rows[:, 2], torch.cat(boxes), rows[:, 3] > 0, labelled, attributes
+        )
 
     @classmethod
     def from_torchvision(cls, images: Sequence[Mapping[str, Tensor]], task: str | Sequence[str]) -> "Targets":

@@ -43,7 +43,9 @@ def read_annotation(xml: str, image: str) -> Record:
     for number, element in enumerate(root.findall("object"), start=1):  # Not `iter`: a <part> is no object.
         name = element.findtext("name", "").strip()
         try:
-            x1, y1, x2, y2 = (parse_number(element.findtext(f"bndbox/{key}")) for key in ("xmin", "ymin", "xmax", "ymax"))
+            x1, y1, x2, y2 = (
+                parse_number(element.findtext(f"bndbox/{key}")) for key in ("xmin", "ymin", "xmax", "ymax")
+            )
         except ValueError:
             raise UserError(f"{xml}: object {number} needs numbers in <bndbox>: xmin, ymin, xmax and ymax.") from None
         if not name:
@@ -89,7 +91,13 @@ def _check_entities(text: str, path: str) -> None:
 
     def check(name: str, is_parameter: bool, value: str | None, *_: object) -> None:
         declared.append(name)
-        if value is None or is_parameter or "&" in value or len(value) > MAX_ENTITY_LENGTH or len(declared) > MAX_ENTITIES:
+        if (
+            value is None
+            or is_parameter
+            or "&" in value
+            or len(value) > MAX_ENTITY_LENGTH
+            or len(declared) > MAX_ENTITIES
+        ):
             raise UserError(
                 f"{path}: entity '{name}' is past the limit: at most {MAX_ENTITIES} XML entities, "
                 f"each plain text of up to {MAX_ENTITY_LENGTH} characters."

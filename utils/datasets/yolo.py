@@ -34,7 +34,9 @@ def find_label_file(image: str, finder: Finder, suffix: str = ".txt", folder_nam
     parts = os.path.abspath(folder).split(os.sep)
     for depth in reversed(range(len(parts))):
         if parts[depth].lower() in ("images", "jpegimages"):
-            if found := finder.find(os.sep.join(parts[:depth]) or os.sep, "/".join([folder_name, *parts[depth + 1 :], name])):
+            if found := finder.find(
+                os.sep.join(parts[:depth]) or os.sep, "/".join([folder_name, *parts[depth + 1 :], name])
+            ):
                 return found
             break
     return finder.find(folder, name) or finder.find(folder, f"{folder_name}/{name}")

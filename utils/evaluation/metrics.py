@@ -42,10 +42,10 @@ def score_detections(truths: Sequence[np.ndarray], found: Sequence[np.ndarray], 
             _as_coco(truths, len(names), "iscrowd"),
             _as_coco(found, len(names), "score"),
             "bbox",
-            ranges={},
             print_function=lambda *_: None,
         )
-        evaluation.params.maxDets = [100]
+        parameters = evaluation.params
+        parameters.maxDets, parameters.areaRng, parameters.areaRngLbl = [100], [[0, 1e10]], ["all"]
         evaluation.evaluate()
         evaluation.accumulate()
         precision = evaluation.eval["precision"][..., 0, 0]

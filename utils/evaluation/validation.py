@@ -1,7 +1,7 @@
 """Running a model over the validation images and scoring each task."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -29,6 +29,7 @@ def predict_samples(
     preprocessing: Preprocessing,
     thresholds: Thresholds = VALIDATION,
     shard: tuple[int, int] = (0, 1),
+    cancelled: Callable[[], bool] = lambda: False,
 ) -> dict[int, Prediction]:
     """Predictions by sample index, with boxes in the source's pixels. Unreadable images are named and left out.
 
@@ -48,6 +49,8 @@ def predict_samples(
     starts = range(0, len(samples), BATCH_SIZE)[shard[0] :: shard[1]]
     with ThreadPoolExecutor(4) as pool:
         for start in tqdm(starts, "Validating", leave=False, disable=True if shard[0] else None):
+            if cancelled():
+                break
             if loaded := list(filter(None, pool.map(load, range(start, min(start + BATCH_SIZE, len(samples)))))):
                 batch = backend.predict(np.stack([image for *_, image in loaded]), tasks, thresholds)
                 for (index, fit, _), prediction in zip(loaded, batch, strict=True):
@@ -57,10 +60,12 @@ def predict_samples(
     return predictions
 
 
-def score_tasks(data: Data, predictions: Mapping[int, Prediction]) -> dict[str, Scores]:
+def score_tasks(data: Data, predictions: Mapping[int, Prediction], skip: Collection[str] = ()) -> dict[str, Scores]:
     """Each task is scored on the images that it labels. Predictions use the tasks' own names and classes."""
     scores = {}
     for index, task in enumerate(data.tasks):
+        if task.name in skip:
+            continue
         chosen = [number for number in sorted(predictions) if is_labelled(data.val[number], index)]
         found = [predictions[number][task.name] for number in chosen]
         if task.classifies:

@@ -63,7 +63,9 @@ def select_boxes(output: Tensor, thresholds: Thresholds) -> list[np.ndarray]:
 
     boxes = box_convert(likely[row, :4], "cxcywh", "xyxy")
     # NMS keeps groups apart by shifting their boxes, which in float32 would round a result by its place in the batch.
-    kept = kept[batched_nms(boxes[kept].double(), scores[kept].double(), (image * classes + label)[kept], thresholds.iou)]
+    kept = kept[
+        batched_nms(boxes[kept].double(), scores[kept].double(), (image * classes + label)[kept], thresholds.iou)
+    ]
     kept = kept.sort().values
     kept = _best_per_image(image, kept[scores[kept].argsort(descending=True, stable=True)], thresholds.detections)
     rows = torch.column_stack([boxes[kept], scores[kept], label[kept]]).cpu()

@@ -10,11 +10,11 @@ from utils.geometry import Fit
 WORTH_REFITTING = 0.4
 
 
-def box_sizes(data: Data, task: int, graph: Graph) -> np.ndarray:
+def box_sizes(data: Data, task: int, input_size: tuple[int, int], letterbox: bool) -> np.ndarray:
     sizes = [np.zeros((0, 2))]
     for sample in data.train:
         corners = sample.labels[(sample.labels[:, TASK] == task) & (sample.labels[:, IGNORE] == 0), CORNERS]
-        sizes.append((corners[:, 2:] - corners[:, :2]) * Fit.of(sample.size, graph.size, graph.letterbox).scaled)
+        sizes.append((corners[:, 2:] - corners[:, :2]) * Fit.of(sample.size, input_size, letterbox).scaled)
     return np.concatenate(sizes).clip(min=1)
 
 

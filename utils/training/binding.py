@@ -36,7 +36,9 @@ def plan_heads(graph: Graph, data: Data, can_grow: bool, keep_base: str | None) 
     if keep_base is not None:
         base = DEFAULT_TASK if DEFAULT_TASK in graph.tasks else graph.tasks[0]
         if len(graph.tasks) > 1 and base != DEFAULT_TASK:
-            raise UserError(f"--keep-base is for a model with one head. These are kept anyway: {', '.join(graph.tasks)}.")
+            raise UserError(
+                f"--keep-base is for a model with one head. These are kept anyway: {', '.join(graph.tasks)}."
+            )
         heads = [Head(keep_base, base, kept=keep_base not in datasets), *(head for head in heads if head.task != base)]
 
     templates = [task for task in graph.tasks if graph.is_detection(task)]
@@ -68,5 +70,7 @@ def adopt_class_order(data: Data, index: int, names: list[str]) -> None:
         sample.labels[own, CLASS] = [rows[int(label)] for label in sample.labels[own, CLASS]]
         if index in sample.attributes:
             sample.attributes[index] = rows[sample.attributes[index]]
-    task.category_ids = {names[known[class_key(name)]]: value for name, value in task.category_ids.items() if class_key(name) in known}
+    task.category_ids = {
+        names[known[class_key(name)]]: value for name, value in task.category_ids.items() if class_key(name) in known
+    }
     task.names = list(names)

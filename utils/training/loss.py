@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from models.darknet import unwrap
 from utils.datasets.targets import NOT_LABELLED, Targets
+from utils.training.iou import distance_iou, iou, to_corners
 from utils.training.matching import Matches, build_targets
-from utils.training.overlap import distance_iou, iou, to_corners
 from utils.training.routing import OTHER, Routing
 from utils.training.settings import Settings
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from models.darknet import Darknet, unwrap
 from utils.datasets.targets import Targets
-from utils.training.overlap import EPSILON, area, intersection, to_corners
+from utils.training.iou import EPSILON, area, intersection, to_corners
 from utils.training.routing import OTHER, UNKNOWN, Routing
 
 ANCHOR_IOU = 0.213
@@ -19,9 +19,9 @@ class Matches(NamedTuple):
     """For one [yolo] layer; each field starts with (batch, anchors, rows, columns).
 
     Attributes:
-        positive: the prediction answers for one of the task's objects,
+        positive: the prediction answers for an object,
         boxes: of these (..., 4) corners in input pixels,
-        classes: and of this class. Both are meaningful at positives only.
+        classes: and of this class, or OTHER for another task's object. Both are meaningful at positives only.
         background: it should find nothing. A prediction that is neither is left alone.
     """
 
@@ -68,15 +68,15 @@ def _match_task(
         start = table.new_full(predicted.shape[:2], empty)
         return start.scatter_reduce(0, targets.image[:, None].expand_as(table), table, "amax")
 
-    claims = torch.where(_candidates(model, task, layers, boxes) & (roles >= 0), iou, -1)
+    # Of several boxes that claim a prediction, one of the head's own classes wins, then the one it overlaps most.
+    claims = torch.where(_candidates(model, task, layers, boxes) & (roles >= OTHER), iou + (roles >= 0), -1)
     won = (claims >= 0) & (claims == per_image(claims, -1)[targets.image])
     row = per_image(torch.where(won, torch.arange(len(boxes), device=boxes.device)[:, None], -1), -1)
 
-    on_object = (roles >= 0) & (iou > IGNORE_OVERLAP)
+    on_object = (roles >= OTHER) & (iou > IGNORE_OVERLAP)
     in_unknown = (roles == UNKNOWN) & (shared > IGNORE_OVERLAP * predicted_area)
     excused = per_image((on_object | in_unknown).float(), 0) > 0
-    on_other = per_image(((roles == OTHER) & (iou > IGNORE_OVERLAP)).float(), 0) > 0
-    background = (labelled | on_other) & ~excused & (row < 0)
+    background = labelled & ~excused & (row < 0)
 
     # Row -1 reads the padding, which is there even when the batch has no boxes.
     padded_boxes, padded_roles = torch.cat([boxes, boxes.new_zeros(1, 4)]), torch.cat([roles[:, 0], row.new_zeros(1)])

@@ -121,7 +121,7 @@ def _fit_anchors(graph: Graph, data: Data, index: int, is_copy: bool) -> Graph:
     layers = [layer for layer in graph.outputs[task] if graph.nodes[layer].section.is_auto("anchors")]
     if not layers and not is_copy:
         return graph
-    sizes, count = box_sizes(data, index, graph), 0
+    sizes, count = box_sizes(data, index, graph.size, graph.letterbox), 0
     for layer in layers or graph.outputs[task]:
         count += len(graph.nodes[layer].layout.arguments["anchors"])
     fitted = fit_anchors(sizes, count)

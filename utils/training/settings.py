@@ -37,7 +37,9 @@ class Settings:
     weight_decay: float = _setting(0.01, "AdamW's decay, on kernels only")
     ema: float = _setting(0.9995, "the highest decay of the weight average; 0 turns it off", 0, 1)
     dropout: bool = _setting(False, "whether the cfg's [dropout] layers act")
-    balance: float = _setting(0.0, "0 shows each image once an epoch; 1 repeats small datasets to match the largest", 0, 1)
+    balance: float = _setting(
+        0.0, "0 shows each image once an epoch; 1 repeats small datasets to match the largest", 0, 1
+    )
     box_gain: float = _setting(2.0, "weight of the box loss")
     object_gain: float = _setting(1.0, "weight of the objectness loss")
     class_gain: float = _setting(1.0, "weight of the class loss")
@@ -53,6 +55,7 @@ class Settings:
     brightness: float = _setting(0.3, "scale brightness by up to 1 + this, either way", 0, 10)
 
     amp: bool = _setting(True, "mixed precision on CUDA", flag=True)
+    sync_bn: bool = _setting(False, "batch norm over all CUDA ranks' images", flag=True)
     cache: bool = _setting(False, "keep decoded images in memory", flag=True)
     compile: bool = _setting(False, "run the model through torch.compile", flag=True)
     workers: int = _setting(-1, "loading processes per device; -1 chooses", -1, 256, flag=True)

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+RUN = $(VENV)/bin/python
+
+.PHONY: demo test check
+
+demo: $(VENV)/installed
+	$(RUN) demo.py
+
+test: $(VENV)/installed-dev
+	$(RUN) -m pytest -n auto --maxprocesses 4
+
+check: $(VENV)/installed-dev
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+$(RUN):
+	$(PYTHON) -m venv $(VENV)
+
+# OpenCV's GUI build needs display libraries that servers lack.
+$(VENV)/installed: requirements.txt | $(RUN)
+	$(RUN) -m pip install -q -r requirements.txt
+	$(RUN) -c "import cv2" 2>/dev/null || { \
+		$(RUN) -m pip uninstall -q -y opencv-python opencv-python-headless && \
+		$(RUN) -m pip install -q "$$(sed -n 's/^opencv-python/opencv-python-headless/p' requirements.txt)"; }
+	touch $@
+
+$(VENV)/installed-dev: requirements-dev.txt $(VENV)/installed
+	$(RUN) -m pip install -q -r requirements-dev.txt
+	touch $@

@@ -1,0 +1,91 @@
+"""Run a model on images, video, a camera or a stream."""
+
+import argparse
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
+
+from models.errors import UserError
+from utils.cli import add_inference_flags, make_output_folder, open_detector, run_command
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    inputs = parser.add_mutually_exclusive_group(required=True)
+    inputs.add_argument("--source", nargs="+", help="images, folders, globs, videos, a camera's index or a URL")
+    inputs.add_argument(
+        "--complete", nargs="+", metavar="DATA", help="copy datasets, adding the labels that each lacks"
+    )
+    add_inference_flags(parser, score=0.25, iou=0.45)
+    parser.add_argument("--tasks", nargs="+", metavar="TASK", help="run only these heads")
+    parser.add_argument("--save-json", action="store_true", help="write detections.jsonl")
+    parser.add_argument("--save-txt", action="store_true", help="write YOLO txt labels")
+    parser.add_argument("--no-draw", action="store_true", help="write no drawn images or video")
+    parser.add_argument("--view", action="store_true", help="show results in a window; Q stops")
+    return parser.parse_args(argv)
+
+
+def detect(arguments: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
+    from utils.inference import writers
+    from utils.inference.pipeline import detect_sources
+    from utils.inference.sources import find_sources
+
+    sources = find_sources(arguments.source, arguments.out or Path("runs"))
+    outputs: list[writers.Writer] = [writers.Window()] if arguments.view else []
+    length = sum(source.length for source in sources)
+    detector = open_detector(arguments, length)
+    files = [writers.JSON_NAME] * arguments.save_json + [writers.LABELS_FOLDER] * arguments.save_txt
+    folder = make_output_folder(
+        arguments.out, "detect", files + [writers.drawn_name(s) for s in sources if not arguments.no_draw]
+    )
+    if arguments.save_json:
+        outputs.append(writers.JsonWriter(folder))
+    if arguments.save_txt:
+        classifiers = detector.backend.description.classifiers
+        outputs.append(
+            writers.TxtWriter(folder, {t: n for t, n in detector.class_names.items() if t not in classifiers})
+        )
+    if not arguments.no_draw:
+        outputs.append(writers.DrawingWriter(folder))
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Either signal ends the run with its files complete.
+    frames = detections = 0
+    started = time.perf_counter()
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        for output in outputs:
+            stack.enter_context(closing(output))
+        for frame, result in tqdm(detect_sources(detector, sources), total=length, leave=False, disable=None):
+            for output in outputs:
+                output.write(frame, result)
+            frames, detections = frames + 1, detections + len(result.detections)
+    seconds = time.perf_counter() - started
+    if not frames:
+        raise UserError("No image or frame could be read.")
+    print(f"{detections} detections ({detector.backend.name} back end). Results are in {folder}")
+    print(f"{frames} frames, {frames / seconds:.1f} frames/s")
+
+
+def complete(arguments: argparse.Namespace) -> None:
+    from utils.datasets.catalogue import Catalogue
+    from utils.inference.completion import COMPLETED_FILES, complete_labels
+
+    data = Catalogue(arguments.complete).checked()
+    detector = open_detector(arguments, frames=1)
+    folder = make_output_folder(arguments.out, "complete", COMPLETED_FILES)
+    added = complete_labels(detector, data, folder)
+    print(f"Added {added} model-labelled boxes. The dataset is in {folder}; review.csv lists what to look at.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(argv)
+    return run_command(partial(complete if arguments.complete else detect, arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,61 @@
+"""Write a model as ONNX, or one of its tasks as a stock Darknet cfg and weights."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from models.errors import UserError
+from models.files import refuse_existing
+from utils.cli import add_model_flags, make_output_folder, run_command
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_model_flags(parser)
+    parser.add_argument(
+        "--format", choices=("onnx", "darknet"), help="default: onnx, unless --out is a .cfg or .weights"
+    )
+    parser.add_argument("--tasks", nargs="+", metavar="TASK", help="export only these heads")
+    parser.add_argument("--int8", action="store_true", help="quantise, calibrating on --data, and report the AP lost")
+    parser.add_argument("--data", nargs="+", help="for --int8: as for train.py")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="a file or a folder; default: a new folder in runs/")
+    return parser.parse_args(argv)
+
+
+def export(arguments: argparse.Namespace) -> None:
+    suffix = arguments.out.suffix.lower() if arguments.out else ""
+    is_darknet = arguments.format == "darknet" or (not arguments.format and suffix in (".cfg", ".weights"))
+    if arguments.int8 != bool(arguments.data) or (arguments.int8 and is_darknet):
+        raise UserError("--int8 and --data go together, and with ONNX: the data calibrates the quantisation.")
+
+    from models.export import darknet_paths, export_darknet, export_onnx
+    from models.loading import load_model
+
+    model = load_model(arguments.weights, arguments.cfg, arguments.names)
+    tasks = model.graph.check_tasks(arguments.tasks)
+    if is_darknet and len(tasks) > 1:
+        raise UserError(f"A Darknet model has one task. Choose with --tasks, from: {', '.join(tasks)}.")
+    path = arguments.out
+    if suffix not in ((".cfg", ".weights") if is_darknet else (".onnx",)):
+        path = make_output_folder(path, "export") / ("model.cfg" if is_darknet else "model.onnx")
+    paths = darknet_paths(path) if is_darknet else [path]
+    refuse_existing(*paths)
+    if is_darknet:
+        export_darknet(model, path, tasks[0], arguments.img_size)
+    elif arguments.int8:
+        from utils.evaluation.quantisation import export_int8
+
+        export_int8(model, path, tasks, arguments.img_size, arguments.data)
+    else:
+        export_onnx(model, path, tasks, arguments.img_size)
+    print(f"Wrote {', '.join(map(str, paths))}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(partial(export, parse(argv)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

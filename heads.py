@@ -1,0 +1,154 @@
+"""List, add, extract and merge a model's heads. Inputs are never changed."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from models.errors import UserError
+from models.files import refuse_existing, write_text
+from utils.cli import make_output_folder, run_command
+
+if TYPE_CHECKING:
+    from models import Darknet
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    subparsers, commands = parser.add_subparsers(required=True), {}
+    for name, run in (("list", list_heads), ("add", add), ("extract", extract), ("merge", merge)):
+        command = commands[name] = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
+        command.set_defaults(run=run)
+        command.add_argument("files", nargs="*", metavar="WEIGHTS", help="checkpoints, Darknet .weights or zoo names")
+        command.add_argument("--weights", nargs="+", default=[], help="the same, as a flag")
+        command.add_argument("--cfg", help="for Darknet .weights; by default the cfg of the same name beside them")
+        command.add_argument("--names", help="for Darknet .weights; by default the only .names file beside them")
+        if name != "list":
+            command.add_argument("--out", type=Path, metavar="FILE.pt", help="default: a new folder in runs/")
+    commands["list"].add_argument("--draw", type=Path, metavar="FILE.png", help="draw the graph")
+    commands["add"].add_argument("--data", nargs="+", required=True, help="as for train.py")
+    commands["add"].add_argument("--branch-at", metavar="LAYER", help="the last layer that new heads share")
+    commands["add"].add_argument("--keep-base", metavar="NAME", help="a name for the model's only head")
+    commands["extract"].add_argument("--tasks", nargs="+", required=True, metavar="[NEW_NAME=]TASK")
+    arguments = parser.parse_args(argv)
+    arguments.weights += arguments.files
+    return arguments
+
+
+def list_heads(arguments: argparse.Namespace) -> None:
+    """Show the trunk and each head, with classes, parameters and FLOPs."""
+    from models import Darknet
+
+    if arguments.cfg and not arguments.weights:
+        from models.cfg import read_cfg
+        from models.graph import Graph
+
+        graph = Graph(read_cfg(arguments.cfg))
+        unknown = {task: ["(auto)"] for task in graph.tasks if graph.output(task).is_auto("classes")}
+        model = Darknet(graph, unknown, pretrained=False).eval()
+    else:
+        model = load_one(arguments)
+    show(model)
+    if arguments.draw:
+        from utils.evaluation.diagram import draw_graph
+
+        refuse_existing(arguments.draw)
+        draw_graph(model.graph, arguments.draw)
+
+
+def add(arguments: argparse.Namespace) -> None:
+    """Give a model an untrained head for each dataset."""
+    from models.graph import DEFAULT_TASK
+    from utils.datasets.catalogue import Catalogue
+    from utils.training.preparation import ModelChoice, prepare_model
+    from utils.training.settings import Settings
+
+    tasks, catalogue = load_one(arguments).tasks, Catalogue(arguments.data)
+    catalogue.spec.unnamed.clear()  # A new head is wanted, even where an old one is free.
+    for task in catalogue.checked().tasks:
+        if task.name in tasks:
+            raise UserError(f"The model already has a head '{task.name}'. Name the new one: --data NAME=DATASET.")
+    base = arguments.keep_base or (DEFAULT_TASK if tasks == [DEFAULT_TASK] else None)
+    choice = ModelChoice(None, arguments.weights[0], arguments.cfg, arguments.names, arguments.branch_at, base)
+    path = save(prepare_model(choice, catalogue, Settings()).model, arguments.out)
+    print(f"Train it with: train.py --weights {path} --data {' '.join(arguments.data)} --freeze trunk")
+
+
+def extract(arguments: argparse.Namespace) -> None:
+    """Keep some tasks, and drop the layers that they do not need."""
+    from models.graph import check_task_name
+    from models.surgery import extract_tasks, rename_tasks
+
+    model, names = load_one(arguments), {}
+    for task in arguments.tasks:
+        new, _, old = task.partition("=") if "=" in task and task not in model.tasks else (task, "", task)
+        names[old] = check_task_name(new)
+    save(rename_tasks(extract_tasks(model, names), names), arguments.out)
+
+
+def merge(arguments: argparse.Namespace) -> None:
+    """Join models into one that computes their identical leading layers once."""
+    from models import load_model
+    from models.locating import CHECKPOINT_SUFFIXES
+    from models.surgery import merge_models
+
+    if len(arguments.weights) < 2:
+        raise UserError("Merging takes two or more models.")
+    pair = (arguments.cfg, arguments.names)
+    models = [load_model(file, *(() if file.endswith(CHECKPOINT_SUFFIXES) else pair)) for file in arguments.weights]
+    merged, differences = merge_models(models)
+    for file, model, index in zip(arguments.weights[1:], models[1:], differences, strict=True):
+        if index is None:
+            print(f"{file} has no layer that the models before it lack.")
+        else:
+            advice = " Nothing is shared: train heads with --freeze trunk to share it." if index == 0 else ""
+            print(f"{file} first differs at layer {index}, a [{model.graph.nodes[index].kind}].{advice}")
+        if model.graph.size != merged.graph.size:
+            print(f"{file} has an input of {model.graph.size}; the merged model takes the first's {merged.graph.size}.")
+    save(merged, arguments.out)
+
+
+def load_one(arguments: argparse.Namespace) -> "Darknet":
+    from models import load_model
+
+    if len(arguments.weights) != 1:
+        raise UserError("Name one model: a checkpoint, Darknet .weights or a zoo name.")
+    return load_model(arguments.weights[0], arguments.cfg, arguments.names)
+
+
+def show(model: "Darknet") -> None:
+    from models.anatomy import describe_parts
+    from models.transfer import format_ranges
+    from utils.tables import format_table
+
+    rows = []
+    for task, layers, parameters, flops in describe_parts(model.eval()):
+        classes = model.graph.classes(task) if task else ""
+        rows.append([task or "(trunk)", format_ranges(layers), classes, f"{parameters:,}", flops / 1e6])
+    size = " x ".join(map(str, model.graph.size))
+    print(format_table(["part", "layers", "classes", "parameters", f"MFLOPs at {size}"], rows), end="\n\n")
+    for task, names in model.class_names.items():
+        print(f"{task}: {', '.join(names)}")
+
+
+def save(model: "Darknet", out: Path | None) -> Path:
+    from models import save_checkpoint
+
+    path = out if out and out.suffix == ".pt" else make_output_folder(out, "heads") / "model.pt"
+    refuse_existing(path, path.with_suffix(".cfg"))
+    save_checkpoint(path, model)
+    write_text(path.with_suffix(".cfg"), model.graph.to_text())
+    show(model)
+    print(f"\nWrote {path} and {path.with_suffix('.cfg')}")
+    return path
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(argv)
+    return run_command(partial(arguments.run, arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

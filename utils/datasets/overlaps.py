@@ -1,0 +1,74 @@
+"""Noticing tasks that seem to give one object different names."""
+
+import logging
+import re
+from collections import Counter
+from itertools import combinations
+
+import numpy as np
+
+from models.description import class_key
+from utils.datasets.records import CLASS, CORNERS, TASK, Data
+from utils.geometry import pairwise_iou
+
+log = logging.getLogger("multiyolo")
+
+_SYNONYMS = (
+    "person people pedestrian human man woman worker",
+    "car automobile vehicle",
+    "motorbike motorcycle",
+    "bicycle bike",
+    "aeroplane airplane plane aircraft",
+    "sofa couch",
+    "tvmonitor tv television",
+    "truck lorry",
+    "boat ship",
+    "helmet hardhat",
+)
+SYNONYMS = {word: group.split()[0] for group in _SYNONYMS for word in group.split()}
+
+
+def warn_of_overlaps(data: Data) -> None:
+    """Point out tasks that seem to name one object differently, since each would teach the other to miss it."""
+    tasks = [(index, task) for index, task in enumerate(data.tasks) if not task.classifies]
+    for (first, one), (second, other) in combinations(tasks, 2):
+        if frozenset((one.name, other.name)) not in data.overlaps:
+            names = _same_boxes(data, first, second) or _kindred_names(one.names, other.names)
+            if names:
+                log.warning(
+                    "Tasks %s and %s may overlap: '%s' and '%s' look like the same objects. "
+                    "If they are, put `overlaps: [[%s, %s]]` in a data yaml, or give the classes one name.",
+                    *(one.name, other.name, *names, one.name, other.name),
+                )
+
+
+def _same_boxes(data: Data, first: int, second: int) -> tuple[str, str] | None:
+    """Two classes whose boxes often coincide, on the images that both tasks label."""
+    coincide: Counter[tuple[str, str]] = Counter()
+    boxes: Counter[str] = Counter()
+    for sample in data.train:
+        if first in sample.labelled and second in sample.labelled:
+            ours, theirs = (sample.labels[sample.labels[:, TASK] == task] for task in (first, second))
+            names = [data.tasks[first].names[int(label)] for label in ours[:, CLASS]]
+            boxes.update(names)
+            for row, column in np.argwhere(pairwise_iou(ours[:, CORNERS], theirs[:, CORNERS]) > 0.8):
+                coincide[names[row], data.tasks[second].names[int(theirs[column, CLASS])]] += 1
+    often = (pair for pair, count in coincide.most_common() if count >= 0.25 * boxes[pair[0]])
+    return next((pair for pair in often if class_key(pair[0]) != class_key(pair[1])), None)
+
+
+def _kindred_names(ours: list[str], theirs: list[str]) -> tuple[str, str] | None:
+    """Two classes of which one is the other's plural, its last word, or a usual synonym."""
+
+    def meanings(name: str) -> tuple[str, str]:
+        words = [word.removesuffix("s") for word in re.split(r"[ _-]+", name.casefold().strip())]
+        whole, last = "".join(words), words[-1]
+        return SYNONYMS.get(whole, whole), SYNONYMS.get(last, last)
+
+    # A name that both tasks have means the same in both, so its neighbours in either list are other things.
+    common = set(map(class_key, ours)) & set(map(class_key, theirs))
+    left, right = (
+        {name: meanings(name) for name in names if class_key(name) not in common} for names in (ours, theirs)
+    )
+    pairs = ((a, b) for a in left for b in right if left[a][0] in right[b] or right[b][0] in left[a])
+    return next(pairs, None)

@@ -1,0 +1,110 @@
+"""Running an exported model in ONNX Runtime or OpenVINO.
+
+Both run one image per thread, in as many streams as there are cores: a small network keeps cores busier that way
+than by splitting each layer among them.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from models.description import Description
+from models.errors import UserError, require
+from utils.hardware import cpu_count
+from utils.inference.backend import Prediction, Thresholds
+from utils.inference.selection import select
+
+MAX_STREAMS = 8
+
+
+class OnnxBackend:
+    name = "onnx"
+    batch_size = 1
+
+    def __init__(self, path: Path, streams: int = 1) -> None:
+        runtime = import_onnxruntime()
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = max(cpu_count() // streams, 1)
+        options.log_severity_level = 4
+        try:
+            self.session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise UserError(f"{path} is damaged, or is not an ONNX model: {error}") from error
+        self.description = _describe(self.session.get_modelmeta().custom_metadata_map, path)
+        self.streams, self._input = streams, self.session.get_inputs()[0].name
+
+    def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Prediction]:
+        outputs = self.session.run(list(tasks), {self._input: to_network_input(images)})
+        by_image = (dict(zip(tasks, rows, strict=True)) for rows in zip(*outputs, strict=True))
+        return [select(rows, self.description.classifiers, thresholds) for rows in by_image]
+
+
+class OpenVinoBackend:
+    name = "openvino"
+    batch_size = 1
+
+    def __init__(self, path: Path, streams: int = 1) -> None:
+        # Importing OpenVINO would report usage over the network, unless this package seems to be missing.
+        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+        self._openvino = require("openvino", "--backend openvino")
+        self._core = self._openvino.Core()
+        try:
+            self._model = self._core.read_model(path)
+        except RuntimeError as error:
+            raise UserError(f"{path} is damaged, or is not an ONNX model.") from error
+        found = self._model.get_rt_info(["framework"]).astype(dict) if self._model.has_rt_info(["framework"]) else {}
+        self.description, self.streams = _describe(found, path), streams
+        self._compiled: dict[tuple[int, ...], Any] = {}
+        self._lock, self._local = threading.Lock(), threading.local()
+
+    def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Prediction]:
+        requests = vars(self._local)
+        if (request := requests.get(str(images.shape[1:]))) is None:
+            request = requests[str(images.shape[1:])] = self._compile(images.shape[1:]).create_infer_request()
+        predictions = []
+        for image in images:
+            request.input_tensors[0].data[0] = image
+            request.start_async()
+            request.wait()
+            outputs = dict(zip(self.description.tasks, request.output_tensors, strict=True))
+            predictions.append(select({t: outputs[t].data[0] for t in tasks}, self.description.classifiers, thresholds))
+        return predictions
+
+    def _compile(self, shape: tuple[int, ...]) -> Any:
+        """For one (height, width, channels) uint8 image: a fixed shape lets OpenVINO fold the grids away."""
+        with self._lock:
+            if shape not in self._compiled:
+                openvino, model = self._openvino, self._model.clone()
+                model.reshape([1, shape[2], shape[0], shape[1]])
+                steps = openvino.preprocess.PrePostProcessor(model)
+                steps.input().tensor().set_element_type(openvino.Type.u8).set_layout(openvino.Layout("NHWC"))
+                steps.input().model().set_layout(openvino.Layout("NCHW"))
+                steps.input().preprocess().convert_element_type(openvino.Type.f32).scale(255.0)
+                # Left alone, OpenVINO drops to bfloat16 where the CPU has it.
+                options = {"INFERENCE_PRECISION_HINT": "f32", "NUM_STREAMS": self.streams, "ENABLE_CPU_PINNING": False}
+                self._compiled[shape] = self._core.compile_model(steps.build(), "CPU", options)
+            return self._compiled[shape]
+
+
+def import_onnxruntime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    runtime = require("onnxruntime", "Running ONNX")
+    runtime.disable_telemetry_events()
+    return runtime
+
+
+def to_network_input(images: np.ndarray) -> np.ndarray:
+    """(batch, height, width, channels) uint8 to (batch, channels, height, width) float32 in [0, 1]."""
+    return np.divide(np.ascontiguousarray(images.transpose(0, 3, 1, 2)), 255, dtype=np.float32)
+
+
+def _describe(metadata: Mapping[str, Any], path: Path) -> Description:
+    try:
+        return Description.from_metadata(dict(metadata))
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path} lacks the class names and preprocessing that export.py writes.") from error

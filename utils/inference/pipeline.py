@@ -1,0 +1,48 @@
+"""Decoding, inference and the caller's writing, all at once, with a bounded number of frames between them."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+
+from utils.images import UnreadableImageError
+from utils.inference.detector import Detector
+from utils.inference.results import Result
+from utils.inference.sources import Frame, Source
+
+log = logging.getLogger("multiyolo")
+
+# Handing a thread several frames at a time saves most of the cost of waking it.
+MIN_FRAMES_PER_JOB = 4
+
+
+def detect_sources(detector: Detector, sources: Sequence[Source]) -> Iterator[tuple[Frame, Result]]:
+    """Every frame with its result, in order. Among several sources, an unreadable one is named and skipped."""
+    backend, is_live = detector.backend, any(source.is_live for source in sources)
+    # Waiting to fill a batch or a queue would only make a live picture older.
+    job_size, ahead = (1, 0) if is_live else (max(backend.batch_size, MIN_FRAMES_PER_JOB), backend.streams + 1)
+    frames = _all_frames(sources)
+    pending: deque[tuple[list[Frame], Future[list[Result]]]] = deque()
+
+    def detect(job: list[Frame]) -> list[Result]:
+        batches = (job[start : start + backend.batch_size] for start in range(0, len(job), backend.batch_size))
+        return [result for batch in batches for result in detector.detect([frame.image for frame in batch])]
+
+    with ThreadPoolExecutor(backend.streams) as pool:
+        while (job := list(islice(frames, job_size))) or pending:
+            if job:
+                pending.append((job, pool.submit(detect, job)))
+            if len(pending) > ahead or not job:
+                oldest, results = pending.popleft()
+                yield from zip(oldest, results.result(), strict=True)
+
+
+def _all_frames(sources: Sequence[Source]) -> Iterator[Frame]:
+    for source in sources:
+        try:
+            yield from source.frames()
+        except UnreadableImageError as error:
+            if len(sources) == 1:
+                raise
+            log.warning("Skipped %s", error)

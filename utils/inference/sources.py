@@ -1,0 +1,140 @@
+"""What `--source` means: images, videos, cameras and streams, each giving frames in turn."""
+
+import glob
+import logging
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import cv2
+import numpy as np
+
+from models.errors import UserError
+from utils.datasets.paths import walk_files
+from utils.images import UnreadableImageError, is_image, read_image
+from utils.inference.capture import hide_secrets, live_frames, open_capture, recorded_frames
+
+log = logging.getLogger("multiyolo")
+
+VIDEO_SUFFIXES = (
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".avi",
+    ".mkv",
+    ".webm",
+    ".mpg",
+    ".mpeg",
+    ".wmv",
+    ".flv",
+    ".ts",
+    ".mts",
+    ".3gp",
+)
+DEFAULT_FPS = 25.0
+
+
+@dataclass
+class Source:
+    """An image file, or anything that OpenCV can capture.
+
+    Attributes:
+        name: as shown and recorded, without any password.
+        stem: its results' path within the output folder, without a suffix; no two sources share one.
+        length: about how many frames it has.
+    """
+
+    location: str | int
+    name: str
+    stem: Path
+    is_video: bool = False
+    length: float = 1
+    fps: float = DEFAULT_FPS
+
+    @property
+    def is_live(self) -> bool:
+        return self.length == math.inf
+
+    def frames(self) -> Iterator["Frame"]:
+        if not self.is_video:
+            yield Frame(self, 0, 0.0, read_image(str(self.location)))
+            return
+        frames = live_frames(self.location) if self.is_live else recorded_frames(self.location, self.fps)
+        for number, seconds, image in frames:
+            yield Frame(self, number, seconds, cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=image))
+
+
+class Frame(NamedTuple):
+    """`image` is upright RGB, and `seconds` its time from the source's start."""
+
+    source: Source
+    number: int
+    seconds: float
+    image: np.ndarray
+
+
+def find_sources(arguments: Sequence[str], out: Path | None = None) -> list[Source]:
+    """Files in `out` are passed over when a folder or glob holds it."""
+    files, sources = [], []
+    for argument in arguments:
+        if not os.path.exists(argument) and (argument.isdecimal() or "://" in argument):
+            sources.append(_describe_stream(argument))
+        else:
+            files += _find_files(argument, out)
+    root = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in files]) if files else ""
+    for file in dict.fromkeys(files):
+        source = Source(file, file, Path(os.path.splitext(os.path.relpath(file, root))[0]), not is_image(file))
+        try:
+            sources.append(_measured(source) if source.is_video else source)
+        except UnreadableImageError as error:
+            if len(files) == 1:
+                raise
+            log.warning("Skipped %s", error)
+
+    taken: set[str] = set()
+    for source in sources:
+        stem, copies = source.stem, 1
+        while str(source.stem).casefold() in taken:
+            copies += 1
+            source.stem = stem.with_name(f"{stem.name}-{copies}")
+        taken.add(str(source.stem).casefold())
+    return sources
+
+
+def _find_files(argument: str, out: Path | None) -> list[str]:
+    path = os.path.expanduser(argument)
+    if os.path.isfile(path):
+        return [path]
+    found = list(walk_files(path)) if os.path.isdir(path) else sorted(glob.glob(path, recursive=True))
+    files = [file for file in found if is_image(file) or file.lower().endswith(VIDEO_SUFFIXES)]
+    if out is not None:
+        files = [file for file in files if not Path(file).resolve().is_relative_to(out.resolve())] or files
+    if not files:
+        raise UserError(f"{argument}: {'holds no images or videos' if found or os.path.isdir(path) else 'not found'}.")
+    return files
+
+
+def _describe_stream(argument: str) -> Source:
+    if argument.isdecimal():
+        return Source(int(argument), f"camera {argument}", Path(f"camera{argument}"), True, math.inf)
+    source = Source(argument, hide_secrets(argument), Path("stream"), True, math.inf)
+    try:
+        url = urlsplit(argument)
+    except ValueError:
+        raise UserError(f"{source.name} is not a valid URL.") from None
+    is_file = is_image(url.path) or url.path.lower().endswith(VIDEO_SUFFIXES)
+    return _measured(source) if is_file and url.scheme in ("http", "https", "file") else source
+
+
+def _measured(source: Source) -> Source:
+    """Headers often get the frame count wrong, so it only sizes the progress bar and chooses the back end."""
+    capture = open_capture(source.location)
+    fps, length = capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT)
+    capture.release()
+    source.fps = fps if 0 < fps < 10_000 else DEFAULT_FPS
+    source.length = length if 0 < length < 1e9 else source.length
+    return source

@@ -1,0 +1,103 @@
+"""`train.py --check`: every problem in the data at once, and charts of what is there."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from models.cfg import read_cfg
+from models.errors import UserError
+from models.files import write_text
+from models.graph import Graph
+from utils.cli import make_output_folder, safe_filename
+from utils.datasets.catalogue import Catalogue
+from utils.datasets.overlaps import warn_of_overlaps
+from utils.datasets.records import Data, Sample
+from utils.datasets.report import Report
+from utils.datasets.summary import class_counts, summarise
+from utils.evaluation.plots import name_ticks, save
+from utils.evaluation.sheets import draw_labels
+from utils.images import UnreadableImageError, read_image
+from utils.training.anchors import anchor_fit, anchors_of, box_sizes, fit_anchors
+from utils.training.preparation import ModelChoice, prepare_model
+from utils.training.settings import Settings
+
+log = logging.getLogger("multiyolo")
+
+MAX_BARS = 60
+
+
+def check(choice: ModelChoice, arguments: Sequence[str], settings: Settings, out: Path | None) -> int:
+    catalogue, whole = Catalogue(arguments), Report()
+    data, graph = catalogue.data, None
+    with whole.gathering():
+        if not catalogue.errors and (choice.cfg or choice.weights):
+            model, data, _ = prepare_model(choice, catalogue, settings)
+            graph = model.graph
+        elif choice.cfg:
+            Graph(read_cfg(choice.cfg))
+    _inspect_images(data, whole)
+    errors = catalogue.errors + whole.errors
+    text = "\n".join([summarise(catalogue, examples=100), *whole.lines(examples=100)])
+    log.info(text)
+    warn_of_overlaps(data)
+
+    charts = [f"labels_{safe_filename(task.name)}.png" for task in data.tasks]
+    folder = make_output_folder(out, "check", ["report.txt", "samples.jpg", *charts])
+    write_text(folder / "report.txt", "\n".join([text, *errors]) + "\n")
+    draw_labels(data, folder / "samples.jpg")
+    for index, chart in enumerate(charts):
+        _chart(data, index, graph, settings.img_size or 416, folder / chart)
+    log.info("The report and charts are in %s", folder)
+    if errors:
+        raise UserError(f"{len(errors)} to fix before training:\n" + "\n".join(errors))
+    return 0
+
+
+def _inspect_images(data: Data, report: Report) -> None:
+    """Decode every image, and compare contents so that renamed copies are found too."""
+
+    def digest(sample: Sample) -> bytes | UnreadableImageError:
+        try:
+            return hashlib.sha256(read_image(sample.path).tobytes()).digest()
+        except UnreadableImageError as error:
+            return error
+
+    with ThreadPoolExecutor() as pool:
+        train, val = (list(zip(pool.map(digest, split), split, strict=True)) for split in (data.train, data.val))
+    in_train = {content: sample.path for content, sample in train}
+    for content, _ in train + val:
+        if isinstance(content, UnreadableImageError):
+            report.note("unreadable image, which training will skip", str(content))
+    for content, sample in val:
+        if content in in_train:
+            twin = "" if in_train[content] == sample.path else f" = {in_train[content]}"
+            report.note("image shared by train and val, which flatters the scores", sample.path + twin)
+
+
+def _chart(data: Data, index: int, graph: Graph | None, side: int, path: Path) -> None:
+    task, counts = data.tasks[index], class_counts(data, data.train, index)
+    shown = np.sort(np.argsort(-counts, kind="stable")[:MAX_BARS])
+    figure = Figure((11, max(4, len(shown) * 0.2)), layout="constrained")
+    bars, scatter = figure.subplots(1, 2)
+    bars.bar_label(bars.barh(range(len(shown)), counts[shown]), padding=2)
+    bars.set(title="Training labels per class", ylim=(len(shown) - 0.5, -0.6))
+    name_ticks(bars.yaxis, [task.names[row] for row in shown])
+
+    sizes = box_sizes(data, index, graph.size if graph else (side, side), bool(graph and graph.letterbox))
+    if len(sizes):
+        anchors = anchors_of(graph, task.name) if graph else fit_anchors(sizes, 6)
+        fit = f"mean IoU with the {'model' if graph else 'fitted'} anchors: {anchor_fit(sizes, anchors):.2f}"
+        log.info("Task %s, %s", task.name, fit)
+        scatter.scatter(*sizes[:: len(sizes) // 5000 + 1].T, s=5, alpha=0.3)
+        scatter.scatter(*anchors.T, marker="x", color="red")
+        scatter.set(
+            title=f"Box sizes; {fit}", xlabel="width (input pixels)", ylabel="height", xscale="log", yscale="log"
+        )
+    else:
+        scatter.set_visible(False)
+    save(figure, path)

@@ -1,0 +1,174 @@
+"""Starting a run's processes, and ending all of them when one ends."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from models.errors import UserError
+from utils.cli import USER_ERROR, start_log
+from utils.devices import parse_devices
+from utils.hardware import cpu_count, keep_freed_memory
+from utils.training.ranks import Ranks
+
+Work = Callable[[Ranks], int]
+
+STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+# How long a rank that lost its peers waits for the one that failed to say why.
+GRACE_SECONDS = 3
+
+
+def launch(work: Work, device: str | None, parallel: str = "ddp") -> int:
+    """Call `work` in this process, or in one for each device. Returns the exit status."""
+    if "RANK" in os.environ and "LOCAL_WORLD_SIZE" in os.environ:
+        _join_torchrun(work, device, parallel)
+    devices = parse_devices(device)
+    if len(devices) > 1 and parallel == "ddp":
+        return _spawn(work, devices)
+    if len(devices) > 1 and devices[0].type != "cuda":
+        raise UserError("--parallel dp needs CUDA devices. For several CPU processes use --parallel ddp.")
+    _configure(devices[0], 1)
+    return work(Ranks(devices))
+
+
+def _configure(device: torch.device, local_ranks: int) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(min(torch.get_num_threads(), cpu_count()) // local_ranks, 1))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    else:
+        keep_freed_memory()
+        torch.set_flush_denormal(True)
+
+
+def _join_torchrun(work: Work, device: str | None, parallel: str) -> NoReturn:
+    local_rank, local_ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    store, rank, count = next(dist.rendezvous("env://"))
+
+    def own_devices() -> list[torch.device]:
+        default = ",".join(map(str, range(local_ranks))) if torch.cuda.is_available() else "cpu"
+        devices = parse_devices(device or default)
+        devices = devices[:1] * local_ranks if devices[0].type == "cpu" else devices
+        if len(devices) != local_ranks or parallel != "ddp":
+            raise UserError(f"Under torchrun, use --parallel ddp and one device for each of the {local_ranks} ranks.")
+        return devices
+
+    attempt = dist.PrefixStore(f"multiyolo/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    _run_rank(work, attempt, rank, count, local_rank, own_devices)
+
+
+def _spawn(work: Work, devices: list[torch.device]) -> int:
+    # The listening socket is made here, so the port is free, on loopback only, and cannot be taken meanwhile.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    context = multiprocessing.get_context("spawn")
+    processes = [context.Process(target=_spawned, args=(work, devices, rank, port)) for rank in range(len(devices))]
+    received: list[int] = []
+
+    def forward(number: int, _: object) -> None:
+        received.append(number)
+        for process in filter(BaseProcess.is_alive, processes):
+            process.kill() if received.count(signal.SIGINT) > 1 else process.terminate()
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Inherited: ranks hear of Ctrl-C from this process alone.
+    for process in processes:
+        process.start()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, forward)
+    try:
+        rank, status = _first_failure(processes)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    if received and status in (*STOPPED, -signal.SIGTERM):
+        return 128 + received[0]
+    if status and status not in STOPPED and store.add("failures", 1) == 1:
+        cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+        print(f"Error: rank {rank} {cause}, so the other ranks were ended.", file=sys.stderr)
+    return 1 if status < 0 else status
+
+
+def _first_failure(processes: Sequence[BaseProcess]) -> tuple[int, int]:
+    """Wait until a rank fails or all have ended. Returns a rank and its exit code."""
+    while True:
+        codes = [process.exitcode for process in processes]
+        for rank, code in enumerate(codes):
+            if code and code not in STOPPED:
+                return rank, code
+        if None not in codes:
+            return 0, codes[0] or 0
+        # With a timeout, because a dead rank's loading workers keep its sentinel open.
+        wait([process.sentinel for process, code in zip(processes, codes, strict=True) if code is None], timeout=0.5)
+
+
+def _spawned(work: Work, devices: list[torch.device], rank: int, port: int) -> None:
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    _run_rank(work, dist.TCPStore("127.0.0.1", port), rank, len(devices), rank, lambda: devices)
+
+
+def _run_rank(
+    work: Work,
+    store: dist.Store,
+    rank: int,
+    count: int,
+    local_rank: int,
+    local_devices: Callable[[], list[torch.device]],
+) -> NoReturn:
+    start_log(quiet=rank > 0)
+    try:
+        devices = local_devices()
+        _configure(devices[local_rank], len(devices))
+        # NCCL refuses two ranks on one card.
+        backend = "nccl" if devices[0].type == "cuda" and len(set(devices)) == len(devices) else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timedelta(hours=1))
+        ranks = Ranks([devices[local_rank]], rank, count, dist.new_group(backend="gloo", timeout=timedelta(hours=1)))
+        status = work(ranks)
+        ranks.gather(None)  # Nobody leaves while the first rank is still writing.
+    except KeyboardInterrupt:
+        status = STOPPED[0]
+    except Exception as error:
+        status = _report_once(error, store, rank)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)  # An orderly teardown would wait for peers that may be gone.
+
+
+def _report_once(error: Exception, store: dist.Store, rank: int) -> int:
+    lost_peer = isinstance(error, RuntimeError) and any(word in str(error) for word in ("Connection", "gloo/transport"))
+    if lost_peer:
+        time.sleep(GRACE_SECONDS)
+    try:
+        is_first = store.add("failures", 1) == 1
+    except RuntimeError:
+        is_first = not lost_peer
+    is_mistake = isinstance(error, UserError | OSError)
+    if not is_first:
+        time.sleep(GRACE_SECONDS)  # Leaving now could get the first one killed before it has spoken.
+    elif is_mistake or lost_peer:
+        print(f"Error: {f'rank {rank} lost contact with another rank.' if lost_peer else error}", file=sys.stderr)
+    else:
+        print(f"Rank {rank} failed:\n{traceback.format_exc()}", file=sys.stderr)
+    return USER_ERROR if is_mistake else 1
