@@ -53,7 +53,7 @@ def plan_heads(graph: Graph, data: Data, can_grow: bool, keep_base: str | None) 
             heads.append(Head(task.name, templates[0]))
         elif head is None:
             raise UserError(
-                f"{graph.net.source} has no head for the dataset '{task.name}'; its tasks are {', '.join(graph.tasks)}. "
+                f"{graph.net.source} has no head for the dataset '{task.name}'; it has {', '.join(graph.tasks)}. "
                 f"Pass --data TASK=DATASET, or add a head with task={task.name}.{did_you_mean(task.name, graph.tasks)}"
             )
     return heads

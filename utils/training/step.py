@@ -19,7 +19,7 @@ MAX_GRADIENT_NORM = 10.0
 
 
 class Learner:
-    """A model with its optimizer and average. The model is on its device and has been through `prepare_for_training`."""
+    """A model with its optimizer and average. It must be on its device, and through `prepare_for_training`."""
 
     def __init__(self, model: Darknet, loss: Loss, ranks: Ranks, pretrained: Collection[int] = ()) -> None:
         self.model, self.loss, self.ranks, settings = model, loss, ranks, loss.settings

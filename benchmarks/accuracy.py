@@ -1,0 +1,146 @@
+"""Several heads against separate models, merged datasets and full labels.
+
+Every arm is a train.py run with the default settings, and is scored with its last weights, so the validation images
+choose nothing. Finished runs in --out are reused.
+"""
+
+import argparse
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchmarks.common import describe_machine, median_seconds, run
+from utils.evaluation.plots import save
+from utils.hardware import cpu_count
+from utils.images import read_image
+from utils.inference.detector import Detector
+from utils.tables import format_table
+
+# Each arm's models, each model's tasks, and each task's training and validation files.
+FIRST, LAST = ("first10_train.json", "first10_val.json"), ("last10_train.json", "last10_val.json")
+VOC_ARMS = {
+    "multi-head": [{"first10": FIRST, "last10": LAST}],
+    "separate": [{"first10": FIRST}, {"last10": LAST}],
+    "merged": [{"merged": ("merged_train.json", "val.json")}],
+    "fully labelled": [{"full": ("full_train.json", "val.json")}],
+}
+VOC_RECIPE = ("--img-size", "224", "--epochs", "8", "--fresh-classes")
+UNLIKE = ("aquarium", "chess", "bccd")
+
+
+class Job(NamedTuple):
+    name: str
+    tasks: dict[str, object]
+    flags: tuple[str, ...]
+
+
+class Outcome(NamedTuple):
+    """(AP50, AP) by task."""
+
+    scores: dict[str, tuple[float, float]]
+    cpu_minutes: float
+
+
+def train(arguments: argparse.Namespace, job: Job) -> Outcome:
+    folder, record = arguments.out / job.name, arguments.out / f"{job.name}.json"
+    if not record.exists():
+        data = arguments.out / f"{job.name}.yaml"
+        data.write_text(json.dumps({"tasks": job.tasks}))
+        start = ["--weights", arguments.weights, "--data", data, *job.flags, "--val-every", 1000, "--cache", "--out"]
+        flags = ["--resume"] if (folder / "last.pt").exists() else start
+        threads = str(max(cpu_count() // arguments.jobs, 1))
+        finished = run(["train.py", "--device", arguments.device, *flags, folder], OMP_NUM_THREADS=threads)
+        header, *_, last = (line.split(",") for line in (folder / "metrics.csv").read_text().splitlines())
+        row = dict(zip(header, last, strict=True))
+        scores = {task: (float(row[f"{task}/AP50"]), float(row[f"{task}/AP"])) for task in job.tasks}
+        record.write_text(json.dumps([scores, finished.cpu_seconds / 60]))
+        print(f"{job.name}: {scores}", flush=True)
+    return Outcome(*json.loads(record.read_text()))
+
+
+def voc_jobs(folder: Path, seeds: list[int]) -> dict[tuple[str, int], list[Job]]:
+    def job(tasks: dict[str, tuple[str, str]], seed: int) -> Job:
+        paths = {task: {"train": str(folder / train), "val": str(folder / val)} for task, (train, val) in tasks.items()}
+        return Job(f"{'+'.join(tasks)}-seed{seed}", dict(paths), (*VOC_RECIPE, "--seed", str(seed)))
+
+    return {(arm, seed): [job(tasks, seed) for tasks in models] for seed in seeds for arm, models in VOC_ARMS.items()}
+
+
+def report_voc(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
+    jobs = voc_jobs(arguments.data / "voc", arguments.seeds)
+    runs = {key: [pool.submit(train, arguments, job) for job in own] for key, own in jobs.items()}
+    rows, means = [], {}
+    for arm in VOC_ARMS:
+        by_seed = [[future.result() for future in runs[arm, seed]] for seed in arguments.seeds]
+        # Both tasks have ten classes, so their mean is the mean over all twenty.
+        scores = np.array([np.mean([pair for one in own for pair in one.scores.values()], axis=0) for own in by_seed])
+        minutes = float(np.mean([sum(one.cpu_minutes for one in own) for own in by_seed]))
+        means[arm] = scores[:, 0].mean()
+        rows.append([arm, *scores.mean(axis=0), " / ".join(f"{value:.1f}" for value in scores[:, 0]), minutes])
+    print("\nA. VOC first10 + last10\n" + format_table(["arm", "AP50", "AP", "AP50 by seed", "CPU minutes"], rows))
+
+    figure = Figure((6, 2.2), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(list(means), list(means.values()), color=["C0", "silver", "silver", "grey"])
+    axes.bar_label(bars, fmt="%.1f", padding=3)
+    axes.set(xlabel="AP50 on VOC, from two datasets of ten classes each", xlim=(0, max(means.values()) * 1.1))
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    save(figure, arguments.out / "accuracy.png")
+
+
+def report_unlike(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
+    flags = ("--img-size", str(arguments.img_size), "--epochs", str(arguments.epochs))
+    groups = [UNLIKE, *([task] for task in UNLIKE)]
+    jobs = [Job("+".join(tasks), {task: str(arguments.data / task) for task in tasks}, flags) for tasks in groups]
+    together, *apart = pool.map(partial(train, arguments), jobs)
+    rows: list[list[object]] = [
+        [task, together.scores[task][0], own.scores[task][0], together.scores[task][1], own.scores[task][1]]
+        for task, own in zip(UNLIKE, apart, strict=True)
+    ]
+    print("\nB. Unlike datasets\n" + format_table(["task", "AP50", "separate", "AP", "separate"], rows))
+    print(f"CPU minutes: {together.cpu_minutes:.1f} against {sum(own.cpu_minutes for own in apart):.1f}")
+
+    image = min((arguments.data / "aquarium/valid/images").iterdir())
+    for backend in ("torch", "onnx"):
+        one, *three = (Detector(arguments.out / job.name / "last.pt", backend=backend, device="cpu") for job in jobs)
+        pixels = read_image(image)
+        times = median_seconds({str(n): partial(detector, pixels) for n, detector in enumerate([one, *three])})
+        ours, theirs = times.pop("0") * 1000, sum(times.values()) * 1000
+        print(f"Inference, {backend}: {ours:.1f} ms against {theirs:.1f} ms = {ours / theirs:.2f} x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with voc, aquarium, chess and bccd")
+    parser.add_argument(
+        "--weights", help="default: the Darknet pair in ../darknet/models beside the data, or the zoo's"
+    )
+    parser.add_argument("--parts", nargs="+", choices=("A", "B"), default=["A", "B"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1], help="for A")
+    parser.add_argument("--img-size", type=int, default=224, help="for B")
+    parser.add_argument("--epochs", type=int, default=30, help="for B")
+    parser.add_argument("--jobs", type=int, default=min(cpu_count(), 4), help="runs at a time")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
+    arguments = parser.parse_args()
+    arguments.data, arguments.out = arguments.data.resolve(), arguments.out.resolve()
+    weights = Path(arguments.weights or arguments.data.parent / "darknet/models/yolo-fastest-1.1.weights")
+    arguments.weights = weights.resolve() if weights.exists() else arguments.weights or "yolo-fastest-1.1"
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    print(describe_machine())
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        for part in arguments.parts:
+            (report_voc if part == "A" else report_unlike)(arguments, pool)
+
+
+if __name__ == "__main__":
+    main()

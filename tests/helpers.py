@@ -1,0 +1,102 @@
+"""Small models, data and commands for the tests."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from models import Darknet
+from models.cfg import parse_cfg
+from models.graph import Graph
+from utils.datasets.catalogue import Catalogue
+
+ROOT = Path(__file__).resolve().parents[1]
+FIXTURES = ROOT / "tests/fixtures"
+TRAINED = FIXTURES / "format-1.pt"
+
+
+def conv(filters, stride=1, name=""):
+    shape = f"filters={filters}\nsize=3\nstride={stride}\npad=1\n"
+    return f"[convolutional]\nname={name}\n{shape}batch_normalize=1\nactivation=leaky\n"
+
+
+def head(task, source="top", classes=2, anchors="12,12, 22,22"):
+    yolo = f"[yolo]\ntask={task}\nclasses={classes}\nnum=2\nanchors={anchors}\n"
+    return f"[route]\nlayers={source}\n{conv(16)}[convolutional]\nfilters=auto\nactivation=linear\n{yolo}"
+
+
+TRUNK = "[net]\nwidth=64\nheight=64\n" + conv(8, 2) + conv(16, 2, "middle") + conv(24, 2, "top") + "[dropout]\n"
+TWO_HEADS = TRUNK + head("round") + head("angular")
+ONE_HEAD = TRUNK + head("")
+WITH_CLASSIFIER = TWO_HEADS + "[route]\nlayers=top\n[classify]\ntask=light\nclasses=3\n"
+NAMES = {"round": ["circle", "ring"], "angular": ["square", "triangle"], "light": ["dim", "fair", "bright"]}
+
+
+def build(text=TWO_HEADS, names=NAMES, seed=0):
+    """With random batch norm statistics, so that a test notices when they are lost."""
+    torch.manual_seed(seed)
+    model = Darknet(Graph(parse_cfg(text, "test.cfg")), names, pretrained=False).eval()
+    for name, tensor in model.state_dict().items():
+        if "running" in name:
+            tensor.uniform_(0.05, 0.3)
+    return model
+
+
+def pictures(batch=2, width=64, height=64, seed=0):
+    return torch.rand(batch, 3, height, width, generator=torch.Generator().manual_seed(seed))
+
+
+def same_outputs(first, second, task, other_task=None):
+    size = first.graph.size
+    with torch.no_grad():
+        ours, theirs = first.eval()(pictures(2, *size))[task], second.eval()(pictures(2, *size))[other_task or task]
+    return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    content = json.dumps(content) if isinstance(content, dict) else content
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def write_image(path, width=100, height=50, seed=0, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    Image.fromarray(pixels).save(path, **options)
+    return path
+
+
+def read_labels(*arguments, split="val"):
+    """By file name, each image's (class name, ignore flag, corners in pixels)."""
+    data = Catalogue(arguments, training=split == "train").checked()
+    return {
+        Path(sample.path).name: [
+            (data.tasks[int(task)].names[int(label)], bool(ignore), *np.multiply(corners, sample.size * 2).round(2))
+            for task, label, ignore, *corners in sample.labels.tolist()
+        ]
+        for sample in getattr(data, split)
+    }
+
+
+def notes(*arguments):
+    (report,) = Catalogue(arguments, training=False).reports.values()
+    return dict(report.counts)
+
+
+def call(command, *arguments):
+    """A command's exit status, from this process."""
+    return command.main([str(argument) for argument in arguments])
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, **{"cwd": ROOT, "capture_output": True, "text": True, "timeout": 300, **options})
+
+
+def read_jsonl(folder):
+    return [json.loads(line) for line in (folder / "detections.jsonl").read_text("utf-8").splitlines()]

@@ -1,0 +1,118 @@
+"""Awkward global batches, and what a learner makes of its share of each.
+
+As a script, `python -m tests.scenarios DEVICES FOLDER` runs them on real ranks and saves each rank's results.
+"""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tests.helpers import NAMES, WITH_CLASSIFIER, build
+from utils.datasets.batches import Batch
+from utils.training import Targets
+from utils.training.freezing import prepare_for_training
+from utils.training.launch import launch
+from utils.training.loss import Loss
+from utils.training.routing import Routing
+from utils.training.settings import Settings
+from utils.training.step import Learner
+
+# A word is an image: r and a have boxes of that task, R is labelled for `round` but empty, l has an attribute,
+# and + makes the image wider.
+SCENARIOS = {
+    "mixed": "r a rl a ra l",
+    "a task on one rank": "r r r r r a",
+    "a task on none": "r r r r r r",
+    "background on a rank": "R R R r a rl",
+    "uneven shards": "r a r al r",
+    "fewer images than ranks": "a",
+    "sizes differ": "r a r a r+ al+",
+}
+CASES = [(name, accumulate, cross) for name in SCENARIOS for accumulate in (1, 2) for cross in (True, False)]
+
+
+def example(word, seed):
+    rng, labels = np.random.default_rng(seed), {}
+    for letter, task in (("r", "round"), ("a", "angular")):
+        count = rng.integers(1, 4) * (letter in word)
+        corners, sides = rng.uniform(0, 36, (count, 2)), rng.uniform(8, 28, (count, 2))
+        if letter in word.lower():
+            boxes, classes = np.hstack([corners, corners + sides]), rng.integers(0, 2, count)
+            labels[task] = {"boxes": torch.tensor(boxes), "labels": classes, "iscrowd": np.arange(count) == 2}
+    labels |= {"light": int(rng.integers(3))} if "l" in word else {}
+    return rng.integers(0, 256, (64, 96 if "+" in word else 64, 3), np.uint8), labels
+
+
+def share(words, accumulate, ranks):
+    """This rank's batches. Images of another size need a batch of their own, which on some ranks is empty."""
+    examples = [example(word, seed) for seed, word in enumerate(words.split())]
+    own = np.array_split(np.arange(len(examples)), ranks.count)[ranks.rank]
+    widths = sorted({image.shape[1] for image, _ in examples}, reverse=ranks.rank % 2 == 1)
+    batches = []
+    for part in np.array_split(own, accumulate):
+        for width in widths:
+            chosen = [examples[index] for index in part if examples[index][0].shape[1] == width]
+            images = torch.tensor(np.array([image for image, _ in chosen], np.uint8).reshape(-1, 64, width, 3))
+            batches.append(Batch(images, Targets.from_dicts([labels for _, labels in chosen], list(NAMES))))
+    return batches
+
+
+def make_learner(ranks, cross_task=True, freeze=("bn",), sync_bn=False):
+    model, settings = build(WITH_CLASSIFIER).double().to(ranks.device), Settings(freeze=freeze, amp=False)
+    if sync_bn:
+        torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    prepare_for_training(model, model.tasks, settings)
+    return Learner(model, Loss(model, Routing(NAMES, cross_task=cross_task), settings, {"angular": 2.0}), ranks)
+
+
+def gradients(ranks, name, accumulate, cross_task, **options):
+    learner = make_learner(ranks, cross_task, **options)
+    learner.compute_gradients(share(SCENARIOS[name], accumulate, ranks))
+    return {key: value.grad.cpu() for key, value in learner.model.named_parameters() if value.grad is not None}
+
+
+def relative_gap(found, expected):
+    assert list(found) == list(expected)
+    ours, theirs = (torch.cat([tensor.flatten() for tensor in side.values()]) for side in (found, expected))
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+def snapshot(learner):
+    moments = {name: learner.optimizer.state.get(value, {}) for name, value in learner.model.named_parameters()}
+    tensors = {f"{name}.{key}": value for name, state in moments.items() for key, value in state.items()}
+    return {name: tensor.cpu().clone() for name, tensor in (learner.model.state_dict() | tensors).items()}
+
+
+def states(ranks):
+    """With batch norm learning: the state after a step with both detection tasks, then after one without `angular`."""
+    learner, found = make_learner(ranks, cross_task=False, freeze=()), []
+    for step, words in enumerate(["r a r a r a", "r r r r r r"]):
+        learner.step(share(words, 1, ranks), step, 1e-2)
+        found.append(snapshot(learner))
+    return found
+
+
+def grids_under_stock_ddp(ranks):
+    """Each rank has its own input size, and one head has run on the first rank only, with buffer broadcasts on."""
+    model = build().to(ranks.device)
+    images = torch.zeros(1, 3, *((32, 64) if ranks.rank % 2 else (64, 32)), device=ranks.device)
+    model(images, None if ranks.is_first else ["round"])
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    for _ in range(2):
+        wrapped(images, ["round"])["round"][0].sum().backward()
+    return model.yolo_layers("round")[0].grid.cpu()
+
+
+def work(folder, ranks):
+    results = {"gradients": {case: gradients(ranks, *case) for case in CASES}, "states": states(ranks)}
+    if ranks.device.type == "cuda":
+        results["synced"] = gradients(ranks, "a task on one rank", 1, False, freeze=(), sync_bn=True)
+    torch.save(results | {"grid": grids_under_stock_ddp(ranks)}, folder / f"{ranks.rank}.pt")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(launch(partial(work, Path(sys.argv[2])), sys.argv[1]))

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+import torch
+
+from models.description import Preprocessing
+from utils.datasets.augment import Augmentation, augment
+from utils.datasets.batches import StepBatches
+from utils.datasets.catalogue import Catalogue
+from utils.datasets.records import Sample
+from utils.datasets.sampler import TaskSampler
+
+STRONG = Augmentation(flip=0.5, scale=0.5, translate=0.2, hue=0.1, saturation=0.5, brightness=0.2)
+
+
+def samples(*sizes):
+    return [Sample("", (1, 1), np.zeros((0, 7)), (task,), {}) for task, size in enumerate(sizes) for _ in range(size)]
+
+
+def batches(shapes, **options):
+    data = Catalogue([shapes]).checked()
+    sampler, form = TaskSampler(data.train, 7, seed=3), Preprocessing((64, 64), 8, False, 3)
+    return StepBatches(data, sampler, form, STRONG, **{"mosaic": 1, "mosaic_until": 99, "multi_scale": True, **options})
+
+
+def test_an_epoch_shows_each_image_once_and_every_batch_mixes_the_tasks():
+    sampler = TaskSampler(samples(90, 30), 8, seed=0)
+    steps = [sampler.step(step) for step in range(sampler.steps_per_epoch)]
+    assert sorted(np.concatenate(steps)) == list(range(120))
+    assert {int((step >= 90).sum()) for step in steps} <= {1, 2, 3}
+
+
+def test_a_step_depends_on_the_seed_and_its_number_alone():
+    used, fresh, other = (TaskSampler(samples(20, 9), 4, seed) for seed in (1, 1, 2))
+    in_turn = [used.step(step).tolist() for step in range(30)]
+    assert [fresh.step(step).tolist() for step in reversed(range(30))] == in_turn[::-1]
+    assert in_turn[0] not in (other.step(0).tolist(), in_turn[used.steps_per_epoch])
+
+
+def test_balance_repeats_the_small_dataset():
+    sampler = TaskSampler(samples(90, 10), 180, seed=0, balance=1)
+    assert np.bincount(sampler.step(0))[[0, 95]].tolist() == [1, 9]
+
+
+def test_ranks_workers_and_the_cache_see_the_pixels_of_one_process(shapes):
+    (whole,), cached = batches(shapes)[5], batches(shapes)
+    shares = [batches(shapes, rank=rank, ranks=2, accumulate=2)[5] for rank in (0, 1)]
+    assert torch.equal(torch.cat([share[part].images for part in (0, 1) for share in shares]), whole.images)
+    assert cached.fill_cache() == 24 * 64 * 64 * 3
+    assert torch.equal(next(cached.load(range(5, 6), workers=1, pin_memory=False))[0].images, whole.images)
+
+
+def test_multi_scale_varies_the_size_in_strides(shapes):
+    source = batches(shapes)
+    assert {source[step][0].images.shape[1] for step in range(30)} == {48, 56, 64, 72, 80}
+
+
+def test_a_mosaic_stays_within_one_label_set_and_stops_on_time(shapes):
+    source = batches(shapes, mosaic_until=4)
+    source.augmentation = Augmentation()
+    targets = [source[step][0].targets for step in range(8)]
+    assert all(own.labelled[own.image, own.task].all() and (own.labelled.sum(1) == 1).all() for own in targets)
+    whole = sum(len(sample.labels) for sample in source.data.train)
+    assert sum(len(own.boxes) for own in targets[:4]) > whole == sum(len(own.boxes) for own in targets[4:])
+
+
+@pytest.mark.parametrize("parts", [1, 4])
+@pytest.mark.parametrize("letterbox", [False, True])
+def test_augmented_boxes_cover_exactly_the_objects_pixels(parts, letterbox):
+    image, labels = np.zeros((60, 120, 3), np.uint8), np.array([[0, 0, 0, 0.25, 0.2, 0.5, 0.7]], np.float32)
+    image[12:42, 30:60] = 255
+    geometry = Augmentation(flip=0.5, scale=0.5, translate=0.3)
+    for seed in range(40):
+        canvas, moved = augment([(image, labels)] * parts, (96, 64), letterbox, geometry, np.random.default_rng(seed))
+        inner, outer = np.zeros((2, 64, 96), bool)
+        for x1, y1, x2, y2 in moved[:, 3:].round().astype(int):
+            inner[y1 + 1 : y2 - 1, x1 + 1 : x2 - 1] = outer[max(y1 - 1, 0) : y2 + 1, max(x1 - 1, 0) : x2 + 1] = True
+        assert (canvas[inner] > 200).all()
+        assert ((canvas[..., 0] > 200) & ~outer).sum() <= 64  # A sliver under a pixel wide has no box.

@@ -1,0 +1,86 @@
+import pytest
+import torch
+
+from models import Darknet, UserError
+from models.cfg import parse_cfg, read_cfg
+from models.graph import Graph
+from tests.helpers import NAMES, ONE_HEAD, ROOT, TRUNK, TWO_HEADS, build, conv, head, pictures, write
+
+
+def graph(text):
+    return Graph(parse_cfg(text, "a.cfg"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("filters=auto", "filters=15", "need filters=14"),
+        ("filters=8", "filtres=8", "Did you mean 'filters'"),
+        ("filters=8", "filters=eight", "not a number"),
+        ("filters=8", "filters=auto", "only for the convolution just before"),
+        ("layers=top", "layers=tpo", "no layer is named 'tpo'"),
+        ("layers=top", "layers=40", "use 0 to 3"),
+        ("layers=top", "layers=top,middle", "different sizes"),
+        ("activation=leaky", "activation=leeky", "Did you mean 'leaky'"),
+        ("pad=1", "xnor=1", "xnor=1 changes the result"),
+        ("[dropout]", "[region]", r"\[region\] is a Darknet section"),
+        ("[dropout]", "[dropuot]", "Did you mean 'dropout'"),
+        ("pad=1", "pad 1", "expected `key=value`"),
+        ("width=64", "width=60", "multiples of the largest stride, 8"),
+        ("anchors=12,12, 22,22", "anchors=12,12", "needs 4 positive numbers"),
+    ],
+)
+def test_a_mistake_names_its_line_and_fix(old, new, message):
+    line = TWO_HEADS[: TWO_HEADS.index(old)].count("\n") + 1
+    with pytest.raises(UserError, match=rf"a\.cfg:{line}: .*{message}"):
+        graph(TWO_HEADS.replace(old, new, 1))
+
+
+def test_layers_know_their_tasks_channels_and_strides():
+    two = graph(TWO_HEADS)
+    assert (two.trunk, two.head("round"), two.head("angular")) == ({0, 1, 2}, {4, 5, 6, 7}, {8, 9, 10, 11})
+    assert two.nodes[6].layout.shape == (14, 8, 8, 8)
+
+
+def test_the_trunk_of_one_task_feeds_all_its_scales(fastest):
+    assert Graph(read_cfg(fastest.with_suffix(".cfg"))).trunk == set(range(116))
+    assert graph(ONE_HEAD).trunk == {0, 1, 2, 4, 5}
+
+
+def test_only_the_layers_of_the_requested_tasks_run():
+    model, ran = build(), []
+    for index, layer in enumerate(model.layers):
+        layer.register_forward_hook(lambda *_, index=index: ran.append(index))
+    assert list(model(pictures(), ["angular"])) == ["angular"]
+    assert ran == [0, 1, 2, 8, 9, 10, 11]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_a_cfg_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    text = "# Café\n\n" + TWO_HEADS.replace("filters=", "Filters = ").replace("[yolo]", "[YOLO]  # head")
+    saved = write(tmp_path / "a.cfg", text.replace("\n", " \r\n").encode(encoding))
+    assert Graph(read_cfg(saved)).to_text() == graph(TWO_HEADS).to_text()
+
+
+def test_a_decimal_comma_is_a_decimal():
+    assert graph(TWO_HEADS + "scale_x_y=1,05\n").nodes[-1].layout.arguments["scale_xy"] == 1.05
+
+
+def test_auto_classes_need_names():
+    with pytest.raises(UserError, match="classes=auto needs a dataset"):
+        build(TRUNK + head("other", classes="auto"))
+    assert build(TRUNK + head("light", classes="auto"))(pictures())["light"][0].shape == (2, 2, 8, 8, 8)
+
+
+def test_a_written_cfg_reads_back_the_same():
+    text = graph(TWO_HEADS + "[route]\nlayers=middle\n" + conv(4) + "[classify]\ntask=c\nclasses=2\n").to_text()
+    assert graph(text).to_text() == text
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "cfg").glob("*.cfg")), ids=lambda path: path.stem)
+def test_bundled_cfgs_run_forward_and_backward(path):
+    model = Darknet(path.stem, {**NAMES, "first": ["a"], "second": ["b", "c"]}, pretrained=False)
+    outputs = model(pictures(2, 96, 64))
+    torch.stack([layer.mean() for layers in outputs.values() for layer in layers]).sum().backward()
+    assert len(outputs) == 2
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())

@@ -1,0 +1,149 @@
+"""detect.py and the Detector, on still images."""
+
+import csv
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import detect
+from models import UserError, load_model, save_checkpoint
+from models.darknet import Darknet
+from tests.helpers import FIXTURES, TRAINED, TWO_HEADS, build, call, python, read_jsonl, read_labels, write
+from utils.datasets.generated import Shape, paint, write_datasets
+from utils.fonts import legible
+from utils.geometry import pairwise_iou
+from utils.images import read_image
+from utils.inference.detector import Detector
+
+PICTURE = FIXTURES / "shapes.png"
+
+
+def boxes(result):
+    return np.array([found.box for found in result.detections])
+
+
+def test_paths_arrays_and_lists_of_different_sizes():
+    detector, image = Detector(TRAINED, device="cpu"), read_image(PICTURE)
+    wide = np.repeat(image, 3, axis=1)
+    expected, results = detector(PICTURE), detector([image, Image.open(PICTURE), image / 255, str(PICTURE), wide])
+    for result in [*results[:4], detector(image[..., ::-1], bgr=True)]:
+        np.testing.assert_allclose(boxes(result), boxes(expected), atol=1e-3)
+    assert (results[4].width, results[4].height) == (288, 96)
+    assert pairwise_iou(boxes(results[4]), boxes(expected) * (3, 1, 3, 1)).max(axis=1).min() > 0.9
+    assert detector([]) == []
+    with pytest.raises(UserError, match=r"shape \(3, 96, 96\)"):
+        detector(image.transpose(2, 0, 1))
+
+
+def test_a_letterboxed_model_gives_boxes_in_the_sources_pixels(tmp_path):
+    trained = load_model(TRAINED)
+    model = Darknet(trained.graph.edited({}, letter_box=1), trained.class_names)
+    model.load_state_dict(trained.state_dict())
+    save_checkpoint(tmp_path / "a.pt", model)
+    ring = Shape("ring", 140, 60, 30, (250, 200, 150))
+    found = Detector("a.pt", tasks=["round"])(paint([ring], 200, np.random.default_rng(0))[:120]).detections[0]
+    assert (found.label, pairwise_iou(np.array([found.box]), np.array([ring.corners]))[0, 0] > 0.7) == ("ring", True)
+
+
+def test_a_grey_model_takes_colour_images(tmp_path):
+    save_checkpoint(tmp_path / "a.pt", build(TWO_HEADS.replace("[net]", "[net]\nchannels=1")))
+    detector = Detector("a.pt", conf_thres=0.001)
+    assert detector(PICTURE).detections[0].score == pytest.approx(
+        detector(Image.open(PICTURE).convert("L")).detections[0].score, abs=1e-4
+    )
+
+
+def test_a_folder_gives_json_txt_and_pictures_and_keeps_files_of_one_name_apart(tmp_path, capsys):
+    for name in ("one/a.png", "two/a.png", "two/a.PNG", "two/猫 [1].png"):
+        write(tmp_path / "in" / name, PICTURE.read_bytes())
+    write(tmp_path / "in/broken.jpg", "no picture")
+    assert (
+        call(
+            detect,
+            "--weights",
+            TRAINED,
+            "--source",
+            "in",
+            "--save-json",
+            "--save-txt",
+            "--tasks",
+            "round",
+            "--out",
+            "out",
+        )
+        == 0
+    )
+    output, warnings = capsys.readouterr()
+    assert (output.splitlines()[-1].startswith("4 frames, "), "broken.jpg" in warnings) == (True, True)
+    assert len(list(tmp_path.glob("out/*/*.png"))) == len(list(tmp_path.glob("out/labels/round/*/*.txt"))) == 4
+    assert not np.array_equal(read_image(tmp_path / "out/one/a.png"), read_image(PICTURE))
+
+    line = read_jsonl(tmp_path / "out")[0]
+    assert {**line, "detections": []} == {
+        "source": "in/one/a.png",
+        "frame": 0,
+        "width": 96,
+        "height": 96,
+        "detections": [],
+        "attributes": {},
+    }
+    assert [(found["task"], sorted(found)) for found in line["detections"]] == [
+        ("round", ["box", "label", "score", "task"])
+    ] * 2
+    shutil.copy(tmp_path / "out/labels/round/one/a.txt", tmp_path / "in/one")
+    shutil.copy(tmp_path / "out/labels/round.names", tmp_path / "in/one")
+    for (name, _, *box), found in zip(read_labels("in/one")["a.png"], line["detections"], strict=True):
+        assert (name, box) == (found["label"], pytest.approx(found["box"], abs=0.02))
+
+
+def test_results_never_replace_inputs_or_earlier_results(tmp_path):
+    source = write(tmp_path / "in/a.png", PICTURE.read_bytes())
+    assert call(detect, "--weights", TRAINED, "--source", "in/*.png", "--out", "in") == 2
+    assert source.read_bytes() == PICTURE.read_bytes()
+    flags = ["--weights", TRAINED, "--source", source, "--no-draw", "--save-json", "--out", "out"]
+    assert [call(detect, *flags), call(detect, *flags, "--conf-thres", 1)] == [0, 2]
+    assert read_jsonl(tmp_path / "out")[0]["detections"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--source", "gone.jpg"], "gone.jpg: not found"),
+        (["--source", FIXTURES / "format-1.json"], "cannot be opened"),
+        (["--tasks", "rund"], "Did you mean 'round'"),
+        (["--tasks", "rund", "--backend", "onnx"], "Did you mean 'round'"),
+        (["--conf-thres", 25], "between 0 and 1"),
+        (["--cfg", "a.cfg"], "holds its own cfg"),
+    ],
+)
+def test_a_mistake_is_one_message(capsys, arguments, message):
+    assert call(detect, "--weights", TRAINED, "--source", PICTURE, *arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_names_are_drawn_in_a_font_that_has_them_or_fall_back():
+    assert legible("plain", "class 0") == ("plain", None)
+    assert legible("кошка", "class 0").font.endswith("DejaVuSans.ttf")
+    assert legible("\U000f0001", "class 0") == ("class 0", None)
+
+
+@pytest.mark.parametrize("script", ["train", "detect", "val", "export", "heads"])
+def test_help_imports_nothing_heavy(script):
+    finished = python("-X", "importtime", f"{script}.py", "--help")
+    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+    assert (finished.returncode, "argparse" in imported, imported & {"torch", "numpy", "cv2"}) == (0, True, set())
+
+
+def test_completing_adds_the_other_tasks_objects_and_keeps_the_datasets_own(tmp_path):
+    data = write_datasets(tmp_path / "data", train=6, val=1, side=64)
+    assert call(detect, "--weights", TRAINED, "--complete", data, "--conf-thres", 0.5, "--out", "done") == 0
+    before, after = read_labels("data/round", split="train"), read_labels("done", split="train")
+    added = {name: after[name][len(own) :] for name, own in before.items()}
+    assert all(after[name][: len(own)] == own for name, own in before.items())
+    assert {box[0] for own in added.values() for box in own} == {"square", "triangle"}
+    review = list(csv.DictReader((tmp_path / "done/review.csv").read_text().splitlines()))
+    listed = [row["class"] for row in review if row["image"].removeprefix("images/train/") in added]
+    assert listed == [box[0] for own in added.values() for box in own]
+    assert (len(after), {row["origin"] for row in review}) == (12, {"model-labelled"})

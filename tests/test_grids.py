@@ -1,0 +1,133 @@
+"""Lazy grids, in one process and under DataParallel. test_ranks.py has the cases that need several."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from models import YOLOLayer, load_checkpoint, save_checkpoint, unwrap
+from models.darknet import DataParallel
+from tests.helpers import TRAINED, build, pictures
+from tests.simulated_devices import simulate_devices
+from utils.datasets.generated import KINDS, paint, random_shapes
+from utils.inference.detector import Detector
+from utils.inference.torch_backend import TorchBackend
+from utils.training import Targets, build_targets
+from utils.training.optimizer import Average
+
+
+def test_the_grid_is_a_lazy_buffer_that_follows_the_size():
+    model = build()
+    (layer,) = model.yolo_layers("round")
+    assert dict(layer.named_buffers())["grid"].numel() == 0
+    model(pictures())
+    first = layer.grid
+    model(pictures())
+    assert layer.grid is first
+    model(pictures(1, 96, 32))
+    assert dict(layer.named_buffers())["grid"].shape == (4, 12, 2)
+
+
+@pytest.mark.parametrize("size", [(96, 32), (32, 96)])
+def test_centres_are_right_on_a_non_square_input(size):
+    output = YOLOLayer([(10, 20)], 1)(torch.zeros(1, 6, size[1] // 8, size[0] // 8), size)
+    assert output[0, 0, 3, 1, :4].tolist() == [12, 28, 10, 20]
+
+
+def test_a_grid_built_in_inference_mode_can_be_saved_for_backward():
+    model = build()
+    with torch.inference_mode():
+        model(pictures())
+    scale = torch.ones((), requires_grad=True)
+    (model.yolo_layers("round")[0].grid * scale).sum().backward()
+    model.train()(pictures())["round"][0].sum().backward()
+    assert scale.grad == 448
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_boxes_are_decoded_in_float32_whatever_the_model_is_cast_to(dtype):
+    layer = YOLOLayer([(2049, 257)], 1).to(dtype)
+    output = layer(torch.zeros(1, 6, 1, 3000, dtype=dtype), (3000, 1))
+    assert output[0, 0, 0, 2999, :4].tolist() == [2999.5, 0.5, 2049, 257]
+
+
+def test_a_huge_width_logit_in_an_ignored_cell_leaves_gradients_finite():
+    features = torch.zeros(1, 6, 1, 2)
+    features[0, 2, 0, 1] = 200
+    YOLOLayer([(8, 8)], 1)(features.requires_grad_(), (16, 8))[..., 0, :].sum().backward()
+    assert features.grad.isfinite().all()
+
+
+def test_a_grid_replaced_by_another_thread_is_not_read():
+    class Contested(YOLOLayer):
+        """As if a thread with another size stored its grid just after each store of ours."""
+
+        def __setattr__(self, name, value):
+            super().__setattr__(name, self._build_grid(1, 1) if name == "grid" else value)
+
+    features = torch.randn(1, 6, 4, 4)
+    assert torch.equal(Contested([(8, 8)], 1)(features, (32, 32)), YOLOLayer([(8, 8)], 1)(features, (32, 32)))
+
+
+def test_two_threads_with_two_sizes_get_the_same_results_as_in_turn():
+    model, inputs = build().requires_grad_(False), [pictures(1, 64, 32), pictures(1, 32, 96)] * 40
+    with ThreadPoolExecutor(2) as pool:
+        for images, output in zip(inputs, list(pool.map(model, inputs)), strict=True):
+            assert torch.equal(output["round"][0], model(images)["round"][0])
+
+
+def test_checkpoints_and_the_average_hold_no_grid_and_exact_anchors(tmp_path):
+    model = build().train()
+    average = Average(model, 0.9)
+    save_checkpoint(tmp_path / "before.pt", model)
+    model.eval()(pictures(1, 96, 32))
+    save_checkpoint(tmp_path / "after.pt", model)
+    average.update(7)
+    assert (tmp_path / "before.pt").read_bytes() == (tmp_path / "after.pt").read_bytes()
+    (layer,) = average.model.yolo_layers("round")
+    assert (layer.grid.numel(), layer.anchors.tolist()) == (0, [[12, 12], [22, 22]])
+
+
+@pytest.mark.parametrize("batch", [1, 2, 5])
+def test_replicas_carry_the_masters_grid_and_build_none(monkeypatch, batch):
+    replicas, builders, original = simulate_devices(monkeypatch), [], YOLOLayer._build_grid
+    monkeypatch.setattr(YOLOLayer, "_build_grid", lambda self, *size: builders.append(self) or original(self, *size))
+    model = build()
+    for images in (pictures(batch), pictures(batch, 96, 32)):
+        gathered = DataParallel(model, [0, 1, 2])(images, ["angular"])
+        master, copy = (network.layers[-1].grid for network in (model, replicas[-1][-1]))
+        assert master.shape[:2] == (images.shape[2] // 8, images.shape[3] // 8)
+        assert torch.equal(copy, master)
+        torch.testing.assert_close(gathered, model(images, ["angular"]))
+    assert set(builders) == {model.layers[7], model.layers[11]}
+
+
+def test_build_targets_takes_sizes_from_predictions_under_stock_data_parallel(monkeypatch):
+    simulate_devices(monkeypatch)
+    model = build()
+    model(pictures(1, 32, 32))
+    wrapped = torch.nn.DataParallel(model, [0, 1])
+    box = {"boxes": torch.tensor([[70.0, 10, 90, 30]]), "labels": torch.tensor([1])}
+    matches = build_targets(wrapped, wrapped(pictures(2, 96, 32)), Targets.from_dicts([{}, {"round": box}], ["round"]))
+    assert matches["round"][0].positive.nonzero().tolist() == [[1, 0, 2, 10], [1, 1, 2, 10]]
+
+
+def test_a_wrapped_model_saves_the_same_keys(tmp_path):
+    model = build()
+    wrapped = torch.nn.DataParallel(torch.nn.DataParallel(model))
+    save_checkpoint(tmp_path / "a.pt", wrapped)
+    assert unwrap(wrapped) is model
+    assert list(torch.load(tmp_path / "a.pt", weights_only=True)["weights"]) == list(model.state_dict())
+
+
+def test_the_detector_splits_a_list_of_different_sizes_among_devices(monkeypatch):
+    rng = np.random.default_rng(0)
+    images = [paint(random_shapes(rng, side, KINDS), side, rng)[:, : side - 4] for side in (64, 100, 80)]
+    detector = Detector(TRAINED, device="cpu")
+    alone, replicas = [detector(image) for image in images], simulate_devices(monkeypatch)
+    detector.backend = TorchBackend(load_checkpoint(TRAINED).model, [torch.device("cpu")] * 2)
+    for result, expected in zip(detector(images), alone, strict=True):
+        assert expected.detections
+        np.testing.assert_allclose([d.box for d in result.detections], [d.box for d in expected.detections], atol=1e-3)
+    assert [len(group) for group in replicas] == [2]

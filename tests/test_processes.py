@@ -1,0 +1,201 @@
+"""train.py as real processes: resuming, signals, failures and torchrun."""
+
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import train
+from models import load_checkpoint
+from tests.helpers import ROOT, TRAINED, call, python, write
+from utils.training.step import Learner
+from utils.training.stopping import StopRequest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds a process's children through /proc")
+
+
+@pytest.fixture
+def flags(cfg, shapes, tmp_path):
+    hyp = write(tmp_path / "hyp.yaml", "dropout: on\nmosaic: 0.5\n")
+    return ["--cfg", cfg, "--data", shapes, "--batch-size", 4, "--hyp", hyp, "--multi-scale"]
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def start(*arguments):
+        command = [sys.executable, *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        for pid in [*descendants(process.pid), process.pid] if process.poll() is None else []:
+            os.kill(pid, signal.SIGKILL)
+        process.communicate()
+
+
+def descendants(pid):
+    children = [
+        int(child) for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()
+    ]
+    return children + [grandchild for child in children for grandchild in descendants(child)]
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def weights(folder):
+    saved = torch.load(folder / "last.pt", weights_only=True)
+    return saved["weights"], saved["training"]["learner"]["weights"]
+
+
+def epochs_done(folder):
+    return len(load_checkpoint(folder / "last.pt").training["progress"]["history"])
+
+
+@pytest.mark.parametrize("step", [12, 15], ids=["after two epochs", "within the third"])
+def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(flags, tmp_path, monkeypatch, step):
+    assert call(train, *flags, "--epochs", 4, "--device", "cpu", "--out", "whole") == 0
+    with monkeypatch.context() as patch:
+        original = StopRequest.agreed
+        patch.setattr(Learner, "step", counting(Learner.step, taken := []))
+
+        def agreed(self):
+            if len(taken) == step and epochs_done(tmp_path / "broken") == 2:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return original(self)
+
+        patch.setattr(StopRequest, "agreed", agreed)
+        assert call(train, *flags, "--epochs", 4, "--device", "cpu", "--out", "broken") == 143
+    assert load_checkpoint(tmp_path / "broken/last.pt").training["progress"]["step"] == step
+    assert call(train, "--resume", "broken", "--device", "cpu") == 0
+    torch.testing.assert_close(weights(tmp_path / "broken"), weights(tmp_path / "whole"), rtol=0, atol=0)
+    assert (tmp_path / "broken/metrics.csv").read_text() == (tmp_path / "whole/metrics.csv").read_text()
+
+
+def counting(function, calls):
+    return lambda *arguments: calls.append(1) or function(*arguments)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_ends_every_rank_and_the_run_resumes_on_one(flags, start, tmp_path, number):
+    process = start(
+        "train.py", *flags, "--device", "cpu,cpu", "--workers", 1, "--epochs", 500, "--out", tmp_path / "run"
+    )
+    wait_until((tmp_path / "run/last.pt").exists)
+    family = descendants(process.pid)
+    (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+    output, errors = process.communicate(timeout=30)
+    assert (process.returncode, output.count("and saved"), "Traceback" in errors) == (128 + number, 1, False)
+    wait_until(lambda: not any(map(is_alive, family)), 30)
+    epochs = epochs_done(tmp_path / "run") + 1
+    assert call(train, "--resume", "run", "--epochs", epochs, "--device", "cpu") == 0
+    assert epochs_done(tmp_path / "run") == epochs
+
+
+@pytest.mark.parametrize("victim", ["rank", "launcher"])
+def test_when_one_process_is_killed_all_end(flags, start, tmp_path, victim):
+    process = start("train.py", *flags, "--device", "cpu,cpu", "--epochs", 500, "--out", tmp_path / "run")
+    wait_until((tmp_path / "run/last.pt").exists)
+    ranks = [pid for pid in descendants(process.pid) if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    os.kill(ranks[1] if victim == "rank" else process.pid, signal.SIGKILL)
+    wait_until(lambda: not any(map(is_alive, ranks)), 30)
+    errors = process.communicate(timeout=30)[1]
+    assert process.returncode != 0
+    assert (errors.count("rank 1 was killed by SIGKILL"), "Traceback" in errors) == (victim == "rank", False)
+    assert epochs_done(tmp_path / "run") >= 1
+
+
+def test_an_exception_on_one_rank_is_shown_once(start, tmp_path):
+    script = """
+import sys, time
+sys.path.insert(0, ".")
+from utils.training.launch import launch
+def work(ranks):
+    if ranks.rank == 1:
+        raise ZeroDivisionError("the " + "cause")
+    ranks.gather(0) if ranks.rank else time.sleep(600)
+if __name__ == "__main__":
+    sys.exit(launch(work, "cpu,cpu,cpu"))
+"""
+    process = start(write(tmp_path / "fail.py", script))
+    errors = process.communicate(timeout=90)[1]
+    assert (process.returncode, errors.count("the cause"), errors.count("Traceback")) == (1, 1, 1)
+
+
+def test_a_mistake_is_shown_once_for_all_ranks(cfg):
+    finished = python("train.py", "--cfg", cfg, "--data", "nowhere", "--device", "cpu,cpu")
+    assert (finished.returncode, finished.stderr.count("no such dataset"), "Traceback" in finished.stderr) == (
+        2,
+        1,
+        False,
+    )
+
+
+def test_two_runs_at_once_validate_alike_on_one_two_and_three_ranks_and_stop_early(shapes, start, tmp_path):
+    still = ["--weights", TRAINED, "--data", shapes, "--lr", 0, "--freeze", "bn", "--patience", 1, "--out"]
+    processes = [start("train.py", "--device", ",".join(["cpu"] * n), *still, tmp_path / str(n)) for n in (2, 3)]
+    assert call(train, "--device", "cpu", *still, "1") == 0
+    for process in processes:
+        output, errors = process.communicate(timeout=180)
+        assert (process.returncode, output.count("Stopped early")) == (0, 1), errors
+    histories = [load_checkpoint(tmp_path / f"{n}/last.pt").training["progress"]["history"] for n in (1, 2, 3)]
+    scores = [[{key: value for key, value in row.items() if "AP" in key} for row in rows] for rows in histories]
+    assert scores[0] == scores[1] == scores[2]
+    assert len(scores[0]) == 2
+    assert 10 < scores[0][0]["round/AP"] < 100
+
+
+def test_two_torchrun_agents_train_the_weights_of_one_process(cfg, shapes, start, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    common = ["--cfg", cfg, "--data", shapes, "--epochs", 1, "--freeze", "bn", "--device", "cpu", "--out"]
+    torchrun = ["-m", "torch.distributed.run", "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+    agents = [start(*torchrun, "--node-rank", node, "train.py", *common, tmp_path / "nodes") for node in (0, 1)]
+    assert call(train, *common, "one") == 0
+    for agent in agents:
+        errors = agent.communicate(timeout=180)[1]
+        assert agent.returncode == 0, errors
+    torch.testing.assert_close(weights(tmp_path / "nodes"), weights(tmp_path / "one"), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("fault", ["kill", "full disk"])
+def test_a_fault_during_a_save_leaves_the_previous_checkpoint_whole(flags, tmp_path, fault):
+    assert call(train, *flags, "--epochs", 1, "--device", "cpu", "--out", "run") == 0
+    last, resume = tmp_path / "run/last.pt", ["--resume", tmp_path / "run", "--epochs", 2, "--device", "cpu"]
+    before = last.read_bytes()
+    # A write past the size limit fails as on a full disk; with SIGXFSZ at its default, it kills in mid-write instead.
+    handling = "SIG_DFL" if fault == "kill" else "SIG_IGN"
+    script = f"import signal, sys, train; signal.signal(signal.SIGXFSZ, signal.{handling}); sys.exit(train.main())"
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) - 5000,) * 2)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+    finished = python("-B", "-c", script, *resume, preexec_fn=limit)
+    assert finished.returncode == (-signal.SIGXFSZ if fault == "kill" else 2)
+    assert fault == "kill" or "last.pt: cannot be written" in finished.stderr
+    assert last.read_bytes() == before
+    assert call(train, *resume) == 0
+    assert (epochs_done(last.parent), list(last.parent.glob(".*"))) == (2, [])

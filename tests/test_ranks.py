@@ -1,0 +1,70 @@
+"""One global batch gives the same answer however it is split."""
+
+import pytest
+import torch
+
+from tests.helpers import python
+from tests.scenarios import CASES, gradients, make_learner, relative_gap, share, states
+from tests.simulated_devices import simulate_devices
+from utils.training.ranks import Ranks
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return {(name, cross): gradients(Ranks(), name, 1, cross) for name, _, cross in CASES}
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def by_rank(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    finished = python("-m", "tests.scenarios", ",".join(["cpu"] * request.param), folder, timeout=120)
+    assert finished.returncode == 0, finished.stderr
+    return [torch.load(folder / f"{rank}.pt") for rank in range(request.param)]
+
+
+def test_gradients_agree_on_any_number_of_ranks(by_rank, expected):
+    for results in by_rank:
+        for (name, accumulate, cross), found in results["gradients"].items():
+            assert relative_gap(found, expected[name, cross]) < 1e-9, (name, accumulate, cross)
+
+
+@pytest.mark.parametrize("devices", [1, 2, 3])
+def test_gradients_agree_under_data_parallel_and_accumulation(monkeypatch, expected, devices):
+    replicas = simulate_devices(monkeypatch)
+    for name, accumulate, cross in CASES:
+        found = gradients(Ranks([torch.device("cpu")] * devices), name, accumulate, cross)
+        assert relative_gap(found, expected[name, cross]) < 1e-9, (name, accumulate, cross)
+    assert max(map(len, replicas), default=1) == devices
+
+
+def assert_only_the_idle_head_stands_still(before, after):
+    idle = [name for name in before if name.startswith(("layers.9.", "layers.10."))]
+    assert any("exp_avg" in name for name in idle)
+    assert all(torch.equal(before[name], after[name]) for name in idle)
+    assert not torch.equal(before["layers.5.norm.running_mean"], after["layers.5.norm.running_mean"])
+
+
+def test_a_head_without_signal_keeps_weights_statistics_and_optimizer_state(by_rank):
+    for pair in [states(Ranks()), *(results["states"] for results in by_rank)]:
+        assert_only_the_idle_head_stands_still(*pair)
+
+
+def test_statistics_reflect_all_ranks(by_rank):
+    # The first layer's mean is the only statistic that does not depend on how earlier layers were normalised.
+    whole = states(Ranks())[0]["layers.0.norm.running_mean"]
+    for results in by_rank:
+        torch.testing.assert_close(results["states"][0]["layers.0.norm.running_mean"], whole, rtol=1e-9, atol=0)
+        torch.testing.assert_close(results["states"][1], by_rank[0]["states"][1], rtol=0, atol=0)
+
+
+def test_each_rank_keeps_its_own_grid_under_stock_ddp(by_rank):
+    for rank, results in enumerate(by_rank):
+        rows, columns = (4, 8) if rank % 2 else (8, 4)
+        assert results["grid"].tolist() == [[[x, y] for x in range(columns)] for y in range(rows)]
+
+
+def test_one_forward_pass_per_batch_runs_only_the_heads_with_a_signal():
+    learner, calls = make_learner(Ranks(), cross_task=False), []
+    learner.model.register_forward_hook(lambda _, inputs, outputs: calls.append((len(inputs[0]), list(outputs))))
+    learner.compute_gradients(share("r r a r", 2, Ranks()))
+    assert calls == [(2, ["round", "angular"])] * 2
