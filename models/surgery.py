@@ -1,5 +1,6 @@
 """Adding, extracting and merging heads."""
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -73,7 +74,8 @@ def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
     assembly = Assembly(first.graph.net)
     # A [route] cannot name the input image, so models that differ from their first layer fork at an [empty] one.
     start: dict[int, int] = {}
-    if not all(_same_layer(first, 0, model, 0) for model in models):
+    fingerprints = list(map(_fingerprints, models))
+    if len({own[0] for own in fingerprints}) > 1:
         if any(model.graph.stages for model in models):
             raise UserError("These models differ in their [backbone], and a model can hold only one.")
         start[IMAGE] = assembly.append(Section("empty"))
@@ -81,8 +83,13 @@ def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
     parts: list[tuple[Darknet, dict[int, int]]] = []
     class_names: dict[str, list[str]] = {}
     differences: list[int | None] = []
-    for model in models:
-        shared = _find_shared(model, parts, start)
+    computed: dict[bytes, int] = {}
+    for model, own in zip(models, fingerprints, strict=True):
+        shared = start | {index: computed[fingerprint] for index, fingerprint in own.items() if fingerprint in computed}
+        # An output convolution must stand just before its [yolo], so it is shared only along with it.
+        for index, yolo in model.graph.output_convolutions().items():
+            if yolo.index not in shared:
+                shared.pop(index, None)
         for task in set(model.tasks) & set(class_names):
             if not model.graph.paths[task] <= set(shared) or class_names[task] != model.class_names[task]:
                 raise UserError(
@@ -91,7 +98,9 @@ def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
                 )
         needed = frozenset().union(*model.graph.paths.values())
         differences.append(min(needed - set(shared), default=None))
-        parts.append((model, assembly.copy(model.graph, needed, shared)))
+        placed = assembly.copy(model.graph, needed, shared)
+        parts.append((model, {index: placed[index] for index in needed - set(shared)}))
+        computed = {own[index]: placed[index] for index in sorted(needed, reverse=True)} | computed
         class_names |= model.class_names
     return _build(assembly, class_names, parts), differences[1:]
 
@@ -106,36 +115,18 @@ def rename_tasks(model: Darknet, new_names: Mapping[str, str]) -> Darknet:
     return renamed.eval()
 
 
-def _find_shared(
-    model: Darknet, parts: Sequence[tuple[Darknet, dict[int, int]]], start: dict[int, int]
-) -> dict[int, int]:
-    """The placement of those layers of `model` that the assembly already computes."""
-    readers: dict[tuple[int, ...], list[tuple[Darknet, int, int]]] = {}
-    for other, placed in parts:
-        for index in sorted(set(placed) - {IMAGE}):
-            inputs = tuple(placed.get(source, source) for source in other.graph.nodes[index].inputs)
-            readers.setdefault(inputs, []).append((other, index, placed[index]))
-    shared = dict(start)
-    for node in model.graph.nodes:
-        if any(source >= 0 and source not in shared for source in node.inputs):
-            continue
-        for other, index, position in readers.get(tuple(shared.get(source, source) for source in node.inputs), []):
-            if _same_layer(model, node.index, other, index):
-                shared[node.index] = position
-                break
-    # An output convolution must stand just before its [yolo], so it is shared only along with it.
-    for index, yolo in model.graph.output_convolutions().items():
-        if yolo.index not in shared:
-            shared.pop(index, None)
-    return shared
-
-
-def _same_layer(model: Darknet, index: int, other: Darknet, other_index: int) -> bool:
-    nodes = model.graph.nodes[index], other.graph.nodes[other_index]
-    ours, theirs = ((node.kind, node.layout.arguments, node.section.options.get("task")) for node in nodes)
-    state, other_state = model.layers[index].state_dict(), other.layers[other_index].state_dict()
-    tensors = (name for name in state if not name.endswith("num_batches_tracked"))
-    return ours == theirs and all(torch.equal(state[name], other_state[name]) for name in tensors)
+def _fingerprints(model: Darknet) -> dict[int, bytes]:
+    """For each layer, a hash of what it computes from the image: its kind, its weights, and those of its inputs."""
+    found = {IMAGE: b"image"}
+    for node, layer in zip(model.graph.nodes, model.layers, strict=True):
+        inputs = [found[source] if source >= IMAGE else found[0] + bytes([-source]) for source in node.inputs]
+        passes_on = node.kind in ("route", "empty") and len(inputs) == node.layout.arguments.get("groups", 1) == 1
+        digest = hashlib.sha256(repr((node.kind, node.layout.arguments, node.section.options.get("task"), inputs)).encode())
+        for tensor in filter(torch.is_floating_point, layer.state_dict().values()):
+            digest.update(tensor.cpu().numpy().tobytes())
+        found[node.index] = inputs[0] if passes_on else digest.digest()
+    del found[IMAGE]
+    return found
 
 
 def _build(
@@ -143,6 +134,6 @@ def _build(
 ) -> Darknet:
     built = Darknet(assembly.graph(), class_names, pretrained=False)
     for model, placed in parts:
-        for index in set(placed) - {IMAGE}:
-            built.layers[placed[index]].load_state_dict(model.layers[index].state_dict())
+        for index, position in placed.items():
+            built.layers[position].load_state_dict(model.layers[index].state_dict())
     return built.eval()

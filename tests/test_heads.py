@@ -91,7 +91,7 @@ def test_heads_trained_apart_on_a_frozen_trunk_merge_and_extract_exactly(shapes,
     assert fit("--weights", "x.pt", "--data", f"x={shapes.parent / 'round'}", "--freeze", "trunk", out="x") == 0
     assert fit("--weights", TRAINED, "--data", f"y={shapes.parent / 'angular'}", "--freeze", "trunk", out="y") == 0
     assert call(heads, "merge", "x", "y", "--out", "all.pt") == 0
-    assert "y first differs at layer 12" in capsys.readouterr().out
+    assert "y first differs at layer 12, a [convolutional]" in capsys.readouterr().out
     merged = load_model("all.pt")
     for task, source in (("round", TRAINED), ("angular", TRAINED), ("x", "x"), ("y", "y")):
         assert same_outputs(merged, load_model(source), task)

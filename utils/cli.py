@@ -4,6 +4,7 @@ import argparse
 import io
 import logging
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from itertools import count
 from pathlib import Path
@@ -35,6 +36,7 @@ def start_log(quiet: bool = False) -> None:
     log = logging.getLogger("multiyolo")
     log.handlers, log.propagate = [_Console()], False
     log.setLevel(logging.ERROR if quiet else logging.INFO)
+    warnings.filterwarnings("ignore", module="PIL")  # Of odd EXIF data, and of sizes that are within our limit.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A class name must not end a run on an ASCII terminal.
 

@@ -1,7 +1,6 @@
 """Image files to upright 8-bit RGB arrays, the same way in training, validation and detection."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -79,10 +78,8 @@ def to_eight_bits(values: np.ndarray) -> np.ndarray:
 def _opened(path: str | Path) -> Iterator[Image.Image]:
     too_large = f"{path}: the image is past the limit of {MAX_PIXELS:,} pixels."
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow warns of odd EXIF data and of sizes below our limit.
-            image = Image.open(path, formats=_FORMATS)
-        with image:
+        # From a file object, since given a path Pillow maps a rotated TIFF into memory with the wrong shape.
+        with open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UnreadableImageError(too_large)
             yield image

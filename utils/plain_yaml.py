@@ -42,6 +42,8 @@ def read_yaml(path: Path) -> YamlMap:
         root = yaml.compose(text, _LOADER)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), str(getattr(error, "problem", error))
+        if "nesting depth" in problem:  # The scanner reads ahead, and may meet its own limit before ours.
+            raise UserError(f"{path}: past the limit of {MAX_DEPTH} levels of nesting.") from error
         hint = (
             " Write Windows paths without double quotes, or with /." if "escape" in problem or "hex" in problem else ""
         )

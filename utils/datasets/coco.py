@@ -13,12 +13,13 @@ from utils.datasets.report import Report
 
 
 def read_coco(path: Path, finder: Finder, report: Report) -> Listing:
+    text = read_text(path)
     try:
-        document = _lower(json.loads(read_text(path)))
+        document = _lower(json.loads(text))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}:{error.lineno}: not valid json: {error.msg} at column {error.colno}.") from error
-    except RecursionError as error:
-        raise UserError(f"{path}: the json is nested too deeply.") from error
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"{path}: the json is nested too deeply, or holds a number of thousands of digits.") from error
     if not all(isinstance(document.get(key), list) for key in ("images", "annotations", "categories")):
         raise UserError(f"{path}: COCO json needs the lists `images`, `annotations` and `categories`.")
 

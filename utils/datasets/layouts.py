@@ -120,8 +120,9 @@ def _describe_folder(name: str, folder: Path, finder: Finder) -> TaskSpec:
         if "train" in lists or "trainval" in lists:
             val = lists.get("val") if "train" in lists else None
             return TaskSpec(name, lists.get("train") or lists["trainval"], val or lists.get("test", []))
-    annotations = [file for file in inside("annotations") if file.name.lower().startswith("instances_")]
-    files = annotations or coco_files(folder) or (coco_files(folder / "annotations") if inside("annotations") else [])
+    annotations = inside("annotations")
+    files = [file for file in annotations if file.name.lower().startswith("instances_")] or coco_files(folder)
+    files = files or (coco_files(annotations[0].parent) if annotations else [])
     places = (
         files,
         _files(folder, *TABLE_SUFFIXES),

@@ -76,9 +76,12 @@ def parse_xml(path: str) -> ElementTree.Element:
 
 
 def _decode(data: bytes, path: str) -> str:
-    # Editors re-save as UTF-8 and keep the old declaration, so that is believed only when UTF-8 fails.
     declared = re.match(rb"\s*<\?xml[^>]*encoding=[\"']([\w-]+)", data)
-    for encoding in ("utf-8", declared[1].decode()) if declared else ():
+    encodings = [declared[1].decode()] if declared else []
+    # Editors re-save as UTF-8 and keep the old declaration. A one-byte encoding would decode that without complaint.
+    if encodings and re.match(r"(?i)iso-8859|latin|windows|cp12|utf-16", encodings[0]):
+        encodings = ["utf-8", *(name for name in encodings if "16" not in name)]
+    for encoding in encodings:
         try:
             return data.decode(encoding)
         except (LookupError, UnicodeError):

@@ -58,7 +58,7 @@ class OpenVinoBackend:
         except RuntimeError as error:
             raise UserError(f"{path} is damaged, or is not an ONNX model.") from error
         found = self._model.get_rt_info(["framework"]).astype(dict) if self._model.has_rt_info(["framework"]) else {}
-        self.description, self.streams = _describe(found, path), streams
+        self.description, self.streams = _describe({key: value.astype(str) for key, value in found.items()}, path), streams
         self._compiled: dict[tuple[int, ...], Any] = {}
         self._lock, self._local = threading.Lock(), threading.local()
 
@@ -103,7 +103,7 @@ def to_network_input(images: np.ndarray) -> np.ndarray:
     return np.divide(np.ascontiguousarray(images.transpose(0, 3, 1, 2)), 255, dtype=np.float32)
 
 
-def _describe(metadata: Mapping[str, Any], path: Path) -> Description:
+def _describe(metadata: Mapping[str, str], path: Path) -> Description:
     try:
         return Description.from_metadata(dict(metadata))
     except (KeyError, TypeError, ValueError) as error:
