@@ -33,13 +33,15 @@ def detect(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from utils.inference import writers
-    from utils.inference.pipeline import detect_sources
+    from utils.inference.pipeline import detect_sources, warm_up
     from utils.inference.sources import find_sources
 
     sources = find_sources(arguments.source, arguments.out or Path("runs"))
     outputs: list[writers.Writer] = [writers.Window()] if arguments.view else []
     length = sum(source.length for source in sources)
     detector = open_detector(arguments, length)
+    if length > 1:
+        warm_up(detector)
     files = [writers.JSON_NAME] * arguments.save_json + [writers.LABELS_FOLDER] * arguments.save_txt
     folder = make_output_folder(
         arguments.out, "detect", files + [writers.drawn_name(s) for s in sources if not arguments.no_draw]

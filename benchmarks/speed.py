@@ -75,7 +75,7 @@ class Benchmarks:
             transfer_weights(base, model)
             files[count] = self.scratch / f"heads{count}.pt"
             save_checkpoint(files[count], model)
-        frame = next(find_sources([str(self.clip)])[0].frames()).image
+        frame = next(find_sources([str(self.clip)])[0].frames()).rgb()
         figure = Figure((9, 3), layout="constrained")
         for backend, axes in zip(("torch", "onnx", "openvino"), figure.subplots(1, 3), strict=True):
             jobs = {f"heads{n}": partial(Detector(files[n], backend=backend, device="cpu"), frame) for n in HEAD_COUNTS}

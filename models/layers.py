@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from models.batch_norm import BatchNorm
 from models.errors import UserError, require
 from models.yolo_layer import YOLOLayer
 
@@ -50,7 +51,7 @@ class Convolution(nn.Module):
     ) -> None:
         super().__init__()
         self.conv = nn.Conv2d(in_channels, filters, size, stride, padding, dilation, groups, bias=not normalize)
-        self.norm = nn.BatchNorm2d(filters) if normalize else None
+        self.norm = BatchNorm(filters) if normalize else None
         self.activation = ACTIVATIONS[activation]()
 
     def forward(self, x: Tensor) -> Tensor:

@@ -46,8 +46,9 @@ class Fit(NamedTuple):
         return np.divide(self.scaled * 2, self.source * 2)
 
 
-def to_channels(image: np.ndarray, channels: int) -> np.ndarray:
-    """An RGB image as the (height, width, channels) array that a colour or a grey model takes."""
+def to_channels(image: np.ndarray, channels: int, bgr: bool = False) -> np.ndarray:
+    """The (height, width, channels) array that a colour or a grey model takes."""
+    image = cv2.cvtColor(image, cv2.COLOR_BGR2RGB) if bgr else image
     return image if channels == 3 else cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
 
 

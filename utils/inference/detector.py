@@ -72,13 +72,12 @@ class Detector:
         batches = (images[start : start + size] for start in range(0, len(images), size))
         return [result for batch in batches for result in self.detect([_as_rgb(image, bgr) for image in batch])]
 
-    def detect(self, images: Sequence[np.ndarray]) -> list[Result]:
-        """One batch of (height, width, 3) uint8 RGB arrays."""
+    def detect(self, images: Sequence[np.ndarray], bgr: bool = False) -> list[Result]:
+        """One batch of (height, width, 3) uint8 arrays."""
         form = self.preprocessing
         fits = [Fit.of((image.shape[1], image.shape[0]), form.size, form.letterbox) for image in images]
-        batch = np.stack(
-            [to_channels(fit.image(image), form.channels) for fit, image in zip(fits, images, strict=True)]
-        )
+        inputs = [to_channels(fit.image(image), form.channels, bgr) for fit, image in zip(fits, images, strict=True)]
+        batch = np.stack(inputs) if len(inputs) > 1 else inputs[0][None]
         results = []
         for fit, prediction in zip(fits, self.backend.predict(batch, self.tasks, self.thresholds), strict=True):
             for rows in prediction.values():

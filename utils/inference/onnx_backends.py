@@ -58,7 +58,10 @@ class OpenVinoBackend:
         except RuntimeError as error:
             raise UserError(f"{path} is damaged, or is not an ONNX model.") from error
         found = self._model.get_rt_info(["framework"]).astype(dict) if self._model.has_rt_info(["framework"]) else {}
-        self.description, self.streams = _describe({key: value.astype(str) for key, value in found.items()}, path), streams
+        self.description, self.streams = (
+            _describe({key: value.astype(str) for key, value in found.items()}, path),
+            streams,
+        )
         self._compiled: dict[tuple[int, ...], Any] = {}
         self._lock, self._local = threading.Lock(), threading.local()
 

@@ -6,6 +6,10 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
+import cv2
+import numpy as np
+
+from utils.hardware import keep_freed_memory
 from utils.images import UnreadableImageError
 from utils.inference.detector import Detector
 from utils.inference.results import Result
@@ -15,6 +19,14 @@ log = logging.getLogger("multiyolo")
 
 # Handing a thread several frames at a time saves most of the cost of waking it.
 MIN_FRAMES_PER_JOB = 4
+
+
+def warm_up(detector: Detector) -> None:
+    """Set this process up for a long run, and let the back end compile before the first frame waits for it."""
+    keep_freed_memory()
+    if detector.backend.streams > 1:
+        cv2.setNumThreads(0)  # Every core already has a stream.
+    detector(np.zeros((8, 8, 3), np.uint8))
 
 
 def detect_sources(detector: Detector, sources: Sequence[Source]) -> Iterator[tuple[Frame, Result]]:
@@ -27,7 +39,7 @@ def detect_sources(detector: Detector, sources: Sequence[Source]) -> Iterator[tu
 
     def detect(job: list[Frame]) -> list[Result]:
         batches = (job[start : start + backend.batch_size] for start in range(0, len(job), backend.batch_size))
-        return [result for batch in batches for result in detector.detect([frame.image for frame in batch])]
+        return [result for batch in batches for result in detector.detect([frame.bgr for frame in batch], bgr=True)]
 
     with ThreadPoolExecutor(backend.streams) as pool:
         while (job := list(islice(frames, job_size))) or pending:

@@ -61,20 +61,23 @@ class Source:
 
     def frames(self) -> Iterator["Frame"]:
         if not self.is_video:
-            yield Frame(self, 0, 0.0, read_image(str(self.location)))
+            yield Frame(self, 0, 0.0, cv2.cvtColor(read_image(str(self.location)), cv2.COLOR_RGB2BGR))
             return
         frames = live_frames(self.location) if self.is_live else recorded_frames(self.location, self.fps)
         for number, seconds, image in frames:
-            yield Frame(self, number, seconds, cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=image))
+            yield Frame(self, number, seconds, image)
 
 
 class Frame(NamedTuple):
-    """`image` is upright RGB, and `seconds` its time from the source's start."""
+    """`seconds` is from the source's start. `bgr` is upright, and in the decoder's order until it has been shrunk."""
 
     source: Source
     number: int
     seconds: float
-    image: np.ndarray
+    bgr: np.ndarray
+
+    def rgb(self) -> np.ndarray:
+        return cv2.cvtColor(self.bgr, cv2.COLOR_BGR2RGB)
 
 
 def find_sources(arguments: Sequence[str], out: Path | None = None) -> list[Source]:

@@ -72,7 +72,7 @@ class DrawingWriter:
         self._video: H264Writer | OpenCvWriter | None = None
 
     def write(self, frame: Frame, result: Result) -> None:
-        source, image = frame.source, draw_result(frame.image, result)
+        source, image = frame.source, draw_result(frame.rgb(), result)
         if source is not self._source:
             self.close()
             self._source, path = source, self._folder / drawn_name(source)
@@ -103,7 +103,7 @@ class Window:
             raise UserError("--view needs OpenCV's GUI build: pip install opencv-python") from error
 
     def write(self, frame: Frame, result: Result) -> None:
-        cv2.imshow("multiyolo", cv2.cvtColor(draw_result(frame.image, result), cv2.COLOR_RGB2BGR))
+        cv2.imshow("multiyolo", cv2.cvtColor(draw_result(frame.rgb(), result), cv2.COLOR_RGB2BGR))
         if cv2.waitKey(1 if frame.source.is_video else 0) & 0xFF in (ord("q"), 27):
             raise KeyboardInterrupt
 
