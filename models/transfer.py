@@ -57,7 +57,7 @@ def transfer_weights(
                 _copy_rows(old, new, [*((row, row) for row in range(5)), *((a + 5, b + 5) for a, b in rows)], sizes)
                 result.known_classes[task] = len(rows)
             elif target.graph.nodes[index].kind == "classify":
-                if not rows or (origin != task and task in source.tasks):
+                if not rows:
                     continue
                 _copy_rows(old, new, rows, (source.graph.classes(origin), target.graph.classes(task)))
                 result.known_classes[task] = len(rows)

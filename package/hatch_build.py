@@ -26,7 +26,7 @@ class Prefix(BuildHookInterface):
             raise RuntimeError("multiyolo has no editable install: in a checkout, run the scripts as they are.")
         self._staging, root = TemporaryDirectory(), Path(self.root)
         files = {path: path.relative_to(root) for pattern in CONTENTS for path in root.glob(pattern)}
-        files |= {path: Path(path.name) for path in root.glob("package/multiyolo/*.*")}
+        files |= {path: Path(path.name) for path in root.glob("package/multiyolo/*.py")}
         for source, name in files.items():
             target = Path(self._staging.name, name)
             target.parent.mkdir(parents=True, exist_ok=True)

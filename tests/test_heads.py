@@ -86,6 +86,13 @@ def test_a_dataset_with_fewer_classes_in_another_order_keeps_the_heads_own(shape
     assert call(train, "--resume", "run", "--epochs", 3, "--device", "cpu") == 0
 
 
+@pytest.mark.parametrize(("dataset", "tasks"), [("round", ["old"]), ("angular", ["old", "angular"])])
+def test_an_unnamed_dataset_trains_an_old_head_only_if_they_share_a_class(shapes, dataset, tasks):
+    assert call(heads, "extract", TRAINED, "--tasks", "old=round", "--out", "one.pt") == 0
+    assert fit("--weights", "one.pt", "--data", shapes.parent / dataset) == 0
+    assert load_model("run").tasks == tasks
+
+
 def test_heads_trained_apart_on_a_frozen_trunk_merge_and_extract_exactly(shapes, tmp_path, capsys):
     assert call(heads, "add", TRAINED, "--data", f"x={shapes.parent / 'round'}", "--branch-at", 1, "--out", "x.pt") == 0
     assert fit("--weights", "x.pt", "--data", f"x={shapes.parent / 'round'}", "--freeze", "trunk", out="x") == 0

@@ -42,8 +42,8 @@ def describe(path):
         return stream.codec_context.name, frames, float(stream.duration * stream.time_base)
 
 
-def run(source):
-    return call(detect, "--weights", TRAINED, "--source", source, "--save-json", "--backend", "torch", "--out", "out")
+def run(source, out="out"):
+    return call(detect, "--weights", TRAINED, "--source", source, "--save-json", "--backend", "torch", "--out", out)
 
 
 @pytest.mark.parametrize("pyav", [True, False])
@@ -131,7 +131,7 @@ def test_a_dropped_stream_is_retried_a_few_times_and_its_password_never_shown(tm
     with serve(camera(connections := [])) as address:
         assert run(f"http://me:hunter2@{address}/live?token=hunter2") == 0
         assert len(connections) == 4
-        assert run(f"http://me:hunter2@{address}/live") == 2
+        assert run(f"http://me:hunter2@{address}/live", "refused") == 2
     lines = read_jsonl(tmp_path / "out")
     assert len(lines) == len(describe(tmp_path / "out/stream.mp4")[1]) > 0
     assert lines[0]["source"] == f"http://***@{address}/live?token=***"

@@ -66,7 +66,9 @@ def _check_limits(text: str, path: Path) -> None:
         aliases += isinstance(event, yaml.AliasEvent)
         if depth > MAX_DEPTH or aliases > MAX_ALIASES:
             limit = f"{MAX_DEPTH} levels of nesting" if depth > MAX_DEPTH else f"{MAX_ALIASES:,} aliases"
-            raise UserError(f"{path}:{event.start_mark.line + 1}: past the limit of {limit}.")
+            raise UserError(
+                f"{path}:{event.start_mark.line + 1 if event.start_mark else 1}: past the limit of {limit}."
+            )
 
 
 class _Builder:

@@ -70,7 +70,7 @@ def _boxes(detector: Detector, data: Data, sample: Sample) -> Iterator[tuple[str
 
 
 def _unique_names(samples: Sequence[Sample]) -> Iterator[str]:
-    taken = set()
+    taken: set[str] = set()
     for sample in samples:
         stem, suffix = os.path.splitext(os.path.basename(sample.path))
         while stem.casefold() in taken:

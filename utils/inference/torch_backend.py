@@ -29,7 +29,7 @@ class TorchBackend:
         self.device = devices[0] if devices else torch.device("cpu")
         self.batch_size = 4 if self.device.type == "cpu" else 16 * len(devices)
         self.half = half and self.device.type == "cuda"
-        fused = model.fused().to(self.device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        fused = model.fused().to(self.device).to(memory_format=torch.channels_last)
         self.network: nn.Module = DataParallel(fused, list(devices)) if len(devices) > 1 else fused
         if compile:
             self.network.compile(mode="reduce-overhead" if self.device.type == "cuda" else None)

@@ -4,6 +4,7 @@ import logging
 from fractions import Fraction
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -23,8 +24,7 @@ class H264Writer:
         self._container = av.open(str(path.absolute()), "w", options={"movflags": "+faststart"})
         codec = "libx264" if "libx264" in av.codecs_available else "h264"
         rate = Fraction(fps).limit_denominator(1001)
-        self._stream = self._container.add_stream(codec, rate, {"preset": "veryfast", "crf": "21", "bf": "0"})
-        assert isinstance(self._stream, av.VideoStream)
+        self._stream: Any = self._container.add_stream(codec, rate, {"preset": "veryfast", "crf": "21", "bf": "0"})
         self._stream.width, self._stream.height, self._stream.pix_fmt = *size, "yuv420p"
         self._stream.time_base = self._stream.codec_context.time_base = Fraction(1, TICKS_PER_SECOND)
         self._container.start_encoding()
@@ -39,8 +39,8 @@ class H264Writer:
         self._encode(None)
         self._container.close()
 
-    def _encode(self, frame: object) -> None:
-        for packet in self._stream.encode(frame):  # type: ignore[attr-defined]
+    def _encode(self, frame: Any) -> None:
+        for packet in self._stream.encode(frame):
             packet.duration = self._frame_ticks  # Only the last one counts: the others end where the next starts.
             self._container.mux(packet)
 

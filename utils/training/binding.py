@@ -1,7 +1,7 @@
 """Which head each dataset trains."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from models.description import class_key
@@ -13,12 +13,18 @@ from utils.datasets.records import CLASS, TASK, Data
 log = logging.getLogger("multiyolo")
 
 
-def name_tasks(data: Data, graph: Graph, unnamed: Collection[str]) -> Data:
-    """Datasets that the user gave no name take the graph's free tasks, in order, if there is one for each."""
+def name_tasks(data: Data, graph: Graph, unnamed: Collection[str], trained: Mapping[str, list[str]]) -> Data:
+    """Datasets that the user gave no name take the graph's free tasks, in order, if there is one for each.
+
+    `trained` has the classes of heads that must not be given to a dataset of wholly different ones.
+    """
     loose = [task for task in data.tasks if task.name in unnamed and task.name not in graph.tasks]
     free = [name for name in graph.tasks if name not in {task.name for task in data.tasks}]
     if not loose or len(loose) != len(free) or free == [DEFAULT_TASK]:
         return data
+    for task, name in zip(loose, free, strict=True):
+        if name in trained and not set(map(class_key, trained[name])) & set(map(class_key, task.names)):
+            return data
     names = {task.name: name for task, name in zip(loose, free, strict=True)}
     log.info("Datasets take the model's tasks in order: %s.", ", ".join(f"{new}={old}" for old, new in names.items()))
     return replace(data, tasks=[replace(task, name=names.get(task.name, task.name)) for task in data.tasks])

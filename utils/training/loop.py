@@ -165,7 +165,7 @@ def build_learner(run: Run, ranks: Ranks) -> Learner:
         raise UserError("--sync-bn needs CUDA devices and --parallel ddp.")
     if settings.sync_bn and ranks.count > 1:
         nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    model.to(ranks.device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(ranks.device).to(memory_format=torch.channels_last)
     prepare_for_training(model, [task.name for task in run.data.tasks], settings)
     routing = Routing(model.class_names, run.data.overlaps, settings.cross_task)
     loss = Loss(model, routing, settings, {task.name: task.weight for task in run.data.tasks})

@@ -54,7 +54,8 @@ def prepare_model(choice: ModelChoice, catalogue: Catalogue, settings: Settings)
         raise UserError("Name a model: --cfg, --weights, or both.")
     data = catalogue.checked()
     if choice.keep_base is None:
-        data = name_tasks(data, graph, catalogue.spec.unnamed)
+        trained = source.model.class_names if source and not choice.cfg else {}
+        data = name_tasks(data, graph, catalogue.spec.unnamed, trained)
     heads = plan_heads(graph, data, can_grow=not choice.cfg, keep_base=choice.keep_base)
     for head in heads:
         if head.task == choice.keep_base and source and head.template in source.model.tasks:
@@ -62,7 +63,8 @@ def prepare_model(choice: ModelChoice, catalogue: Catalogue, settings: Settings)
 
     known = source.model.class_names if source else {}
     for index, task in enumerate(data.tasks):
-        if task.name in known and (not settings.fresh_classes or task.name == choice.keep_base):
+        is_resized = task.name in graph.tasks and graph.classes(task.name) != len(known.get(task.name, ()))
+        if task.name in known and not is_resized and (not settings.fresh_classes or task.name == choice.keep_base):
             adopt_class_order(data, index, known[task.name])
     class_names = {head.task: known[head.task] for head in heads if head.kept and head.task in known}
     class_names |= {task.name: task.names for task in data.tasks}
