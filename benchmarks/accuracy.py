@@ -7,10 +7,11 @@ choose nothing. Finished runs in --out are reused.
 import argparse
 import json
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -18,6 +19,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.common import describe_machine, median_seconds, run
+from utils.datasets.attributes import read_table
+from utils.evaluation.metrics import score_classes
 from utils.evaluation.plots import save
 from utils.hardware import cpu_count
 from utils.images import read_image
@@ -34,6 +37,7 @@ VOC_ARMS = {
 }
 VOC_RECIPE = ("--img-size", "224", "--epochs", "8", "--fresh-classes")
 UNLIKE = ("aquarium", "chess", "bccd")
+FORKS = (115, 108, 80)  # The whole trunk; before its pooling block; the end of stride 16.
 
 
 class Job(NamedTuple):
@@ -43,7 +47,7 @@ class Job(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """(AP50, AP) by task."""
+    """(AP50, AP) by task; (accuracy, macro-F1) for a classifier."""
 
     scores: dict[str, tuple[float, float]]
     cpu_minutes: float
@@ -60,7 +64,8 @@ def train(arguments: argparse.Namespace, job: Job) -> Outcome:
         finished = run(["train.py", "--device", arguments.device, *flags, folder], OMP_NUM_THREADS=threads)
         header, *_, last = (line.split(",") for line in (folder / "metrics.csv").read_text().splitlines())
         row = dict(zip(header, last, strict=True))
-        scores = {task: (float(row[f"{task}/AP50"]), float(row[f"{task}/AP"])) for task in job.tasks}
+        keys = ("AP50", "AP", "accuracy", "F1")
+        scores = {task: [float(row[f"{task}/{key}"]) for key in keys if f"{task}/{key}" in row] for task in job.tasks}
         record.write_text(json.dumps([scores, finished.cpu_seconds / 60]))
         print(f"{job.name}: {scores}", flush=True)
     return Outcome(*json.loads(record.read_text()))
@@ -118,16 +123,68 @@ def report_unlike(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> No
         print(f"Inference, {backend}: {ours:.1f} ms against {theirs:.1f} ms = {ours / theirs:.2f} x")
 
 
+def report_added_head(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
+    flags = ("--img-size", str(arguments.img_size), "--epochs", str(arguments.epochs))
+    tasks: dict[str, object] = {"aquarium": str(arguments.data / "aquarium")}
+    frozen = (*flags, "--keep-base", "coco", "--freeze", "trunk", "--branch-at")
+    jobs = [Job(f"branch-at-{fork}", tasks, (*frozen, str(fork))) for fork in FORKS] + [Job("aquarium", tasks, flags)]
+    outcomes = list(pool.map(partial(train, arguments), jobs))
+
+    images = [read_image(path) for path in sorted((arguments.data / "voc/images").iterdir())[:20]]
+    files = {"base": arguments.weights} | {job.name: arguments.out / job.name / "last.pt" for job in jobs}
+    options: dict[str, Any] = {"device": "cpu", "img_size": arguments.img_size}
+    detectors = {name: Detector(file, backend="onnx", **options) for name, file in files.items()}
+    times = median_seconds({name: partial(detector, images[0]) for name, detector in detectors.items()})
+
+    def coco(name: str, task: str) -> list[object]:
+        results = Detector(files[name], tasks=[task], conf_thres=0.01, backend="torch", **options)(list(images))
+        return [found[1:] for result in results for found in result.detections]
+
+    rows = []
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        is_added = job is not jobs[-1]  # The last is a second model, which runs beside the first.
+        kept = ("identical" if coco(job.name, "coco") == coco("base", "default") else "CHANGED") if is_added else "-"
+        added = f"{times[job.name] / times['base'] - is_added:+.0%}"
+        rows.append([job.name, *outcome.scores["aquarium"], added, kept, outcome.cpu_minutes])
+    header = ["run", "AP50", "AP", "latency", "COCO detections", "CPU minutes"]
+    print("\nC. An aquarium head on COCO's trunk\n" + format_table(header, rows))
+
+
+def report_attributes(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
+    (detection,) = voc_jobs(arguments.data / "voc", [0])["multi-head", 0]
+    paths = {split: arguments.data / f"voc/attributes_{split}.csv" for split in ("train", "val")}
+    train_table, val_table = map(read_table, paths.values())
+    tasks = {column: {split: str(path) for split, path in paths.items()} for column in train_table.columns}
+    scores = train(arguments, Job("attributes", {**detection.tasks, **tasks}, detection.flags)).scores
+    guessing = []
+    for column in tasks:
+        seen, truths = ([row[t.header.index(column)] for _, row in t.rows] for t in (train_table, val_table))
+        names = [name for name, _ in Counter(filter(None, seen + truths)).most_common()]
+        guesses = [names.index(Counter(filter(None, seen)).most_common(1)[0][0])] * len(truths)
+        guessing.append(list(score_classes(list(map(names.index, truths)), guesses, names).overall.values()))
+    rows = [
+        ["[classify] heads", *np.mean([scores[task] for task in tasks], axis=0)],
+        ["commonest value", *np.mean(guessing, axis=0)],
+    ]
+    print(f"\nD. {len(tasks)} attributes\n" + format_table(["", "accuracy", "macro-F1"], rows))
+    print(f"Detection beside them: AP50 {np.mean([scores[task][0] for task in detection.tasks]):.1f}")
+
+
+PARTS = {"A": report_voc, "B": report_unlike, "C": report_added_head, "D": report_attributes}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with voc, aquarium, chess and bccd")
     parser.add_argument(
         "--weights", help="default: the Darknet pair in ../darknet/models beside the data, or the zoo's"
     )
-    parser.add_argument("--parts", nargs="+", choices=("A", "B"), default=["A", "B"])
+    parser.add_argument(
+        "--parts", nargs="+", choices=PARTS, default=["A", "B"], help="C adds a head; D trains attributes"
+    )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1], help="for A")
-    parser.add_argument("--img-size", type=int, default=320, help="for B")
-    parser.add_argument("--epochs", type=int, default=12, help="for B")
+    parser.add_argument("--img-size", type=int, default=320, help="for B and C")
+    parser.add_argument("--epochs", type=int, default=12, help="for B and C")
     parser.add_argument("--jobs", type=int, default=min(cpu_count(), 4), help="runs at a time")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
@@ -139,7 +196,7 @@ def main() -> None:
     print(describe_machine())
     with ThreadPoolExecutor(arguments.jobs) as pool:
         for part in arguments.parts:
-            (report_voc if part == "A" else report_unlike)(arguments, pool)
+            PARTS[part](arguments, pool)
 
 
 if __name__ == "__main__":

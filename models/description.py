@@ -1,6 +1,8 @@
 """What a program must know to use a model, in a form that needs no torch."""
 
 import json
+import re
+import unicodedata
 from dataclasses import asdict, dataclass, replace
 
 from models.errors import UserError
@@ -59,4 +61,4 @@ class Description:
 
 def class_key(name: str) -> str:
     """Names with the same key are one class: `Traffic_Light` is `traffic light`."""
-    return "".join(character for character in name.casefold() if character not in " _-") or name
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold()) or name

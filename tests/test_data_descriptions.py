@@ -27,7 +27,7 @@ def export(tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
-        "train: ../train/images\nval: ../valid/images\nnc: 2\nnames: ['cat', 'dog']",
+        "train: ../train/images\nval:\xa0../valid/images\nnc: 2\nnames: ['cat', 'dog']",
         "path: ../my données\ntrain: train\nval: valid\ntest:\nnames:\n\t1: dog\n\t0: cat",
         "path: C:\\gone\\set\r\nTrain: train\\Images  \r\nVAL: [.\\valid\\images]\r\n\r\nNames:\r\n- cat\r\n- dog\r\n",
         "train: /content/drive/set/train/images\nval: /content/drive/set/valid/images\nnames: [cat, dog]",
@@ -115,6 +115,7 @@ def test_a_dataset_of_one_split_gets_the_same_held_out_images_wherever_it_lies(t
         "image,weather,size\na.jpg,sun,\nb.jpg,,007\n",
         "Survey, spring 2024\r\n\r\nImage;Weather;Size\r\n;;\r\nA.JPG; sun ;\r\nb.jpg;;007\r\n".encode("utf-8-sig"),
         "size\tfile\tweather\n\ta.jpg\tsun\n007\t.\\b.jpg\n".encode("utf-16"),
+        "image,weather,size\n(file),(word),(mm)\na.jpg,sun,\nb.jpg,,007\n",
         'sep=,\n"image","weather","size",\n"a.jpg","sun","",\n"b.jpg","","007",\n',
     ],
 )
@@ -131,6 +132,7 @@ def test_an_attribute_table_in_any_dress(tmp_path, content):
     ("content", "message"),
     [
         ("a.jpg,sun", "the first row must name the columns"),
+        ("image,size\na.jpg,1", "no columns are named 'weather'"),
         ("image,wether,size\na.jpg,sun,1", "Did you mean 'wether'"),
         ("image,weather\na.jpg,1,5", ":2: more cells than columns"),
         ("image,weather\na.jpg,sun\na.jpg,rain", ":3: .* already has another label"),

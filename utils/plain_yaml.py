@@ -35,8 +35,8 @@ class YamlMap(dict[str, Any]):
 
 
 def read_yaml(path: Path) -> YamlMap:
-    # Yaml forbids tabs in indentation, but editors put them there.
-    text = "\n".join(_spaced(line) for line in read_text(path).split("\n"))
+    # Yaml takes neither tabs nor no-break spaces as white space, but editors and web pages put them there.
+    text = "\n".join(_spaced(line) for line in read_text(path).replace("\xa0", " ").split("\n"))
     try:
         _check_limits(text, path)
         root = yaml.compose(text, _LOADER)
@@ -55,8 +55,8 @@ def read_yaml(path: Path) -> YamlMap:
 
 
 def _spaced(line: str) -> str:
-    body = line.lstrip(" \t\xa0")
-    return line[: len(line) - len(body)].replace("\xa0", " ").expandtabs(4) + body
+    body = line.lstrip(" \t")
+    return line[: len(line) - len(body)].expandtabs(4) + body
 
 
 def _check_limits(text: str, path: Path) -> None:

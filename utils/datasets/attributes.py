@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from utils.datasets.report import Report
 from utils.images import is_image
 
 TABLE_SUFFIXES = (".csv", ".tsv")
+
+_IMAGE_HEADING = re.compile(r"(?i)(image|img|file|photo|picture|path)s?[ _-]?(name|path|id|file)?")
+_ANY_TASK = ("label", "class", "category")
 
 
 class Table(NamedTuple):
@@ -30,7 +34,7 @@ class Table(NamedTuple):
 
 
 def read_table(path: Path) -> Table:
-    """The header is the last row above the first image, so titles and blank rows may come before it."""
+    """Of the rows above the first image, the header is the one that heads its column "image" or such; else the last."""
     text = read_text(path)
     for delimiter in sorted(",;\t|", key=text.count, reverse=True):
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
@@ -43,20 +47,22 @@ def read_table(path: Path) -> Table:
             continue
         if first == 0:
             raise UserError(f"{path}:{rows[0][0]}: the first row must name the columns, as in `image,weather`.")
-        header = rows[first - 1][1]
+        image_column = next(index for index, cell in enumerate(rows[first][1]) if is_image(cell))
+        above = [row for _, row in reversed(rows[:first]) if len(row) > max(image_column, 1)] or [rows[first - 1][1]]
+        header = next((row for row in above if _IMAGE_HEADING.fullmatch("".join(row[image_column:][:1]))), above[0])
         for line, row in rows[first:]:
             if any(row[len(header) :]):
                 raise UserError(f"{path}:{line}: more cells than columns. Put quotes around values with '{delimiter}'.")
         padded = [(line, row + [""] * (len(header) - len(row))) for line, row in rows[first:]]
-        return Table(header, padded, next(index for index, cell in enumerate(rows[first][1]) if is_image(cell)))
+        return Table(header, padded, image_column)
     raise UserError(f"{path}: expected a header, then rows with an image's file name (such as a.jpg) and its labels.")
 
 
 def read_attribute_table(path: Path, column: str, strict: bool, finder: Finder, report: Report) -> Listing:
-    """Unless `strict`, a table's only label column is taken whatever its name."""
+    """Unless `strict`, a column with a name such as "label" serves a task that has none of its own."""
     table = read_table(path)
     matches = [name for name in table.columns if class_key(name) == class_key(column)]
-    matches = matches or (table.columns if len(table.columns) == 1 and not strict else [])
+    matches = matches or [name for name in table.columns if name.lower() in _ANY_TASK and not strict]
     if len(matches) != 1:
         raise UserError(
             f"{path}: {len(matches) or 'no'} columns are named '{column}'. It has: {', '.join(table.columns)}. "

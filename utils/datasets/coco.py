@@ -28,7 +28,7 @@ def read_coco(path: Path, finder: Finder, report: Report) -> Listing:
         categories, records = {}, {}
         for entry in map(_lower, document["categories"]):
             categories[_key(entry["id"])] = entry
-            entry["name"] = str(entry["name"]).strip()
+            entry["name"] = str(entry["id"] if entry["name"] in (None, "") else entry["name"]).strip()
         folders = _image_folders(path)
         for entry in map(_lower, document["images"]):
             if _key(entry["id"]) in records:
