@@ -14,7 +14,7 @@ import torch
 
 import train
 from models import load_checkpoint
-from tests.helpers import ROOT, TRAINED, call, python, write
+from tests.helpers import ROOT, TRAINED, TWO_HEADS, call, python, write
 from utils.training.step import Learner
 from utils.training.stopping import StopRequest
 
@@ -22,7 +22,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds a process
 
 
 @pytest.fixture
-def flags(cfg, shapes, tmp_path):
+def flags(shapes, tmp_path):
+    cfg = write(tmp_path / "a.cfg", TWO_HEADS.replace("name=top", "").replace("[dropout]", "[dropout]\nname=top"))
     hyp = write(tmp_path / "hyp.yaml", "dropout: on\nmosaic: 0.5\n")
     return ["--cfg", cfg, "--data", shapes, "--batch-size", 4, "--hyp", hyp, "--multi-scale"]
 
