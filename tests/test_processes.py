@@ -145,13 +145,22 @@ if __name__ == "__main__":
     assert (process.returncode, errors.count("the cause"), errors.count("Traceback")) == (1, 1, 1)
 
 
-def test_a_mistake_is_shown_once_for_all_ranks(cfg):
-    finished = python("train.py", "--cfg", cfg, "--data", "nowhere", "--device", "cpu,cpu")
-    assert (finished.returncode, finished.stderr.count("no such dataset"), "Traceback" in finished.stderr) == (
-        2,
-        1,
-        False,
-    )
+def test_a_mistake_that_all_ranks_meet_is_shown_once(tmp_path):
+    script = """
+import os, sys, time
+sys.path.insert(0, ".")
+from models import UserError
+from utils.training.launch import launch
+def work(ranks):
+    leave = os._exit
+    os._exit = lambda status: time.sleep(1) or leave(status)  # So that no rank is ended before it could speak.
+    ranks.gather(0)
+    raise UserError("the mistake")
+if __name__ == "__main__":
+    sys.exit(launch(work, "cpu,cpu"))
+"""
+    finished = python(write(tmp_path / "fail.py", script))
+    assert (finished.returncode, finished.stderr.count("the mistake"), "Traceback" in finished.stderr) == (2, 1, False)
 
 
 def test_two_runs_at_once_validate_alike_on_one_two_and_three_ranks_and_stop_early(shapes, start, tmp_path):
