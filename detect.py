@@ -37,24 +37,14 @@ def detect(arguments: argparse.Namespace) -> None:
     from utils.inference.sources import find_sources
 
     sources = find_sources(arguments.source, arguments.out or Path("runs"))
-    outputs: list[writers.Writer] = [writers.Window()] if arguments.view else []
+    window = [writers.Window()] if arguments.view else []
     length = sum(source.length for source in sources)
     detector = open_detector(arguments, length)
     if length > 1:
         warm_up(detector)
-    files = [writers.JSON_NAME] * arguments.save_json + [writers.LABELS_FOLDER] * arguments.save_txt
-    folder = make_output_folder(
-        arguments.out, "detect", files + [writers.drawn_name(s) for s in sources if not arguments.no_draw]
-    )
-    if arguments.save_json:
-        outputs.append(writers.JsonWriter(folder))
-    if arguments.save_txt:
-        classifiers = detector.backend.description.classifiers
-        outputs.append(
-            writers.TxtWriter(folder, {t: n for t, n in detector.class_names.items() if t not in classifiers})
-        )
-    if not arguments.no_draw:
-        outputs.append(writers.DrawingWriter(folder))
+    wanted = writers.Outputs(drawn=not arguments.no_draw, json=arguments.save_json, txt=arguments.save_txt)
+    folder = make_output_folder(arguments.out, "detect", wanted.file_names(sources))
+    outputs: list[writers.Writer] = [*wanted.open(folder, detector.detection_classes), *window]
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Either signal ends the run with its files complete.
     frames = detections = 0

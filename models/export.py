@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,28 +44,15 @@ def export_onnx(model: Darknet, path: Path, tasks: Sequence[str] | None = None, 
     onnx = require("onnx", "Exporting to ONNX")
     model = extract_tasks(model, model.graph.check_tasks(tasks)).fused()
     description = replace(model.description, preprocessing=model.description.preprocessing.resized(img_size))
-    form, buffer = description.preprocessing, io.BytesIO()
-    source = "images"
+    form, source = description.preprocessing, "images"
     while source in model.tasks:
         source += "_"
     outputs = [f"output/{index}" for index in range(len(model.tasks))]
     axes = {source: {0: "batch", 2: "height", 3: "width"}}
     for name, task in zip(outputs, model.tasks, strict=True):
         axes[name] = {0: "batch", 1: f"{name}/predictions"} if model.graph.is_detection(task) else {0: "batch"}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The tracing exporter is marked as legacy, but is several times faster.
-        example = torch.zeros(1, form.channels, form.size[1], form.size[0])
-        torch.onnx.export(
-            _Flattened(model).eval(),
-            (example,),
-            buffer,  # type: ignore[arg-type]
-            input_names=[source],
-            output_names=outputs,
-            dynamic_axes=axes,
-            opset_version=OPSET,
-            dynamo=False,
-        )
-    exported = onnx.load_from_string(buffer.getvalue())
+    example = torch.zeros(1, form.channels, form.size[1], form.size[0])
+    exported = onnx.load_from_string(_trace(model, example, axes))
     # Renamed afterwards, because the exporter refuses a task that is named like a number.
     names = dict(zip(outputs, model.tasks, strict=True))
     for node in exported.graph.node:
@@ -75,6 +63,22 @@ def export_onnx(model: Darknet, path: Path, tasks: Sequence[str] | None = None, 
     onnx.helper.set_model_props(exported, description.to_metadata())
     with atomic_write(path) as file:
         file.write(exported.SerializeToString())
+
+
+def _trace(model: Darknet, example: Tensor, axes: dict[str, dict[int, str]]) -> bytes:
+    """`axes` names the dynamic axes of the input, and then of each output."""
+    source, *outputs = axes
+    buffer: Any = io.BytesIO()
+    options: dict[str, Any] = {"input_names": [source], "output_names": outputs, "dynamic_axes": axes}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The tracing exporter is marked as legacy, but needs no further package.
+            torch.onnx.export(
+                _Flattened(model).eval(), (example,), buffer, opset_version=OPSET, dynamo=False, **options
+            )
+    except RuntimeError as error:  # Some timm networks use operators that ONNX lacks.
+        raise UserError(f"The model cannot be exported to ONNX: {str(error)[:300]}") from error
+    return buffer.getvalue()
 
 
 def darknet_paths(path: Path) -> list[Path]:

@@ -38,6 +38,12 @@ def test_a_data_yaml_in_any_dress(export, text, encoding):
     assert read_labels(path, split="train") == read_labels(export, split="val") == EXPECTED
 
 
+@pytest.mark.parametrize("split", ["valid", "valid/images"])
+def test_one_split_of_an_export_has_the_exports_names(export, split):
+    write(export / "data.yaml", "train: train\nval: valid\nnames: [cat, dog]")
+    assert read_labels(export / split) == EXPECTED
+
+
 def test_a_failure_lists_the_paths_tried(export):
     with pytest.raises(UserError, match=r"data\.yaml:1: '\.\./trian/images' was not found") as error:
         read_labels(write(export / "data.yaml", "train: ../trian/images\nnames: [a]"))

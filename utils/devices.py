@@ -1,6 +1,9 @@
-"""What `--device` means."""
+"""What `--device` means, and getting images there."""
+
+from functools import cache
 
 import torch
+from torch import Tensor
 
 from models.errors import UserError
 
@@ -13,6 +16,23 @@ def parse_devices(text: str | None) -> list[torch.device]:
     if len({device.type for device in devices}) > 1 or (len(devices) > 1 and devices[0].type == "mps"):
         raise UserError(f"--device {text}: several devices must be all CUDA or all cpu.")
     return devices
+
+
+def upload(images: Tensor, device: torch.device) -> Tensor:
+    """On CUDA the copy has a stream of its own, so it overlaps the kernels that are already queued."""
+    if device.type != "cuda":
+        return images.to(device)
+    copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(copying):
+        images = images.pin_memory().to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    images.record_stream(computing)
+    return images
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def _parse_device(name: str, text: str) -> torch.device:

@@ -110,7 +110,7 @@ def _describe_task(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
     else:
         task = describe_mapping(name, entries, finder)
         task.names = task.id_names if "names" in entries else None
-        task.id_names = _own_names(task.train + task.val)
+        task.id_names = find_names(task.train + task.val)
     task.id_names = task.id_names or task.names
     task.column = str(entries["column"]) if "column" in entries else None
     try:
@@ -120,16 +120,6 @@ def _describe_task(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
     if task.weight <= 0:
         raise entries.error("weight", f"weight must be a number above 0, not '{entries['weight']}'.")
     return task
-
-
-def _own_names(splits: list[Path]) -> list[str] | None:
-    """The names in the data.yaml of the export that these splits are part of, or in a class list beside them."""
-    for folder in (splits[0], *splits[0].absolute().parents[:2]):
-        if (folder / "data.yaml").is_file():
-            entries = read_yaml(folder / "data.yaml").folded()
-            if isinstance(entries.get("names"), list | dict):
-                return parse_names(entries)
-    return find_names(splits)
 
 
 def _check_keys(entries: YamlMap, known: Sequence[str]) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 
 from models.errors import UserError
@@ -14,6 +15,7 @@ from utils.plain_yaml import YamlMap, read_yaml
 
 YAML_SUFFIXES = (".yaml", ".yml")
 SPLIT_WORDS = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
+_PARTS = ("images", "test", *SPLIT_WORDS["train"], *SPLIT_WORDS["val"])
 
 
 @dataclass
@@ -85,15 +87,18 @@ def parse_names(entries: YamlMap) -> list[str] | None:
 
 
 def find_names(splits: Iterable[Path]) -> list[str] | None:
-    """The class list that a labelling tool left in or just above these splits."""
+    """The class list that a labelling tool left in or just above these splits, or that their export's data.yaml has."""
     for split in splits:
         folder = split.absolute() if split.is_dir() else split.absolute().parent
-        is_part = folder.name.lower() in ("images", *SPLIT_WORDS["train"], *SPLIT_WORDS["val"])
-        above = folder.parents[: is_part + (is_part and folder.parent.name.lower() in ("images", "train"))]
+        inner = takewhile(lambda place: place.name.lower().rstrip("0123456789") in _PARTS, (folder, *folder.parents))
+        above = [place.parent for place in inner]
         for place in filter(Path.is_dir, (sub for root in (folder, *above) for sub in (root, root / "labels"))):
             found = [file for file in _files(place, ".names", ".txt", ".labels") if _is_class_list(file)]
             if len(found) == 1:
                 return read_names(found[0])
+            entries = read_yaml(place / "data.yaml").folded() if (place / "data.yaml").is_file() else YamlMap(place)
+            if isinstance(entries.get("names"), list | dict):
+                return parse_names(entries)
     return None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,14 +51,16 @@ class Targets:
                 if isinstance(entry, Mapping):
                     labels = torch.as_tensor(entry["labels"]).cpu().long()
                     crowd = torch.as_tensor(entry.get("iscrowd", torch.zeros_like(labels))).cpu().long()
-                    indices.append(torch.stack([labels * 0 + image, labels * 0 + task, labels, crowd], dim=1))
+                    indices.append(
+                        torch.stack(
+                            [torch.full_like(labels, image), torch.full_like(labels, task), labels, crowd], dim=1
+                        )
+                    )
                     boxes.append(torch.as_tensor(entry["boxes"]).cpu().reshape(-1, 4))
                 else:
                     attributes[image, task] = entry
-        rows = torch.cat(indices)
-        return cls(
-            tuple(tasks), rows[:, 0], rows[:, 1], rows[:, 2], torch.cat(boxes), rows[:, 3] > 0, labelled, attributes
-        )
+        in_image, of_task, label, crowd = torch.cat(indices).unbind(1)
+        return cls(tuple(tasks), in_image, of_task, label, torch.cat(boxes), crowd > 0, labelled, attributes)
 
     @classmethod
     def from_torchvision(cls, images: Sequence[Mapping[str, Tensor]], task: str | Sequence[str]) -> "Targets":
@@ -74,5 +77,5 @@ class Targets:
     def pin_memory(self) -> "Targets":
         return replace(self, **{name: tensor.pin_memory() for name, tensor in self._tensors()})
 
-    def _tensors(self) -> list:
+    def _tensors(self) -> list[tuple[str, Any]]:
         return [(field.name, getattr(self, field.name)) for field in fields(self) if field.name != "tasks"]

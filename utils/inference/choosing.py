@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -47,28 +48,36 @@ def open_backend(
         can_export = frames >= FRAMES_WORTH_EXPORTING and find_spec("onnx")
         if not find_spec("onnxruntime") or not (path.exists() or can_export):
             return _open_torch(files, "cpu", half, compile)
-    use_openvino = backend == "openvino" or (
-        backend == "auto" and frames >= FRAMES_WORTH_OPENVINO and find_spec("openvino")
-    )
-    kind, streams = OpenVinoBackend if use_openvino else OnnxBackend, int(min(cpu_count(), MAX_STREAMS, max(frames, 1)))
+    if backend == "auto" and frames >= FRAMES_WORTH_OPENVINO and find_spec("openvino"):
+        kind: Callable[[Path, int], Backend] = OpenVinoBackend
+    else:
+        kind = OpenVinoBackend if backend == "openvino" else OnnxBackend
+    streams = int(min(cpu_count(), MAX_STREAMS, max(frames, 1)))
     if files.is_onnx:
         return kind(path, streams)
-    try:
+    if path.exists():
+        with suppress(UserError):  # A damaged export is made again.
+            return kind(path, streams)
+    if _export(files, path, tasks, required=backend != "auto"):
         return kind(path, streams)
-    except UserError:  # Not cached yet, or damaged.
-        from models.export import export_onnx
-        from models.loading import load_whole
+    return _open_torch(files, "cpu", half, compile)
 
-        model = load_whole(files)
-        model.graph.check_tasks(tasks)
+
+def _export(files: ModelFiles, path: Path, tasks: Sequence[str] | None, required: bool) -> bool:
+    """False if this model has no ONNX form, or the cache cannot be written."""
+    from models.export import export_onnx
+    from models.loading import load_whole
+
+    model = load_whole(files)
+    chosen = model.graph.check_tasks(tasks)
     try:
-        export_onnx(model, path, tasks)
+        export_onnx(model, path, chosen)
     except UserError as error:
-        if backend != "auto":
+        if required:
             raise
         log.warning("%s Running in torch instead.", error)
-        return _open_torch(files, "cpu", half, compile)
-    return kind(path, streams)
+        return False
+    return True
 
 
 def _open_torch(files: ModelFiles, device: str | None, half: bool, compile: bool) -> Backend:

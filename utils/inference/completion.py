@@ -27,8 +27,7 @@ SAME_OBJECT_IOU = 0.7
 
 def complete_labels(detector: Detector, data: Data, folder: Path) -> int:
     """Write one YOLO dataset of all classes, and review.csv of the boxes to look at. Returns the boxes added."""
-    heads = [task for task in detector.tasks if task not in detector.backend.description.classifiers]
-    lists = [task.names for task in data.tasks if not task.classifies] + [detector.class_names[head] for head in heads]
+    lists = [task.names for task in data.tasks if not task.classifies] + [*detector.detection_classes.values()]
     names: dict[str, str] = {}
     for name in (name for own in lists for name in own):
         names.setdefault(class_key(name), name)

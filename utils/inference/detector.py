@@ -57,6 +57,12 @@ class Detector:
         self.class_names = {task: description.class_names[task] for task in self.tasks}
         self.preprocessing = description.preprocessing.resized(img_size)
 
+    @property
+    def detection_classes(self) -> dict[str, list[str]]:
+        """`class_names` without the classification tasks."""
+        classifiers = self.backend.description.classifiers
+        return {task: names for task, names in self.class_names.items() if task not in classifiers}
+
     @overload
     def __call__(self, images: Picture, bgr: bool = False) -> Result: ...
     @overload

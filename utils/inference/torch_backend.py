@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchvision.ops import batched_nms, box_convert
 
 from models.darknet import Darknet, DataParallel
+from utils.devices import upload
 from utils.inference.backend import MAX_CANDIDATES, Prediction, Thresholds
 
 
@@ -36,11 +37,9 @@ class TorchBackend:
 
     @torch.inference_mode()
     def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Prediction]:
-        batch = torch.from_numpy(images)
-        if self.device.type == "cuda":
-            batch = batch.pin_memory().to(self.device, non_blocking=True)
+        batch = upload(torch.from_numpy(images), self.device).permute(0, 3, 1, 2) / 255
         with torch.autocast("cuda", torch.float16, enabled=self.half):
-            outputs = self.network(batch.to(self.device).permute(0, 3, 1, 2) / 255, list(tasks))
+            outputs = self.network(batch, list(tasks))
         by_task = {}
         for task, layers in outputs.items():
             if task in self.description.classifiers:

@@ -21,10 +21,10 @@ class H264Writer:
         import av
 
         self.size, self._av, self._tick, self._frame_ticks = size, av, -1, round(TICKS_PER_SECOND / fps)
-        self._container = av.open(str(path.absolute()), "w", options={"movflags": "+faststart"})
+        self._container: Any = av.open(str(path.absolute()), "w", options={"movflags": "+faststart"})
         codec = "libx264" if "libx264" in av.codecs_available else "h264"
         rate = Fraction(fps).limit_denominator(1001)
-        self._stream: Any = self._container.add_stream(codec, rate, {"preset": "veryfast", "crf": "21", "bf": "0"})
+        self._stream = self._container.add_stream(codec, rate, {"preset": "veryfast", "crf": "21", "bf": "0"})
         self._stream.width, self._stream.height, self._stream.pix_fmt = *size, "yuv420p"
         self._stream.time_base = self._stream.codec_context.time_base = Fraction(1, TICKS_PER_SECOND)
         self._container.start_encoding()

@@ -3,9 +3,9 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import cv2
 from PIL import Image
@@ -25,6 +25,26 @@ LABELS_FOLDER = "labels"
 class Writer(Protocol):
     def write(self, frame: Frame, result: Result) -> None: ...
     def close(self) -> None: ...
+
+
+class Outputs(NamedTuple):
+    """Which kinds of file a run writes."""
+
+    drawn: bool
+    json: bool
+    txt: bool
+
+    def file_names(self, sources: Iterable[Source]) -> list[str]:
+        drawn = [drawn_name(source) for source in sources] if self.drawn else []
+        return [JSON_NAME] * self.json + [LABELS_FOLDER] * self.txt + drawn
+
+    def open(self, folder: Path, class_names: Mapping[str, Sequence[str]]) -> Iterator[Writer]:
+        if self.json:
+            yield JsonWriter(folder)
+        if self.txt:
+            yield TxtWriter(folder, class_names)
+        if self.drawn:
+            yield DrawingWriter(folder)
 
 
 class JsonWriter:

@@ -55,9 +55,8 @@ class Trainer:
         workers = self.settings.workers if self.settings.workers >= 0 else default_workers(self.ranks)
         best: Validation | None = None
         with self.stop:
-            steps = self.batches.load(
-                range(self.progress.step, self.total_steps), workers, self.ranks.device.type == "cuda"
-            )
+            remaining = range(self.progress.step, self.total_steps)
+            steps = self.batches.load(remaining, workers, pin_memory=self.ranks.device.type == "cuda")
             while len(self.progress.history) < self.settings.epochs and not self._out_of_patience():
                 epoch, started = len(self.progress.history) + 1, time.monotonic()
                 self._train_epoch(epoch, steps)

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from models.darknet import Darknet, DataParallel
 from utils.datasets.batches import Batch
+from utils.devices import upload
 from utils.training.freezing import NORMS
 from utils.training.loss import Loss
 from utils.training.optimizer import Average, build_optimizer
@@ -61,7 +62,7 @@ class Learner:
         for batch in batches if counts else ():
             is_last = batch is batches[-1] or not isinstance(self.network, DistributedDataParallel)
             with nullcontext() if is_last else cast(DistributedDataParallel, self.network).no_sync():
-                images = batch.images.to(device, non_blocking=device.type == "cuda").permute(0, 3, 1, 2)
+                images = upload(batch.images, device).permute(0, 3, 1, 2)
                 with torch.autocast("cuda", self._amp_type) if self._amp else nullcontext():
                     predictions = self._forward(images.to(self._parameters[0].dtype) / 255, list(counts))
                 by_task = self.loss(predictions, batch.targets.to(device), counts)
