@@ -4,7 +4,7 @@ import logging
 from fractions import Fraction
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import cv2
 import numpy as np
@@ -21,10 +21,11 @@ class H264Writer:
         import av
 
         self.size, self._av, self._tick, self._frame_ticks = size, av, -1, round(TICKS_PER_SECOND / fps)
-        self._container: Any = av.open(str(path.absolute()), "w", options={"movflags": "+faststart"})
+        self._container = av.open(str(path.absolute()), "w", options={"movflags": "+faststart"})
         codec = "libx264" if "libx264" in av.codecs_available else "h264"
         rate = Fraction(fps).limit_denominator(1001)
-        self._stream = self._container.add_stream(codec, rate, {"preset": "veryfast", "crf": "21", "bf": "0"})
+        options = {"preset": "veryfast", "crf": "21", "bf": "0"}
+        self._stream = cast("av.VideoStream", self._container.add_stream(codec, rate, options))
         self._stream.width, self._stream.height, self._stream.pix_fmt = *size, "yuv420p"
         self._stream.time_base = self._stream.codec_context.time_base = Fraction(1, TICKS_PER_SECOND)
         self._container.start_encoding()
