@@ -6,6 +6,7 @@ import re
 import statistics
 import sys
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
@@ -26,6 +27,7 @@ from utils.tables import format_table
 
 MODELS = ("yolo-fastest-1.1", "yolo-fastest-1.1-xl")
 HEAD_COUNTS = (1, 2, 4, 8)
+FRAME_WITH_PEOPLE = 250
 
 
 class Benchmarks:
@@ -75,7 +77,7 @@ class Benchmarks:
             transfer_weights(base, model)
             files[count] = self.scratch / f"heads{count}.pt"
             save_checkpoint(files[count], model)
-        frame = next(find_sources([str(self.clip)])[0].frames()).rgb()
+        frame = next(islice(find_sources([str(self.clip)])[0].frames(), FRAME_WITH_PEOPLE, None)).rgb()
         figure = Figure((9, 3), layout="constrained")
         for backend, axes in zip(("torch", "onnx", "openvino"), figure.subplots(1, 3), strict=True):
             jobs = {f"heads{n}": partial(Detector(files[n], backend=backend, device="cpu"), frame) for n in HEAD_COUNTS}

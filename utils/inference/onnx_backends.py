@@ -31,6 +31,7 @@ class OnnxBackend:
         options = runtime.SessionOptions()
         options.intra_op_num_threads = max(cpu_count() // streams, 1)
         options.log_severity_level = 4
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # Idle threads would hold their cores.
         try:
             self.session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no base class.

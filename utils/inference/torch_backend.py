@@ -54,6 +54,8 @@ def select_boxes(output: Tensor, thresholds: Thresholds) -> list[np.ndarray]:
     output = output.cpu() if output.device.type == "mps" else output
     batch, classes = len(output), output.shape[2] - 5
     image, position = torch.nonzero(output[..., 4].sigmoid() > thresholds.score, as_tuple=True)
+    if not len(image):
+        return [np.zeros((0, 6), np.float32) for _ in range(batch)]
     likely = output[image, position]
     scores = likely[:, 4:5].sigmoid() * likely[:, 5:].sigmoid()
     row, label = torch.nonzero(scores > thresholds.score, as_tuple=True)
