@@ -57,14 +57,15 @@ class Benchmarks:
         """The default back end's detections on the video against torch's."""
         for weights in self.weights:
             commands = [self._detect(weights, self.clip, *flags) for flags in ((), ("--backend", "torch"))]
-            rates = [_rate(run(command).output) for command in commands]
+            for command in commands:
+                run(command)
             files = (Path(str(command[-1]), "detections.jsonl").read_text().splitlines() for command in commands)
             frames = [[json.loads(line)["detections"] for line in pair] for pair in zip(*files, strict=True)]
             same = [(a, b) for a, b in frames if [one["label"] for one in a] == [one["label"] for one in b]]
             gaps = [np.abs(np.subtract(x["box"], y["box"])).max() for a, b in same for x, y in zip(a, b, strict=True)]
             print(
-                f"{weights.stem}: {len(same)} of {len(frames)} frames have the same labels as torch "
-                f"({rates[1]:.0f} frames/s), with {len(gaps)} boxes at most {max(gaps):.2f} px apart"
+                f"{weights.stem}: {len(same)} of {len(frames)} frames have the same labels as torch, "
+                f"with {len(gaps)} boxes at most {max(gaps):.2f} px apart"
             )
 
     def heads(self) -> None:
