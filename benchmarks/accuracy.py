@@ -155,7 +155,9 @@ def report_attributes(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -
     paths = {split: arguments.data / f"voc/attributes_{split}.csv" for split in ("train", "val")}
     train_table, val_table = map(read_table, paths.values())
     tasks = {column: {split: str(path) for split, path in paths.items()} for column in train_table.columns}
-    scores = train(arguments, Job("attributes", {**detection.tasks, **tasks}, detection.flags)).scores
+    scores = train(
+        arguments, Job("attributes", {**detection.tasks, **tasks}, (*detection.flags, "--epochs", "4"))
+    ).scores
     guessing = []
     for column in tasks:
         seen, truths = ([row[t.header.index(column)] for _, row in t.rows] for t in (train_table, val_table))

@@ -16,15 +16,16 @@ from typing import NamedTuple
 from utils.hardware import cpu_count
 
 ROOT = Path(__file__).resolve().parents[1]
+# An expression for a child's own peak memory in MB. Its rusage would be no lower than its parent's.
+PEAK_MEMORY = 'int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024'
 
 
 class Finished(NamedTuple):
-    """A process's output, wall and CPU time in seconds, and peak memory in bytes."""
+    """A process's output, and its wall and CPU time."""
 
     output: str
     seconds: float
     cpu_seconds: float
-    peak_memory: int
 
 
 def run(command: Sequence[object], python: str | Path = sys.executable, **environment: str) -> Finished:
@@ -39,8 +40,7 @@ def run(command: Sequence[object], python: str | Path = sys.executable, **enviro
         output = log.read()
     if process.returncode:
         raise SystemExit(f"{' '.join(arguments)} failed:\n{output[-3000:]}")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Finished(output, time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak)
+    return Finished(output, time.perf_counter() - started, usage.ru_utime + usage.ru_stime)
 
 
 def median_seconds(jobs: Mapping[str, Callable[[], object]], rounds: int = 60, warm_up: int = 5) -> dict[str, float]:

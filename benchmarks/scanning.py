@@ -10,13 +10,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from PIL import Image
 
-from benchmarks.common import describe_machine, run
+from benchmarks.common import PEAK_MEMORY, describe_machine, run
 
-SCAN = """
+SCAN = f"""
 import sys, time
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.summary import summarise
-def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
+def peak(): return {PEAK_MEMORY}
 before, started = peak(), time.perf_counter()
 catalogue = Catalogue(sys.argv[1:])
 summarise(catalogue)

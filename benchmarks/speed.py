@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.common import ROOT, describe_machine, median_seconds, run
+from benchmarks.common import PEAK_MEMORY, ROOT, describe_machine, median_seconds, run
 from models import Darknet, load_model, save_checkpoint
 from models.surgery import Head, arrange_heads
 from models.transfer import transfer_weights
@@ -130,14 +130,24 @@ class Benchmarks:
                         int(at or 0) + int(stream.duration or 0) for at in (packet.pts, packet.dts)
                     )
         Detector(self.weights[0], backend="onnx")  # Exporting imports torch, which neither run should pay for.
-        commands = (
-            [part for part in self._detect(self.weights[0], clip) if part != "--no-draw"]
-            for clip in (self.clip, longer)
-        )
-        short, long = map(run, commands)
-        for finished in (short, long):
-            print(f"{finished.output.splitlines()[-1]}: {finished.peak_memory / 1e6:.0f} MB")
-        print(f"Ten times the video takes {long.peak_memory / short.peak_memory:.3f} x the memory")
+        peaks = []
+        for clip in (self.clip, longer):
+            flags = [
+                "--weights",
+                self.weights[0],
+                "--source",
+                clip,
+                "--save-json",
+                "--img-size",
+                128,
+                "--device",
+                "cpu",
+            ]
+            script = f"import detect; detect.main(); print({PEAK_MEMORY})"
+            *_, summary, peak = run(["-c", script, *flags, "--out", mkdtemp(dir=self.scratch)]).output.splitlines()
+            peaks.append(float(peak))
+            print(f"{summary.partition(',')[0]}: {peaks[-1]:.0f} MB")
+        print(f"Ten times the video takes {peaks[1] / peaks[0]:.3f} x the memory")
 
     def startup(self) -> None:
         """How long --help takes."""
