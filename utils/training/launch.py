@@ -75,6 +75,8 @@ def _spawn(work: Work, devices: list[torch.device]) -> int:
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    # DDP would advise against find_unused_parameters whenever the first step happens to use every head.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     context = multiprocessing.get_context("spawn")
     processes = [context.Process(target=_spawned, args=(work, devices, rank, port)) for rank in range(len(devices))]
     received: list[int] = []
