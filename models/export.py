@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from models.cfg import Section, format_cfg
 from models.darknet import Darknet
 from models.errors import UserError, require
-from models.files import atomic_write, write_text
+from models.files import atomic_write, format_names, write_text
 from models.graph import REFERENCE_KEYS, Graph, Node
 from models.surgery import extract_tasks
 from models.weights import write_darknet_weights
@@ -94,7 +94,7 @@ def export_darknet(model: Darknet, path: Path, task: str, img_size: int | None =
     text = format_cfg([net, *(_stock_section(model.graph, node) for node in model.graph.nodes)])
     cfg, weights, names = darknet_paths(path)
     write_text(cfg, text)
-    write_text(names, "".join(" ".join(name.split()) + "\n" for name in model.class_names[task]))
+    write_text(names, format_names(model.class_names[task]))
     with atomic_write(weights) as file:
         write_darknet_weights(model, file)
 

@@ -3,7 +3,7 @@
 import codecs
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -54,6 +54,10 @@ def read_names(path: str | Path) -> list[str]:
             "Delete it, or name the class."
         )
     return names
+
+
+def format_names(names: Iterable[str]) -> str:
+    return "".join(" ".join(name.split()) + "\n" for name in names)
 
 
 @contextmanager

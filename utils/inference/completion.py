@@ -11,12 +11,12 @@ import numpy as np
 from tqdm import tqdm
 
 from models.description import class_key
-from models.files import write_text
+from models.files import format_names, write_text
 from utils.datasets.records import CLASS, CORNERS, IGNORE, TASK, Data, Sample
 from utils.geometry import pairwise_iou
 from utils.images import UnreadableImageError
 from utils.inference.detector import Detector
-from utils.inference.writers import format_names, format_yolo
+from utils.inference.writers import format_yolo
 from utils.tables import format_csv
 
 log = logging.getLogger("multiyolo")

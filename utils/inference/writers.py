@@ -11,7 +11,7 @@ import cv2
 from PIL import Image
 
 from models.errors import UserError
-from models.files import write_text
+from models.files import format_names, write_text
 from utils.cli import safe_filename
 from utils.inference.drawing import draw_result
 from utils.inference.results import Result
@@ -142,7 +142,3 @@ def format_yolo(rows: Iterable[tuple[int, Sequence[float]]]) -> str:
         f"{label} {(x1 + x2) / 2:.6f} {(y1 + y2) / 2:.6f} {x2 - x1:.6f} {y2 - y1:.6f}\n"
         for label, (x1, y1, x2, y2) in rows
     )
-
-
-def format_names(names: Iterable[str]) -> str:
-    return "".join(" ".join(name.split()) + "\n" for name in names)
