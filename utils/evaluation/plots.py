@@ -16,7 +16,8 @@ from utils.cli import safe_filename
 from utils.evaluation.metrics import Scores
 from utils.fonts import legible
 
-MAX_LEGEND = 20
+COLOURS = 10  # In matplotlib's cycle. Dashes tell the second round from the first.
+MAX_LEGEND = 2 * COLOURS
 MAX_MATRIX = 100
 
 
@@ -53,6 +54,8 @@ def plot_scores(scores: Mapping[str, Scores], folder: Path) -> None:
 
 
 def add_legend(axes: Axes, names: Sequence[str]) -> None:
+    for line in axes.lines[COLOURS:]:
+        line.set_linestyle("dashed")
     if 0 < len(names) <= MAX_LEGEND:
         show_names(axes.legend(axes.lines, ["name"] * len(names), fontsize="small").get_texts(), names)
 
