@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from models.errors import UserError
 from models.files import refuse_existing
+from utils.inference import BACKENDS
 
 if TYPE_CHECKING:
     from utils.inference.detector import Detector
@@ -67,7 +68,7 @@ def add_inference_flags(parser: argparse.ArgumentParser, score: float, iou: floa
     parser.add_argument("--conf-thres", type=float, default=score, metavar="X", help=f"lowest score (default: {score})")
     parser.add_argument("--iou-thres", type=float, default=iou, metavar="X", help=f"NMS overlap (default: {iou})")
     parser.add_argument("--device", help="cpu, mps, 0, or 0,1 (default: CUDA if there is one)")
-    parser.add_argument("--backend", choices=("auto", "torch", "onnx", "openvino"), default="auto")
+    parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--half", action="store_true", help="mixed precision on CUDA")
     parser.add_argument("--compile", action="store_true", help="run through torch.compile")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder in runs/")

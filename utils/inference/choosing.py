@@ -11,12 +11,12 @@ from models.errors import UserError
 from models.files import cache_folder, read_bytes
 from models.locating import ModelFiles
 from utils.hardware import cpu_count, has_nvidia_driver
+from utils.inference import BACKENDS
 from utils.inference.backend import Backend
 from utils.inference.onnx_backends import MAX_STREAMS, OnnxBackend, OpenVinoBackend
 
 log = logging.getLogger("multiyolo")
 
-BACKENDS = ("auto", "torch", "onnx", "openvino")
 # Frames from which a faster back end has made up for exporting, or for OpenVINO's compilation.
 FRAMES_WORTH_EXPORTING = 200
 FRAMES_WORTH_OPENVINO = 1000
