@@ -114,7 +114,7 @@ class Darknet(nn.Module):
     def _schedule(self, tasks: tuple[str, ...]) -> list[tuple[int, list[int]]]:
         """The layers to run, each with the maps that nothing reads after it."""
         if tasks not in self._schedules:
-            order = sorted({index for task in tasks for index in self.graph.paths[task]})
+            order = sorted(self.graph.needed_by(tasks))
             last_reader = {source: index for index in order for source in self.graph.nodes[index].inputs}
             self._schedules[tasks] = [
                 (index, [source for source in set(self.graph.nodes[index].inputs) if last_reader[source] == index])

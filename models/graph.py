@@ -91,6 +91,10 @@ class Graph:
     def head(self, task: str) -> frozenset[int]:
         return self.paths[task] - self.trunk
 
+    def needed_by(self, tasks: Iterable[str]) -> frozenset[int]:
+        """Every layer on the path of one of these tasks."""
+        return frozenset().union(*(self.paths[task] for task in tasks))
+
     def output_convolutions(self) -> dict[int, Node]:
         """Each [yolo] layer, by the index of the convolution that feeds it."""
         return {node.index - 1: node for node in self.nodes if node.kind == "yolo"}

@@ -55,7 +55,7 @@ def extract_tasks(model: Darknet, tasks: Iterable[str]) -> Darknet:
     """A model of only these tasks and the layers that they need."""
     chosen, graph = model.graph.check_tasks(tasks), model.graph
     assembly = Assembly(graph.net)
-    placed = assembly.copy(graph, (index for task in chosen for index in graph.paths[task]))
+    placed = assembly.copy(graph, graph.needed_by(chosen))
     if len(chosen) == 1 and (trunk := graph.trunk & graph.paths[chosen[0]]):
         assembly.net = assembly.net.edited(branch_at=placed[max(trunk)])
     return _build(assembly, {task: model.class_names[task] for task in chosen}, [(model, placed)])
@@ -96,7 +96,7 @@ def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
                     f"Two of the models have different heads for task '{task}'. "
                     f"Rename one: heads.py extract --tasks NEW_NAME={task}."
                 )
-        needed = frozenset().union(*model.graph.paths.values())
+        needed = model.graph.needed_by(model.tasks)
         differences.append(min(needed - set(shared), default=None))
         placed = assembly.copy(model.graph, needed, shared)
         parts.append((model, {index: placed[index] for index in needed - set(shared)}))

@@ -17,7 +17,7 @@ NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
 def prepare_for_training(model: Darknet, trained_tasks: Collection[str], settings: Settings) -> None:
     """Set each layer's mode and `requires_grad`. A head without a dataset is always frozen."""
     graph = model.graph
-    learning = frozenset().union(*(graph.paths[task] for task in trained_tasks))
+    learning = graph.needed_by(trained_tasks)
     if "trunk" in settings.freeze:
         if not any(list(model.layers[index].parameters()) for index in graph.trunk):
             raise UserError("--freeze trunk would freeze nothing: no layer with weights is shared. See --branch-at.")

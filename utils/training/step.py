@@ -88,7 +88,7 @@ class Learner:
         """Give every rank the mean of the batch norm statistics that have just moved, weighted by images."""
         if self.ranks.count == 1:
             return
-        ran = sorted(frozenset().union(*(self.model.graph.paths[task] for task in tasks)))
+        ran = sorted(self.model.graph.needed_by(tasks))
         modules = [module for index in ran for module in self.model.layers[index].modules()]
         norms = [module for module in modules if isinstance(module, NORMS) and module.training]
         statistics = [cast(Tensor, tensor) for norm in norms for tensor in (norm.running_mean, norm.running_var)]
