@@ -57,7 +57,7 @@ class Darknet(nn.Module):
     @property
     def description(self) -> Description:
         classifiers = [task for task in self.tasks if not self.graph.is_detection(task)]
-        return Description(Preprocessing.of(self.graph), self.class_names, classifiers)
+        return Description(Preprocessing.of(self.graph), self.class_names, classifiers, self.graph.voting)
 
     def forward(self, images: Tensor, tasks: Iterable[str] | None = None) -> dict[str, list[Tensor]]:
         """Run the layers that `tasks` need on (batch, channels, height, width) RGB images in [0, 1].

@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from models.errors import UserError
 from models.graph import MAX_SIDE, Graph
@@ -38,11 +38,12 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class Description:
-    """A model's input, its classes by task, and which of the tasks classify whole images."""
+    """A model's input, its classes by task, and which of the tasks classify whole images or use box voting."""
 
     preprocessing: Preprocessing
     class_names: dict[str, list[str]]
     classifiers: list[str]
+    voting: list[str] = field(default_factory=list)
 
     @property
     def tasks(self) -> list[str]:
@@ -56,7 +57,7 @@ class Description:
         preprocessing = json.loads(metadata["preprocessing"])
         preprocessing["size"] = tuple(preprocessing["size"])
         names, classifiers = json.loads(metadata["class_names"]), json.loads(metadata["classifiers"])
-        return cls(Preprocessing(**preprocessing), names, classifiers)
+        return cls(Preprocessing(**preprocessing), names, classifiers, json.loads(metadata.get("voting", "[]")))
 
 
 def class_key(name: str) -> str:

@@ -103,7 +103,7 @@ def _stock_section(graph: Graph, node: Node) -> Section:
     """Without multiyolo's keys, and with the defaults that other readers of the format lack written out."""
     if node.kind in ("backbone", "classify"):
         raise UserError(f"Darknet has no [{node.kind}] section, so this task cannot be written for it. Export ONNX.")
-    arguments, changes = node.layout.arguments, dict[str, object](name=None, task=None)
+    arguments, changes = node.layout.arguments, dict[str, object](name=None, task=None, box_voting=None)
     if node.kind in REFERENCE_KEYS:
         sources = node.inputs if node.kind == "route" else node.inputs[1:]
         changes[REFERENCE_KEYS[node.kind]] = ",".join(str(source - node.index) for source in sources)

@@ -42,6 +42,7 @@ class Graph:
         outputs: for each task, its [yolo] or [classify] layers.
         paths: for each task, every layer that it needs.
         trunk: the shared layers. All others belong to one task's head.
+        voting: the tasks that have `box_voting=1` in a [yolo] section.
     """
 
     def __init__(self, sections: Sequence[Section]) -> None:
@@ -67,6 +68,8 @@ class Graph:
         self.outputs = self._find_outputs()
         self.paths = {task: self.ancestors(indices) for task, indices in self.outputs.items()}
         self.trunk = self._find_trunk()
+        voting = {node.index for node in self.nodes if node.section.flag("box_voting")}
+        self.voting = [task for task, indices in self.outputs.items() if voting.intersection(indices)]
         if self.size[0] % self.stride or self.size[1] % self.stride:
             raise self.net.error(f"width and height must be multiples of the largest stride, {self.stride}.", "width")
 

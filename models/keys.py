@@ -17,7 +17,7 @@ _READ = {
     "reorg3d": "stride",
     "dropout": "probability",
     "empty": "",
-    "yolo": "task classes num mask anchors scale_x_y new_coords",
+    "yolo": "task classes num mask anchors scale_x_y new_coords box_voting",
     "classify": "task classes",
 }
 

@@ -121,9 +121,8 @@ def _fingerprints(model: Darknet) -> dict[int, bytes]:
     for node, layer in zip(model.graph.nodes, model.layers, strict=True):
         inputs = [found[source] if source >= IMAGE else found[0] + bytes([-source]) for source in node.inputs]
         passes_on = node.kind in ("route", "empty") and len(inputs) == node.layout.arguments.get("groups", 1) == 1
-        digest = hashlib.sha256(
-            repr((node.kind, node.layout.arguments, node.section.options.get("task"), inputs)).encode()
-        )
+        role = node.section.options.get("task"), node.section.flag("box_voting")
+        digest = hashlib.sha256(repr((node.kind, node.layout.arguments, role, inputs)).encode())
         for tensor in filter(torch.is_floating_point, layer.state_dict().values()):
             digest.update(tensor.cpu().numpy().tobytes())
         found[node.index] = inputs[0] if passes_on else digest.digest()

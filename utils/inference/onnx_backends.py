@@ -42,7 +42,7 @@ class OnnxBackend:
     def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Prediction]:
         outputs = self.session.run(list(tasks), {self._input: to_network_input(images)})
         by_image = (dict(zip(tasks, rows, strict=True)) for rows in zip(*outputs, strict=True))
-        return [select(rows, self.description.classifiers, thresholds) for rows in by_image]
+        return [select(rows, self.description.classifiers, thresholds, self.description.voting) for rows in by_image]
 
 
 class OpenVinoBackend:
@@ -76,7 +76,8 @@ class OpenVinoBackend:
             request.start_async()
             request.wait()
             outputs = dict(zip(self.description.tasks, request.output_tensors, strict=True))
-            predictions.append(select({t: outputs[t].data[0] for t in tasks}, self.description.classifiers, thresholds))
+            rows = {task: outputs[task].data[0] for task in tasks}
+            predictions.append(select(rows, self.description.classifiers, thresholds, self.description.voting))
         return predictions
 
     def _compile(self, shape: tuple[int, ...]) -> Any:

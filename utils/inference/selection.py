@@ -6,23 +6,30 @@ import cv2
 import numpy as np
 
 from utils.inference.backend import MAX_CANDIDATES, Prediction, Thresholds
+from utils.inference.voting import sigmoid, vote
 
 
-def select(outputs: Mapping[str, np.ndarray], classifiers: Collection[str], thresholds: Thresholds) -> Prediction:
+def select(
+    outputs: Mapping[str, np.ndarray],
+    classifiers: Collection[str],
+    thresholds: Thresholds,
+    voting: Collection[str] = (),
+) -> Prediction:
     """For one image: (predictions, 5 + classes) outputs of detection tasks, (classes,) logits of the others."""
-    return {
+    found = {
         task: _softmax(output) if task in classifiers else select_boxes(output, thresholds)
         for task, output in outputs.items()
     }
+    return {task: vote(rows, outputs[task]) if task in voting else rows for task, rows in found.items()}
 
 
 def select_boxes(output: np.ndarray, thresholds: Thresholds) -> np.ndarray:
     """(n, 6) corners, score and class, best first."""
     # No score exceeds its objectness, so nearly every row is dropped before its classes are looked at.
-    likely = output[_sigmoid(output[:, 4]) > thresholds.score]
+    likely = output[sigmoid(output[:, 4]) > thresholds.score]
     if not len(likely):
         return np.zeros((0, 6), np.float32)
-    chances = _sigmoid(likely[:, 4:])
+    chances = sigmoid(likely[:, 4:])
     scores = chances[:, :1] * chances[:, 1:]
     rows, labels = np.nonzero(scores > thresholds.score)
     best = np.argsort(-scores[rows, labels], kind="stable")[:MAX_CANDIDATES]
@@ -36,10 +43,6 @@ def select_boxes(output: np.ndarray, thresholds: Thresholds) -> np.ndarray:
     return np.column_stack([origins, origins + sizes, scores, labels]).astype(np.float32)[
         np.sort(np.asarray(kept, int))[: thresholds.detections]
     ]
-
-
-def _sigmoid(logits: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-np.maximum(logits, -80)))
 
 
 def _softmax(logits: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from torchvision.ops import batched_nms, box_convert
 from models.darknet import Darknet, DataParallel
 from utils.devices import upload
 from utils.inference.backend import MAX_CANDIDATES, Prediction, Thresholds
+from utils.inference.voting import MIN_VOTER_LOGIT, vote
 
 
 class TorchBackend:
@@ -45,7 +46,9 @@ class TorchBackend:
             if task in self.description.classifiers:
                 by_task[task] = list(layers[0].float().softmax(-1).cpu().numpy())
             else:
-                by_task[task] = select_boxes(torch.cat([layer.flatten(1, 3) for layer in layers], dim=1), thresholds)
+                output = torch.cat([layer.flatten(1, 3) for layer in layers], dim=1)
+                found = select_boxes(output, thresholds)
+                by_task[task] = list(map(vote, found, _voters(output))) if task in self.description.voting else found
         return [{task: rows[index] for task, rows in by_task.items()} for index in range(len(images))]
 
 
@@ -71,6 +74,12 @@ def select_boxes(output: Tensor, thresholds: Thresholds) -> list[np.ndarray]:
     kept = _best_per_image(image, kept[scores[kept].argsort(descending=True, stable=True)], thresholds.detections)
     rows = torch.column_stack([boxes[kept], scores[kept], label[kept]]).cpu()
     return [part.numpy() for part in rows.split(image[kept].bincount(minlength=batch).tolist())]
+
+
+def _voters(output: Tensor) -> list[np.ndarray]:
+    """Each image's predictions that can vote. Only these few leave the device."""
+    can_vote = output[..., 4] > MIN_VOTER_LOGIT
+    return [part.numpy() for part in output[can_vote].cpu().split(can_vote.sum(1).tolist())]
 
 
 def _best_per_image(image: Tensor, by_score: Tensor, limit: int) -> Tensor:

@@ -74,6 +74,8 @@ def prepare_model(choice: ModelChoice, catalogue: Catalogue, settings: Settings)
     for index, task in enumerate(data.tasks):
         if not task.classifies:
             graph = _fit_anchors(graph, data, index, task.name in refittable)
+            if task.name != choice.keep_base:
+                graph = _set_voting(graph, task.name, settings.box_voting)
 
     torch.manual_seed(settings.seed)
     model = Darknet(graph, class_names, pretrained=False)
@@ -132,3 +134,10 @@ def _fit_anchors(graph: Graph, data: Data, index: int, is_copy: bool) -> Graph:
         return graph
     log.info("Anchors fitted to %s: mean IoU %.2f%s.", task, after, "" if layers else f", up from {before:.2f}")
     return graph.edited(anchor_edits(graph, fitted, layers or graph.outputs[task]))
+
+
+def _set_voting(graph: Graph, task: str, wanted: bool) -> Graph:
+    """In the cfg, so that it stays with the head through export and merging. A cfg's own `box_voting=0` stands."""
+    if wanted and any("box_voting" in graph.nodes[index].section.options for index in graph.outputs[task]):
+        return graph
+    return graph.edited({index: {"box_voting": 1 if wanted else None} for index in graph.outputs[task]})
