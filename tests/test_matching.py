@@ -76,6 +76,24 @@ def test_a_tasks_own_labels_outrank_anothers():
     assert match([{"round": boxes(1), "angular": boxes()}], names)["angular"].background.all()
 
 
+def test_on_an_image_that_both_tasks_label_anothers_box_is_an_object_of_no_class_too():
+    images = [{"round": boxes(1), "angular": boxes()}, {"angular": boxes(0)}]
+    other = match(images)["angular"]
+    assert other.classes[0][other.positive[0]].tolist() == [OTHER] * 2
+    assert other.background[0, :, :, 5:].all()
+    for routing in ({"cross_task": False}, {"overlaps": [frozenset(TASKS)]}):
+        assert match(images, **routing)["angular"].background[0].all()
+
+
+def test_a_prediction_that_covers_the_heads_own_object_is_not_taught_that_it_has_no_class():
+    # The larger anchor of column 2 covers both boxes, whose centres lie in columns 1 and 2.
+    ours, theirs = boxes(1, corners=[4.0, 25.0, 27.0, 47.0]), boxes(0, corners=[9.0, 25.0, 31.0, 47.0])
+    assert match([{"round": boxes(), "angular": theirs}])["round"].positive[0, 1, 4, 2]
+    own = match([{"round": ours, "angular": theirs}])["round"]
+    assert not (own.positive | own.background)[0, 1, 4, 2]
+    assert own.classes[0, 1, 4, 1] == 1
+
+
 def test_a_crowd_is_neither_object_nor_background_for_any_task():
     for own in match([{"round": boxes(0, corners=[0.0, 0.0, 40.0, 64.0], crowd=True), "angular": boxes()}]).values():
         assert not own.positive.any()

@@ -68,8 +68,11 @@ def _match_task(
         start = table.new_full(predicted.shape[:2], empty)
         return start.scatter_reduce(0, targets.image[:, None].expand_as(table), table, "amax")
 
+    # Two tasks may label one object, so what has found one of the head's own is never taught that it has no class.
+    on_own = per_image(((roles >= 0) & (iou > IGNORE_OVERLAP)).float(), 0) > 0
+    may_claim = (roles >= 0) | ((roles == OTHER) & ~on_own[targets.image])
     # Of several boxes that claim a prediction, one of the head's own classes wins, then the one it overlaps most.
-    claims = torch.where(_candidates(model, task, layers, boxes) & (roles >= OTHER), iou + (roles >= 0), -1)
+    claims = torch.where(_candidates(model, task, layers, boxes) & may_claim, iou + (roles >= 0), -1)
     won = (claims >= 0) & (claims == per_image(claims, -1)[targets.image])
     row = per_image(torch.where(won, torch.arange(len(boxes), device=boxes.device)[:, None], -1), -1)
 

@@ -38,9 +38,10 @@ class Routing:
         if key not in self._tables:
             self._tables[key] = self._table(head, targets.tasks).to(targets.task.device)
         own = targets.tasks.index(head)
-        # On an image that the head's own dataset labels, those labels are the whole truth.
-        outranked = targets.labelled[targets.image, own] & (targets.task != own)
         roles = self._tables[key][targets.task, targets.label]
+        # On an image that the head's own dataset labels, those labels are the whole truth about its classes.
+        # Another task's box can only add an object that is none of them.
+        outranked = targets.labelled[targets.image, own] & (targets.task != own) & (roles != OTHER)
         return roles.masked_fill(outranked, UNSEEN).masked_fill(targets.ignore, UNKNOWN)
 
     def _table(self, head: str, tasks: Sequence[str]) -> Tensor:
