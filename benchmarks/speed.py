@@ -74,6 +74,7 @@ class Benchmarks:
         for count in HEAD_COUNTS:
             tasks = [f"task{index}" for index in range(count)]
             graph = arrange_heads(base.graph, [Head(task, "default") for task in tasks])
+            graph = graph.edited({graph.outputs[task][0]: {"box_voting": 1} for task in tasks})  # As train.py's do.
             model = Darknet(graph, dict.fromkeys(tasks, base.class_names["default"][:10]))
             transfer_weights(base, model)
             files[count] = self.scratch / f"heads{count}.pt"
