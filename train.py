@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,6 +39,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def train(arguments: argparse.Namespace, ranks: "Ranks") -> int:
     from utils.training.check import check
+    from utils.training.familiarity import choose_rate
     from utils.training.loop import Trainer
     from utils.training.preparation import ModelChoice
     from utils.training.run import resume_run, start_run
@@ -48,7 +50,11 @@ def train(arguments: argparse.Namespace, ranks: "Ranks") -> int:
     choice = ModelChoice(**{flag: getattr(arguments, flag) for flag in MODEL_FLAGS})
     if arguments.check:
         return check(choice, arguments.data, Settings(**given), arguments.out) if ranks.is_first else 0
-    return Trainer(start_run(choice, arguments.data, Settings(**given), arguments.out), ranks).train()
+    started = start_run(choice, arguments.data, Settings(**given), arguments.out)
+    if "lr" not in given:
+        rate = ranks.from_first(choose_rate(started) if ranks.is_first else None)
+        started.settings = replace(started.settings, lr=rate)
+    return Trainer(started, ranks).train()
 
 
 def run(arguments: argparse.Namespace) -> int:
