@@ -27,7 +27,6 @@ class Settings:
     freeze: tuple[str, ...] = _setting((), "what stays fixed: trunk, or bn for batch norm's statistics", flag=True)
     fresh_classes: bool = _setting(False, "do not start classes from outputs of the same name", flag=True)
     cross_task: bool = _setting(True, "let each head learn from the other tasks' images", flag=True)
-    box_voting: bool = _setting(True, "the trained heads average the boxes that NMS would drop", flag=True)
     patience: int = _setting(0, "stop after this many epochs without a better score; 0 never stops", flag=True)
     val_every: int = _setting(1, "epochs between validations; the last is always validated", 1, flag=True)
 
@@ -61,6 +60,8 @@ class Settings:
     compile: bool = _setting(False, "run the model through torch.compile", flag=True)
     workers: int = _setting(-1, "loading processes per device; -1 chooses", -1, 256, flag=True)
     tensorboard: bool = _setting(False, "also write TensorBoard logs", flag=True)
+
+    box_voting: bool = _setting(True, "the trained heads average the boxes that NMS would drop", flag=True)
 
     def __post_init__(self) -> None:
         for setting in fields(self):
