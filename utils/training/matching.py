@@ -68,17 +68,20 @@ def _match_task(
         start = table.new_full(predicted.shape[:2], empty)
         return start.scatter_reduce(0, targets.image[:, None].expand_as(table), table, "amax")
 
+    def for_any_box(table: Tensor) -> Tensor:
+        return per_image(table.float(), 0) > 0
+
+    is_own, covers = roles >= 0, iou > IGNORE_OVERLAP
     # Two tasks may label one object, so what has found one of the head's own is never taught that it has no class.
-    on_own = per_image(((roles >= 0) & (iou > IGNORE_OVERLAP)).float(), 0) > 0
-    may_claim = (roles >= 0) | ((roles == OTHER) & ~on_own[targets.image])
+    may_claim = is_own | ((roles == OTHER) & ~for_any_box(is_own & covers)[targets.image])
     # Of several boxes that claim a prediction, one of the head's own classes wins, then the one it overlaps most.
-    claims = torch.where(_candidates(model, task, layers, boxes) & may_claim, iou + (roles >= 0), -1)
+    claims = torch.where(_candidates(model, task, layers, boxes) & may_claim, iou + is_own, -1)
     won = (claims >= 0) & (claims == per_image(claims, -1)[targets.image])
     row = per_image(torch.where(won, torch.arange(len(boxes), device=boxes.device)[:, None], -1), -1)
 
-    on_object = (roles >= OTHER) & (iou > IGNORE_OVERLAP)
+    on_object = (roles >= OTHER) & covers
     in_unknown = (roles == UNKNOWN) & (shared > IGNORE_OVERLAP * predicted_area)
-    excused = per_image((on_object | in_unknown).float(), 0) > 0
+    excused = for_any_box(on_object | in_unknown)
     background = labelled & ~excused & (row < 0)
 
     # Row -1 reads the padding, which is there even when the batch has no boxes.
