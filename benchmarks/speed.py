@@ -133,19 +133,10 @@ class Benchmarks:
         Detector(self.weights[0], backend="onnx")  # Exporting imports torch, which neither run should pay for.
         peaks = []
         for clip in (self.clip, longer):
-            flags = [
-                "--weights",
-                self.weights[0],
-                "--source",
-                clip,
-                "--save-json",
-                "--img-size",
-                128,
-                "--device",
-                "cpu",
-            ]
+            _, *flags = self._detect(self.weights[0], clip, "--img-size", "128")
+            flags.remove("--no-draw")
             script = f"import detect; detect.main(); print({PEAK_MEMORY})"
-            *_, summary, peak = run(["-c", script, *flags, "--out", mkdtemp(dir=self.scratch)]).output.splitlines()
+            *_, summary, peak = run(["-c", script, *flags]).output.splitlines()
             peaks.append(float(peak))
             print(f"{summary.partition(',')[0]}: {peaks[-1]:.0f} MB")
         print(f"Ten times the video takes {peaks[1] / peaks[0]:.3f} x the memory")
