@@ -7,8 +7,9 @@ import torchvision.ops
 from tests.helpers import NAMES, WITH_CLASSIFIER, build, pictures
 from utils.training import Targets, build_targets
 from utils.training.iou import distance_iou
-from utils.training.loss import Loss
+from utils.training.loss import Loss, product_logit
 from utils.training.routing import OTHER, Routing
+from utils.training.settings import Settings
 
 BOX = [14.0, 30.0, 26.0, 42.0]  # Its centre is in row 4, column 2.
 TASKS = ["round", "angular"]
@@ -114,6 +115,30 @@ def test_matching_and_the_loss_never_read_a_value_on_the_host():
     losses = Loss(model, Routing(NAMES))(model(pictures().to(meta)), targets, dict.fromkeys(NAMES, 1))
     sum(losses.values()).backward()
     assert list(losses) == list(NAMES)
+
+
+def test_the_score_loss_is_the_cross_entropy_of_objectness_times_class_against_the_iou():
+    model, targets = build(), Targets.from_dicts([{"round": boxes(1)}, {"angular": boxes(0)}], TASKS)
+    (output,) = model(pictures(2))["round"]
+    output = output.detach().double()
+    output[..., 4:] = torch.randn(output[..., 4:].shape, generator=torch.Generator().manual_seed(0)) * 3
+    only_scores = Settings(box_gain=0, object_gain=0, class_gain=0, score_gain=3)
+    loss = Loss(model, Routing(NAMES), only_scores)({"round": [output]}, targets, {"round": 1})["round"]
+
+    scores = output[..., 4:5].sigmoid() * output[..., 5:].sigmoid()
+    wanted, corners = torch.zeros_like(scores), torchvision.ops.box_convert(output[0, :, 4, 2, :4], "cxcywh", "xyxy")
+    wanted[0, :, 4, 2, 1] = torchvision.ops.box_iou(corners, torch.tensor([BOX]))[:, 0]
+    taught = build_targets(model, {"round": [output]}, targets)["round"][0].background
+    taught[:, :, 4, 2] = True  # Of the other task's image, only its box.
+    expected = torch.nn.functional.binary_cross_entropy(scores[taught], wanted[taught], reduction="sum")
+    torch.testing.assert_close(loss, 3 * expected)
+
+
+def test_a_certain_score_keeps_its_logit_and_its_gradient():
+    first = torch.tensor([200.0, -200.0, 200.0, -200.0], requires_grad=True)
+    logits = product_logit(first, torch.tensor([50.0, -50.0, -50.0, 50.0]))
+    logits.sum().backward()
+    assert (logits.tolist(), first.grad.tolist()) == (pytest.approx([50, -250, -50, -200]), pytest.approx([0, 1, 0, 1]))
 
 
 def test_the_box_loss_is_torchvisions():

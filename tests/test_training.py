@@ -169,3 +169,12 @@ def test_check_lists_every_problem_and_finds_shared_images(cfg, tmp_path, capsys
 def test_the_rate_warms_up_then_decays():
     rates = [learning_rate(step, 1000, Settings(lr=1, warmup=0.1, final_lr_factor=0.02)) for step in range(1000)]
     assert (rates[0], int(np.argmax(rates)), rates[-1]) == (pytest.approx(0.01), 99, pytest.approx(0.02, abs=1e-4))
+
+
+def test_a_run_saved_without_score_gain_resumes_with_the_loss_that_it_had(cfg, shapes, tmp_path):
+    assert fit("--cfg", cfg, "--data", shapes) == 0
+    saved = torch.load("run/last.pt")
+    assert saved["training"]["settings"].pop("score_gain") > 0
+    torch.save(saved, "run/last.pt")
+    assert fit("--resume", "run", epochs=2) == 0
+    assert load_checkpoint(tmp_path / "run/last.pt").training["settings"]["score_gain"] == 0

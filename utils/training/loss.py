@@ -61,6 +61,14 @@ class Loss:
         object_loss = F.binary_cross_entropy_with_logits(objectness, quality, reduction="none")
         truth = matches.classes[..., None] == torch.arange(classes.shape[-1], device=classes.device)
         class_loss = F.binary_cross_entropy_with_logits(classes, truth.to(classes.dtype), reduction="none").sum(-1)
+        # Detections are ranked by score. This is also the only term that shows the class outputs any background.
+        scores = product_logit(objectness[..., None], classes)
+        score_loss = F.binary_cross_entropy_with_logits(scores, quality[..., None] * truth, reduction="none").sum(-1)
         at_positives = self.settings.box_gain * box_loss + self.settings.class_gain * class_loss
-        everywhere = self.settings.object_gain * object_loss
+        everywhere = self.settings.object_gain * object_loss + self.settings.score_gain * score_loss
         return (at_positives * matches.positive + everywhere * (matches.positive | matches.background)).sum()
+
+
+def product_logit(first: Tensor, second: Tensor) -> Tensor:
+    """The logit of sigmoid(first) * sigmoid(second), which stays finite where that product would round to 0 or 1."""
+    return -torch.logaddexp(-first, -F.logsigmoid(first) - second)

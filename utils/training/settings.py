@@ -62,6 +62,7 @@ class Settings:
     tensorboard: bool = _setting(False, "also write TensorBoard logs", flag=True)
 
     box_voting: bool = _setting(True, "the trained heads average the boxes that NMS would drop", flag=True)
+    score_gain: float = _setting(2.0, "weight of the loss on the score, which is objectness times class")
 
     def __post_init__(self) -> None:
         for setting in fields(self):
