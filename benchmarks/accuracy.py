@@ -58,7 +58,8 @@ def train(arguments: argparse.Namespace, job: Job) -> Outcome:
     if not record.exists():
         data = arguments.out / f"{job.name}.yaml"
         data.write_text(json.dumps({"tasks": job.tasks}))
-        start = ["--weights", arguments.weights, "--data", data, *job.flags, "--val-every", 1000, "--cache", "--out"]
+        start = ["--weights", arguments.weights, "--data", data, *job.flags, "--val-every", 1000, "--cache"]
+        start += ["--hyp", arguments.hyp.resolve(), "--out"] if arguments.hyp else ["--out"]
         flags = ["--resume"] if (folder / "last.pt").exists() else start
         threads = str(max(cpu_count() // arguments.jobs, 1))
         finished = run(["train.py", "--device", arguments.device, *flags, folder], OMP_NUM_THREADS=threads)
@@ -80,10 +81,11 @@ def voc_jobs(folder: Path, seeds: list[int]) -> dict[tuple[str, int], list[Job]]
 
 
 def report_voc(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
-    jobs = voc_jobs(arguments.data / "voc", arguments.seeds)
+    arms = [arm for arm in VOC_ARMS if arm in arguments.arms]
+    jobs = {key: own for key, own in voc_jobs(arguments.data / "voc", arguments.seeds).items() if key[0] in arms}
     runs = {key: [pool.submit(train, arguments, job) for job in own] for key, own in jobs.items()}
     rows, means = [], {}
-    for arm in VOC_ARMS:
+    for arm in arms:
         by_seed = [[future.result() for future in runs[arm, seed]] for seed in arguments.seeds]
         # Both tasks have ten classes, so their mean is the mean over all twenty.
         scores = np.array([np.mean([pair for one in own for pair in one.scores.values()], axis=0) for own in by_seed])
@@ -102,8 +104,12 @@ def report_voc(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
     save(figure, arguments.out / "accuracy.png")
 
 
+def size_and_epochs(arguments: argparse.Namespace) -> tuple[str, ...]:
+    return ("--img-size", str(arguments.img_size), "--epochs", str(arguments.epochs))
+
+
 def report_unlike(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
-    flags = ("--img-size", str(arguments.img_size), "--epochs", str(arguments.epochs))
+    flags = size_and_epochs(arguments)
     groups = [UNLIKE, *([task] for task in UNLIKE)]
     jobs = [Job("+".join(tasks), {task: str(arguments.data / task) for task in tasks}, flags) for tasks in groups]
     together, *apart = pool.map(partial(train, arguments), jobs)
@@ -124,7 +130,7 @@ def report_unlike(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> No
 
 
 def report_added_head(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
-    flags = ("--img-size", str(arguments.img_size), "--epochs", str(arguments.epochs))
+    flags = size_and_epochs(arguments)
     tasks: dict[str, object] = {"aquarium": str(arguments.data / "aquarium")}
     frozen = (*flags, "--keep-base", "coco", "--freeze", "trunk", "--branch-at")
     jobs = [Job(f"branch-at-{fork}", tasks, (*frozen, str(fork))) for fork in FORKS] + [Job("aquarium", tasks, flags)]
@@ -184,6 +190,8 @@ def main() -> None:
     parser.add_argument(
         "--parts", nargs="+", choices=PARTS, default=["A", "B"], help="C adds a head; D trains attributes"
     )
+    parser.add_argument("--hyp", type=Path, help="settings to try in place of the defaults; use a new --out for each")
+    parser.add_argument("--arms", nargs="+", choices=VOC_ARMS, default=list(VOC_ARMS), help="for A")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1], help="for A")
     parser.add_argument("--img-size", type=int, default=320, help="for B and C")
     parser.add_argument("--epochs", type=int, default=12, help="for B and C")
