@@ -71,7 +71,7 @@ def hold_out(voc: Path, out: Path, labeller: Labeller) -> None:
     whole = {
         key: [row for own in tasks.values() for row in own[key]] for key in ("images", "annotations", "categories")
     }
-    ids = {class_key(COCO_NAMES.get(row["name"], row["name"])): row["id"] for row in whole["categories"]}
+    ids = {class_key(COCO_NAMES.get(row["name"]) or row["name"]): row["id"] for row in whole["categories"]}
     if unknown := ids.keys() - set(map(class_key, labeller.names)):
         raise UserError(f"The labeller has no class {', '.join(sorted(unknown))}, so it would count as background.")
     refuse_existing(out / "val.json")
