@@ -1,6 +1,6 @@
 """Several heads against separate models, merged datasets and full labels.
 
-Every arm is a train.py run with the default settings, and is scored with its last weights, so the validation images
+Every arm is a train.py run with the same settings, and is scored with its last weights, so the validation images
 choose nothing. Finished runs in --out are reused.
 """
 
@@ -19,6 +19,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.common import describe_machine, median_seconds, run
+from models.errors import UserError
+from utils.cli import run_command
 from utils.datasets.attributes import read_table
 from utils.evaluation.metrics import score_classes
 from utils.evaluation.plots import save
@@ -26,6 +28,7 @@ from utils.hardware import cpu_count
 from utils.images import read_image
 from utils.inference.detector import Detector
 from utils.tables import format_table
+from utils.training.settings import read_hyp
 
 # Each arm's models, each model's tasks, and each task's training and validation files.
 FIRST, LAST = ("first10_train.json", "first10_val.json"), ("last10_train.json", "last10_val.json")
@@ -53,7 +56,17 @@ class Outcome(NamedTuple):
     cpu_minutes: float
 
 
+def claim(arguments: argparse.Namespace, job: Job) -> None:
+    """Note what a run is made from, so that it is never reused for other data or settings."""
+    path, hyp = arguments.out / f"{job.name}.recipe", read_hyp(arguments.hyp) if arguments.hyp else {}
+    recipe = json.dumps([str(arguments.weights), job.tasks, job.flags, hyp], sort_keys=True)
+    if path.exists() and path.read_text() != recipe:
+        raise UserError(f"{arguments.out} holds {job.name} with other data or settings. Choose another --out.")
+    path.write_text(recipe)
+
+
 def train(arguments: argparse.Namespace, job: Job) -> Outcome:
+    claim(arguments, job)
     folder, record = arguments.out / job.name, arguments.out / f"{job.name}.json"
     if not record.exists():
         data = arguments.out / f"{job.name}.yaml"
@@ -96,7 +109,8 @@ def report_voc(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
 
     figure = Figure((6, 2.2), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(list(means), list(means.values()), color=["C0", "silver", "silver", "grey"])
+    colours = [{"multi-head": "C0", "fully labelled": "grey"}.get(arm, "silver") for arm in means]
+    bars = axes.barh(list(means), list(means.values()), color=colours)
     axes.bar_label(bars, fmt="%.1f", padding=3)
     axes.set(xlabel="AP50 on VOC, from two datasets of ten classes each", xlim=(0, max(means.values()) * 1.1))
     axes.invert_yaxis()
@@ -190,7 +204,7 @@ def main() -> None:
     parser.add_argument(
         "--parts", nargs="+", choices=PARTS, default=["A", "B"], help="C adds a head; D trains attributes"
     )
-    parser.add_argument("--hyp", type=Path, help="settings to try in place of the defaults; use a new --out for each")
+    parser.add_argument("--hyp", type=Path, help="settings to try in place of the defaults")
     parser.add_argument("--arms", nargs="+", choices=VOC_ARMS, default=list(VOC_ARMS), help="for A")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1], help="for A")
     parser.add_argument("--img-size", type=int, default=320, help="for B and C")
@@ -210,4 +224,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(run_command(main))
