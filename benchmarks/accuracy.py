@@ -8,6 +8,7 @@ import argparse
 import json
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -40,6 +41,7 @@ VOC_ARMS = {
 }
 VOC_RECIPE = ("--img-size", "224", "--epochs", "8", "--fresh-classes")
 UNLIKE = ("aquarium", "chess", "bccd")
+VOC_SEEDS, UNLIKE_SEEDS = (0, 1), (0, 1, 2)  # The unlike datasets are small, so their seeds differ more.
 FORKS = (115, 108, 80)  # The whole trunk; before its pooling block; the end of stride 16.
 
 
@@ -85,7 +87,7 @@ def train(arguments: argparse.Namespace, job: Job) -> Outcome:
     return Outcome(*json.loads(record.read_text()))
 
 
-def voc_jobs(folder: Path, seeds: list[int]) -> dict[tuple[str, int], list[Job]]:
+def voc_jobs(folder: Path, seeds: Sequence[int]) -> dict[tuple[str, int], list[Job]]:
     def job(tasks: dict[str, tuple[str, str]], seed: int) -> Job:
         paths = {task: {"train": str(folder / train), "val": str(folder / val)} for task, (train, val) in tasks.items()}
         return Job(f"{'+'.join(tasks)}-seed{seed}", dict(paths), (*VOC_RECIPE, "--seed", str(seed)))
@@ -93,18 +95,24 @@ def voc_jobs(folder: Path, seeds: list[int]) -> dict[tuple[str, int], list[Job]]
     return {(arm, seed): [job(tasks, seed) for tasks in models] for seed in seeds for arm, models in VOC_ARMS.items()}
 
 
+def over_seeds(scores: Sequence[Sequence[float]]) -> tuple[float, float, str]:
+    """From each seed's (AP50, AP): their means, and the AP50s as text."""
+    ap50, ap = np.mean(scores, axis=0)
+    return float(ap50), float(ap), " / ".join(f"{own[0]:.1f}" for own in scores)
+
+
 def report_voc(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
-    arms = [arm for arm in VOC_ARMS if arm in arguments.arms]
-    jobs = {key: own for key, own in voc_jobs(arguments.data / "voc", arguments.seeds).items() if key[0] in arms}
+    arms, seeds = [arm for arm in VOC_ARMS if arm in arguments.arms], arguments.seeds or VOC_SEEDS
+    jobs = {key: own for key, own in voc_jobs(arguments.data / "voc", seeds).items() if key[0] in arms}
     runs = {key: [pool.submit(train, arguments, job) for job in own] for key, own in jobs.items()}
     rows, means = [], {}
     for arm in arms:
-        by_seed = [[future.result() for future in runs[arm, seed]] for seed in arguments.seeds]
+        by_seed = [[future.result() for future in runs[arm, seed]] for seed in seeds]
         # Both tasks have ten classes, so their mean is the mean over all twenty.
-        scores = np.array([np.mean([pair for one in own for pair in one.scores.values()], axis=0) for own in by_seed])
+        scores = over_seeds([np.mean([pair for one in own for pair in one.scores.values()], 0) for own in by_seed])
         minutes = float(np.mean([sum(one.cpu_minutes for one in own) for own in by_seed]))
-        means[arm] = scores[:, 0].mean()
-        rows.append([arm, *scores.mean(axis=0), " / ".join(f"{value:.1f}" for value in scores[:, 0]), minutes])
+        means[arm] = scores[0]
+        rows.append([arm, *scores, minutes])
     print("\nA. VOC first10 + last10\n" + format_table(["arm", "AP50", "AP", "AP50 by seed", "CPU minutes"], rows))
 
     figure = Figure((6, 2.2), layout="constrained")
@@ -122,18 +130,24 @@ def size_and_epochs(arguments: argparse.Namespace) -> tuple[str, ...]:
     return ("--img-size", str(arguments.img_size), "--epochs", str(arguments.epochs))
 
 
-def report_unlike(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
-    flags = size_and_epochs(arguments)
-    groups = [UNLIKE, *([task] for task in UNLIKE)]
-    jobs = [Job("+".join(tasks), {task: str(arguments.data / task) for task in tasks}, flags) for tasks in groups]
-    together, *apart = pool.map(partial(train, arguments), jobs)
-    rows: list[list[object]] = [
-        [task, together.scores[task][0], own.scores[task][0], together.scores[task][1], own.scores[task][1]]
-        for task, own in zip(UNLIKE, apart, strict=True)
-    ]
-    print("\nB. Unlike datasets\n" + format_table(["task", "AP50", "separate", "AP", "separate"], rows))
-    print(f"CPU minutes: {together.cpu_minutes:.1f} against {sum(own.cpu_minutes for own in apart):.1f}")
+def unlike_job(arguments: argparse.Namespace, tasks: Sequence[str], seed: int) -> Job:
+    folders: dict[str, object] = {task: str(arguments.data / task) for task in tasks}
+    return Job(f"{'+'.join(tasks)}-seed{seed}", folders, (*size_and_epochs(arguments), "--seed", str(seed)))
 
+
+def report_unlike(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
+    seeds, groups = arguments.seeds or UNLIKE_SEEDS, [UNLIKE, *((task,) for task in UNLIKE)]
+    runs = {tasks: [pool.submit(train, arguments, unlike_job(arguments, tasks, n)) for n in seeds] for tasks in groups}
+    outcomes = {tasks: [future.result() for future in own] for tasks, own in runs.items()}
+    rows = []
+    for task in UNLIKE:
+        for arm, tasks in (("multi-head", UNLIKE), ("separate", (task,))):
+            rows.append([task, arm, *over_seeds([one.scores[task] for one in outcomes[tasks]])])
+    print("\nB. Unlike datasets\n" + format_table(["task", "arm", "AP50", "AP", "AP50 by seed"], rows))
+    together, *apart = (np.mean([one.cpu_minutes for one in own]) for own in outcomes.values())
+    print(f"CPU minutes: {together:.1f} against {sum(apart):.1f}")
+
+    jobs = [unlike_job(arguments, tasks, seeds[0]) for tasks in groups]
     image = min((arguments.data / "aquarium/valid/images").iterdir())
     for backend in ("torch", "onnx"):
         one, *three = (Detector(arguments.out / job.name / "last.pt", backend=backend, device="cpu") for job in jobs)
@@ -144,10 +158,10 @@ def report_unlike(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> No
 
 
 def report_added_head(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
-    flags = size_and_epochs(arguments)
     tasks: dict[str, object] = {"aquarium": str(arguments.data / "aquarium")}
-    frozen = (*flags, "--keep-base", "coco", "--freeze", "trunk", "--branch-at")
-    jobs = [Job(f"branch-at-{fork}", tasks, (*frozen, str(fork))) for fork in FORKS] + [Job("aquarium", tasks, flags)]
+    frozen = (*size_and_epochs(arguments), "--keep-base", "coco", "--freeze", "trunk", "--branch-at")
+    jobs = [Job(f"branch-at-{fork}", tasks, (*frozen, str(fork))) for fork in FORKS]
+    jobs.append(unlike_job(arguments, ["aquarium"], 0))
     outcomes = list(pool.map(partial(train, arguments), jobs))
 
     images = [read_image(path) for path in sorted((arguments.data / "voc/images").iterdir())[:20]]
@@ -206,7 +220,7 @@ def main() -> None:
     )
     parser.add_argument("--hyp", type=Path, help="settings to try in place of the defaults")
     parser.add_argument("--arms", nargs="+", choices=VOC_ARMS, default=list(VOC_ARMS), help="for A")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1], help="for A")
+    parser.add_argument("--seeds", nargs="+", type=int, help="default: 0 1 for A, and 0 1 2 for B")
     parser.add_argument("--img-size", type=int, default=320, help="for B and C")
     parser.add_argument("--epochs", type=int, default=12, help="for B and C")
     parser.add_argument("--jobs", type=int, default=min(cpu_count(), 4), help="runs at a time")
