@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,7 +38,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def train(arguments: argparse.Namespace, ranks: "Ranks") -> int:
     from utils.training.check import check
-    from utils.training.familiarity import choose_rate
+    from utils.training.familiarity import choose_rate, choose_trunk_factor
     from utils.training.loop import Trainer
     from utils.training.preparation import ModelChoice
     from utils.training.run import resume_run, start_run
@@ -51,9 +50,10 @@ def train(arguments: argparse.Namespace, ranks: "Ranks") -> int:
     if arguments.check:
         return check(choice, arguments.data, Settings(**given), arguments.out) if ranks.is_first else 0
     started = start_run(choice, arguments.data, Settings(**given), arguments.out)
-    if "lr" not in given:
-        rate = ranks.from_first(choose_rate(started) if ranks.is_first else None)
-        started.settings = replace(started.settings, lr=rate)
+    for setting, choose in (("lr", choose_rate), ("trunk_lr_factor", choose_trunk_factor)):
+        if setting not in given:
+            given[setting] = ranks.from_first(choose(started) if ranks.is_first else None)
+    started.settings = Settings(**given)
     return Trainer(started, ranks).train()
 
 

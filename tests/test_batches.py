@@ -6,8 +6,9 @@ from models.description import Preprocessing
 from utils.datasets.augment import Augmentation, augment
 from utils.datasets.batches import StepBatches
 from utils.datasets.catalogue import Catalogue
-from utils.datasets.records import Sample
+from utils.datasets.records import Sample, Task
 from utils.datasets.sampler import TaskSampler
+from utils.training.loss import task_weights
 
 STRONG = Augmentation(flip=0.5, scale=0.5, translate=0.2, hue=0.1, saturation=0.5, brightness=0.2)
 
@@ -34,6 +35,20 @@ def test_a_step_depends_on_the_seed_and_its_number_alone():
     in_turn = [used.step(step).tolist() for step in range(30)]
     assert [fresh.step(step).tolist() for step in reversed(range(30))] == in_turn[::-1]
     assert in_turn[0] not in (other.step(0).tolist(), in_turn[used.steps_per_epoch])
+
+
+@pytest.mark.parametrize(
+    ("balance", "by_size", "expected"), [(0, True, [1.8, 0.4, 3]), (1, True, [1, 2, 3]), (0, False, [1, 2, 3])]
+)
+def test_a_detection_task_weighs_as_its_share_of_an_epoch(balance, by_size, expected):
+    tasks = [Task("large", []), Task("small", [], weight=2), Task("sky", [], classifies=True, weight=3)]
+    weights = task_weights(tasks, TaskSampler(samples(90, 10), 8, seed=0, balance=balance), by_size)
+    assert list(weights.values()) == pytest.approx(expected)
+
+
+def test_an_image_that_two_tasks_label_counts_for_both():
+    sampler = TaskSampler([*samples(5, 2), Sample("", (1, 1), np.zeros((0, 7)), (0, 1), {})], 4, seed=0)
+    assert [sampler.images_per_epoch(task) for task in (0, 1)] == [6, 3]
 
 
 def test_balance_repeats_the_small_dataset():

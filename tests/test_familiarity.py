@@ -1,15 +1,17 @@
-"""The learning rate that train.py chooses when it is given none."""
+"""The learning rates that train.py chooses when it is given none."""
 
 from dataclasses import replace
 
 import pytest
+from PIL import Image
 
 import train
 from models import load_checkpoint, load_model
 from tests.helpers import TRAINED, build, call, python, write
 from utils.datasets.catalogue import Catalogue
+from utils.datasets.generated import write_datasets
 from utils.datasets.records import Task
-from utils.training.familiarity import choose_rate, found_share
+from utils.training.familiarity import choose_rate, choose_trunk_factor, found_share
 from utils.training.preparation import ModelChoice
 from utils.training.run import start_run
 from utils.training.settings import Settings
@@ -51,7 +53,27 @@ def test_one_unfamiliar_task_or_a_classifier_keeps_the_full_rate(shapes):
     assert choose_rate(run) == 0.003
 
 
-@pytest.mark.parametrize(("dataset", "rate"), [("voc/first10_train.json", 0.001), ("chess", 0.003)])
-def test_to_cocos_weights_voc_is_familiar_and_chess_is_not(shared, fastest, dataset, rate):
+def test_the_trunk_speeds_up_only_if_every_head_is_pretrained_and_misses_its_boxes(shapes):
+    run = start_run(ModelChoice(weights=str(TRAINED)), [str(shapes)], Settings(), None)
+    for task, factor in (("angular", 0.17), ("round", 1)):
+        run.model.yolo_layers(task)[0].anchors *= 3
+        assert choose_trunk_factor(run) == factor
+    with_a_new_layer = replace(run, pretrained=run.pretrained - {max(run.pretrained)})
+    with_a_kept_head = replace(run, data=replace(run.data, tasks=run.data.tasks[:1]))
+    assert choose_trunk_factor(with_a_new_layer) == choose_trunk_factor(with_a_kept_head) == 0.17
+
+
+@pytest.mark.parametrize(("hyp", "factor"), [("flip: 0", 1), ("trunk_lr_factor: 0.17", 0.17)])
+def test_unfamiliar_data_speeds_up_the_trunk_unless_its_rate_is_given(tmp_path, hyp, factor):
+    data = write_datasets(tmp_path / "blank", train=8, val=2, side=64)
+    for image in (tmp_path / "blank").rglob("*.jpg"):
+        Image.new("RGB", Image.open(image).size, "grey").save(image)
+    flags = ["--data", data, "--epochs", 1, "--hyp", write(tmp_path / "hyp.yaml", hyp), "--out", "run"]
+    assert call(train, "--weights", TRAINED, *flags) == 0
+    assert load_checkpoint(tmp_path / "run/last.pt").training["settings"]["trunk_lr_factor"] == factor
+
+
+@pytest.mark.parametrize(("dataset", "rates"), [("voc/first10_train.json", (0.001, 0.17)), ("chess", (0.003, 1))])
+def test_to_cocos_weights_voc_is_familiar_and_chess_is_not(shared, fastest, dataset, rates):
     run = start_run(ModelChoice(weights=str(fastest)), [str(shared / "data" / dataset)], Settings(), None)
-    assert choose_rate(run) == rate
+    assert (choose_rate(run), choose_trunk_factor(run)) == rates

@@ -171,10 +171,23 @@ def test_the_rate_warms_up_then_decays():
     assert (rates[0], int(np.argmax(rates)), rates[-1]) == (pytest.approx(0.01), 99, pytest.approx(0.02, abs=1e-4))
 
 
-def test_a_run_saved_without_score_gain_resumes_with_the_loss_that_it_had(cfg, shapes, tmp_path):
+def test_the_logged_losses_are_weighed_by_the_datasets_sizes(cfg, tmp_path):
+    data = write_datasets(tmp_path / "data", train=6, val=2, side=64)
+    for path in (tmp_path / "data/angular").glob("*/train/0000[0-3].*"):
+        path.unlink()
+    for switch in ("on", "off"):
+        hyp = write(tmp_path / "hyp.yaml", f"weigh_by_size: {switch}")
+        assert fit("--cfg", cfg, "--data", data, "--hyp", hyp, out=switch) == 0
+    (on,), (off,) = metrics(tmp_path / "on"), metrics(tmp_path / "off")
+    ratios = [float(on[f"{task}/loss"]) / float(off[f"{task}/loss"]) for task in ("round", "angular")]
+    assert ratios == pytest.approx([1.5, 0.5], rel=1e-4)
+
+
+@pytest.mark.parametrize("setting", ["score_gain", "weigh_by_size"])
+def test_a_run_saved_without_a_setting_resumes_with_the_loss_that_it_had(cfg, shapes, tmp_path, setting):
     assert fit("--cfg", cfg, "--data", shapes) == 0
     saved = torch.load("run/last.pt")
-    assert saved["training"]["settings"].pop("score_gain") > 0
+    assert saved["training"]["settings"].pop(setting) > 0
     torch.save(saved, "run/last.pt")
     assert fit("--resume", "run", epochs=2) == 0
-    assert load_checkpoint(tmp_path / "run/last.pt").training["settings"]["score_gain"] == 0
+    assert load_checkpoint(tmp_path / "run/last.pt").training["settings"][setting] == 0

@@ -33,6 +33,10 @@ class TaskSampler:
             self._shuffled = (epoch, np.array_split(self._order(epoch), self.steps_per_epoch))
         return self._shuffled[1][position]
 
+    def images_per_epoch(self, task: int) -> int:
+        """How many of an epoch's images, repeats included, are labelled for this detection task."""
+        return sum(draws for labelled, draws in zip(self.groups, self._draws, strict=True) if task in labelled)
+
     def _order(self, epoch: int) -> np.ndarray:
         rng = np.random.default_rng([self.seed, epoch])
         indices, places = [], []

@@ -1,6 +1,7 @@
-"""A lower learning rate for data that the starting weights already suit.
+"""Learning rates by how well the starting weights already suit the data.
 
-Such weights have more to forget than to learn, and at the full rate they overfit a few thousand images.
+Weights that suit it have more to forget than to learn, and at the full rate they overfit a few thousand images.
+Weights that do not suit it need new features, which a slow trunk cannot give.
 """
 
 import logging
@@ -19,6 +20,7 @@ from utils.training.run import Run
 log = logging.getLogger("multiyolo")
 
 FAMILIAR_LR = 1e-3
+UNFAMILIAR_TRUNK_FACTOR = 1.0
 FAMILIAR_SHARE = 0.5
 PROBE_IMAGES, PROBE_BATCH = 64, 8
 FOUND_IOU, FOUND_OBJECTNESS = 0.5, 0.25
@@ -33,6 +35,24 @@ def choose_rate(run: Run) -> float:
         return run.settings.lr
     log.info("The weights already find most of the boxes, so lr is %g. --lr sets another.", FAMILIAR_LR)
     return FAMILIAR_LR
+
+
+def choose_trunk_factor(run: Run) -> float:
+    """UNFAMILIAR_TRUNK_FACTOR if every head is pretrained and misses most of its boxes; else the settings' own."""
+    if "trunk" in run.settings.freeze or not _heads_can_judge_the_trunk(run):
+        return run.settings.trunk_lr_factor
+    model = run.model.fused()
+    if any(found_share(model, run.data, index) > FAMILIAR_SHARE for index in range(len(run.data.tasks))):
+        return run.settings.trunk_lr_factor
+    log.info("The weights miss most boxes, so trunk_lr_factor is %g. --hyp sets another.", UNFAMILIAR_TRUNK_FACTOR)
+    return UNFAMILIAR_TRUNK_FACTOR
+
+
+def _heads_can_judge_the_trunk(run: Run) -> bool:
+    """A new layer misses boxes whatever the trunk, and a classifier or a head without a dataset cannot be asked."""
+    detected = {task.name for task in run.data.tasks if not task.classifies}
+    with_weights = {index for index, layer in enumerate(run.model.layers) if list(layer.parameters())}
+    return detected == set(run.model.graph.tasks) and with_weights <= run.pretrained
 
 
 @torch.no_grad()

@@ -22,7 +22,7 @@ from utils.inference.backend import Prediction
 from utils.inference.torch_backend import TorchBackend
 from utils.training.freezing import prepare_for_training
 from utils.training.logbook import Logbook
-from utils.training.loss import Loss
+from utils.training.loss import Loss, task_weights
 from utils.training.optimizer import learning_rate
 from utils.training.ranks import Ranks
 from utils.training.routing import Routing
@@ -167,16 +167,20 @@ def build_learner(run: Run, ranks: Ranks) -> Learner:
     model.to(ranks.device).to(memory_format=torch.channels_last)
     prepare_for_training(model, [task.name for task in run.data.tasks], settings)
     routing = Routing(model.class_names, run.data.overlaps, settings.cross_task)
-    loss = Loss(model, routing, settings, {task.name: task.weight for task in run.data.tasks})
+    loss = Loss(model, routing, settings, task_weights(run.data.tasks, build_sampler(run), settings.weigh_by_size))
     learner = Learner(model, loss, ranks, run.pretrained)
     if run.learner_state:
         learner.restore(run.learner_state)
     return learner
 
 
-def build_batches(run: Run, ranks: Ranks) -> StepBatches:
+def build_sampler(run: Run) -> TaskSampler:
     settings = run.settings
-    sampler = TaskSampler(run.data.train, settings.batch_size * settings.accumulate, settings.seed, settings.balance)
+    return TaskSampler(run.data.train, settings.batch_size * settings.accumulate, settings.seed, settings.balance)
+
+
+def build_batches(run: Run, ranks: Ranks) -> StepBatches:
+    settings, sampler = run.settings, build_sampler(run)
     batches = StepBatches(
         run.data,
         sampler,

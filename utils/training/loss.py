@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.darknet import unwrap
+from utils.datasets.records import Task
+from utils.datasets.sampler import TaskSampler
 from utils.datasets.targets import NOT_LABELLED, Targets
 from utils.training.iou import distance_iou, iou, to_corners
 from utils.training.matching import Matches, build_targets
@@ -67,6 +69,18 @@ class Loss:
         at_positives = self.settings.box_gain * box_loss + self.settings.class_gain * class_loss
         everywhere = self.settings.object_gain * object_loss + self.settings.score_gain * score_loss
         return (at_positives * matches.positive + everywhere * (matches.positive | matches.background)).sum()
+
+
+def task_weights(tasks: Sequence[Task], sampler: TaskSampler, by_size: bool) -> dict[str, float]:
+    """Each task's own weight, times, for a detection task, its images per epoch over the mean of those tasks.
+
+    Each loss is a mean, so without this a small dataset's few images would pull on the trunk as hard as a large one's.
+    """
+    weights = {task.name: task.weight for task in tasks}
+    sizes = {task.name: sampler.images_per_epoch(index) for index, task in enumerate(tasks) if not task.classifies}
+    for name, size in sizes.items() if by_size else ():
+        weights[name] *= size * len(sizes) / max(sum(sizes.values()), 1)
+    return weights
 
 
 def product_logit(first: Tensor, second: Tensor) -> Tensor:

@@ -33,6 +33,8 @@ CHANGEABLE_ON_RESUME = (
     "tensorboard",
     "sync_bn",
 )
+# A run that was saved without a part of the loss goes on without it.
+OFF_IF_NOT_SAVED: dict[str, Any] = {"score_gain": 0.0, "weigh_by_size": False}
 
 
 @dataclass
@@ -91,7 +93,7 @@ def resume_run(folder: Path, data: Sequence[str] | None, changes: dict[str, Any]
     model, state = parse_checkpoint(ranks.from_first(read_bytes(path) if ranks.is_first else None), path)
     if state is None:
         raise UserError(f"{path} holds no training state. Resume from a run's last.pt, or start anew with --weights.")
-    saved = Settings(**{"score_gain": 0.0} | state["settings"])  # A run saved without a loss term goes on without it.
+    saved = Settings(**OFF_IF_NOT_SAVED | state["settings"])
     settings = replace(saved, **changes)
     for name in changes:
         if name not in CHANGEABLE_ON_RESUME and getattr(settings, name) != getattr(saved, name):

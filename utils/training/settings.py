@@ -31,7 +31,7 @@ class Settings:
     val_every: int = _setting(1, "epochs between validations; the last is always validated", 1, flag=True)
 
     lr: float = _setting(3e-3, "AdamW's peak rate for heads and new layers; unset, 0.001 on familiar data", flag=True)
-    trunk_lr_factor: float = _setting(0.17, "a pretrained trunk's rate, as a share of lr")
+    trunk_lr_factor: float = _setting(0.17, "a pretrained trunk's rate, as a share of lr; unset, 1 on unfamiliar data")
     final_lr_factor: float = _setting(0.02, "the last step's rate, as a share of the peak", 0, 1)
     warmup: float = _setting(0.05, "the share of all steps in which the rate rises", 0, 1)
     weight_decay: float = _setting(0.01, "AdamW's decay, on kernels only")
@@ -63,6 +63,7 @@ class Settings:
 
     box_voting: bool = _setting(True, "the trained heads average the boxes that NMS would drop", flag=True)
     score_gain: float = _setting(2.0, "weight of the loss on the score, which is objectness times class")
+    weigh_by_size: bool = _setting(True, "a detection task's loss weighs as its share of an epoch's images")
 
     def __post_init__(self) -> None:
         for setting in fields(self):
