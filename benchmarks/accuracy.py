@@ -67,6 +67,11 @@ def claim(arguments: argparse.Namespace, job: Job) -> None:
     path.write_text(recipe)
 
 
+def threads_per_process(cores: int, jobs: int, device: str) -> int:
+    """Each job starts a process per device, and more threads than cores slow them all several times over."""
+    return max(cores // (jobs * len(device.split(","))), 1)
+
+
 def train(arguments: argparse.Namespace, job: Job) -> Outcome:
     claim(arguments, job)
     folder, record = arguments.out / job.name, arguments.out / f"{job.name}.json"
@@ -76,7 +81,7 @@ def train(arguments: argparse.Namespace, job: Job) -> Outcome:
         start = ["--weights", arguments.weights, "--data", data, *job.flags, "--val-every", 1000, "--cache"]
         start += ["--hyp", arguments.hyp.resolve(), "--out"] if arguments.hyp else ["--out"]
         flags = ["--resume"] if (folder / "last.pt").exists() else start
-        threads = str(max(cpu_count() // arguments.jobs, 1))
+        threads = str(threads_per_process(cpu_count(), arguments.jobs, arguments.device))
         finished = run(["train.py", "--device", arguments.device, *flags, folder], OMP_NUM_THREADS=threads)
         header, *_, last = (line.split(",") for line in (folder / "metrics.csv").read_text().splitlines())
         row = dict(zip(header, last, strict=True))

@@ -3,7 +3,7 @@ from argparse import Namespace
 
 import pytest
 
-from benchmarks.accuracy import Job, train
+from benchmarks.accuracy import Job, threads_per_process, train
 from models.errors import UserError
 from tests.helpers import TRAINED, write
 
@@ -22,3 +22,11 @@ def test_a_finished_run_is_reused_for_the_same_settings_only(shapes, tmp_path):
     write(hyp, "lr: 0.001")
     with pytest.raises(UserError, match="another --out"):
         train(arguments, job)
+
+
+@pytest.mark.parametrize(
+    ("cores", "jobs", "device", "threads"),
+    [(2, 1, "cpu", 2), (2, 1, "cpu,cpu", 1), (16, 4, "0,1", 2), (2, 4, "cpu", 1)],
+)
+def test_the_cores_are_shared_among_jobs_and_their_ranks(cores, jobs, device, threads):
+    assert threads_per_process(cores, jobs, device) == threads
