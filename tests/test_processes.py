@@ -163,6 +163,12 @@ if __name__ == "__main__":
     assert (finished.returncode, finished.stderr.count("the mistake"), "Traceback" in finished.stderr) == (2, 1, False)
 
 
+def test_a_run_on_two_ranks_ends_without_a_python_warning(flags, tmp_path):
+    finished = python("train.py", *flags, "--device", "cpu,cpu", "--epochs", 1, "--out", tmp_path / "run")
+    assert finished.returncode == 0
+    assert "UserWarning" not in finished.stderr
+
+
 def test_two_runs_at_once_validate_alike_on_one_two_and_three_ranks_and_stop_early(shapes, start, tmp_path):
     still = ["--weights", TRAINED, "--data", shapes, "--lr", 0, "--freeze", "bn", "--patience", 1, "--out"]
     processes = [start("train.py", "--device", ",".join(["cpu"] * n), *still, tmp_path / str(n)) for n in (2, 3)]

@@ -16,6 +16,7 @@ from typing import NoReturn
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 from models.errors import UserError
 from utils.cli import USER_ERROR, start_log
@@ -140,6 +141,7 @@ def _run_rank(
     local_devices: Callable[[], list[torch.device]],
 ) -> NoReturn:
     start_log(quiet=rank > 0)
+    tqdm.set_lock(threading.RLock())  # Its default is a semaphore, which the exit below would leak.
     try:
         devices = local_devices()
         _configure(devices[local_rank], len(devices))
