@@ -102,6 +102,21 @@ def test_an_image_that_two_datasets_name_is_one_sample(export, tmp_path):
     assert (sample.labelled, sample.attributes, sample.labels[:, 0].tolist()) == ((0, 1), {2: 0}, [0, 1])
 
 
+@pytest.mark.parametrize(
+    ("splits", "is_shared", "is_nested"),
+    [
+        ("train: train\nval: valid", False, False),
+        ("train: train\nval: train/images", True, False),
+        ("train: .\nval: valid", True, True),
+        ("train: .", False, True),
+    ],
+)
+def test_training_on_validation_images_is_pointed_out(export, splits, is_shared, is_nested):
+    write_image(export / "valid/images/other.jpg")
+    summary = summarise(Catalogue([write(export / "data.yaml", f"{splits}\nnames: [cat, dog]")]))
+    assert ("also in the training split" in summary, "all read as one split" in summary) == (is_shared, is_nested)
+
+
 def test_a_dataset_of_one_split_gets_the_same_held_out_images_wherever_it_lies(tmp_path):
     for index in range(20):
         write_image(tmp_path / f"here/{index}.jpg")

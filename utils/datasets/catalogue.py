@@ -77,6 +77,10 @@ class Catalogue:
             report.note(f"no validation split: {len(splits['val'])} images held out, the same in every run")
         classes = ClassIndex(task.names, report, "image" if task.classifies else "box", loose=spec.names is None)
         counts = {split: sum(self._add(split, record, classes) for record in splits[split]) for split in splits}
+        trained = {os.path.realpath(record.image) for record in splits.get("train", ())}
+        for record in splits["val"]:
+            if os.path.realpath(record.image) in trained:
+                report.note("validation image also in the training split, which inflates the scores", record.image)
         main = "train" if self._training else "val"
         if not counts[main] and not report.errors:
             source = (spec.train if self._training else spec.val or spec.train)[0]

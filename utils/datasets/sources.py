@@ -7,7 +7,7 @@ from models.errors import UserError
 from models.files import read_text
 from utils.datasets.attributes import TABLE_SUFFIXES, read_attribute_table, read_class_folders
 from utils.datasets.coco import read_coco
-from utils.datasets.layouts import TaskSpec, coco_files
+from utils.datasets.layouts import SPLIT_WORDS, TaskSpec, coco_files
 from utils.datasets.paths import Finder, walk_files
 from utils.datasets.records import Listing
 from utils.datasets.report import Report
@@ -30,6 +30,8 @@ def read_source(path: Path, spec: TaskSpec, finder: Finder, report: Report) -> L
     images = list(filter(is_image, walk_files(path))) if path.is_dir() else _read_image_list(path, finder)
     if not images:
         raise UserError(f"{path}: no images found.")
+    if path.is_dir() and _holds_splits(path, images):
+        report.note("folder with training and validation or test images, all read as one split", str(path))
     for image in images:
         if find_label_file(image, finder):
             listing = read_yolo(images, len(spec.id_names) if spec.id_names else None, finder, report)
@@ -43,6 +45,12 @@ def read_source(path: Path, spec: TaskSpec, finder: Finder, report: Report) -> L
         raise UserError(f"{path}: none of the listed images exists. The first was looked for at {images[0]}.")
     report.note("split without any label file", str(path))
     return read_yolo(images, None, finder, report)
+
+
+def _holds_splits(path: Path, images: list[str]) -> bool:
+    folders = set(map(os.path.dirname, images))
+    names = {name.lower().rstrip("0123456789") for folder in folders for name in Path(folder).relative_to(path).parts}
+    return bool(names & set(SPLIT_WORDS["train"]) and names & {"test", *SPLIT_WORDS["val"]})
 
 
 def _has_class_folders(path: Path, images: list[str]) -> bool:
