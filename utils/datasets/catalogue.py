@@ -76,21 +76,31 @@ class Catalogue:
             splits = _hold_out(splits["train"])
             report.note(f"no validation split: {len(splits['val'])} images held out, the same in every run")
         classes = ClassIndex(task.names, report, "image" if task.classifies else "box", loose=spec.names is None)
-        counts = {split: sum(self._add(split, record, classes) for record in splits[split]) for split in splits}
-        trained = {os.path.realpath(record.image) for record in splits.get("train", ())}
-        for record in splits["val"]:
-            if os.path.realpath(record.image) in trained:
-                report.note("validation image also in the training split, which inflates the scores", record.image)
+        counts = self._add_splits(splits, classes)
         main = "train" if self._training else "val"
         if not counts[main] and not report.errors:
             source = (spec.train if self._training else spec.val or spec.train)[0]
             causes = "".join(f"\n  {line}" for line in report.lines(examples=1))
             raise UserError(f"{source}: task '{spec.name}' has no {'labels' if task.classifies else 'boxes'}.{causes}")
 
-    def _add(self, split: str, record: Record, classes: ClassIndex) -> int:
-        """Add a record to the newest task. Returns how many labels it gave."""
+    def _add_splits(self, splits: dict[str, list[Record]], classes: ClassIndex) -> Counter[str]:
+        """Add the training records, then the validation ones. Returns how many labels each split gave."""
+        counts: Counter[str] = Counter()
+        trained: set[str] = set()
+        report = classes.report
+        for split, records in splits.items():
+            for record in records:
+                path = os.path.realpath(record.image)
+                counts[split] += self._add(split, record, path, classes)
+                if split == "train":
+                    trained.add(path)
+                elif path in trained:
+                    report.note("validation image also in the training split, which inflates the scores", record.image)
+        return counts
+
+    def _add(self, split: str, record: Record, path: str, classes: ClassIndex) -> int:
+        """Add a record, whose image's real path is `path`, to the newest task. Returns how many labels it gave."""
         index, task, report = len(self._tasks) - 1, self._tasks[-1], classes.report
-        path = os.path.realpath(record.image)
         image = self._probe(path)
         if isinstance(image, UnreadableImageError):
             report.note("unreadable image skipped", str(image))

@@ -90,7 +90,7 @@ def find_names(splits: Iterable[Path]) -> list[str] | None:
     """The class list that a labelling tool left in or just above these splits, or that their export's data.yaml has."""
     for split in splits:
         folder = split.absolute() if split.is_dir() else split.absolute().parent
-        inner = takewhile(lambda place: place.name.lower().rstrip("0123456789") in _PARTS, (folder, *folder.parents))
+        inner = takewhile(lambda place: split_word(place.name) in _PARTS, (folder, *folder.parents))
         above = [place.parent for place in inner]
         for place in filter(Path.is_dir, (sub for root in (folder, *above) for sub in (root, root / "labels"))):
             found = [file for file in _files(place, ".names", ".txt", ".labels") if _is_class_list(file)]
@@ -169,9 +169,14 @@ def _is_class_list(file: Path) -> bool:
     return file.suffix.lower() in (".names", ".labels") or file.name.lower() == "classes.txt"
 
 
+def split_word(folder_name: str) -> str:
+    """A folder's name as it is compared with `SPLIT_WORDS`: `Train2017` gives `train`."""
+    return folder_name.lower().rstrip("0123456789")
+
+
 def _is_split(path: Path, words: tuple[str, ...]) -> bool:
     if path.is_dir():
-        return path.name.lower().rstrip("0123456789") in words
+        return split_word(path.name) in words
     return bool(set(re.findall("[a-z]+", path.stem.lower())) & set(words))
 
 

@@ -7,7 +7,7 @@ from models.errors import UserError
 from models.files import read_text
 from utils.datasets.attributes import TABLE_SUFFIXES, read_attribute_table, read_class_folders
 from utils.datasets.coco import read_coco
-from utils.datasets.layouts import SPLIT_WORDS, TaskSpec, coco_files
+from utils.datasets.layouts import SPLIT_WORDS, TaskSpec, coco_files, split_word
 from utils.datasets.paths import Finder, walk_files
 from utils.datasets.records import Listing
 from utils.datasets.report import Report
@@ -49,7 +49,7 @@ def read_source(path: Path, spec: TaskSpec, finder: Finder, report: Report) -> L
 
 def _holds_splits(path: Path, images: list[str]) -> bool:
     folders = set(map(os.path.dirname, images))
-    names = {name.lower().rstrip("0123456789") for folder in folders for name in Path(folder).relative_to(path).parts}
+    names = {split_word(name) for folder in folders for name in Path(folder).relative_to(path).parts}
     return bool(names & set(SPLIT_WORDS["train"]) and names & {"test", *SPLIT_WORDS["val"]})
 
 
