@@ -5,12 +5,12 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
 from models.errors import UserError
-from utils.cli import add_inference_flags, make_output_folder, open_detector, run_command
+from utils.cli import add_inference_flags, open_detector, run_command
+from utils.folders import make_output_folder
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -30,10 +30,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def detect(arguments: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
     from utils.inference import writers
-    from utils.inference.pipeline import detect_sources, warm_up
+    from utils.inference.pipeline import warm_up, write_results
     from utils.inference.sources import find_sources
 
     sources = find_sources(arguments.source, arguments.out or Path("runs"))
@@ -47,15 +45,8 @@ def detect(arguments: argparse.Namespace) -> None:
     outputs: list[writers.Writer] = [*wanted.open(folder, detector.detection_classes), *window]
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Either signal ends the run with its files complete.
-    frames = detections = 0
     started = time.perf_counter()
-    with ExitStack() as stack, suppress(KeyboardInterrupt):
-        for output in outputs:
-            stack.enter_context(closing(output))
-        for frame, result in tqdm(detect_sources(detector, sources), total=length, leave=False, disable=None):
-            for output in outputs:
-                output.write(frame, result)
-            frames, detections = frames + 1, detections + len(result.detections)
+    frames, detections = write_results(detector, sources, outputs)
     seconds = time.perf_counter() - started
     if not frames:
         raise UserError("No image or frame could be read.")
@@ -65,10 +56,10 @@ def detect(arguments: argparse.Namespace) -> None:
 
 def complete(arguments: argparse.Namespace) -> None:
     from utils.datasets.catalogue import Catalogue
-    from utils.inference.completion import COMPLETED_FILES, complete_labels
+    from utils.datasets.completion import COMPLETED_FILES, complete_labels
 
-    data = Catalogue(arguments.complete).checked()
     detector = open_detector(arguments, frames=1)
+    data = Catalogue(arguments.complete, number_counts=detector.backend.description.number_counts).checked()
     folder = make_output_folder(arguments.out, "complete", COMPLETED_FILES)
     added = complete_labels(detector, data, folder)
     print(f"Added {added} model-labelled boxes. The dataset is in {folder}; review.csv lists what to look at.")
@@ -76,7 +67,7 @@ def complete(arguments: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
-    return run_command(partial(complete if arguments.complete else detect, arguments))
+    return run_command(partial(complete if arguments.complete else detect, arguments), arguments.plugins)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from models.errors import UserError
 from models.files import refuse_existing
-from utils.cli import add_model_flags, make_output_folder, run_command
+from utils.cli import add_model_flags, run_command
+from utils.folders import make_output_folder
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -30,8 +31,9 @@ def export(arguments: argparse.Namespace) -> None:
     if arguments.int8 != bool(arguments.data) or (arguments.int8 and is_darknet):
         raise UserError("--int8 and --data go together, and with ONNX: the data calibrates the quantisation.")
 
-    from models.export import darknet_paths, export_darknet, export_onnx
-    from models.loading import load_model
+    from models.weights.darknet_export import darknet_paths, export_darknet
+    from models.weights.loading import load_model
+    from models.weights.onnx_export import export_onnx
 
     model = load_model(arguments.weights, arguments.cfg, arguments.names)
     tasks = model.graph.check_tasks(arguments.tasks)
@@ -45,7 +47,7 @@ def export(arguments: argparse.Namespace) -> None:
     if is_darknet:
         export_darknet(model, path, tasks[0], arguments.img_size)
     elif arguments.int8:
-        from utils.evaluation.quantisation import export_int8
+        from utils.int8_export import export_int8
 
         export_int8(model, path, tasks, arguments.img_size, arguments.data)
     else:
@@ -54,7 +56,8 @@ def export(arguments: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(partial(export, parse(argv)))
+    arguments = parse(argv)
+    return run_command(partial(export, arguments), arguments.plugins)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from models.errors import UserError
 from models.files import refuse_existing, write_text
-from utils.cli import make_output_folder, run_command
+from utils.cli import add_plugins_flag, run_command
+from utils.folders import make_output_folder
 
 if TYPE_CHECKING:
     from models import Darknet
@@ -25,6 +26,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         command.add_argument("--weights", nargs="+", default=[], help="the same, as a flag")
         command.add_argument("--cfg", help="for Darknet .weights; by default the cfg of the same name beside them")
         command.add_argument("--names", help="for Darknet .weights; by default the only .names file beside them")
+        add_plugins_flag(command)
         if name != "list":
             command.add_argument("--out", type=Path, metavar="FILE.pt", help="default: a new folder in runs/")
     commands["list"].add_argument("--draw", type=Path, metavar="FILE.png", help="draw the graph")
@@ -42,8 +44,8 @@ def list_heads(arguments: argparse.Namespace) -> None:
     from models import Darknet
 
     if arguments.cfg and not arguments.weights:
-        from models.cfg import read_cfg
-        from models.graph import Graph
+        from models.cfg.graph import Graph
+        from models.cfg.section import read_cfg
 
         graph = Graph(read_cfg(arguments.cfg))
         unknown = {task: ["(auto)"] for task in graph.tasks if graph.output(task).is_auto("classes")}
@@ -52,7 +54,7 @@ def list_heads(arguments: argparse.Namespace) -> None:
         model = load_one(arguments)
     show(model)
     if arguments.draw:
-        from utils.evaluation.diagram import draw_graph
+        from models.cfg.diagram import draw_graph
 
         refuse_existing(arguments.draw)
         draw_graph(model.graph, arguments.draw)
@@ -60,12 +62,13 @@ def list_heads(arguments: argparse.Namespace) -> None:
 
 def add(arguments: argparse.Namespace) -> None:
     """Give a model an untrained head for each dataset."""
-    from models.graph import DEFAULT_TASK
+    from models.cfg.task_names import DEFAULT_TASK
     from utils.datasets.catalogue import Catalogue
     from utils.training.preparation import ModelChoice, prepare_model
     from utils.training.settings import Settings
 
-    tasks, catalogue = load_one(arguments).tasks, Catalogue(arguments.data)
+    graph = load_one(arguments).graph
+    tasks, catalogue = graph.tasks, Catalogue(arguments.data, number_counts=graph.number_counts)
     catalogue.spec.unnamed.clear()  # A new head is wanted, even where an old one is free.
     for task in catalogue.checked().tasks:
         if task.name in tasks:
@@ -78,8 +81,8 @@ def add(arguments: argparse.Namespace) -> None:
 
 def extract(arguments: argparse.Namespace) -> None:
     """Keep some tasks, and drop the layers that they do not need."""
-    from models.graph import check_task_name
-    from models.surgery import extract_tasks, rename_tasks
+    from models.cfg.task_names import check_task_name
+    from models.surgery.extracting import extract_tasks, rename_tasks
 
     model, names = load_one(arguments), {}
     for task in arguments.tasks:
@@ -91,8 +94,8 @@ def extract(arguments: argparse.Namespace) -> None:
 def merge(arguments: argparse.Namespace) -> None:
     """Join models into one that computes their identical leading layers once."""
     from models import load_model
-    from models.locating import CHECKPOINT_SUFFIXES
-    from models.surgery import merge_models
+    from models.surgery.merging import merge_models
+    from models.weights.model_files import CHECKPOINT_SUFFIXES
 
     if len(arguments.weights) < 2:
         raise UserError("Merging takes two or more models.")
@@ -119,8 +122,8 @@ def load_one(arguments: argparse.Namespace) -> "Darknet":
 
 
 def show(model: "Darknet") -> None:
-    from models.anatomy import describe_parts
-    from models.transfer import format_ranges
+    from models.part_costs import describe_parts
+    from models.surgery.transfer import format_ranges
     from utils.tables import format_table
 
     rows = []
@@ -147,7 +150,7 @@ def save(model: "Darknet", out: Path | None) -> Path:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
-    return run_command(partial(arguments.run, arguments))
+    return run_command(partial(arguments.run, arguments), arguments.plugins)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,19 @@
 """Train one backbone with a head for each dataset."""
 
 import argparse
+import shlex
 import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from models.errors import UserError
-from utils.cli import run_command
-from utils.training.settings import Settings, add_flags, given_flags, read_hyp
+from utils.cli import add_plugins_flag, run_command
+from utils.training.settings import add_flags, given_flags, read_hyp
 
 if TYPE_CHECKING:
     from utils.training.ranks import Ranks
+    from utils.training.request import Request
 
 MODEL_FLAGS = ("cfg", "weights", "weights_cfg", "names", "branch_at", "keep_base")
 
@@ -32,46 +33,39 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder in runs/")
     parser.add_argument("--resume", type=Path, metavar="DIR", help="go on with this run")
     parser.add_argument("--check", action="store_true", help="read and chart the data without training")
+    add_plugins_flag(parser)
     add_flags(parser)
+    parser.set_defaults(command=f"{parser.prog} {shlex.join(sys.argv[1:] if argv is None else argv)}")
     return parser.parse_args(argv)
 
 
-def train(arguments: argparse.Namespace, ranks: "Ranks") -> int:
-    from utils.training.check import check
-    from utils.training.familiarity import choose_rate, choose_trunk_factor
-    from utils.training.loop import Trainer
+def request_of(arguments: argparse.Namespace) -> "Request":
     from utils.training.preparation import ModelChoice
-    from utils.training.run import resume_run, start_run
+    from utils.training.request import Request
 
-    given = (read_hyp(arguments.hyp) if arguments.hyp else {}) | given_flags(arguments)
-    if arguments.resume:
-        return Trainer(resume_run(arguments.resume, arguments.data, given, ranks), ranks).train()
     choice = ModelChoice(**{flag: getattr(arguments, flag) for flag in MODEL_FLAGS})
-    if arguments.check:
-        return check(choice, arguments.data, Settings(**given), arguments.out) if ranks.is_first else 0
-    started = start_run(choice, arguments.data, Settings(**given), arguments.out)
-    for setting, choose in (("lr", choose_rate), ("trunk_lr_factor", choose_trunk_factor)):
-        if setting not in given:
-            given[setting] = ranks.from_first(choose(started) if ranks.is_first else None)
-    started.settings = Settings(**given)
-    return Trainer(started, ranks).train()
+    given = (read_hyp(arguments.hyp) if arguments.hyp else {}) | given_flags(arguments)
+    command = getattr(arguments, "command", "")
+    return Request(choice, arguments.data, given, arguments.out, arguments.resume, arguments.check, command=command)
+
+
+def train(arguments: argparse.Namespace, ranks: "Ranks") -> int:
+    from utils.training.request import exit_status
+
+    return exit_status(request_of(arguments), ranks)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.resume and not arguments.data:
-        raise UserError("Name the datasets with --data, or a run with --resume.")
-    for flag in (*MODEL_FLAGS, "out", "check") if arguments.resume else ():
-        if getattr(arguments, flag) and getattr(arguments, flag) != arguments.resume:
-            raise UserError(
-                f"--resume takes the model and folder from the run, so --{flag.replace('_', '-')} cannot be used."
-            )
     from utils.training.launch import launch
+    from utils.training.request import exit_status
 
-    return launch(partial(train, arguments), "cpu" if arguments.check else arguments.device, arguments.parallel)
+    work = partial(exit_status, request_of(arguments))
+    return launch(work, "cpu" if arguments.check else arguments.device, arguments.parallel)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(partial(run, parse(argv)))
+    arguments = parse(argv)
+    return run_command(partial(run, arguments), arguments.plugins)
 
 
 if __name__ == "__main__":

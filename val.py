@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from utils.cli import add_inference_flags, make_output_folder, open_detector, run_command
+from utils.cli import add_inference_flags, detector_options, run_command
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -17,33 +17,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def validate(arguments: argparse.Namespace) -> None:
-    from utils.datasets.catalogue import Catalogue
-    from utils.datasets.summary import summarise
-    from utils.evaluation.plots import plot_scores, score_plot_names
-    from utils.evaluation.scoring import coco_results_name, evaluate, write_coco_results, write_scores
-    from utils.evaluation.sheets import draw_predictions
-    from utils.evaluation.validation import format_scores
+    from utils.evaluation.api import validate
 
-    catalogue = Catalogue(arguments.data, training=False)
-    data = catalogue.checked()
-    print(summarise(catalogue))
-    tasks = [task.name for task in data.tasks]
-    detector = open_detector(arguments, frames=1)
-    files = ["metrics.csv", "predictions.jpg", *score_plot_names(tasks), *map(coco_results_name, tasks)]
-    folder = make_output_folder(arguments.out, "val", files)
-
-    scores, predictions = evaluate(detector, data, detector.thresholds)
-    print(format_scores(scores))
-    write_scores(scores, folder / "metrics.csv")
-    plot_scores(scores, folder)
-    draw_predictions(data, predictions, folder / "predictions.jpg")
-    if arguments.save_json:
-        write_coco_results(data, predictions, folder)
-    print(f"\nResults are in {folder}")
+    files = {"out": arguments.out, "save": True, "save_json": arguments.save_json}
+    validate(arguments.weights, arguments.data, **files, **detector_options(arguments))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(partial(validate, parse(argv)))
+    arguments = parse(argv)
+    return run_command(partial(validate, arguments), arguments.plugins)
 
 
 if __name__ == "__main__":

@@ -20,11 +20,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.common import describe_machine, median_seconds, run
+from models.charts import save
 from models.errors import UserError
 from utils.cli import run_command
-from utils.datasets.attributes import read_table
+from utils.datasets.formats.attribute_table import read_table
 from utils.evaluation.metrics import score_classes
-from utils.evaluation.plots import save
 from utils.hardware import cpu_count
 from utils.images import read_image
 from utils.inference.detector import Detector

@@ -13,10 +13,11 @@ import torch
 
 from benchmarks.common import describe_machine, median_seconds, run
 from models import Darknet
+from models.heads.anchor.decode_on_device import select_batch
+from models.heads.answers import Thresholds
 from utils.datasets.generated import TASKS, write_datasets
 from utils.devices import parse_devices
-from utils.inference.backend import Thresholds
-from utils.inference.torch_backend import TorchBackend, select_boxes
+from utils.inference.torch_backend import TorchBackend
 from utils.tables import format_table
 
 CFG = "three-scale"
@@ -49,7 +50,7 @@ def time_inference(arguments: argparse.Namespace) -> None:
     def plain(images: np.ndarray) -> None:
         for layers in model(torch.from_numpy(images).to(device).permute(0, 3, 1, 2).contiguous() / 255).values():
             for image in torch.cat([layer.flatten(1, 3) for layer in layers], dim=1):
-                select_boxes(image[None], thresholds)
+                select_batch(image[None], thresholds)
 
     for batch in (1, arguments.batch_size):
         images = np.random.default_rng(0).integers(0, 256, (batch, 320, 320, 3), np.uint8)

@@ -18,9 +18,9 @@ from matplotlib.figure import Figure
 
 from benchmarks.common import PEAK_MEMORY, ROOT, describe_machine, median_seconds, run
 from models import Darknet, load_model, save_checkpoint
-from models.surgery import Head, arrange_heads
-from models.transfer import transfer_weights
-from utils.evaluation.plots import save
+from models.charts import save
+from models.surgery.adding import Head, arrange_heads
+from models.surgery.transfer import transfer_weights
 from utils.inference.detector import Detector
 from utils.inference.sources import find_sources
 from utils.tables import format_table

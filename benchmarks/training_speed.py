@@ -12,8 +12,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 
 from models import Darknet
+from utils.training.builders import build_batches, build_learner, default_workers
 from utils.training.launch import launch
-from utils.training.loop import build_batches, build_learner, default_workers
 from utils.training.preparation import ModelChoice
 from utils.training.ranks import Ranks
 from utils.training.run import Run, start_run

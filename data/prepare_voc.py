@@ -21,8 +21,8 @@ from tqdm import tqdm
 from models.errors import UserError
 from models.files import read_text, refuse_existing, write_text
 from utils.cli import run_command
+from utils.datasets.formats.voc import read_annotation
 from utils.datasets.records import RawBox
-from utils.datasets.voc import read_annotation
 from utils.tables import format_csv
 
 TASKS = {

@@ -3,13 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from models.moved import keep_old_paths
+
 if TYPE_CHECKING:
-    from models.checkpoint import load_checkpoint, save_checkpoint
     from models.darknet import Darknet, unwrap
     from models.errors import UserError
-    from models.loading import load_model
-    from models.weights import load_darknet_weights
-    from models.yolo_layer import YOLOLayer
+    from models.heads.anchor.layer import YOLOLayer
+    from models.weights.checkpoint import load_checkpoint, save_checkpoint
+    from models.weights.darknet_weights import load_darknet_weights
+    from models.weights.loading import load_model
 
 __all__ = [
     "Darknet",
@@ -26,11 +28,11 @@ __all__ = [
 _HOMES = {
     "Darknet": "darknet",
     "UserError": "errors",
-    "YOLOLayer": "yolo_layer",
-    "load_checkpoint": "checkpoint",
-    "load_darknet_weights": "weights",
-    "load_model": "loading",
-    "save_checkpoint": "checkpoint",
+    "YOLOLayer": "heads.anchor.layer",
+    "load_checkpoint": "weights.checkpoint",
+    "load_darknet_weights": "weights.darknet_weights",
+    "load_model": "weights.loading",
+    "save_checkpoint": "weights.checkpoint",
     "unwrap": "darknet",
 }
 
@@ -39,3 +41,6 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+keep_old_paths()

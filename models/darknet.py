@@ -1,7 +1,6 @@
 """The multi-head network that a cfg describes."""
 
 import copy
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -9,14 +8,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from models.cfg import read_cfg
-from models.description import Description, Preprocessing
+from models.cfg.graph import IMAGE, Graph
+from models.cfg.section import read_cfg
+from models.description import Description
 from models.errors import UserError
-from models.graph import IMAGE, Graph
-from models.layers import MODULES, Backbone, Convolution
-from models.yolo_layer import YOLOLayer
-
-OBJECT_PRIOR = 0.01
+from models.heads.anchor.layer import YOLOLayer
+from models.heads.grid import GridLayer
+from models.layers.backbone.layer import Backbone
+from models.layers.convolution.layer import fuse_convolutions
 
 
 class Darknet(nn.Module):
@@ -40,15 +39,16 @@ class Darknet(nn.Module):
         self.class_names = {
             task: list(class_names.get(task) or map(str, range(graph.classes(task)))) for task in graph.tasks
         }
-        self.layers = nn.ModuleList(MODULES[node.kind](**node.layout.arguments) for node in graph.nodes)
-        for index, yolo in graph.output_convolutions().items():
-            _prepare_output(cast(Convolution, self.layers[index]), cast(YOLOLayer, self.layers[yolo.index]))
+        self.layers = nn.ModuleList(node.spec.build(**node.layout.arguments) for node in graph.nodes)
+        for task, outputs in graph.outputs.items():
+            for index in outputs:
+                graph.kind(task).initialise(self, index)
         if pretrained:
             self.load_pretrained_backbone()
 
         # DistributedDataParallel broadcasts even non-persistent buffers, which would overwrite a rank's own grids.
         self._ddp_params_and_buffers_to_ignore = [name for name, _ in self.named_buffers() if name.endswith(".grid")]
-        self._schedules: dict[tuple[str, ...], list[tuple[int, list[int]]]] = {}
+        self._schedules: dict[tuple[str, ...], list[tuple[int, bool, list[int]]]] = {}
 
     @property
     def tasks(self) -> list[str]:
@@ -56,24 +56,23 @@ class Darknet(nn.Module):
 
     @property
     def description(self) -> Description:
-        classifiers = [task for task in self.tasks if not self.graph.is_detection(task)]
-        return Description(Preprocessing.of(self.graph), self.class_names, classifiers, self.graph.voting)
+        return Description.of(self.graph, self.class_names)
 
     def forward(self, images: Tensor, tasks: Iterable[str] | None = None) -> dict[str, list[Tensor]]:
         """Run the layers that `tasks` need on (batch, channels, height, width) RGB images in [0, 1].
 
-        A detection task gives one (batch, anchors, rows, columns, 5 + classes) tensor per [yolo] section, as
-        `YOLOLayer` describes. A classification task gives one (batch, classes) tensor of logits.
+        A task gives a tensor for each of its sections: for [yolo] (batch, anchors, rows, columns, 5 + classes), as
+        `YOLOLayer` describes, and for [classify] (batch, classes) logits.
         """
         chosen = self.graph.check_tasks(tasks)
         size = (images.shape[3], images.shape[2])
         if not torch.jit.is_tracing():
             self.check_size(size)
         maps = {IMAGE: images}
-        for index, finished in self._schedule(tuple(chosen)):
+        for index, takes_size, finished in self._schedule(tuple(chosen)):
             node, layer = self.graph.nodes[index], self.layers[index]
             inputs = [maps[source] for source in node.inputs]
-            if node.kind == "yolo":
+            if takes_size:
                 maps[index] = layer(*inputs, size)
             elif node.kind == "backbone":
                 stages = layer(*inputs)
@@ -96,8 +95,11 @@ class Darknet(nn.Module):
     def prepare_grids(self, size: tuple[int, int]) -> None:
         """Build every grid for an input of (width, height) now, so that replicas made next carry them."""
         self.check_size(size)
-        for index, (rows, columns) in self.graph.grid_sizes(size).items():
-            cast(YOLOLayer, self.layers[index]).ensure_grid(rows, columns)
+        shapes = self.graph.shapes(size)
+        for node in (node for task in self.tasks for node in self.graph.output_nodes(task)):
+            grids = (module for module in self.layers[node.index].modules() if isinstance(module, GridLayer))
+            for grid, source in zip(grids, node.inputs, strict=False):
+                grid.ensure_grid(shapes[source].height, shapes[source].width)
 
     def load_pretrained_backbone(self) -> None:
         if isinstance(self.layers[0], Backbone) and self.graph.nodes[0].section.flag("pretrained", True):
@@ -106,19 +108,26 @@ class Darknet(nn.Module):
     def fused(self) -> "Darknet":
         """A copy for inference, with batch norm folded into the convolutions."""
         model = copy.deepcopy(self).eval().requires_grad_(False)
-        for layer in model.layers:
-            if isinstance(layer, Convolution):
-                layer.fuse()
+        fuse_convolutions(model)
         return model
 
-    def _schedule(self, tasks: tuple[str, ...]) -> list[tuple[int, list[int]]]:
-        """The layers to run, each with the maps that nothing reads after it."""
+    def layers_with_weights(self) -> set[int]:
+        """Those with parameters or statistics. What an output layer holds in buffers, such as anchors, is its cfg's."""
+        outputs = {index for indices in self.graph.outputs.values() for index in indices}
+        return {
+            index
+            for index, layer in enumerate(self.layers)
+            if list(layer.parameters()) or (index not in outputs and layer.state_dict())
+        }
+
+    def _schedule(self, tasks: tuple[str, ...]) -> list[tuple[int, bool, list[int]]]:
+        """The layers to run, each with whether it takes the input's size, and the maps that nothing reads after it."""
         if tasks not in self._schedules:
-            order = sorted(self.graph.needed_by(tasks))
-            last_reader = {source: index for index in order for source in self.graph.nodes[index].inputs}
+            nodes = [self.graph.nodes[index] for index in sorted(self.graph.needed_by(tasks))]
+            last_reader = {source: node for node in nodes for source in node.inputs}
             self._schedules[tasks] = [
-                (index, [source for source in set(self.graph.nodes[index].inputs) if last_reader[source] == index])
-                for index in order
+                (node.index, node.spec.takes_input_size, [i for i in set(node.inputs) if last_reader[i] is node])
+                for node in nodes
             ]
         return self._schedules[tasks]
 
@@ -148,6 +157,32 @@ def unwrap(model: nn.Module) -> Darknet:
     return model
 
 
+def copy_to_cpu(model: object) -> Darknet:
+    """A float32 copy, in evaluation mode, of a model that a program has built or loaded."""
+    try:
+        darknet = unwrap(cast(nn.Module, model))
+    except TypeError as error:
+        raise UserError(f"A model is a path or a multiyolo.Darknet: {error}.") from None
+    return copy.deepcopy(darknet).cpu().float().eval()
+
+
+def require_as_in_cfg(model: Darknet) -> None:
+    """Refuse a model whose modules were swapped by hand, for a job that builds it again from its cfg."""
+
+    def outline(layer: nn.Module) -> list[object]:
+        shapes = [(name, tensor.shape) for name, tensor in layer.state_dict().items()]
+        return [*shapes, *(type(module).__name__.removeprefix("Sync").removesuffix("2d") for module in layer.modules())]
+
+    with torch.random.fork_rng(devices=[]):
+        described = Darknet(model.graph, model.class_names, pretrained=False)
+    for node, ours, theirs in zip(model.graph.nodes, model.layers, described.layers, strict=False):
+        if outline(ours) != outline(theirs):
+            raise UserError(
+                f"Layer {node.index} is not what its [{node.kind}] section builds: it was replaced or fused. "
+                "Register your layer and name it in the cfg, so that a checkpoint can build it again."
+            )
+
+
 def _resolve_classes(graph: Graph, class_names: Mapping[str, Sequence[str]]) -> Graph:
     sections, changed = graph.sections, False
     for task, outputs in graph.outputs.items():
@@ -157,7 +192,7 @@ def _resolve_classes(graph: Graph, class_names: Mapping[str, Sequence[str]]) -> 
                 if not names:
                     raise section.error(f"classes=auto needs a dataset or class names for task '{task}'.", "classes")
                 sections[index + 1], changed = section.edited(classes=len(names)), True
-                if section.kind == "yolo":
+                if graph.kind(task).output_filters(section) is not None:
                     sections[index] = sections[index].edited(filters="auto")
             elif names and len(names) != graph.classes(task):
                 raise section.error(
@@ -165,15 +200,3 @@ def _resolve_classes(graph: Graph, class_names: Mapping[str, Sequence[str]]) -> 
                     "classes",
                 )
     return Graph(sections) if changed else graph
-
-
-@torch.no_grad()
-def _prepare_output(convolution: Convolution, yolo: YOLOLayer) -> None:
-    if yolo.new_coords:
-        convolution.activation = nn.Identity()  # The layer applies this sigmoid, so that logits stay logits.
-    if convolution.conv.bias is not None:
-        # Start from "hardly anything is an object, and every class is equally likely".
-        bias = convolution.conv.bias.view(-1, 5 + yolo.classes).zero_()
-        bias[:, 4] = math.log(OBJECT_PRIOR / (1 - OBJECT_PRIOR))
-        bias[:, 5:] = -math.log(yolo.classes)
-        convolution.conv.weight.mul_(0.1)

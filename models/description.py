@@ -4,9 +4,12 @@ import json
 import re
 import unicodedata
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
+from models.cfg.graph import MAX_SIDE, Graph
 from models.errors import UserError
-from models.graph import MAX_SIDE, Graph
+from models.heads.kind import HeadKind, head_kind
+from models.heads.labels import DEFAULT_SECTIONS, Labels
 
 
 @dataclass(frozen=True)
@@ -38,16 +41,49 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class Description:
-    """A model's input, its classes by task, and which of the tasks classify whole images or use box voting."""
+    """A model's input, and its classes and heads by task.
+
+    Attributes:
+        classifiers, voting: the tasks that give one class for an image, and those that use box voting.
+        kinds, options: the section of each task's head, and what its decoding must know.
+    """
 
     preprocessing: Preprocessing
     class_names: dict[str, list[str]]
     classifiers: list[str]
     voting: list[str] = field(default_factory=list)
+    kinds: dict[str, str] = field(default_factory=dict)
+    options: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for task in self.tasks:
+            if task not in self.kinds:  # Metadata without kinds comes from the two built-in ones.
+                is_classifier = task in self.classifiers
+                self.kinds[task] = DEFAULT_SECTIONS[Labels.CLASS if is_classifier else Labels.BOXES]
+                self.options[task] = {} if is_classifier else {"voting": task in self.voting}
+
+    @classmethod
+    def of(cls, graph: Graph, class_names: dict[str, list[str]]) -> "Description":
+        classifiers = [task for task in graph.tasks if graph.kind(task).labels is Labels.CLASS]
+        kinds = {task: graph.output(task).kind for task in graph.tasks}
+        options = {
+            task: graph.kind(task).options([node.section for node in graph.output_nodes(task)]) for task in kinds
+        }
+        return cls(Preprocessing.of(graph), class_names, classifiers, graph.voting, kinds, options)
 
     @property
     def tasks(self) -> list[str]:
         return list(self.class_names)
+
+    def kind(self, task: str) -> HeadKind:
+        return head_kind(self.kinds[task])
+
+    @property
+    def number_counts(self) -> dict[str, int]:
+        """How many numbers each task gives for an image, if its labels are numbers."""
+        return {
+            task: len(names) for task, names in self.class_names.items() if self.kind(task).labels is Labels.NUMBERS
+        }
 
     def to_metadata(self) -> dict[str, str]:
         return {key: json.dumps(value) for key, value in asdict(self).items()}
@@ -57,7 +93,8 @@ class Description:
         preprocessing = json.loads(metadata["preprocessing"])
         preprocessing["size"] = tuple(preprocessing["size"])
         names, classifiers = json.loads(metadata["class_names"]), json.loads(metadata["classifiers"])
-        return cls(Preprocessing(**preprocessing), names, classifiers, json.loads(metadata.get("voting", "[]")))
+        rest = {key: json.loads(metadata[key]) for key in ("voting", "kinds", "options") if key in metadata}
+        return cls(Preprocessing(**preprocessing), names, classifiers, **rest)
 
 
 def class_key(name: str) -> str:

@@ -1,22 +1,18 @@
 """Reading text however it was saved, and writing files whole or not at all."""
 
-import codecs
+import json
+import logging
 import os
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from platformdirs import user_cache_path
+
 from models.errors import UserError
 
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # It warns of every empty file.
 
 
 def read_bytes(path: str | Path) -> bytes:
@@ -31,15 +27,13 @@ def read_text(path: str | Path) -> str:
     return decode_text(read_bytes(path), path)
 
 
-def decode_text(data: bytes, source: str | Path) -> str:
-    """Decode UTF-8, -16 or -32, or else Windows-1252. Every line end becomes LF."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and 0 in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+def decode_text(data: bytes, source: str | Path, declared: Sequence[str] = ()) -> str:
+    """Decode as the file `declared`, or as UTF-8, -16 or -32, or as Windows-1252. Every line end becomes LF."""
+    from bs4 import UnicodeDammit
+
+    # A fixed order, since guessing misreads short files. Mac Roman has the five bytes that Windows-1252 lacks.
+    encodings = [*declared, json.detect_encoding(data), "cp1252", "mac_roman"]
+    text = UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""
     if "\0" in text:
         raise UserError(f"{source}: this is not a text file")
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
@@ -91,7 +85,4 @@ def refuse_existing(*paths: Path) -> None:
 
 def cache_folder() -> Path:
     """Where downloads and cached exports go: $MULTIYOLO_CACHE, or the platform's cache for this user."""
-    if chosen := os.environ.get("MULTIYOLO_CACHE"):
-        return Path(chosen)
-    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
-    return Path(os.environ.get(variable) or Path.home() / ".cache") / "multiyolo"
+    return Path(os.environ.get("MULTIYOLO_CACHE") or user_cache_path("multiyolo", appauthor=False, opinion=False))

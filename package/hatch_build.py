@@ -1,7 +1,7 @@
 """Builds the wheel with everything under `multiyolo/`, so that `models` and `utils` collide with nobody's own."""
 
-import re
 from pathlib import Path
+from runpy import run_path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -9,7 +9,6 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 CONTENTS = ("models/**/*.py", "utils/**/*.py", "cfg/*.cfg", "train.py", "detect.py", "val.py", "export.py", "heads.py")
-OWN_IMPORT = re.compile(r"^( *from )((?:models|utils)[. ])", re.MULTILINE)
 
 
 class Requirements(MetadataHookInterface):
@@ -22,15 +21,16 @@ class Requirements(MetadataHookInterface):
 
 class Prefix(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        if version == "editable":
-            raise RuntimeError("multiyolo has no editable install: in a checkout, run the scripts as they are.")
         self._staging, root = TemporaryDirectory(), Path(self.root)
+        if version == "editable":  # It only puts the checkout on the path.
+            return
+        prefixed = run_path(str(root / "multiyolo/_checkout.py"))["prefixed"]
         files = {path: path.relative_to(root) for pattern in CONTENTS for path in root.glob(pattern)}
-        files |= {path: Path(path.name) for path in root.glob("package/multiyolo/*.py")}
+        files |= {path: Path(path.name) for path in root.glob("multiyolo/__*.py")}
         for source, name in files.items():
             target = Path(self._staging.name, name)
             target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_text(OWN_IMPORT.sub(r"\1multiyolo.\2", source.read_text("utf-8")), "utf-8")
+            target.write_text(prefixed(source.read_text("utf-8")), "utf-8")
             build_data["force_include"][str(target)] = f"multiyolo/{name.as_posix()}"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 from models import Darknet
-from models.cfg import parse_cfg
-from models.graph import Graph
+from models.cfg.graph import Graph
+from models.cfg.section import parse_cfg
 from utils.datasets.catalogue import Catalogue
 
 ROOT = Path(__file__).resolve().parents[1]

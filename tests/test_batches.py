@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from models.description import Preprocessing
-from utils.datasets.augment import Augmentation, augment
+from utils.datasets.augment import augment
+from utils.datasets.augmentation import Augmentation
 from utils.datasets.batches import StepBatches
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.records import Sample, Task

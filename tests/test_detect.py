@@ -9,11 +9,11 @@ from PIL import Image
 
 import detect
 from models import UserError, load_model, save_checkpoint
+from models.boxes import pairwise_iou
 from models.darknet import Darknet
+from models.fonts import legible
 from tests.helpers import FIXTURES, TRAINED, TWO_HEADS, build, call, python, read_jsonl, read_labels, write
 from utils.datasets.generated import Shape, paint, write_datasets
-from utils.fonts import legible
-from utils.geometry import pairwise_iou
 from utils.images import read_image
 from utils.inference.detector import Detector
 

@@ -8,7 +8,7 @@ from importlib import import_module
 
 import pytest
 
-from models.cfg import find_cfg
+from models.cfg.section import find_cfg
 from tests.helpers import FIXTURES, NAMES, ROOT, TRAINED, build, pictures, write
 from utils.datasets.arguments import parse_data_arguments
 from utils.datasets.paths import Finder

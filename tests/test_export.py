@@ -8,11 +8,11 @@ import torch
 import export
 import val
 from models import load_model, save_checkpoint
-from models.cfg import read_cfg
+from models.cfg.section import read_cfg
 from models.files import cache_folder
+from models.heads.answers import Thresholds
 from tests.helpers import FIXTURES, TRAINED, WITH_CLASSIFIER, build, call, pictures, python, read_jsonl, same_outputs
 from utils.inference import selection, torch_backend
-from utils.inference.backend import Thresholds
 from utils.inference.detector import Detector
 from utils.inference.onnx_backends import import_onnxruntime
 

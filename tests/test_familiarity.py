@@ -11,10 +11,10 @@ from tests.helpers import TRAINED, build, call, python, write
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.generated import write_datasets
 from utils.datasets.records import Task
-from utils.training.familiarity import choose_rate, choose_trunk_factor, found_share
 from utils.training.preparation import ModelChoice
 from utils.training.run import start_run
 from utils.training.settings import Settings
+from utils.training.starting_rates import choose_rate, choose_trunk_factor, found_share
 
 
 def saved_rate(folder):

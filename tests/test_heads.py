@@ -6,9 +6,10 @@ import torch
 import heads
 import train
 from models import load_checkpoint, load_model, save_checkpoint
-from models.anatomy import describe_parts
-from models.surgery import extract_tasks, merge_models
-from models.transfer import transfer_weights
+from models.part_costs import describe_parts
+from models.surgery.extracting import extract_tasks
+from models.surgery.merging import merge_models
+from models.surgery.transfer import transfer_weights
 from tests.helpers import ONE_HEAD, TRAINED, TRUNK, TWO_HEADS, build, call, conv, head, pictures, same_outputs, write
 from utils.training.freezing import prepare_for_training
 from utils.training.settings import Settings
@@ -147,7 +148,7 @@ def test_a_timm_backbone_normalises_its_input_and_offers_its_stages():
 
 def test_a_backbone_is_fetched_for_a_new_run_and_never_for_a_checkpoint(shapes, tmp_path, monkeypatch):
     fetches = []
-    monkeypatch.setattr("models.layers.Backbone.load_pretrained", lambda self: fetches.append(self))
+    monkeypatch.setattr("models.layers.backbone.layer.Backbone.load_pretrained", lambda self: fetches.append(self))
     text = BACKBONE.replace("pretrained=0", "") + head("round", "stride8") + head("angular", "stride16")
     assert fit("--cfg", write(tmp_path / "timm.cfg", text), "--data", shapes) == 0
     assert fit("--weights", "run", "--data", shapes, out="again") == 0

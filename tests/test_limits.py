@@ -8,12 +8,12 @@ import zlib
 import pytest
 
 from tests.helpers import ONE_HEAD, python, write
-from utils.datasets.voc import parse_xml
+from utils.datasets.formats.voc import parse_xml
 from utils.plain_yaml import read_yaml
 
 READERS = {
     "png": "from utils.images import read_image as read",
-    "cfg": "from models.cfg import read_cfg; from models.graph import Graph; read = lambda path: Graph(read_cfg(path))",
+    "cfg": "from models.cfg import graph, section; read = lambda path: graph.Graph(section.read_cfg(path))",
     "yaml": "from utils.plain_yaml import read_yaml as read",
     "xml": "from utils.datasets.voc import parse_xml as read",
 }

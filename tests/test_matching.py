@@ -4,10 +4,11 @@ import pytest
 import torch
 import torchvision.ops
 
+from models.heads.anchor.loss import product_logit
+from models.heads.iou import distance_iou
 from tests.helpers import NAMES, WITH_CLASSIFIER, build, pictures
 from utils.training import Targets, build_targets
-from utils.training.iou import distance_iou
-from utils.training.loss import Loss, product_logit
+from utils.training.loss import Loss
 from utils.training.routing import OTHER, Routing
 from utils.training.settings import Settings
 

@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from utils.evaluation.plots import MAX_LEGEND, add_legend
+from models.charts import MAX_LEGEND, add_legend
 
 
 def test_every_line_in_a_legend_looks_different():

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from models import UserError, load_darknet_weights
-from models.cfg import parse_cfg
-from models.graph import Graph
-from models.weights import write_darknet_weights
+from models.cfg.graph import Graph
+from models.cfg.section import parse_cfg
+from models.weights.darknet_weights import write_darknet_weights
 from tests.helpers import WITH_CLASSIFIER, build, write, write_image
 from tests.test_label_files import coco, voc_object
 from utils.datasets.catalogue import Catalogue

@@ -35,7 +35,7 @@ def test_two_heads_learn_from_nothing_and_the_run_holds_its_records(cfg, tmp_pat
     assert min(float(last["round/AP50"]), float(last["angular/AP50"])) > 80
     plots = {f"{kind}_{task}.png" for kind in ("confusion", "precision_recall") for task in ("round", "angular")}
     records = {"last.pt", "best.pt", "model.cfg", "settings.yaml", "metrics.csv", "tensorboard", "curves.png"}
-    assert {path.name for path in run.iterdir()} == {*records, *plots, "train_batch.jpg", "predictions.jpg"}
+    assert {path.name for path in run.iterdir()} == {*records, *plots, "run.json", "train_batch.jpg", "predictions.jpg"}
     assert b"round/AP50" in next((run / "tensorboard").iterdir()).read_bytes()
     assert Settings(**read_hyp(run / "settings.yaml")) == Settings(
         **load_checkpoint(run / "last.pt").training["settings"]

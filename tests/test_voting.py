@@ -11,7 +11,8 @@ import train
 from models import load_model, save_checkpoint
 from models.darknet import Darknet
 from models.errors import UserError
-from models.surgery import extract_tasks, merge_models
+from models.surgery.extracting import extract_tasks
+from models.surgery.merging import merge_models
 from tests.helpers import FIXTURES, ONE_HEAD, TRAINED, TWO_HEADS, build, call, write
 from utils.inference.detector import Detector
 from utils.inference.voting import vote

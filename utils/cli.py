@@ -1,57 +1,36 @@
-"""What all commands share: their log, their exit status, and where their results go."""
+"""What all commands share: their flags and their exit status."""
 
 import argparse
-import io
-import logging
 import sys
-import warnings
 from collections.abc import Callable, Iterable
-from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from models.errors import UserError
-from models.files import refuse_existing
+from models.plugins import load_plugins
+from utils.console import INTERRUPTED, USER_ERROR, start_log
 from utils.inference import BACKENDS
 
 if TYPE_CHECKING:
     from utils.inference.detector import Detector
 
-USER_ERROR = 2
-INTERRUPTED = 130
 
-
-class _Console(logging.Handler):
-    """Warnings go to stderr and the rest to stdout, above any progress bar."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
-        is_warning = record.levelno >= logging.WARNING
-        stream = sys.stderr if is_warning else sys.stdout
-        tqdm.write("Warning: " * is_warning + record.getMessage(), stream)
-        stream.flush()
-
-
-def start_log(quiet: bool = False) -> None:
-    log = logging.getLogger("multiyolo")
-    log.handlers, log.propagate = [_Console()], False
-    log.setLevel(logging.ERROR if quiet else logging.INFO)
-    warnings.filterwarnings("ignore", module="PIL")  # Of odd EXIF data, and of sizes that are within our limit.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A class name must not end a run on an ASCII terminal.
-
-
-def run_command(command: Callable[[], int | None]) -> int:
+def run_command(command: Callable[[], int | None], plugins: Iterable[str] = ()) -> int:
     """The command's exit status. A user's mistake is one message, not a traceback."""
     start_log()
     try:
+        load_plugins(plugins)
         return command() or 0
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return USER_ERROR
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def add_plugins_flag(parser: argparse.ArgumentParser) -> None:
+    about = ".py files or modules that register layers, heads, loss terms and the like"
+    parser.add_argument("--plugins", nargs="+", action="extend", default=[], metavar="FILE_OR_MODULE", help=about)
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -61,6 +40,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cfg", help="for Darknet .weights; by default the cfg of the same name beside them")
     parser.add_argument("--names", help="for Darknet .weights; by default the only .names file beside them")
     parser.add_argument("--img-size", type=int, metavar="N", help="the input's longer side; by default the model's")
+    add_plugins_flag(parser)
 
 
 def add_inference_flags(parser: argparse.ArgumentParser, score: float, iou: float) -> None:
@@ -74,42 +54,13 @@ def add_inference_flags(parser: argparse.ArgumentParser, score: float, iou: floa
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder in runs/")
 
 
+def detector_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags that are keywords of `Detector`."""
+    options = ("cfg", "names", "tasks", "conf_thres", "iou_thres", "img_size", "device", "backend", "half", "compile")
+    return {name: value for name, value in vars(arguments).items() if name in options}
+
+
 def open_detector(arguments: argparse.Namespace, frames: float) -> "Detector":
     from utils.inference.detector import Detector
 
-    options = ("tasks", "conf_thres", "iou_thres", "img_size", "device", "backend", "half", "compile")
-    given = {name: value for name, value in vars(arguments).items() if name in options}
-    return Detector(arguments.weights, arguments.cfg, arguments.names, frames=frames, **given)
-
-
-def make_output_folder(out: Path | None, command: str, files: Iterable[str | Path] = ()) -> Path:
-    """`out`, if it holds none of these files yet; or a new runs/COMMAND-N."""
-    try:
-        if out is not None:
-            refuse_existing(*(out / file for file in files))
-            out.mkdir(parents=True, exist_ok=True)
-            return out
-        Path("runs").mkdir(exist_ok=True)
-        return next(filter(_claim, (Path("runs", f"{command}-{number}") for number in count(1))))
-    except OSError as error:
-        raise UserError(
-            f"{out or 'runs'}: the folder cannot be made: {error.strerror}. Choose another --out."
-        ) from error
-
-
-def safe_filename(name: str) -> str:
-    """A task's name as one file name on any system. Different names stay different."""
-    escaped = "".join(char if char.isalnum() or char in "-_ " else f"%{ord(char):02X}" for char in name)
-    if len(escaped.encode()) > 150:
-        from hashlib import sha256
-
-        return f"{escaped[:30]}-{sha256(escaped.encode()).hexdigest()[:12]}"
-    return escaped
-
-
-def _claim(folder: Path) -> bool:
-    try:
-        folder.mkdir()
-    except FileExistsError:
-        return False
-    return True
+    return Detector(arguments.weights, frames=frames, **detector_options(arguments))

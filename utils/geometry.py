@@ -5,6 +5,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from models.instances import Instances
+
 PADDING = 128
 
 
@@ -42,6 +44,13 @@ class Fit(NamedTuple):
         """The inverse of `to_input`, clipped to the image."""
         return ((boxes - self.offset * 2) / self._gain()).clip(0, self.source * 2)
 
+    def objects_to_source(self, objects: Instances) -> Instances:
+        """The same for every field of these objects."""
+        if not len(objects):
+            return objects
+        gain = np.divide(self.source, self.scaled)
+        return objects.scaled(gain, -gain * self.offset).clipped(self.source)
+
     def _gain(self) -> np.ndarray:
         return np.divide(self.scaled * 2, self.source * 2)
 
@@ -50,14 +59,3 @@ def to_channels(image: np.ndarray, channels: int, bgr: bool = False) -> np.ndarr
     """The (height, width, channels) array that a colour or a grey model takes."""
     image = cv2.cvtColor(image, cv2.COLOR_BGR2RGB) if bgr else image
     return image if channels == 3 else cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
-
-
-def box_areas(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
-
-
-def pairwise_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """(n, m) intersection over union."""
-    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
-    shared = sides.clip(min=0).prod(axis=-1)
-    return shared / (box_areas(first)[:, None] + box_areas(second) - shared).clip(min=1e-12)

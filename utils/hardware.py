@@ -25,3 +25,10 @@ def has_nvidia_driver() -> bool:
     except OSError:
         return False
     return True
+
+
+def device_text(device: object) -> str | None:
+    """What `--device` would take, from that, a number, a `torch.device`, or a list of them."""
+    if isinstance(device, list | tuple):
+        return ",".join(map(str, device))
+    return None if device is None else str(device)

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Sequence
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Aligned text: the first column to the left, the others to the right."""
+    from tabulate import tabulate
+
+    # The header goes in as a row, since tabulate would pad it. Names such as 007 stay text.
     cells = [[_cell(value) for value in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
-    return "\n".join(line.rstrip() for line in lines)
+    return tabulate(cells, tablefmt="plain", disable_numparse=True, colglobalalign="right", colalign=["left"])
 
 
 def format_csv(rows: Iterable[Sequence[object]]) -> str:

@@ -1,13 +1,15 @@
 """What `--data` takes: a yaml of tasks, one dataset, or `NAME=DATASET ...`."""
 
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from models.cfg.task_names import check_task_name
 from models.errors import UserError, did_you_mean
-from models.graph import check_task_name
-from utils.datasets.attributes import TABLE_SUFFIXES, read_table
+from utils.datasets.formats.attribute_table import TABLE_SUFFIXES, read_table
+from utils.datasets.formats.readers import READERS
 from utils.datasets.layouts import (
     SPLIT_WORDS,
     YAML_SUFFIXES,
@@ -21,7 +23,12 @@ from utils.datasets.paths import Finder
 from utils.datasets.records import parse_number
 from utils.plain_yaml import YamlMap, read_yaml
 
-_TASK_KEYS = (*SPLIT_WORDS["train"], *SPLIT_WORDS["val"], "test", "path", "names", "nc", "weight", "column")
+DataPath = str | os.PathLike[str]
+DataArgument = DataPath | Sequence[DataPath] | Mapping[str, DataPath]
+
+_TASK_KEYS = (*SPLIT_WORDS["train"], *SPLIT_WORDS["val"], "test", "path", "names", "nc", "weight", "column", "format")
+
+log = logging.getLogger("multiyolo")
 
 
 @dataclass
@@ -45,8 +52,10 @@ def parse_data_arguments(arguments: Sequence[str | Path], finder: Finder) -> Dat
             _add_tasks(spec, entries, finder)
             continue
         task = describe_dataset(name or _default_name(path), path, finder)
+        if entries is not None and "format" in entries:
+            _take_format(task, entries)
         first = (task.train + task.val)[0]
-        if not name and first.suffix.lower() in TABLE_SUFFIXES:
+        if not name and task.format in (None, "attributes") and first.suffix.lower() in TABLE_SUFFIXES:
             spec.tasks += [replace(task, name=column) for column in read_table(first).columns]
         else:
             spec.tasks.append(task)
@@ -56,6 +65,16 @@ def parse_data_arguments(arguments: Sequence[str | Path], finder: Finder) -> Dat
         if names.count(name) > 1:
             raise UserError(f"Two datasets are named '{name}'. Name each: --data first=PATH second=PATH.")
     return spec
+
+
+def as_arguments(data: DataArgument) -> list[str]:
+    """What `--data` would take, from one dataset, a list of them, or a map from each task to its dataset."""
+    if isinstance(data, Mapping):
+        for name, path in data.items():
+            if "=" in check_task_name(name) or not isinstance(path, str | os.PathLike):
+                raise UserError(f"`data` maps names without '=' to paths, not {name!r} to {path!r}. Use a data yaml.")
+        return [f"{name}={os.fspath(path)}" for name, path in data.items()]
+    return [os.fspath(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]
 
 
 def split_argument(argument: str | Path) -> tuple[str, Path]:
@@ -113,6 +132,12 @@ def _describe_task(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
         task.id_names = find_names(task.train + task.val)
     task.id_names = task.id_names or task.names
     task.column = str(entries["column"]) if "column" in entries else None
+    if "format" in entries:
+        task.format = str(entries["format"])
+        try:
+            READERS.pick(task.format)
+        except UserError as error:
+            raise entries.error("format", str(error)) from None
     try:
         task.weight = parse_number(entries.get("weight", 1))
     except ValueError:
@@ -120,6 +145,14 @@ def _describe_task(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
     if task.weight <= 0:
         raise entries.error("weight", f"weight must be a number above 0, not '{entries['weight']}'.")
     return task
+
+
+def _take_format(task: TaskSpec, entries: YamlMap) -> None:
+    """In a dataset's own yaml, `format` may be another tool's word."""
+    if str(entries["format"]).lower() in READERS.added:
+        task.format = entries["format"]
+    else:
+        log.warning(entries.error("format", f"no plugin reads '{entries['format']}', so the files tell the format."))
 
 
 def _check_keys(entries: YamlMap, known: Sequence[str]) -> None:

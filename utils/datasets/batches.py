@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import cv2
@@ -12,10 +13,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from models.description import Preprocessing
-from utils.datasets.augment import Augmentation, augment
-from utils.datasets.records import CLASS, CORNERS, IGNORE, TASK, Data, Sample
+from models.instances import Instances
+from models.plugins import Extensions
+from utils.datasets.augmentation import Augmentation, augment
+from utils.datasets.records import Data, Sample
 from utils.datasets.sampler import TaskSampler
-from utils.datasets.targets import NOT_LABELLED, Targets
+from utils.datasets.targets import Targets
 from utils.geometry import to_channels
 from utils.images import UnreadableImageError, read_image
 
@@ -75,15 +78,16 @@ class StepBatches(Dataset[list[Batch]]):
         return sum(image.nbytes for image in self._cached.values())
 
     def load(self, steps: range, workers: int, pin_memory: bool) -> Iterator[list[Batch]]:
+        # Spawned ranks would spawn their workers too, and send each a copy of the data.
+        is_forked = os.path.exists("/proc/self")
         loader = DataLoader(
             self,
             batch_size=None,
             sampler=steps,
             num_workers=workers,
             pin_memory=pin_memory,
-            worker_init_fn=_start_worker,
-            # Spawned ranks would spawn their workers too, and send each a copy of the data.
-            multiprocessing_context="fork" if workers and os.path.exists("/proc/self") else None,
+            worker_init_fn=partial(_start_worker, Extensions.capture() if workers and not is_forked else None),
+            multiprocessing_context="fork" if workers and is_forked else None,
             generator=torch.Generator(),
         )
         return iter(loader)
@@ -98,16 +102,16 @@ class StepBatches(Dataset[list[Batch]]):
 
     def _example(
         self, sample: Sample, size: tuple[int, int], step: int, place: int
-    ) -> tuple[np.ndarray, np.ndarray, Sample]:
+    ) -> tuple[np.ndarray, Instances, Sample]:
         rng = np.random.default_rng([self.sampler.seed, step, place, 2])
         parts = [sample]
         # Partners have the same label set, or their objects would become background. A mosaic has no attributes.
         if step < self.mosaic_until and rng.random() < self.mosaic and sample.labelled:
             parts += [self.data.train[index] for index in rng.choice(self.sampler.groups[sample.labelled], 3)]
-            sample = Sample(sample.path, sample.size, sample.labels, sample.labelled, {})
-        sources = [(self._read(part), part.labels) for part in parts]
-        image, labels = augment(sources, size, self.preprocessing.letterbox, self.augmentation, rng)
-        return to_channels(image, self.preprocessing.channels), labels, sample
+            sample = replace(sample, attributes={})
+        sources = [(self._read(part), part.objects) for part in parts]
+        image, objects = augment(sources, size, self.preprocessing.letterbox, self.augmentation, rng)
+        return to_channels(image, self.preprocessing.channels), objects, sample
 
     def _read(self, sample: Sample) -> np.ndarray:
         if sample.path in self._cached:
@@ -117,30 +121,18 @@ class StepBatches(Dataset[list[Batch]]):
         return cv2.resize(image, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_LINEAR) if shrink < 1 else image
 
     def _collate(
-        self, examples: list[tuple[np.ndarray, np.ndarray, Sample]], size: tuple[int, int]
+        self, examples: list[tuple[np.ndarray, Instances, Sample]], size: tuple[int, int]
     ) -> tuple[Tensor, Targets]:
         images = np.empty((len(examples), size[1], size[0], self.preprocessing.channels), np.uint8)
-        labelled = np.zeros((len(examples), len(self.data.tasks)), bool)
-        attributes = np.full(labelled.shape, NOT_LABELLED, np.int64)
-        for index, (image, _, sample) in enumerate(examples):
+        for index, (image, *_) in enumerate(examples):
             images[index] = image
-            labelled[index, [*sample.labelled, *sample.attributes]] = True
-            attributes[index, list(sample.attributes)] = list(sample.attributes.values())
-        rows = torch.from_numpy(np.concatenate([np.zeros((0, 7), np.float32), *(labels for _, labels, _ in examples)]))
-        targets = Targets(
-            tasks=tuple(task.name for task in self.data.tasks),
-            image=torch.from_numpy(np.repeat(np.arange(len(examples)), [len(labels) for _, labels, _ in examples])),
-            task=rows[:, TASK].long(),
-            label=rows[:, CLASS].long(),
-            boxes=rows[:, CORNERS].contiguous(),
-            ignore=rows[:, IGNORE] > 0,
-            labelled=torch.from_numpy(labelled),
-            attributes=torch.from_numpy(attributes),
-        )
-        return torch.from_numpy(images), targets
+        objects, samples = [objects for _, objects, _ in examples], [sample for *_, sample in examples]
+        return torch.from_numpy(images), Targets.from_samples(samples, objects, self.data.tasks)
 
 
-def _start_worker(_: int) -> None:
+def _start_worker(extensions: Extensions | None, _: int) -> None:
+    if extensions:
+        extensions.restore()
     cv2.setNumThreads(0)
     if hasattr(os, "setpgrp"):
         os.setpgrp()  # A signal to the terminal's group must not end the workers before the run has saved.

@@ -3,20 +3,22 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from models.cfg.task_names import DEFAULT_TASK
 from models.description import class_key
 from models.errors import UserError
+from models.instances import Instances
 from utils.datasets.arguments import DataSpec, parse_data_arguments
-from utils.datasets.cleaning import ClassIndex, clean_boxes
+from utils.datasets.cleaning import ClassIndex, NumberParser, clean_objects
+from utils.datasets.formats.readers import read_source
 from utils.datasets.layouts import TaskSpec
 from utils.datasets.paths import Finder
-from utils.datasets.records import Data, Listing, Record, Sample, Task
+from utils.datasets.records import Data, Listing, Record, Sample, Task, pack_objects
 from utils.datasets.report import Report
-from utils.datasets.sources import read_source
 from utils.images import ImageInfo, UnreadableImageError, probe_image
 
 HELD_OUT_SHARE = 0.15
@@ -30,9 +32,14 @@ class Catalogue:
         reports: by task, what was skipped, repaired or refused.
     """
 
-    def __init__(self, arguments: Sequence[str | Path], training: bool = True) -> None:
-        """Without `training` only validation images are opened, and a dataset of one split is validated whole."""
-        self._finder, self._training = Finder(), training
+    def __init__(
+        self, arguments: Sequence[str | Path], training: bool = True, number_counts: Mapping[str, int] | None = None
+    ) -> None:
+        """Without `training` only validation images are opened, and a dataset of one split is validated whole.
+
+        `number_counts` has the tasks whose whole-image labels are numbers, not classes. DEFAULT_TASK stands for all.
+        """
+        self._finder, self._training, self._number_counts = Finder(), training, number_counts or {}
         self.spec: DataSpec = parse_data_arguments(arguments, self._finder)
         self.reports = {spec.name: Report() for spec in self.spec.tasks}
         self._probes: dict[str, ImageInfo | UnreadableImageError] = {}
@@ -61,7 +68,12 @@ class Catalogue:
         val = [read_source(path, spec, self._finder, report) for path in spec.val]
         if len({listing.classifies for listing in train + val}) > 1:
             raise UserError(f"Task '{spec.name}' mixes boxes and whole-image labels. Make them two tasks.")
-        task = Task(spec.name, spec.names or _class_names(train + val), (train + val)[0].classifies, spec.weight)
+        task, numbers = Task(spec.name, [], (train + val)[0].classifies, spec.weight), None
+        if task.classifies and (count := self._number_counts.get(spec.name, self._number_counts.get(DEFAULT_TASK))):
+            task.names, task.numeric = list(map(str, range(count))), True
+            numbers = NumberParser(_named_records(train + val), count)
+        else:
+            task.names = spec.names or _class_names(train + val)
         for name, count in Counter(task.names).items():
             if count > 1:
                 report.note("class name listed twice; its ids count as the first", name)
@@ -76,14 +88,16 @@ class Catalogue:
             splits = _hold_out(splits["train"])
             report.note(f"no validation split: {len(splits['val'])} images held out, the same in every run")
         classes = ClassIndex(task.names, report, "image" if task.classifies else "box", loose=spec.names is None)
-        counts = self._add_splits(splits, classes)
+        counts = self._add_splits(splits, classes, numbers)
         main = "train" if self._training else "val"
         if not counts[main] and not report.errors:
             source = (spec.train if self._training else spec.val or spec.train)[0]
             causes = "".join(f"\n  {line}" for line in report.lines(examples=1))
             raise UserError(f"{source}: task '{spec.name}' has no {'labels' if task.classifies else 'boxes'}.{causes}")
 
-    def _add_splits(self, splits: dict[str, list[Record]], classes: ClassIndex) -> Counter[str]:
+    def _add_splits(
+        self, splits: dict[str, list[Record]], classes: ClassIndex, numbers: NumberParser | None
+    ) -> Counter[str]:
         """Add the training records, then the validation ones. Returns how many labels each split gave."""
         counts: Counter[str] = Counter()
         trained: set[str] = set()
@@ -91,39 +105,42 @@ class Catalogue:
         for split, records in splits.items():
             for record in records:
                 path = os.path.realpath(record.image)
-                counts[split] += self._add(split, record, path, classes)
+                with report.gathering():
+                    counts[split] += self._add(split, record, path, classes, numbers)
                 if split == "train":
                     trained.add(path)
                 elif path in trained:
                     report.note("validation image also in the training split, which inflates the scores", record.image)
         return counts
 
-    def _add(self, split: str, record: Record, path: str, classes: ClassIndex) -> int:
+    def _add(self, split: str, record: Record, path: str, classes: ClassIndex, numbers: NumberParser | None) -> int:
         """Add a record, whose image's real path is `path`, to the newest task. Returns how many labels it gave."""
         index, task, report = len(self._tasks) - 1, self._tasks[-1], classes.report
         image = self._probe(path)
         if isinstance(image, UnreadableImageError):
             report.note("unreadable image skipped", str(image))
             return 0
-        attribute = None if record.attribute is None else classes.find(record.attribute, record.origin)
+        attribute: int | np.ndarray | None = None
+        if record.attribute is not None:
+            attribute = numbers.parse(record) if numbers else classes.find(record.attribute, record.origin)
         if task.classifies and attribute is None:
             return 0
         sample = self._samples[split].get(path) or Sample(path, image.size, np.zeros((0, 7), np.float32), (), {})
         self._samples[split][path] = sample
         if attribute is not None:
-            if sample.attributes.setdefault(index, attribute) != attribute:
+            if not np.array_equal(sample.attributes.setdefault(index, attribute), attribute):
                 report.errors.append(f"{record.origin}: {record.image} already has another label for '{task.name}'.")
             return 1
         if split == "val" and record.image_id is not None:
             task.image_ids[path] = record.image_id
-        rows = np.array([(index, *row) for row in clean_boxes(record, image, classes, report)], np.float32)
-        sample.labels = np.concatenate([sample.labels, rows.reshape(-1, 7)])
+        objects = clean_objects(record, image, classes, index)
+        sample.objects = Instances.join([sample.objects, objects]) if sample.labelled else objects
         if index in sample.labelled:
             report.note("image listed twice, its boxes joined", record.image)
-            sample.labels = np.unique(sample.labels, axis=0)
+            sample.objects = sample.objects[np.unique(pack_objects(sample.objects), axis=0, return_index=True)[1]]
         else:
             sample.labelled += (index,)
-        return int((rows[:, 2] == 0).sum()) if len(rows) else 0
+        return len(objects) - int(objects.ignored.sum())
 
     def _probe(self, path: str) -> ImageInfo | UnreadableImageError:
         if path not in self._probes:

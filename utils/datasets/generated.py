@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from utils.inference.writers import format_yolo
+from utils.yolo_text import format_yolo
 
 TASKS = {"round": ["circle", "ring"], "angular": ["square", "triangle"]}
 KINDS = [name for names in TASKS.values() for name in names]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from models.errors import UserError
 from models.files import read_names, read_text
-from utils.datasets.attributes import TABLE_SUFFIXES
+from utils.datasets.formats.attribute_table import TABLE_SUFFIXES
 from utils.datasets.paths import Finder
 from utils.datasets.records import parse_number
 from utils.plain_yaml import YamlMap, read_yaml
@@ -26,6 +26,7 @@ class TaskSpec:
         id_names: what the class ids of YOLO txt files mean.
         names: the classes that the user picked, in order.
         column: the CSV column, if it is not named like the task.
+        format: the name of its reader, if that is not to be told from the files.
     """
 
     name: str
@@ -35,6 +36,7 @@ class TaskSpec:
     names: list[str] | None = None
     weight: float = 1.0
     column: str | None = None
+    format: str | None = None
 
 
 def describe_dataset(name: str, path: Path, finder: Finder) -> TaskSpec:

@@ -7,9 +7,9 @@ from itertools import combinations
 
 import numpy as np
 
+from models.boxes import pairwise_iou
 from models.description import class_key
-from utils.datasets.records import CLASS, CORNERS, TASK, Data
-from utils.geometry import pairwise_iou
+from utils.datasets.records import Data
 
 log = logging.getLogger("multiyolo")
 
@@ -30,7 +30,7 @@ SYNONYMS = {word: group.split()[0] for group in _SYNONYMS for word in group.spli
 
 def warn_of_overlaps(data: Data) -> None:
     """Point out tasks that seem to name one object differently, since each would teach the other to miss it."""
-    tasks = [(index, task) for index, task in enumerate(data.tasks) if not task.classifies]
+    tasks = [(index, task) for index, task in enumerate(data.tasks) if not task.labels.per_image]
     for (first, one), (second, other) in combinations(tasks, 2):
         if frozenset((one.name, other.name)) not in data.overlaps:
             names = _same_boxes(data, first, second) or _kindred_names(one.names, other.names)
@@ -48,11 +48,11 @@ def _same_boxes(data: Data, first: int, second: int) -> tuple[str, str] | None:
     boxes: Counter[str] = Counter()
     for sample in data.train:
         if first in sample.labelled and second in sample.labelled:
-            ours, theirs = (sample.labels[sample.labels[:, TASK] == task] for task in (first, second))
-            names = [data.tasks[first].names[int(label)] for label in ours[:, CLASS]]
+            ours, theirs = sample.objects_of(first), sample.objects_of(second)
+            names = [data.tasks[first].names[label] for label in ours.classes]
             boxes.update(names)
-            for row, column in np.argwhere(pairwise_iou(ours[:, CORNERS], theirs[:, CORNERS]) > 0.8):
-                coincide[names[row], data.tasks[second].names[int(theirs[column, CLASS])]] += 1
+            for row, column in np.argwhere(pairwise_iou(ours.boxes, theirs.boxes) > 0.8):
+                coincide[names[row], data.tasks[second].names[theirs.classes[column]]] += 1
     often = (pair for pair, count in coincide.most_common() if count >= 0.25 * boxes[pair[0]])
     return next((pair for pair in often if class_key(pair[0]) != class_key(pair[1])), None)
 

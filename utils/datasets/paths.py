@@ -68,17 +68,6 @@ class Finder:
         return self._listings[folder]
 
 
-def walk_files(folder: str | Path) -> Iterator[str]:
-    """Every file below a folder, in sorted order, through links but not hidden folders."""
-    visited = set()
-    for root, folders, names in os.walk(folder, followlinks=True):
-        real = os.path.realpath(root)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")) and real not in visited)
-        if real not in visited:
-            yield from (os.path.join(root, name) for name in sorted(names) if not name.startswith("._"))
-        visited.add(real)
-
-
 def _tails(written: str) -> Iterator[str]:
     yield written
     parts = [part for part in re.split(r"[/\\]", written.strip()) if part]

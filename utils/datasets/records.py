@@ -3,9 +3,12 @@
 import math
 import re
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from models.heads.labels import Labels
+from models.instances import Instances
 
 
 class RawBox(NamedTuple):
@@ -22,7 +25,7 @@ class Record:
 
     Attributes:
         frame: the (width, height) that corners are measured in. None for fractions; zeros for the image's own size.
-        attribute: the class of the whole image, for a classification task.
+        attribute: the whole image's label as it is written: a class, or numbers.
         origin: the label file, for messages.
     """
 
@@ -36,7 +39,10 @@ class Record:
 
 @dataclass
 class Listing:
-    """What one source holds. `names` are the classes that it declares, in order; `category_ids` are COCO's."""
+    """What one source holds. `names` are the classes that it declares, in order; `category_ids` are COCO's.
+
+    It `classifies` if its records label whole images.
+    """
 
     records: list[Record]
     names: list[str] | None = None
@@ -50,24 +56,60 @@ class Sample:
 
     Attributes:
         size: the upright (width, height) in pixels.
-        labels: (n, 7) float32 rows of task, class, ignore flag, and corners as fractions of the image.
+        labels, details: how `objects` is stored. One (n, 7) float32 array of task, class, ignore flag and corners
+            keeps a large dataset small; `details` has any other fields.
         labelled: the detection tasks that the image is labelled for, with or without boxes.
-        attributes: its class in each classification task that labels it.
+        attributes: for each task that labels the whole image, its class or its (numbers,) float32 values.
     """
 
     path: str
     size: tuple[int, int]
     labels: np.ndarray
     labelled: tuple[int, ...]
-    attributes: dict[int, int]
+    attributes: dict[int, Any]
+    details: dict[str, np.ndarray] | None = None
+
+    @property
+    def objects(self) -> Instances:
+        """Every task's objects, with corners as fractions of the image."""
+        objects = unpack_objects(self.labels)
+        return objects.replace(**self.details) if self.details else objects
+
+    @objects.setter
+    def objects(self, objects: Instances) -> None:
+        packed = ("tasks", "classes", "ignore", "boxes")
+        self.labels = pack_objects(objects)
+        self.details = {name: values for name, values in objects.fields().items() if name not in packed} or None
+
+    def objects_of(self, task: int) -> Instances:
+        return self.objects[self.labels[:, TASK] == task]
 
 
 TASK, CLASS, IGNORE, CORNERS = 0, 1, 2, slice(3, 7)
 
 
+def pack_objects(objects: Instances) -> np.ndarray:
+    rows = np.zeros((len(objects), 7), np.float32)
+    rows[:, CLASS], rows[:, CORNERS] = objects.classes, objects.boxes
+    for column, values in ((TASK, objects.tasks), (IGNORE, objects.ignore)):
+        rows[:, column] = 0 if values is None else values
+    return rows
+
+
+def unpack_objects(rows: np.ndarray) -> Instances:
+    tasks, classes = rows[:, TASK].astype(np.int64), rows[:, CLASS].astype(np.int64)
+    return Instances(rows[:, CORNERS], classes, tasks=tasks, ignore=rows[:, IGNORE] > 0)
+
+
+NO_OBJECTS = unpack_objects(np.zeros((0, 7), np.float32))
+
+
 @dataclass
 class Task:
-    """`image_ids` (by path) and `category_ids` (by class name) are the validation set's own, where it has them."""
+    """`image_ids` (by path) and `category_ids` (by class name) are the validation set's own, where it has them.
+
+    A task that `classifies` labels whole images: with one of its `names`, or if it is `numeric` with a number for each.
+    """
 
     name: str
     names: list[str]
@@ -75,6 +117,11 @@ class Task:
     weight: float = 1.0
     image_ids: dict[str, int | str] = field(default_factory=dict)
     category_ids: dict[str, int | str] = field(default_factory=dict)
+    numeric: bool = False
+
+    @property
+    def labels(self) -> Labels:
+        return Labels.NUMBERS if self.numeric else Labels.CLASS if self.classifies else Labels.BOXES
 
 
 @dataclass
@@ -85,6 +132,10 @@ class Data:
     train: list[Sample]
     val: list[Sample]
     overlaps: set[frozenset[str]] = field(default_factory=set)
+
+    def class_names_of(self, objects: Instances) -> list[str]:
+        assert objects.tasks is not None
+        return [self.tasks[task].names[label] for task, label in zip(objects.tasks, objects.classes, strict=True)]
 
 
 def parse_number(text: object) -> float:

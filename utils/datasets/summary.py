@@ -1,21 +1,23 @@
-"""The table of each task that is shown before training."""
+"""What each task holds: the table that is shown before training, and the figures behind it."""
+
+from typing import Any
 
 import numpy as np
 
+from models.instances import Instances
 from utils.datasets.catalogue import Catalogue
-from utils.datasets.records import CLASS, IGNORE, TASK, Data, Sample
+from utils.datasets.records import Data, Sample, unpack_objects
+from utils.geometry import Fit
 from utils.tables import format_table
 
 
 def summarise(catalogue: Catalogue, examples: int = 1) -> str:
     data, blocks = catalogue.data, []
+    splits = {name: samples for name, samples in (("train", data.train), ("val", data.val)) if samples}
     for index, task in enumerate(data.tasks):
-        splits = {name: samples for name, samples in (("train", data.train), ("val", data.val)) if samples}
-        counts = [class_counts(data, samples, index) for samples in splits.values()]
-        rows = [["images", *(sum(is_labelled(sample, index) for sample in samples) for samples in splits.values())]]
-        rows += [[name, *(int(count[row]) for count in counts)] for row, name in enumerate(task.names)]
-        ignored = [sum(int(_labels(sample, index)[:, IGNORE].sum()) for sample in split) for split in splits.values()]
-        rows += [["(crowd or difficult)", *ignored]] if any(ignored) else []
+        columns = [_column(data, samples, index) for samples in splits.values()]
+        rows = [[cells[0][0], *(value for _, value in cells)] for cells in zip(*columns, strict=True)]
+        rows = rows if task.numeric or any(rows[-1][1:]) else rows[:-1]
         notes = [f"  {line}" for line in catalogue.reports[task.name].lines(examples)]
         blocks.append("\n".join([format_table([f"Task {task.name}", *splits], rows), *notes]))
     return "\n\n".join(blocks) + "\n"
@@ -26,12 +28,41 @@ def is_labelled(sample: Sample, task: int) -> bool:
 
 
 def class_counts(data: Data, samples: list[Sample], task: int) -> np.ndarray:
-    """Boxes, or for a classification task images, per class."""
-    labels = np.concatenate([np.zeros((0, 7), np.float32), *(sample.labels for sample in samples)])
-    classes = labels[(labels[:, TASK] == task) & (labels[:, IGNORE] == 0), CLASS].tolist()
-    classes += [sample.attributes[task] for sample in samples if task in sample.attributes]
+    """Boxes, or for a classification task images, per class. Of numbers, how many there are."""
+    if data.tasks[task].numeric:
+        return np.full(len(data.tasks[task].names), len(image_labels(samples, task)))
+    objects = _all_objects(samples, task)
+    classes = [*objects.classes[~objects.ignored].tolist(), *image_labels(samples, task).tolist()]
     return np.bincount(np.array(classes, int), minlength=len(data.tasks[task].names))
 
 
-def _labels(sample: Sample, task: int) -> np.ndarray:
-    return sample.labels[sample.labels[:, TASK] == task] if task in sample.labelled else sample.labels[:0]
+def image_labels(samples: list[Sample], task: int) -> np.ndarray:
+    """A task's (images,) classes or (images, numbers) values."""
+    return np.array([sample.attributes[task] for sample in samples if task in sample.attributes])
+
+
+def box_sizes(data: Data, task: int, input_size: tuple[int, int], letterbox: bool) -> np.ndarray:
+    """(n, 2) widths and heights of a task's training boxes, in input pixels."""
+    sizes = [np.zeros((0, 2))]
+    for sample in (sample for sample in data.train if task in sample.labelled):
+        objects = sample.objects
+        corners = objects.boxes[(objects.tasks == task) & ~objects.ignored]
+        sizes.append((corners[:, 2:] - corners[:, :2]) * Fit.of(sample.size, input_size, letterbox).scaled)
+    return np.concatenate(sizes).clip(min=1)
+
+
+def _column(data: Data, samples: list[Sample], index: int) -> list[tuple[str, object]]:
+    task = data.tasks[index]
+    cells: list[tuple[str, object]] = [("images", sum(is_labelled(sample, index) for sample in samples))]
+    if task.numeric:
+        values = image_labels(samples, index)
+        measures: dict[str, Any] = {"lowest": np.min, "mean": np.mean, "highest": np.max}
+        return cells + [(name, f"{measure(values):.4g}" if len(values) else "-") for name, measure in measures.items()]
+    cells += zip(task.names, class_counts(data, samples, index).tolist(), strict=True)
+    return [*cells, ("(crowd or difficult)", int(_all_objects(samples, index).ignored.sum()))]
+
+
+def _all_objects(samples: list[Sample], task: int) -> Instances:
+    """Only classes and flags are wanted, so the samples' packed rows are joined as they are."""
+    objects = unpack_objects(np.concatenate([np.zeros((0, 7), np.float32), *(sample.labels for sample in samples)]))
+    return objects[objects.tasks == task]

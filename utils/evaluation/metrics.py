@@ -1,27 +1,28 @@
 """COCO's average precision for detection; accuracy and macro-F1 for classification. Scores run from 0 to 100."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
-from utils.geometry import pairwise_iou
+from models.boxes import pairwise_iou
 
 CONFUSION_SCORE = 0.25
 
 
-@dataclass(frozen=True)
-class Scores:
-    """One task's result.
+@dataclass(frozen=True, repr=False)
+class Scores(Mapping[str, float]):
+    """One task's result. It reads like `overall`: `scores["AP50"]`.
 
     Attributes:
-        overall: AP50 and AP, or accuracy and F1.
-        by_class: the same, each as a (classes,) array; NaN for a class that has no labels.
+        overall: AP50 and AP, or accuracy and F1; then any scores of the head's own.
+        by_class: the first two, each as a (classes,) array; NaN for a class that has no labels.
         counts: (classes,) labels.
-        confusion: truth by prediction. For detection the last row and column are "nothing".
-        precision: (classes, 101) at IoU 0.5 and recall 0, 0.01, ... 1. None for classification.
+        confusion: truth by prediction. For detection the last row and column are "nothing". Empty for numbers.
+        precision: (classes, 101) at IoU 0.5 and recall 0, 0.01, ... 1. None for whole images.
+        ranked_by: which of `overall` choose best.pt. None for all.
     """
 
     names: list[str]
@@ -30,6 +31,19 @@ class Scores:
     counts: np.ndarray
     confusion: np.ndarray
     precision: np.ndarray | None = None
+    ranked_by: tuple[str, ...] | None = None
+
+    def __getitem__(self, name: str) -> float:
+        return self.overall[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.overall)
+
+    def __len__(self) -> int:
+        return len(self.overall)
+
+    def __repr__(self) -> str:
+        return f"Scores({', '.join(f'{name}={value:.4g}' for name, value in self.items())})"
 
 
 def score_detections(truths: Sequence[np.ndarray], found: Sequence[np.ndarray], names: list[str]) -> Scores:

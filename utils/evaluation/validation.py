@@ -3,17 +3,24 @@
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from models.description import Preprocessing
-from utils.datasets.records import CLASS, CORNERS, IGNORE, TASK, Data, Sample
+from models.errors import UserError
+from models.heads.answers import Answer, Thresholds
+from models.heads.kind import HeadKind
+from models.heads.labels import Labels
+from models.instances import Instances
+from utils.datasets.records import Data, Sample
 from utils.datasets.summary import is_labelled
 from utils.evaluation.metrics import Scores, mean, score_classes, score_detections
 from utils.geometry import Fit, to_channels
 from utils.images import UnreadableImageError, read_image
-from utils.inference.backend import Backend, Prediction, Thresholds
+from utils.inference.backend import Answers, Backend, answer_sources, as_answers
 from utils.tables import format_table
 
 log = logging.getLogger("multiyolo")
@@ -22,7 +29,7 @@ VALIDATION = Thresholds(score=0.001, iou=0.5, detections=300)
 BATCH_SIZE = 8
 
 
-def predict_samples(
+def answer_samples(
     backend: Backend,
     samples: Sequence[Sample],
     tasks: Sequence[str],
@@ -30,8 +37,8 @@ def predict_samples(
     thresholds: Thresholds = VALIDATION,
     shard: tuple[int, int] = (0, 1),
     cancelled: Callable[[], bool] = lambda: False,
-) -> dict[int, Prediction]:
-    """Predictions by sample index, with boxes in the source's pixels. Unreadable images are named and left out.
+) -> dict[int, Answers]:
+    """Answers by sample index, with boxes in the source's pixels. Unreadable images are named and left out.
 
     `shard` is (rank, ranks). Ranks take whole batches, so that no image's result depends on their number.
     """
@@ -45,61 +52,103 @@ def predict_samples(
         fit = Fit.of((image.shape[1], image.shape[0]), preprocessing.size, preprocessing.letterbox)
         return index, fit, to_channels(fit.image(image), preprocessing.channels)
 
-    predictions = {}
+    answers: dict[int, Answers] = {}
     starts = range(0, len(samples), BATCH_SIZE)[shard[0] :: shard[1]]
     with ThreadPoolExecutor(4) as pool:
         for start in tqdm(starts, "Validating", leave=False, disable=True if shard[0] else None):
             if cancelled():
                 break
             if loaded := list(filter(None, pool.map(load, range(start, min(start + BATCH_SIZE, len(samples)))))):
-                batch = backend.predict(np.stack([image for *_, image in loaded]), tasks, thresholds)
-                for (index, fit, _), prediction in zip(loaded, batch, strict=True):
-                    for rows in (rows for rows in prediction.values() if rows.ndim == 2):
-                        rows[:, :4] = fit.to_source(rows[:, :4])
-                    predictions[index] = prediction
-    return predictions
+                indices, fits, images = zip(*loaded, strict=True)
+                answers.update(
+                    zip(indices, answer_sources(backend, np.stack(images), fits, tasks, thresholds), strict=True)
+                )
+    return answers
 
 
-def score_tasks(data: Data, predictions: Mapping[int, Prediction], skip: Collection[str] = ()) -> dict[str, Scores]:
-    """Each task is scored on the images that it labels. Predictions use the tasks' own names and classes."""
-    scores = {}
+def score_tasks(
+    data: Data,
+    predictions: Mapping[int, Mapping[str, Answer]],
+    skip: Collection[str] = (),
+    kinds: Mapping[str, HeadKind] | None = None,
+) -> dict[str, Scores]:
+    """Each task is scored on the images that it labels. Predictions use the tasks' own names and classes.
+
+    All heads that learn one sort of label are scored alike. `kinds`, by task, add their own scores.
+    """
+    answers, scores = {number: as_answers(predictions[number]) for number in sorted(predictions)}, {}
     for index, task in enumerate(data.tasks):
         if task.name in skip:
             continue
-        chosen = [number for number in sorted(predictions) if is_labelled(data.val[number], index)]
-        found = [predictions[number][task.name] for number in chosen]
-        if task.classifies:
-            truths = [data.val[number].attributes[index] for number in chosen]
-            scores[task.name] = score_classes(truths, [int(chances.argmax()) for chances in found], task.names)
-        else:
-            scores[task.name] = score_detections([truth_rows(data.val[n], index) for n in chosen], found, task.names)
+        chosen = [number for number in answers if is_labelled(data.val[number], index)]
+        truths = [_truth(data.val[number], index) for number in chosen]
+        found = [answers[number][task.name] for number in chosen]
+        scores[task.name] = _SCORERS[task.labels](truths, found, task.names)
+        if kinds and chosen:
+            scores[task.name] = _with_own(scores[task.name], kinds[task.name], truths, found)
     return scores
 
 
 def truth_rows(sample: Sample, task: int) -> np.ndarray:
     """(n, 6) corners in pixels, ignore flag and class."""
-    labels = sample.labels[sample.labels[:, TASK] == task]
-    return np.column_stack([labels[:, CORNERS] * (sample.size * 2), labels[:, IGNORE], labels[:, CLASS]])
+    return _flagged_rows(sample.objects_of(task).scaled(sample.size))
 
 
 def fitness(scores: Iterable[Scores]) -> float:
-    """What picks best.pt: the mean of the detection tasks' scores and of the classification tasks', in equal parts."""
-    kinds: dict[bool, list[float]] = {}
+    """What picks best.pt: the mean of the detection tasks' scores and of the whole-image tasks', in equal parts."""
+    parts: dict[bool, list[float]] = {}
     for task in scores:
-        kinds.setdefault(task.precision is None, []).extend(task.overall.values())
-    return mean([mean(values) for values in kinds.values()])
+        parts.setdefault(task.precision is None, []).extend(task[name] for name in task.ranked_by or task)
+    return mean([mean(values) for values in parts.values()])
 
 
 def format_scores(scores: Mapping[str, Scores]) -> str:
     blocks = []
     for name, task in scores.items():
-        rows = [["all", int(task.counts.sum()), *task.overall.values()]]
-        for index, label in enumerate(task.names):
-            if task.counts[index]:
-                rows.append([label, int(task.counts[index]), *(float(row[index]) for row in task.by_class.values())])
-        blocks.append(format_table([f"Task {name}", "labels", *task.overall], rows))
-    detection = [task.overall for task in scores.values() if task.precision is not None]
+        overall = [value if key in task.by_class else f"{value:.4g}" for key, value in task.items()]
+        rows = [["all", int(task.counts.sum()), *overall]]
+        for index in np.flatnonzero(task.counts) if task.by_class else ():
+            by_class = [float(task.by_class[key][index]) if key in task.by_class else "" for key in task]
+            rows.append([task.names[index], int(task.counts[index]), *by_class])
+        blocks.append(format_table([f"Task {name}", "labels", *task], rows))
+    detection = [task for task in scores.values() if task.precision is not None]
     if len(detection) > 1:
-        means = ", ".join(f"{key} {mean([task[key] for task in detection]):.1f}" for key in detection[0])
+        means = ", ".join(f"{key} {mean([task[key] for task in detection]):.1f}" for key in detection[0].by_class)
         blocks.append(f"Mean over {len(detection)} detection tasks: {means}")
     return "\n\n".join(blocks)
+
+
+def _truth(sample: Sample, task: int) -> Any:
+    return sample.attributes[task] if task in sample.attributes else sample.objects_of(task).scaled(sample.size)
+
+
+def _flagged_rows(objects: Instances) -> np.ndarray:
+    return np.column_stack([objects.boxes, objects.ignored, objects.classes])
+
+
+def _score_boxes(truths: list[Instances], found: list[Instances], names: list[str]) -> Scores:
+    return score_detections(list(map(_flagged_rows, truths)), [objects.to_rows() for objects in found], names)
+
+
+def _score_classes(truths: list[int], found: list[np.ndarray], names: list[str]) -> Scores:
+    return score_classes(truths, [int(chances.argmax()) for chances in found], names)
+
+
+def _count_numbers(truths: list[np.ndarray], found: list[np.ndarray], names: list[str]) -> Scores:
+    """No one measure suits all numbers, so the head gives every score."""
+    return Scores(names, {}, {}, np.full(len(names), len(truths)), np.zeros((0, 0), int))
+
+
+_SCORERS: dict[Labels, Callable[[Any, Any, list[str]], Scores]] = {
+    Labels.BOXES: _score_boxes,
+    Labels.CLASS: _score_classes,
+    Labels.NUMBERS: _count_numbers,
+}
+
+
+def _with_own(scores: Scores, kind: HeadKind, truths: list[Any], found: list[Answer]) -> Scores:
+    overall = scores.overall | {name: float(value) for name, value in kind.score(truths, found).items()}
+    ranked_by = kind.ranked_by or tuple(scores)
+    if not set(ranked_by) <= set(overall):
+        raise UserError(f"{type(kind).__name__} is ranked by {', '.join(ranked_by)}, but scores {', '.join(overall)}.")
+    return replace(scores, overall=overall, ranked_by=ranked_by)

@@ -1,43 +1,58 @@
 """What every back end does."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 
 from models.description import Description
-from models.errors import UserError
+from models.heads.answers import Answer, Thresholds
+from models.instances import Instances
+from utils.geometry import Fit
 
-# By task: (n, 6) rows of corners in input pixels, score and class, best first; or (classes,) probabilities.
+# One image's, by task.
+Answers = dict[str, Answer]
+# The same in plain arrays, with objects as (n, 6) rows of corners, score and class.
 Prediction = dict[str, np.ndarray]
-
-MAX_CANDIDATES = 3000
-
-
-@dataclass(frozen=True)
-class Thresholds:
-    """Every (box, class) pair that scores above `score` is a candidate, and NMS runs within each class.
-
-    `detections` is the most that one task keeps in one image.
-    """
-
-    score: float = 0.25
-    iou: float = 0.45
-    detections: int = 300
-
-    def __post_init__(self) -> None:
-        if not (0 <= self.score <= 1 and 0 <= self.iou <= 1):
-            raise UserError(f"Score and IoU thresholds lie between 0 and 1, not at {self.score} and {self.iou}.")
 
 
 class Backend(Protocol):
-    """`streams` calls of `predict` may run at once, each best given `batch_size` images."""
+    """`streams` calls may run at once, each best given `batch_size` images."""
 
     name: str
     description: Description
     streams: int
     batch_size: int
 
+    def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
+        """`images` is (batch, height, width, channels) uint8. Boxes are in their pixels."""
+
     def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Prediction]:
-        """`images` is (batch, height, width, channels) uint8."""
+        """The same in plain arrays."""
+        return list(map(as_prediction, self.answer(images, tasks, thresholds)))
+
+
+def answer_sources(
+    backend: Backend, images: np.ndarray, fits: Sequence[Fit], tasks: Sequence[str], thresholds: Thresholds
+) -> list[Answers]:
+    """With objects in the pixels of the sources that `fits` made these inputs from."""
+    if getattr(backend.predict, "__func__", None) is Backend.predict:
+        batch = backend.answer(images, tasks, thresholds)
+    else:  # A user's back end may be written in plain arrays alone.
+        batch = list(map(as_answers, backend.predict(images, tasks, thresholds)))
+    return [
+        {task: fit.objects_to_source(one) if isinstance(one, Instances) else one for task, one in answers.items()}
+        for fit, answers in zip(fits, batch, strict=True)
+    ]
+
+
+def as_prediction(answers: Mapping[str, Answer]) -> Prediction:
+    return {task: one.to_rows() if isinstance(one, Instances) else one for task, one in answers.items()}
+
+
+def as_answers(either: Mapping[str, Answer]) -> Answers:
+    """From a `Prediction`, or from what is `Answers` already."""
+    return {
+        task: Instances.from_rows(one) if isinstance(one, np.ndarray) and one.ndim == 2 else one
+        for task, one in either.items()
+    }

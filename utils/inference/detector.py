@@ -1,23 +1,33 @@
 """The Python way in: images to results."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import overload
+from typing import TYPE_CHECKING, overload
 
 import numpy as np
-from PIL import Image
 
+from models.cfg.task_names import choose_tasks
 from models.errors import UserError
-from models.graph import choose_tasks
-from models.locating import locate_model
+from models.heads.answers import Thresholds
+from models.plugins import Plugin, load_plugins
+from models.weights.model_files import ModelFiles, locate_model
 from utils.geometry import Fit, to_channels
-from utils.images import read_image, to_eight_bits, to_rgb
-from utils.inference.backend import Thresholds
-from utils.inference.choosing import open_backend
+from utils.hardware import device_text
+from utils.inference.backend import answer_sources
+from utils.inference.backend_choice import FRAMES_WORTH_EXPORTING, FRAMES_WORTH_OPENVINO, open_backend
+from utils.inference.pictures import Picture, as_rgb, is_tensor
+from utils.inference.pipeline import detect_sources
 from utils.inference.results import Result
+from utils.inference.sources import find_sources
 
-Picture = str | os.PathLike[str] | np.ndarray | Image.Image
+if TYPE_CHECKING:
+    from torch import nn
+
+    from models.darknet import Darknet
+
+Source = str | int | os.PathLike[str]
 
 
 class Detector:
@@ -25,16 +35,17 @@ class Detector:
 
     Args:
         weights: a checkpoint, an .onnx file, Darknet weights (with `cfg` and `names` unless they lie beside them),
-            or a name in the zoo.
+            a name in the zoo, or a model in memory, which is copied as it is now.
         device: `cpu`, `mps`, `0`, or `0,1` for DataParallel. By default CUDA if there is one.
         backend: `torch`, `onnx`, `openvino`, or `auto` for the fastest over about `frames` images.
         img_size: the input's longer side; by default the model's own.
         half, compile: mixed precision on CUDA, and torch.compile.
+        plugins: files or modules to load first.
     """
 
     def __init__(
         self,
-        weights: str | Path,
+        weights: "str | Path | nn.Module",
         cfg: str | Path | None = None,
         names: str | Path | None = None,
         *,
@@ -47,36 +58,63 @@ class Detector:
         frames: float = 1,
         half: bool = False,
         compile: bool = False,
+        plugins: Plugin | Sequence[Plugin] = (),
     ) -> None:
+        load_plugins(plugins)
         tasks = [tasks] if isinstance(tasks, str) else tasks
-        device = None if device is None else str(device)
+        device = device_text(device)
         self.thresholds = Thresholds(conf_thres, iou_thres)
-        self.backend = open_backend(locate_model(weights, cfg, names), backend, device, tasks, frames, half, compile)
+        model = (
+            locate_model(weights, cfg, names)
+            if isinstance(weights, str | os.PathLike)
+            else _copy(weights, cfg or names)
+        )
+        self._open = partial(open_backend, model, backend, device, tasks, half=half, compile=compile)
+        self._model, self._version, self._frames = model, _version(model), frames
+        self.backend = self._open(frames=frames)
         description = self.backend.description
         self.tasks = choose_tasks(tasks, description.tasks)
         self.class_names = {task: description.class_names[task] for task in self.tasks}
+        self.labels = {task: description.kind(task).labels for task in self.tasks}
         self.preprocessing = description.preprocessing.resized(img_size)
 
     @property
     def detection_classes(self) -> dict[str, list[str]]:
-        """`class_names` without the classification tasks."""
-        classifiers = self.backend.description.classifiers
-        return {task: names for task, names in self.class_names.items() if task not in classifiers}
+        """`class_names` without the whole-image tasks."""
+        return {task: names for task, names in self.class_names.items() if not self.labels[task].per_image}
 
     @overload
     def __call__(self, images: Picture, bgr: bool = False) -> Result: ...
     @overload
     def __call__(self, images: list[Picture] | tuple[Picture, ...], bgr: bool = False) -> list[Result]: ...
     def __call__(self, images: Picture | Sequence[Picture], bgr: bool = False) -> Result | list[Result]:
-        """One result for a path, a PIL image or an array; a list for a list, whatever the images' sizes.
+        """One result for a path, a PIL image, an array or a tensor; a list for a list, whatever the images' sizes.
 
         Arrays are (height, width) or (height, width, 3 or 4), in RGB order unless `bgr` is set, as for OpenCV's.
+        Tensors are (channels, height, width), uint8 or floats from 0 to 1. A batch of them gives a list.
         """
+        if is_tensor(images) and images.ndim == 4:
+            images = list(images)
         if not isinstance(images, list | tuple):
-            return self.detect([_as_rgb(images, bgr)])[0]
+            return self.detect([as_rgb(images, bgr)])[0]
         size = self.backend.batch_size
         batches = (images[start : start + size] for start in range(0, len(images), size))
-        return [result for batch in batches for result in self.detect([_as_rgb(image, bgr) for image in batch])]
+        return [result for batch in batches for result in self.detect([as_rgb(image, bgr) for image in batch])]
+
+    def stream(self, source: Source | Sequence[Source], images: bool = False) -> Iterator[Result]:
+        """A result for each frame of what detect.py's `--source` takes, in order, while the next ones are worked on.
+
+        With `images`, each result also holds its frame's pixels.
+        """
+        listed = [source] if isinstance(source, str | int | os.PathLike) else source
+        sources = find_sources([str(one) for one in listed])
+        self._suit(sum(one.length for one in sources))
+        return (
+            result.having(
+                source=frame.source.name, frame=frame.number, time=frame.seconds, image=frame.rgb() if images else None
+            )
+            for frame, result in detect_sources(self, sources)
+        )
 
     def detect(self, images: Sequence[np.ndarray], bgr: bool = False) -> list[Result]:
         """One batch of (height, width, 3) uint8 arrays."""
@@ -84,30 +122,27 @@ class Detector:
         fits = [Fit.of((image.shape[1], image.shape[0]), form.size, form.letterbox) for image in images]
         inputs = [to_channels(fit.image(image), form.channels, bgr) for fit, image in zip(fits, images, strict=True)]
         batch = np.stack(inputs) if len(inputs) > 1 else inputs[0][None]
-        results = []
-        for fit, prediction in zip(fits, self.backend.predict(batch, self.tasks, self.thresholds), strict=True):
-            for rows in prediction.values():
-                if rows.ndim == 2 and len(rows):
-                    rows[:, :4] = fit.to_source(rows[:, :4])
-            results.append(Result.of(prediction, self.class_names, fit.source))
-        return results
+        answers = answer_sources(self.backend, batch, fits, self.tasks, self.thresholds)
+        return [
+            Result.of(one, self.class_names, fit.source, self.labels) for one, fit in zip(answers, fits, strict=True)
+        ]
+
+    def _suit(self, frames: float) -> None:
+        """Change to the back end for a job of this length, unless the model's file is no longer what was loaded."""
+        is_longer = any(self._frames < worth <= frames for worth in (FRAMES_WORTH_EXPORTING, FRAMES_WORTH_OPENVINO))
+        if is_longer and _version(self._model) == self._version:
+            self.backend, self._frames = self._open(frames=frames), frames
 
 
-def _as_rgb(image: object, bgr: bool) -> np.ndarray:
-    if isinstance(image, str | os.PathLike):
-        return read_image(os.fspath(image))
-    if isinstance(image, Image.Image):
-        return to_rgb(image)
-    if (
-        not isinstance(image, np.ndarray)
-        or not image.size
-        or image.shape[2:] not in ((), (1,), (3,), (4,))
-        or image.ndim < 2
-    ):
-        found = f"an array of shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
-        raise UserError(f"An image is a path, a PIL image or a (height, width, 3) array, not {found}.")
-    pixels = np.atleast_3d(image if image.dtype == np.uint8 else to_eight_bits(image))
-    if pixels.shape[2] == 1:
-        return np.repeat(pixels, 3, axis=2)
-    pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]] if bgr else pixels
-    return to_rgb(Image.fromarray(pixels)) if pixels.shape[2] == 4 else np.ascontiguousarray(pixels)
+def _copy(model: "nn.Module", files: object) -> "Darknet":
+    from models.darknet import copy_to_cpu
+
+    if files:
+        raise UserError("A model in memory has its own cfg and class names. Give those only with Darknet .weights.")
+    return copy_to_cpu(model)
+
+
+def _version(model: "ModelFiles | Darknet") -> list[int]:
+    """When the model's files were last written."""
+    files = (model.weights, model.cfg, model.names) if isinstance(model, ModelFiles) else ()
+    return [file.stat().st_mtime_ns for file in files if file and file.exists()]

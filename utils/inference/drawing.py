@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from utils.fonts import Label, legible
+from models.fonts import Label, legible
 from utils.inference.results import Result
 
 

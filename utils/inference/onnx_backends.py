@@ -4,7 +4,6 @@ Both run one image per thread, in as many streams as there are cores: a small ne
 than by splitting each layer among them.
 """
 
-import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
@@ -15,14 +14,17 @@ import numpy as np
 
 from models.description import Description
 from models.errors import UserError, require
+from models.heads.answers import Thresholds
+from models.layers.kind import SECTIONS
+from models.registry import require_registered
+from models.weights.onnx_runtime import import_onnxruntime
 from utils.hardware import cpu_count
-from utils.inference.backend import Prediction, Thresholds
-from utils.inference.selection import select
+from utils.inference.backend import Answers, Backend
 
 MAX_STREAMS = 8
 
 
-class OnnxBackend:
+class OnnxBackend(Backend):
     name = "onnx"
     batch_size = 1
 
@@ -39,13 +41,13 @@ class OnnxBackend:
         self.description = _describe(self.session.get_modelmeta().custom_metadata_map, path)
         self.streams, self._input = streams, self.session.get_inputs()[0].name
 
-    def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Prediction]:
+    def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
         outputs = self.session.run(list(tasks), {self._input: to_network_input(images)})
         by_image = (dict(zip(tasks, rows, strict=True)) for rows in zip(*outputs, strict=True))
-        return [select(rows, self.description.classifiers, thresholds, self.description.voting) for rows in by_image]
+        return [_decode(rows, self.description, thresholds) for rows in by_image]
 
 
-class OpenVinoBackend:
+class OpenVinoBackend(Backend):
     name = "openvino"
     batch_size = 1
 
@@ -66,19 +68,19 @@ class OpenVinoBackend:
         self._compiled: dict[tuple[int, ...], Any] = {}
         self._lock, self._local = threading.Lock(), threading.local()
 
-    def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Prediction]:
+    def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
         requests = vars(self._local)
         if (request := requests.get(str(images.shape[1:]))) is None:
             request = requests[str(images.shape[1:])] = self._compile(images.shape[1:]).create_infer_request()
-        predictions = []
+        answers = []
         for image in images:
             request.input_tensors[0].data[0] = image
             request.start_async()
             request.wait()
             outputs = dict(zip(self.description.tasks, request.output_tensors, strict=True))
-            rows = {task: outputs[task].data[0] for task in tasks}
-            predictions.append(select(rows, self.description.classifiers, thresholds, self.description.voting))
-        return predictions
+            rows = {task: outputs[task].data[0].copy() for task in tasks}  # The next image overwrites them.
+            answers.append(_decode(rows, self.description, thresholds))
+        return answers
 
     def _compile(self, shape: tuple[int, ...]) -> Any:
         """For one (height, width, channels) uint8 image: a fixed shape lets OpenVINO fold the grids away."""
@@ -96,13 +98,6 @@ class OpenVinoBackend:
             return self._compiled[shape]
 
 
-def import_onnxruntime() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    runtime = require("onnxruntime", "Running ONNX")
-    runtime.disable_telemetry_events()
-    return runtime
-
-
 def to_network_input(images: np.ndarray) -> np.ndarray:
     """(batch, height, width, channels) uint8 to (batch, channels, height, width) float32 in [0, 1]."""
     return np.divide(np.ascontiguousarray(images.transpose(0, 3, 1, 2)), 255, dtype=np.float32)
@@ -110,6 +105,15 @@ def to_network_input(images: np.ndarray) -> np.ndarray:
 
 def _describe(metadata: Mapping[str, str], path: Path) -> Description:
     try:
-        return Description.from_metadata(dict(metadata))
+        description = Description.from_metadata(dict(metadata))
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} lacks the class names and preprocessing that export.py writes.") from error
+    require_registered({SECTIONS.what: dict.fromkeys(description.kinds.values())}, path)
+    return description
+
+
+def _decode(outputs: Mapping[str, np.ndarray], description: Description, thresholds: Thresholds) -> Answers:
+    return {
+        task: description.kind(task).decode(output, thresholds, description.options[task])
+        for task, output in outputs.items()
+    }

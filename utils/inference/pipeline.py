@@ -4,16 +4,22 @@ import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
+from tqdm import tqdm
 
 from utils.hardware import keep_freed_memory
 from utils.images import UnreadableImageError
-from utils.inference.detector import Detector
 from utils.inference.results import Result
 from utils.inference.sources import Frame, Source
+
+if TYPE_CHECKING:
+    from utils.inference.detector import Detector
+    from utils.inference.writers import Writer
 
 log = logging.getLogger("multiyolo")
 
@@ -21,7 +27,7 @@ log = logging.getLogger("multiyolo")
 MIN_FRAMES_PER_JOB = 4
 
 
-def warm_up(detector: Detector) -> None:
+def warm_up(detector: "Detector") -> None:
     """Set this process up for a long run, and let the back end compile before the first frame waits for it."""
     keep_freed_memory()
     if detector.backend.streams > 1:
@@ -29,7 +35,7 @@ def warm_up(detector: Detector) -> None:
     detector(np.zeros((8, 8, 3), np.uint8))
 
 
-def detect_sources(detector: Detector, sources: Sequence[Source]) -> Iterator[tuple[Frame, Result]]:
+def detect_sources(detector: "Detector", sources: Sequence[Source]) -> Iterator[tuple[Frame, Result]]:
     """Every frame with its result, in order. Among several sources, an unreadable one is named and skipped."""
     backend, is_live = detector.backend, any(source.is_live for source in sources)
     # Waiting to fill a batch or a queue would only make a live picture older.
@@ -48,6 +54,20 @@ def detect_sources(detector: Detector, sources: Sequence[Source]) -> Iterator[tu
             if len(pending) > ahead or not job:
                 oldest, results = pending.popleft()
                 yield from zip(oldest, results.result(), strict=True)
+
+
+def write_results(detector: "Detector", sources: Sequence[Source], writers: Sequence["Writer"]) -> tuple[int, int]:
+    """Returns how many frames and detections there were. Ctrl-C ends it with every file complete."""
+    frames = detections = 0
+    length = sum(source.length for source in sources)
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        for writer in writers:
+            stack.enter_context(closing(writer))
+        for frame, result in tqdm(detect_sources(detector, sources), total=length, leave=False, disable=None):
+            for writer in writers:
+                writer.write(frame, result)
+            frames, detections = frames + 1, detections + len(result.detections)
+    return frames, detections
 
 
 def _all_frames(sources: Sequence[Source]) -> Iterator[Frame]:

@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 
 from models.errors import UserError
-from utils.datasets.paths import walk_files
+from utils.folders import walk_files
 from utils.images import UnreadableImageError, is_image, read_image
 from utils.inference.capture import hide_secrets, live_frames, open_capture, recorded_frames
 

@@ -12,11 +12,12 @@ from PIL import Image
 
 from models.errors import UserError
 from models.files import format_names, write_text
-from utils.cli import safe_filename
+from utils.folders import safe_filename
 from utils.inference.drawing import draw_result
 from utils.inference.results import Result
 from utils.inference.sources import Frame, Source
 from utils.inference.video import H264Writer, OpenCvWriter, open_video
+from utils.yolo_text import format_objects
 
 JSON_NAME = "detections.jsonl"
 LABELS_FOLDER = "labels"
@@ -71,15 +72,11 @@ class TxtWriter:
 
     def write(self, frame: Frame, result: Result) -> None:
         stem = frame.source.stem / f"{frame.number:06d}" if frame.source.is_video else frame.source.stem
-        size = (result.width, result.height) * 2
+        to_fractions = (1 / result.width, 1 / result.height)
         for task, folder in self._folders.items():
-            own = (found for found in result.detections if found.task == task)
-            rows = [
-                (found.class_id, [edge / side for edge, side in zip(found.box, size, strict=True)]) for found in own
-            ]
             path = folder / f"{stem}.txt"
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(format_yolo(rows))
+            path.write_text(format_objects(result.objects(task).scaled(to_fractions)))
 
     def close(self) -> None:
         """Every file is complete once written."""
@@ -134,11 +131,3 @@ class Window:
 def drawn_name(source: Source) -> str:
     suffix = os.path.splitext(source.name)[1]
     return f"{source.stem}{'.mp4' if source.is_video else suffix if suffix.lower() in ('.jpg', '.jpeg') else '.png'}"
-
-
-def format_yolo(rows: Iterable[tuple[int, Sequence[float]]]) -> str:
-    """From classes and corners as fractions."""
-    return "".join(
-        f"{label} {(x1 + x2) / 2:.6f} {(y1 + y2) / 2:.6f} {x2 - x1:.6f} {y2 - y1:.6f}\n"
-        for label, (x1, y1, x2, y2) in rows
-    )

@@ -9,21 +9,20 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from models.cfg import read_cfg
+from models.cfg.graph import Graph
+from models.charts import name_ticks, save
 from models.errors import UserError
 from models.files import write_text
-from models.graph import Graph
-from utils.cli import make_output_folder, safe_filename
+from models.heads.anchor.fitting import anchor_fit, fit_anchors
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.overlaps import warn_of_overlaps
 from utils.datasets.records import Data, Sample
 from utils.datasets.report import Report
-from utils.datasets.summary import class_counts, summarise
-from utils.evaluation.plots import name_ticks, save
-from utils.evaluation.sheets import draw_labels
+from utils.datasets.summary import box_sizes, class_counts, image_labels, summarise
+from utils.evaluation.contact_sheets import draw_labels
+from utils.folders import make_output_folder, safe_filename
 from utils.images import UnreadableImageError, read_image
-from utils.training.anchors import anchor_fit, anchors_of, box_sizes, fit_anchors
-from utils.training.preparation import ModelChoice, prepare_model
+from utils.training.preparation import ModelChoice, load_base, prepare_model
 from utils.training.settings import Settings
 
 log = logging.getLogger("multiyolo")
@@ -32,14 +31,15 @@ MAX_BARS = 60
 
 
 def check(choice: ModelChoice, arguments: Sequence[str], settings: Settings, out: Path | None) -> int:
-    catalogue, whole = Catalogue(arguments), Report()
-    data, graph = catalogue.data, None
+    whole, base, graph = Report(), None, None
     with whole.gathering():
-        if not catalogue.errors and (choice.cfg or choice.weights):
-            model, data, _ = prepare_model(choice, catalogue, settings)
+        base = load_base(choice) if choice.cfg or choice.weights else None
+    catalogue = Catalogue(arguments, number_counts=base.graph.number_counts if base else None)
+    data = catalogue.data
+    with whole.gathering():
+        if base and not catalogue.errors:
+            model, data, _ = prepare_model(choice, catalogue, settings, base)
             graph = model.graph
-        elif choice.cfg:
-            Graph(read_cfg(choice.cfg))
     _inspect_images(data, whole)
     errors = catalogue.errors + whole.errors
     text = "\n".join([summarise(catalogue, examples=100), *whole.lines(examples=100)])
@@ -84,20 +84,24 @@ def _chart(data: Data, index: int, graph: Graph | None, side: int, path: Path) -
     shown = np.sort(np.argsort(-counts, kind="stable")[:MAX_BARS])
     figure = Figure((11, max(4, len(shown) * 0.2)), layout="constrained")
     bars, scatter = figure.subplots(1, 2)
-    bars.bar_label(bars.barh(range(len(shown)), counts[shown]), padding=2)
-    bars.set(title="Training labels per class", ylim=(len(shown) - 0.5, -0.6))
-    name_ticks(bars.yaxis, [task.names[row] for row in shown])
+    if task.numeric:
+        bars.hist(image_labels(data.train, index), bins=30)
+        bars.set(title="Training labels", xlabel="value", ylabel="images")
+    else:
+        bars.bar_label(bars.barh(range(len(shown)), counts[shown]), padding=2)
+        bars.set(title="Training labels per class", ylim=(len(shown) - 0.5, -0.6))
+        name_ticks(bars.yaxis, [task.names[row] for row in shown])
 
     sizes = box_sizes(data, index, graph.size if graph else (side, side), bool(graph and graph.letterbox))
     if len(sizes):
-        anchors = anchors_of(graph, task.name) if graph else fit_anchors(sizes, 6)
-        fit = f"mean IoU with the {'model' if graph else 'fitted'} anchors: {anchor_fit(sizes, anchors):.2f}"
-        log.info("Task %s, %s", task.name, fit)
         scatter.scatter(*sizes[:: len(sizes) // 5000 + 1].T, s=5, alpha=0.3)
-        scatter.scatter(*anchors.T, marker="x", color="red")
-        scatter.set(
-            title=f"Box sizes; {fit}", xlabel="width (input pixels)", ylabel="height", xscale="log", yscale="log"
-        )
+        scatter.set(title="Box sizes", xlabel="width (input pixels)", ylabel="height", xscale="log", yscale="log")
+        anchors = graph.kind(task.name).reference_sizes(graph, task.name) if graph else fit_anchors(sizes, 6)
+        if anchors is not None:
+            fit = f"mean IoU with the {'model' if graph else 'fitted'} anchors: {anchor_fit(sizes, anchors):.2f}"
+            log.info("Task %s, %s", task.name, fit)
+            scatter.scatter(*anchors.T, marker="x", color="red")
+            scatter.set(title=f"Box sizes; {fit}")
     else:
         scatter.set_visible(False)
     save(figure, path)

@@ -14,6 +14,12 @@ log = logging.getLogger("multiyolo")
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
 
 
+def other_buffers(module: nn.Module) -> list[str]:
+    """The names of a module's own saved buffers, unless it is a batch norm. Users' layers keep statistics there."""
+    names = () if isinstance(module, NORMS) else dict(module.named_buffers(recurse=False))
+    return [name for name in names if name not in module._non_persistent_buffers_set]
+
+
 def prepare_for_training(model: Darknet, trained_tasks: Collection[str], settings: Settings) -> None:
     """Set each layer's mode and `requires_grad`. A head without a dataset is always frozen."""
     graph = model.graph
@@ -33,6 +39,8 @@ def prepare_for_training(model: Darknet, trained_tasks: Collection[str], setting
                 module.train(index in learning and "bn" not in settings.freeze)
             elif isinstance(module, nn.Dropout):
                 module.train(index in learning and settings.dropout)
+            elif other_buffers(module):
+                module.training = index in learning
 
     drifting = [task for task in graph.tasks if task not in trained_tasks and graph.paths[task] & learning]
     if drifting:

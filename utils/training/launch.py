@@ -9,20 +9,23 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
 from models.errors import UserError
-from utils.cli import USER_ERROR, start_log
+from models.plugins import Extensions
+from utils.console import USER_ERROR, start_log
 from utils.devices import parse_devices
 from utils.hardware import cpu_count, keep_freed_memory
 from utils.training.ranks import Ranks
+from utils.training.stopping import handling
 
 Work = Callable[[Ranks], int]
 
@@ -31,20 +34,39 @@ STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 GRACE_SECONDS = 3
 
 
+class Ending(NamedTuple):
+    """How the ranks that this process started have ended, and if they failed, why."""
+
+    status: int
+    cause: str = ""
+
+
 def launch(work: Work, device: str | None, parallel: str = "ddp") -> int:
     """Call `work` in this process, or in one for each device. Returns the exit status."""
-    if "RANK" in os.environ and "LOCAL_WORLD_SIZE" in os.environ:
-        _join_torchrun(work, device, parallel)
+    if is_under_torchrun():
+        _run_rank(work, *torchrun_meeting(device, parallel), report=_print_error)
+    devices = choose_devices(device, parallel)
+    if len(devices) == 1 or parallel == "dp":
+        configure(devices[0], 1)
+        return work(Ranks(devices))
+    status, cause = spawn(work, devices)
+    if cause:
+        _print_error(cause)
+    return status
+
+
+def is_under_torchrun() -> bool:
+    return "RANK" in os.environ and "LOCAL_WORLD_SIZE" in os.environ
+
+
+def choose_devices(device: str | None, parallel: str) -> list[torch.device]:
     devices = parse_devices(device)
-    if len(devices) > 1 and parallel == "ddp":
-        return _spawn(work, devices)
-    if len(devices) > 1 and devices[0].type != "cuda":
+    if len(devices) > 1 and parallel != "ddp" and devices[0].type != "cuda":
         raise UserError("--parallel dp needs CUDA devices. For several CPU processes use --parallel ddp.")
-    _configure(devices[0], 1)
-    return work(Ranks(devices))
+    return devices
 
 
-def _configure(device: torch.device, local_ranks: int) -> None:
+def configure(device: torch.device, local_ranks: int) -> None:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(min(torch.get_num_threads(), cpu_count()) // local_ranks, 1))
     if device.type == "cuda":
@@ -55,23 +77,25 @@ def _configure(device: torch.device, local_ranks: int) -> None:
         torch.set_flush_denormal(True)
 
 
-def _join_torchrun(work: Work, device: str | None, parallel: str) -> NoReturn:
+def torchrun_meeting(device: str | None, parallel: str) -> tuple[dist.Store, int, Callable[[], Ranks]]:
+    """The ranks' store, this one's number, and a function that joins the others."""
     local_rank, local_ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     store, rank, count = next(dist.rendezvous("env://"))
+    attempt = dist.PrefixStore(f"multiyolo/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
-    def own_devices() -> list[torch.device]:
+    def join() -> Ranks:
         default = ",".join(map(str, range(local_ranks))) if torch.cuda.is_available() else "cpu"
         devices = parse_devices(device or default)
         devices = devices[:1] * local_ranks if devices[0].type == "cpu" else devices
         if len(devices) != local_ranks or parallel != "ddp":
             raise UserError(f"Under torchrun, use --parallel ddp and one device for each of the {local_ranks} ranks.")
-        return devices
+        return _join(attempt, rank, count, local_rank, devices)
 
-    attempt = dist.PrefixStore(f"multiyolo/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    _run_rank(work, attempt, rank, count, local_rank, own_devices)
+    return attempt, rank, join
 
 
-def _spawn(work: Work, devices: list[torch.device]) -> int:
+def spawn(work: Work, devices: list[torch.device], starting: AbstractContextManager[object] | None = None) -> Ending:
+    """Call `work` in a process for each device, with all that users have registered. They start within `starting`."""
     # The listening socket is made here, so the port is free, on loopback only, and cannot be taken meanwhile.
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
@@ -79,7 +103,8 @@ def _spawn(work: Work, devices: list[torch.device]) -> int:
     # DDP would advise against find_unused_parameters whenever the first step happens to use every head.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     context = multiprocessing.get_context("spawn")
-    processes = [context.Process(target=_spawned, args=(work, devices, rank, port)) for rank in range(len(devices))]
+    shared = work, Extensions.capture(), devices, port
+    processes = [context.Process(target=_spawned, args=(*shared, rank)) for rank in range(len(devices))]
     received: list[int] = []
 
     def forward(number: int, _: object) -> None:
@@ -87,23 +112,25 @@ def _spawn(work: Work, devices: list[torch.device]) -> int:
         for process in filter(BaseProcess.is_alive, processes):
             process.kill() if received.count(signal.SIGINT) > 1 else process.terminate()
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Inherited: ranks hear of Ctrl-C from this process alone.
-    for process in processes:
-        process.start()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, forward)
     try:
-        rank, status = _first_failure(processes)
+        # Inherited: ranks hear of Ctrl-C from this process alone.
+        with handling(signal.SIG_IGN, signal.SIGINT), starting or nullcontext():
+            for process in processes:
+                process.start()
+        with handling(forward, signal.SIGINT, signal.SIGTERM):
+            rank, status = _first_failure(processes)
     finally:
-        for process in processes:
+        for process in filter(BaseProcess.is_alive, processes):
             process.kill()
             process.join()
     if received and status in (*STOPPED, -signal.SIGTERM):
-        return 128 + received[0]
-    if status and status not in STOPPED and store.add("failures", 1) == 1:
-        cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-        print(f"Error: rank {rank} {cause}, so the other ranks were ended.", file=sys.stderr)
-    return 1 if status < 0 else status
+        return Ending(128 + received[0])
+    if not status or status in STOPPED:
+        return Ending(status)
+    if store.check(["cause"]):
+        return Ending(max(status, 1), store.get("cause").decode())
+    cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+    return Ending(max(status, 1), f"rank {rank} {cause}, so the other ranks were ended.")
 
 
 def _first_failure(processes: Sequence[BaseProcess]) -> tuple[int, int]:
@@ -119,7 +146,7 @@ def _first_failure(processes: Sequence[BaseProcess]) -> tuple[int, int]:
         wait([process.sentinel for process, code in zip(processes, codes, strict=True) if code is None], timeout=0.5)
 
 
-def _spawned(work: Work, devices: list[torch.device], rank: int, port: int) -> None:
+def _spawned(work: Work, extensions: Extensions, devices: list[torch.device], port: int, rank: int) -> None:
     def end_with_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
@@ -129,38 +156,46 @@ def _spawned(work: Work, devices: list[torch.device], rank: int, port: int) -> N
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    _run_rank(work, dist.TCPStore("127.0.0.1", port), rank, len(devices), rank, lambda: devices)
+    store = dist.TCPStore("127.0.0.1", port)
+
+    def join() -> Ranks:
+        extensions.restore()
+        return _join(store, rank, len(devices), rank, devices)
+
+    _run_rank(
+        work, store, rank, join, lambda cause: store.set("cause", cause.encode(errors="backslashreplace").decode())
+    )
+
+
+def _join(store: dist.Store, rank: int, count: int, local_rank: int, devices: list[torch.device]) -> Ranks:
+    """`devices` are those of this machine's ranks."""
+    configure(devices[local_rank], len(devices))
+    # NCCL refuses two ranks on one card.
+    backend = "nccl" if devices[0].type == "cuda" and len(set(devices)) == len(devices) else "gloo"
+    if not dist.is_initialized():
+        dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timedelta(hours=1))
+    return Ranks([devices[local_rank]], rank, count, dist.new_group(backend="gloo", timeout=timedelta(hours=1)))
 
 
 def _run_rank(
-    work: Work,
-    store: dist.Store,
-    rank: int,
-    count: int,
-    local_rank: int,
-    local_devices: Callable[[], list[torch.device]],
+    work: Work, store: dist.Store, rank: int, join: Callable[[], Ranks], report: Callable[[str], None]
 ) -> NoReturn:
     start_log(quiet=rank > 0)
     tqdm.set_lock(threading.RLock())  # Its default is a semaphore, which the exit below would leak.
     try:
-        devices = local_devices()
-        _configure(devices[local_rank], len(devices))
-        # NCCL refuses two ranks on one card.
-        backend = "nccl" if devices[0].type == "cuda" and len(set(devices)) == len(devices) else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timedelta(hours=1))
-        ranks = Ranks([devices[local_rank]], rank, count, dist.new_group(backend="gloo", timeout=timedelta(hours=1)))
+        ranks = join()
         status = work(ranks)
         ranks.gather(None)  # Nobody leaves while the first rank is still writing.
     except KeyboardInterrupt:
         status = STOPPED[0]
     except Exception as error:
-        status = _report_once(error, store, rank)
+        status = _report_once(error, store, rank, report)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)  # An orderly teardown would wait for peers that may be gone.
 
 
-def _report_once(error: Exception, store: dist.Store, rank: int) -> int:
+def _report_once(error: Exception, store: dist.Store, rank: int, report: Callable[[str], None]) -> int:
     lost_peer = isinstance(error, RuntimeError) and any(word in str(error) for word in ("Connection", "gloo/transport"))
     if lost_peer:
         time.sleep(GRACE_SECONDS)
@@ -172,7 +207,11 @@ def _report_once(error: Exception, store: dist.Store, rank: int) -> int:
     if not is_first:
         time.sleep(GRACE_SECONDS)  # Leaving now could get the first one killed before it has spoken.
     elif is_mistake or lost_peer:
-        print(f"Error: {f'rank {rank} lost contact with another rank.' if lost_peer else error}", file=sys.stderr)
+        report(f"rank {rank} lost contact with another rank." if lost_peer else str(error))
     else:
-        print(f"Rank {rank} failed:\n{traceback.format_exc()}", file=sys.stderr)
+        report(f"Rank {rank} failed:\n{traceback.format_exc()}")
     return USER_ERROR if is_mistake else 1
+
+
+def _print_error(cause: str) -> None:
+    print(f"Error: {cause}", file=sys.stderr)

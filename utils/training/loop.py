@@ -2,32 +2,27 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from dataclasses import fields
+from collections.abc import Iterable, Iterator
+from contextlib import closing, nullcontext
 from itertools import islice
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
 from models.errors import UserError
-from utils.datasets.augment import Augmentation
-from utils.datasets.batches import Batch, StepBatches
-from utils.datasets.sampler import TaskSampler
+from utils.datasets.batches import Batch
 from utils.evaluation.metrics import Scores
-from utils.evaluation.validation import fitness, format_scores, predict_samples, score_tasks
-from utils.hardware import cpu_count
-from utils.inference.backend import Prediction
+from utils.evaluation.validation import answer_samples, fitness, format_scores, score_tasks
+from utils.inference.backend import Answers
 from utils.inference.torch_backend import TorchBackend
-from utils.training.freezing import prepare_for_training
+from utils.training.builders import build_batches, build_learner, default_workers
+from utils.training.callbacks import Hooks
 from utils.training.logbook import Logbook
-from utils.training.loss import Loss, task_weights
 from utils.training.optimizer import learning_rate
 from utils.training.ranks import Ranks
-from utils.training.routing import Routing
 from utils.training.run import Run
-from utils.training.step import Learner
 from utils.training.stopping import StopRequest
 
 log = logging.getLogger("multiyolo")
@@ -35,11 +30,21 @@ log = logging.getLogger("multiyolo")
 # Reading a loss back makes the host wait for the GPU, so there it is done this rarely, and before every save.
 CUDA_STEPS_PER_CHECK = 20
 
-Validation = tuple[dict[str, Scores], dict[int, Prediction]]
+Validation = tuple[dict[str, Scores], dict[int, Answers]]
 
 
 class Trainer:
-    def __init__(self, run: Run, ranks: Ranks) -> None:
+    """One rank's part in a run, and what callbacks are given.
+
+    Attributes:
+        learner: its `model` learns, through its `loss` and `optimizer`. Its `average.model` is validated and saved.
+        progress: the `step`, the `history` of metrics, and the `best_epoch`.
+        logbook: on the first rank, with the run's `folder`.
+        scores: on the first rank, the best epoch's by task, once the run has ended.
+    """
+
+    def __init__(self, run: Run, ranks: Ranks, callbacks: Iterable[object] = ()) -> None:
+        self.hooks = Hooks(callbacks, ranks.is_first)
         self.run, self.ranks, self.settings, self.progress = run, ranks, run.settings, run.progress
         self.tasks = [task.name for task in run.data.tasks]
         self.learner = build_learner(run, ranks)
@@ -49,23 +54,32 @@ class Trainer:
         self.logbook = Logbook(run) if ranks.is_first else None
         self.stop = StopRequest(ranks)
         self.skipped: set[str] = set()
+        self.scores: dict[str, Scores] = {}
+        self._terms = [(task, name) for task in self.tasks for name in self.learner.loss.terms[task]]
+        self._asked_to_end = False
+
+    def end_early(self) -> None:
+        """End the run, as `--patience` does, as soon as an epoch has been validated."""
+        self._asked_to_end = True
 
     def train(self) -> int:
         """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
         workers = self.settings.workers if self.settings.workers >= 0 else default_workers(self.ranks)
         best: Validation | None = None
-        with self.stop:
+        with self.stop, closing(self.logbook) if self.logbook else nullcontext():
             remaining = range(self.progress.step, self.total_steps)
             steps = self.batches.load(remaining, workers, pin_memory=self.ranks.device.type == "cuda")
             while len(self.progress.history) < self.settings.epochs and not self._out_of_patience():
                 epoch, started = len(self.progress.history) + 1, time.monotonic()
                 self._train_epoch(epoch, steps)
-                is_due = epoch % self.settings.val_every == 0 or epoch == self.settings.epochs
+                is_due = epoch % self.settings.val_every == 0 or epoch == self.settings.epochs or self._is_ending()
                 validation = self._validate() if is_due and not self.stop.agreed() else None
                 if self.stop.agreed() and validation is None:
                     return self._save_and_stop()
                 self._record(epoch, validation[0] if validation else None, time.monotonic() - started)
                 best = validation if self.progress.best_epoch == epoch else best
+                if validation and self._is_ending():
+                    break
         if self.logbook:
             self._finish(self.logbook, best)
         return 0
@@ -73,6 +87,7 @@ class Trainer:
     def _train_epoch(self, epoch: int, steps: Iterator[list[Batch]]) -> None:
         progress, unchecked = self.progress, []
         remaining = epoch * self.steps_per_epoch - progress.step
+        checks_each_step = self.ranks.device.type == "cpu" or "on_step" in self.hooks.wanted
         title, hidden = f"Epoch {epoch}/{self.settings.epochs}", None if self.logbook else True
         with tqdm(islice(steps, remaining), title, remaining, leave=False, disable=hidden) as bar:
             for batches in bar:
@@ -85,36 +100,46 @@ class Trainer:
                 entropy = np.random.SeedSequence([self.settings.seed, progress.step, self.ranks.rank])
                 torch.manual_seed(int(entropy.generate_state(1)[0]))
                 rate = learning_rate(progress.step, self.total_steps, self.settings)
-                unchecked.append(self.learner.step(batches, progress.step, rate))
+                losses = self.learner.step(batches, progress.step, rate)
+                terms = [self.learner.terms.get(key, losses.new_zeros(())) for key in self._terms]
+                unchecked.append(torch.cat([losses, torch.stack(terms)]))
                 progress.step += 1
-                if self.ranks.device.type == "cpu" or len(unchecked) == CUDA_STEPS_PER_CHECK:
+                if checks_each_step or len(unchecked) == CUDA_STEPS_PER_CHECK:
                     bar.set_postfix_str(f"loss {self._check_losses(unchecked):.3f}", refresh=False)
         if unchecked:
             self._check_losses(unchecked)
 
     def _check_losses(self, unchecked: list[Tensor]) -> float:
-        """Move these steps' losses into the epoch's sums. Returns their mean total."""
-        losses = self.ranks.sum(torch.stack(unchecked).cpu().double())
+        """Move these steps' losses, by task and then by term, into the epoch's sums. Returns their mean total."""
+        progress, steps = self.progress, self.ranks.sum(torch.stack(unchecked).cpu().double())
+        losses, terms = steps.tensor_split([len(self.tasks)], dim=1)
         unchecked.clear()
-        for step, finite in enumerate(losses.isfinite().tolist(), start=self.progress.step - len(losses) + 1):
+        for step, finite in enumerate(losses.isfinite().tolist(), start=progress.step - len(losses) + 1):
             if not all(finite):
                 names = ", ".join(task for task, is_finite in zip(self.tasks, finite, strict=True) if not is_finite)
                 raise UserError(f"The loss of task {names} is not finite at step {step}. Try a lower --lr or weight.")
-        self.progress.loss_sums = (losses.sum(0) + losses.new_tensor(self.progress.loss_sums or 0)).tolist()
+        columns = [f"{task}/{name}_loss" for task, name in self._terms]
+        if progress.term_sums or not progress.loss_sums:  # An epoch that was saved without terms logs none.
+            for column, total in zip(columns, terms.sum(0).tolist(), strict=True):
+                progress.term_sums[column] = progress.term_sums.get(column, 0) + total
+        progress.loss_sums = (losses.sum(0) + losses.new_tensor(progress.loss_sums or 0)).tolist()
+        columns = [*(f"{task}/loss" for task in self.tasks), *columns]
+        self.hooks.call("on_step", self, dict(zip(columns, steps[-1].tolist(), strict=True)))
         return float(losses.sum(1).mean())
 
     def _validate(self) -> Validation | None:
         """None if the run was asked to stop meanwhile."""
         model, shard = self.learner.average.model, (self.ranks.rank, self.ranks.count)
         backend, preprocessing = TorchBackend(model, [self.ranks.device]), model.description.preprocessing
-        own = predict_samples(
+        own = answer_samples(
             backend, self.run.data.val, self.tasks, preprocessing, shard=shard, cancelled=lambda: bool(self.stop.signal)
         )
         if self.stop.agreed():
             return None
         predictions = {index: found for part in self.ranks.gather(own) for index, found in part.items()}
-        scores = self.ranks.from_first(score_tasks(self.run.data, predictions) if self.ranks.is_first else None)
-        return scores, predictions
+        kinds = {task: model.graph.kind(task) for task in self.tasks}
+        scores = score_tasks(self.run.data, predictions, kinds=kinds) if self.ranks.is_first else None
+        return self.ranks.from_first(scores), predictions
 
     def _record(self, epoch: int, scores: dict[str, Scores] | None, seconds: float) -> None:
         progress = self.progress
@@ -124,12 +149,16 @@ class Trainer:
             overall = scores[task].overall if scores else {}
             row[f"{task}/loss"] = total / self.steps_per_epoch
             row |= {f"{task}/{name}": value for name, value in overall.items()}
-            parts += [f"{task} {name} {value:.1f}" for name, value in list(overall.items())[:1]]
+            parts += [
+                f"{task} {name} {value:{'.1f' if abs(value) >= 1 or not value else '.2g'}}"
+                for name, value in list(overall.items())[:1]
+            ]
+        row |= {column: total / self.steps_per_epoch for column, total in progress.term_sums.items()}
         parts = parts if len(parts) <= 6 else [*parts[:5], "..."]
         loss = sum(progress.loss_sums) / self.steps_per_epoch
         log.info("Epoch %d/%d  %.0f s  loss %.3f  %s", epoch, self.settings.epochs, seconds, loss, "  ".join(parts))
         progress.history.append(row)
-        progress.loss_sums = []
+        progress.loss_sums, progress.term_sums = [], {}
         # A NaN score, from a validation set without labels, counts as better: the latest weights are then the best.
         if scores and not fitness(scores.values()) <= progress.best_score:
             progress.best_score, progress.best_epoch = fitness(scores.values()), epoch
@@ -138,6 +167,19 @@ class Trainer:
         self.skipped.clear()
         if self.logbook:
             self.logbook.end_epoch(self.learner)
+        if scores:
+            self.hooks.call("on_validation", self, scores)
+        self._announce_saved(*["best.pt"] * (progress.best_epoch == epoch), "last.pt")
+        self.hooks.call("on_epoch", self, dict(row))
+
+    def _announce_saved(self, *names: str) -> None:
+        for name in names:
+            if self.logbook:
+                self.hooks.call("on_save", self, self.logbook.folder / name)
+
+    def _is_ending(self) -> bool:
+        """Whether a callback on any rank has asked. All ranks must call it together."""
+        return bool(self.hooks.wanted) and any(self.ranks.gather(self._asked_to_end))
 
     def _out_of_patience(self) -> bool:
         epochs, patience = len(self.progress.history), self.settings.patience
@@ -147,58 +189,13 @@ class Trainer:
         if self.logbook:
             self.logbook.save_last(self.learner)
             log.info("Stopped at step %d and saved. Go on with --resume %s", self.progress.step, self.logbook.folder)
+        self._announce_saved("last.pt")
         return 128 + self.stop.signal
 
     def _finish(self, logbook: Logbook, best: Validation | None) -> None:
         if self._out_of_patience():
             log.info("Stopped early: no better score in %d epochs.", self.settings.patience)
-        scores, predictions = best or logbook.validate_best(self.ranks.device)
-        log.info("\nBest epoch: %d\n\n%s\n", self.progress.best_epoch, format_scores(scores))
-        logbook.finish(scores, predictions)
+        self.scores, predictions = best or logbook.validate_best(self.ranks.device)
+        log.info("\nBest epoch: %d\n\n%s\n", self.progress.best_epoch, format_scores(self.scores))
+        logbook.finish(self.scores, predictions)
         log.info("Results are in %s", logbook.folder)
-
-
-def build_learner(run: Run, ranks: Ranks) -> Learner:
-    model, settings = run.model, run.settings
-    if settings.sync_bn and (ranks.device.type != "cuda" or len(ranks.devices) > 1):
-        raise UserError("--sync-bn needs CUDA devices and --parallel ddp.")
-    if settings.sync_bn and ranks.count > 1:
-        nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    model.to(ranks.device).to(memory_format=torch.channels_last)
-    prepare_for_training(model, [task.name for task in run.data.tasks], settings)
-    routing = Routing(model.class_names, run.data.overlaps, settings.cross_task)
-    loss = Loss(model, routing, settings, task_weights(run.data.tasks, build_sampler(run), settings.weigh_by_size))
-    learner = Learner(model, loss, ranks, run.pretrained)
-    if run.learner_state:
-        learner.restore(run.learner_state)
-    return learner
-
-
-def build_sampler(run: Run) -> TaskSampler:
-    settings = run.settings
-    return TaskSampler(run.data.train, settings.batch_size * settings.accumulate, settings.seed, settings.balance)
-
-
-def build_batches(run: Run, ranks: Ranks) -> StepBatches:
-    settings, sampler = run.settings, build_sampler(run)
-    batches = StepBatches(
-        run.data,
-        sampler,
-        run.model.description.preprocessing,
-        Augmentation(**{field.name: getattr(settings, field.name) for field in fields(Augmentation)}),
-        mosaic=settings.mosaic,
-        mosaic_until=settings.mosaic_end * settings.epochs * sampler.steps_per_epoch,
-        multi_scale=settings.multi_scale,
-        accumulate=settings.accumulate,
-        rank=ranks.rank,
-        ranks=ranks.count,
-    )
-    if settings.cache:
-        log.info("Cached %.0f MB of images.", batches.fill_cache() / 1e6)
-    return batches
-
-
-def default_workers(ranks: Ranks) -> int:
-    """On a CPU, loading is a small part of the work, and workers would take cores from the model."""
-    cores = cpu_count() // ranks.count
-    return cores // 8 if ranks.device.type == "cpu" else min(max(cores - 1, 1), 8 * len(ranks.devices))

@@ -1,19 +1,20 @@
 """Each task's loss, as a sum over images divided by a count over the whole step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.darknet import unwrap
+from models.heads.supervision import OTHER, LossTerm
 from utils.datasets.records import Task
 from utils.datasets.sampler import TaskSampler
-from utils.datasets.targets import NOT_LABELLED, Targets
-from utils.training.iou import distance_iou, iou, to_corners
-from utils.training.matching import Matches, build_targets
-from utils.training.routing import OTHER, Routing
+from utils.datasets.targets import Targets
+from utils.training.loss_terms import build_terms
+from utils.training.matching import build_targets
+from utils.training.routing import Routing
 from utils.training.settings import Settings
 
 
@@ -23,12 +24,32 @@ class Loss:
 
     Attributes:
         weights: by task; 1 if absent.
+        terms: by task and name.
+        latest: by (task, name), each term's part of the losses that were last returned, without a gradient.
     """
 
     model: nn.Module
     routing: Routing
     settings: Settings = field(default_factory=Settings)
     weights: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.terms = build_terms(unwrap(self.model).graph, self.settings)
+        self.latest: dict[tuple[str, str], Tensor] = {}
+
+    def modules(self, tasks: Collection[str] | None = None) -> dict[str, nn.Module]:
+        """The terms that may have parameters, as "task/name"; of all tasks for None."""
+        return {
+            f"{task}/{name}": term.compute
+            for task, terms in self.terms.items()
+            for name, term in terms.items()
+            if isinstance(term.compute, nn.Module) and (tasks is None or task in tasks)
+        }
+
+    def parameters(self, tasks: Collection[str] | None = None) -> list[nn.Parameter]:
+        """Those that learn."""
+        parameters = nn.ModuleList(self.modules(tasks).values()).parameters()
+        return [parameter for parameter in parameters if parameter.requires_grad]
 
     def count(self, targets: Targets) -> Tensor:
         """(tasks,) how much there is to learn from: labelled images plus boxes. Zero means no signal."""
@@ -42,33 +63,18 @@ class Loss:
         self, predictions: Mapping[str, Sequence[Tensor]], targets: Targets, counts: Mapping[str, int]
     ) -> dict[str, Tensor]:
         """The weighted loss of each predicted task. `counts` are those of the whole step, on all ranks."""
-        matches = build_targets(self.model, predictions, targets, self.routing)
-        # Together the classification tasks weigh as much as one detection task, however many there are.
-        classifiers = sum(not unwrap(self.model).graph.is_detection(task) for task in targets.tasks)
-        losses = {}
-        for task, layers in predictions.items():
-            if task in matches:
-                total = torch.stack(list(map(self._detection, layers, matches[task]))).sum()
-            else:
-                logits = layers[0].to(torch.promote_types(layers[0].dtype, torch.float32))
-                classes = targets.attributes[:, targets.tasks.index(task)]
-                total = F.cross_entropy(logits, classes, ignore_index=NOT_LABELLED, reduction="sum") / classifiers
-            losses[task] = total * (self.weights.get(task, 1.0) / counts[task])
+        graph, outputs = unwrap(self.model).graph, {task: list(map(_widened, own)) for task, own in predictions.items()}
+        matches = build_targets(self.model, outputs, targets, self.routing, self.settings, whole_images=True)
+        # Together the whole-image tasks weigh as much as one detection task, however many there are.
+        whole_image = [task for task in targets.tasks if not graph.is_detection(task)]
+        losses, self.latest = {}, {}
+        for task, sections in outputs.items():
+            terms = torch.stack([_total(term, sections, matches[task]) for term in self.terms[task].values()])
+            terms = terms / len(whole_image) if task in whole_image else terms
+            terms = terms * (self.weights.get(task, 1.0) / counts[task])
+            losses[task] = terms.sum()
+            self.latest.update(zip(((task, name) for name in self.terms[task]), terms.detach(), strict=True))
         return losses
-
-    def _detection(self, predicted: Tensor, matches: Matches) -> Tensor:
-        boxes, objectness, classes = to_corners(predicted[..., :4]), predicted[..., 4], predicted[..., 5:]
-        box_loss = 1 - distance_iou(boxes, matches.boxes)
-        quality = iou(boxes.detach(), matches.boxes) * matches.positive
-        object_loss = F.binary_cross_entropy_with_logits(objectness, quality, reduction="none")
-        truth = matches.classes[..., None] == torch.arange(classes.shape[-1], device=classes.device)
-        class_loss = F.binary_cross_entropy_with_logits(classes, truth.to(classes.dtype), reduction="none").sum(-1)
-        # Detections are ranked by score. This is also the only term that shows the class outputs any background.
-        scores = product_logit(objectness[..., None], classes)
-        score_loss = F.binary_cross_entropy_with_logits(scores, quality[..., None] * truth, reduction="none").sum(-1)
-        at_positives = self.settings.box_gain * box_loss + self.settings.class_gain * class_loss
-        everywhere = self.settings.object_gain * object_loss + self.settings.score_gain * score_loss
-        return (at_positives * matches.positive + everywhere * (matches.positive | matches.background)).sum()
 
 
 def task_weights(tasks: Sequence[Task], sampler: TaskSampler, by_size: bool) -> dict[str, float]:
@@ -77,12 +83,18 @@ def task_weights(tasks: Sequence[Task], sampler: TaskSampler, by_size: bool) -> 
     Each loss is a mean, so without this a small dataset's few images would pull on the trunk as hard as a large one's.
     """
     weights = {task.name: task.weight for task in tasks}
-    sizes = {task.name: sampler.images_per_epoch(index) for index, task in enumerate(tasks) if not task.classifies}
+    sizes = {
+        task.name: sampler.images_per_epoch(index) for index, task in enumerate(tasks) if not task.labels.per_image
+    }
     for name, size in sizes.items() if by_size else ():
         weights[name] *= size * len(sizes) / max(sum(sizes.values()), 1)
     return weights
 
 
-def product_logit(first: Tensor, second: Tensor) -> Tensor:
-    """The logit of sigmoid(first) * sigmoid(second), which stays finite where that product would round to 0 or 1."""
-    return -torch.logaddexp(-first, -F.logsigmoid(first) - second)
+def _total(term: LossTerm, outputs: Sequence[Tensor], matches: Sequence[Any]) -> Tensor:
+    return term.gain * torch.stack([term.compute(*pair).sum() for pair in zip(outputs, matches, strict=True)]).sum()
+
+
+def _widened(output: Tensor) -> Tensor:
+    """Under mixed precision a head may give 16 bits, which are too few for a loss."""
+    return output.to(torch.promote_types(output.dtype, torch.float32))

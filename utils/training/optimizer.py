@@ -1,27 +1,56 @@
-"""AdamW, its schedule, and the average of its weights."""
+"""The optimizer, its schedule, and the average of its weights."""
 
 import copy
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from models.darknet import Darknet
-from utils.training.freezing import NORMS
+from models.registry import Registry, Thing
+from utils.training.freezing import NORMS, other_buffers
 from utils.training.settings import Settings
 
+Groups = list[dict[str, Any]]
 
-def build_optimizer(model: Darknet, pretrained: Collection[int], settings: Settings) -> torch.optim.Optimizer:
-    """Trunk layers that are `pretrained` learn more slowly than the others."""
+
+def _adamw(groups: Groups, settings: Settings) -> Optimizer:
+    return torch.optim.AdamW(groups, lr=settings.lr, betas=(settings.momentum, 0.999), fused=True)
+
+
+def _sgd(groups: Groups, settings: Settings) -> Optimizer:
+    return torch.optim.SGD(groups, lr=settings.lr, momentum=settings.momentum, nesterov=settings.momentum > 0)
+
+
+OPTIMIZERS: Registry[Any] = Registry("optimizer", __name__, {"adamw": _adamw, "sgd": _sgd})
+
+
+def register_optimizer(name: str) -> Callable[[Thing], Thing]:
+    """Decorates an `Optimizer` class, or a function from (parameter groups, `Settings`) to an optimizer.
+
+    Each group has its `weight_decay`. Its `lr` is set before every step, to the schedule's rate times its `factor`.
+    """
+    return OPTIMIZERS.decorator(name)
+
+
+def build_optimizer(
+    model: Darknet, pretrained: Collection[int], settings: Settings, of_loss: Iterable[nn.Parameter] = ()
+) -> Optimizer:
+    """Trunk layers that are `pretrained` learn more slowly than the others. The loss's own parameters never decay."""
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for index, layer in enumerate(model.layers):
         factor = settings.trunk_lr_factor if index in pretrained and index in model.graph.trunk else 1.0
         for parameter in layer.parameters():
             if parameter.requires_grad:
                 groups.setdefault((factor, settings.weight_decay * (parameter.ndim > 1)), []).append(parameter)
+    for parameter in of_loss:
+        groups.setdefault((1.0, 0.0), []).append(parameter)
     options = [{"params": group, "factor": factor, "weight_decay": decay} for (factor, decay), group in groups.items()]
-    return torch.optim.AdamW(options, lr=settings.lr, fused=True)
+    make = OPTIMIZERS.pick(settings.optimizer)
+    return make(options, lr=settings.lr) if isinstance(make, type) else make(options, settings)
 
 
 def learning_rate(step: int, total_steps: int, settings: Settings) -> float:
@@ -32,19 +61,24 @@ def learning_rate(step: int, total_steps: int, settings: Settings) -> float:
 
 
 class Average:
-    """An exponential moving average of what learns. Frozen layers, anchors and grids are never touched."""
+    """An exponential moving average of what learns. Other buffers are copied as they are; grids are left alone."""
 
     def __init__(self, model: Darknet, decay: float) -> None:
         self.model, self.decay = copy.deepcopy(model).eval().requires_grad_(False), decay
         self._averaged: list[Tensor] = []
         self._current: list[Tensor] = []
+        self._copied: list[tuple[nn.Module, nn.Module, str]] = []
         for averaged, current in zip(self.model.modules(), model.modules(), strict=True):
             names = [name for name, parameter in current.named_parameters(recurse=False) if parameter.requires_grad]
-            names += ["running_mean", "running_var"] if isinstance(current, NORMS) and current.training else []
+            if isinstance(current, NORMS) and current.training and current.track_running_stats:
+                names += ["running_mean", "running_var"]
             self._averaged += [getattr(averaged, name) for name in names]
             self._current += [getattr(current, name) for name in names]
+            self._copied += [(averaged, current, name) for name in other_buffers(current) if current.training]
 
     @torch.no_grad()
     def update(self, step: int) -> None:
         # The average reaches back about a tenth of the steps so far, so it suits short runs too.
         torch._foreach_lerp_(self._averaged, self._current, 1 - min(self.decay, step / (step + 10)))
+        for averaged, current, name in self._copied:  # By name, since a layer may replace its buffer.
+            getattr(averaged, name).copy_(getattr(current, name))

@@ -1,24 +1,30 @@
-"""The model that a run starts from: a head for each dataset, anchors that fit, and whatever weights carry over."""
+"""The model that a run starts from: a head for each dataset, fitted to its labels, and whatever weights carry over."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from models.cfg import read_cfg
+from models.cfg.graph import Graph
+from models.cfg.section import read_cfg
+from models.cfg.task_names import check_task_name
 from models.darknet import Darknet
 from models.description import Preprocessing
 from models.errors import UserError
-from models.graph import Graph, check_task_name
-from models.loading import Pretrained, load_pretrained
-from models.locating import locate_model
-from models.surgery import Head, arrange_heads, rename_tasks
-from models.transfer import transfer_weights
+from models.heads.kind import Edits
+from models.surgery.adding import Head, arrange_heads
+from models.surgery.extracting import rename_tasks
+from models.surgery.transfer import transfer_weights
+from models.weights.darknet_weights import layers_left_out
+from models.weights.loading import Pretrained, load_pretrained
+from models.weights.model_files import locate_model
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.records import Data
-from utils.training.anchors import WORTH_REFITTING, anchor_edits, anchor_fit, anchors_of, box_sizes, fit_anchors
-from utils.training.binding import adopt_class_order, name_tasks, plan_heads
+from utils.datasets.summary import box_sizes, image_labels
+from utils.training.head_plan import adopt_class_order, name_tasks, plan_heads
 from utils.training.settings import Settings
 
 log = logging.getLogger("multiyolo")
@@ -26,10 +32,10 @@ log = logging.getLogger("multiyolo")
 
 @dataclass(frozen=True)
 class ModelChoice:
-    """The flags of train.py that say what model to train."""
+    """The flags of train.py that say what model to train. `weights` may be a model in memory."""
 
     cfg: str | None = None
-    weights: str | None = None
+    weights: str | Darknet | None = None
     weights_cfg: str | None = None
     names: str | None = None
     branch_at: str | None = None
@@ -44,14 +50,38 @@ class Prepared(NamedTuple):
     pretrained: set[int]
 
 
-def prepare_model(choice: ModelChoice, catalogue: Catalogue, settings: Settings) -> Prepared:
-    source = _load_source(choice)
+class Base(NamedTuple):
+    """What a choice names: a graph, and any weights, of which the `untrained` layers have none to give."""
+
+    graph: Graph
+    source: Pretrained | None = None
+    untrained: Collection[int] = ()
+
+
+def load_base(choice: ModelChoice) -> Base:
+    if choice.keep_base is not None:
+        check_task_name(choice.keep_base)
+    source, untrained = None, set()
+    if isinstance(choice.weights, Darknet):
+        if choice.weights_cfg or choice.names:
+            raise UserError("A model in memory has its own cfg and class names. Give those only with Darknet .weights.")
+        source = Pretrained(choice.weights, len(choice.weights.layers))
+    elif choice.weights:
+        files = locate_model(choice.weights, choice.weights_cfg, choice.names, fallback_cfg=choice.cfg)
+        source = load_pretrained(files)
+        untrained = layers_left_out(source.model) if files.cfg else set()
+    elif choice.keep_base or choice.weights_cfg or choice.names:
+        raise UserError("--keep-base, --weights-cfg and --names describe --weights, which is missing.")
     if choice.cfg:
-        graph = Graph(read_cfg(choice.cfg))
-    elif source:
-        graph = source.model.graph
-    else:
+        return Base(Graph(read_cfg(choice.cfg)), source, untrained)
+    if source is None:
         raise UserError("Name a model: --cfg, --weights, or both.")
+    return Base(source.model.graph, source, untrained)
+
+
+def prepare_model(choice: ModelChoice, catalogue: Catalogue, settings: Settings, base: Base | None = None) -> Prepared:
+    """`base` is `load_base(choice)`, if that is at hand."""
+    graph, source, untrained = base or load_base(choice)
     data = catalogue.checked()
     if choice.keep_base is None:
         trained = source.model.class_names if source and not choice.cfg else {}
@@ -69,40 +99,33 @@ def prepare_model(choice: ModelChoice, catalogue: Catalogue, settings: Settings)
     class_names = {head.task: known[head.task] for head in heads if head.kept and head.task in known}
     class_names |= {task.name: task.names for task in data.tasks}
 
-    graph, refittable = _shape(graph, heads, choice)
+    graph, copies = _shape(graph, heads, choice)
     graph = _resize(graph, settings.img_size)
     for index, task in enumerate(data.tasks):
-        if not task.classifies:
-            graph = _fit_anchors(graph, data, index, task.name in refittable)
-            if task.name != choice.keep_base:
-                graph = _set_voting(graph, task.name, settings.box_voting)
+        kind = graph.kind(task.name)
+        graph = _edited(graph, kind.fit(graph, task.name, _labels(graph, data, index), task.name in copies))
+        if task.name != choice.keep_base:
+            graph = _edited(graph, kind.configure(graph, task.name, settings))
 
     torch.manual_seed(settings.seed)
     model = Darknet(graph, class_names, pretrained=False)
     pretrained: set[int] = set()
     if source:
         fresh = {task.name for task in data.tasks if settings.fresh_classes} - {choice.keep_base}
-        transfer = transfer_weights(source.model, model, source.covered, fresh)
+        transfer = transfer_weights(source.model, model, source.covered, fresh, untrained)
         if not transfer.loaded:
-            raise UserError(f"No layer of {choice.weights} fits {graph.net.source}: they are different networks.")
+            name = "the model" if isinstance(choice.weights, Darknet) else choice.weights
+            raise UserError(f"No layer of {name} fits {graph.net.source}: they are different networks.")
         log.info(transfer.summary(model))
         pretrained = transfer.loaded
+        if isinstance(choice.weights, Darknet) and _is_new(choice.weights):
+            pretrained = pretrained & {0} if graph.stages else set()
     if graph.stages and 0 not in pretrained and graph.nodes[0].section.flag("pretrained", True):
         model.load_pretrained_backbone()
         pretrained.add(0)
     if "trunk" in settings.freeze and not pretrained:
         log.warning("--freeze trunk without --weights keeps the trunk at its random start.")
     return Prepared(model, data, pretrained)
-
-
-def _load_source(choice: ModelChoice) -> Pretrained | None:
-    if choice.keep_base is not None:
-        check_task_name(choice.keep_base)
-    if choice.weights:
-        return load_pretrained(locate_model(choice.weights, choice.weights_cfg, choice.names, fallback_cfg=choice.cfg))
-    if choice.keep_base or choice.weights_cfg or choice.names:
-        raise UserError("--keep-base, --weights-cfg and --names describe --weights, which is missing.")
-    return None
 
 
 def _shape(graph: Graph, heads: list[Head], choice: ModelChoice) -> tuple[Graph, set[str]]:
@@ -120,24 +143,18 @@ def _resize(graph: Graph, longer_side: int) -> Graph:
     return graph.edited({}, width=width, height=height)
 
 
-def _fit_anchors(graph: Graph, data: Data, index: int, is_copy: bool) -> Graph:
-    task = data.tasks[index].name
-    layers = [layer for layer in graph.outputs[task] if graph.nodes[layer].section.is_auto("anchors")]
-    if not layers and not is_copy:
-        return graph
-    sizes, count = box_sizes(data, index, graph.size, graph.letterbox), 0
-    for layer in layers or graph.outputs[task]:
-        count += len(graph.nodes[layer].layout.arguments["anchors"])
-    fitted = fit_anchors(sizes, count)
-    before, after = anchor_fit(sizes, anchors_of(graph, task)), anchor_fit(sizes, fitted)
-    if not layers and after < before * (1 + WORTH_REFITTING):
-        return graph
-    log.info("Anchors fitted to %s: mean IoU %.2f%s.", task, after, "" if layers else f", up from {before:.2f}")
-    return graph.edited(anchor_edits(graph, fitted, layers or graph.outputs[task]))
+def _is_new(model: Darknet) -> bool:
+    """Whether it has batch norms, a [backbone]'s aside, and none has seen an image."""
+    own = model.layers[1:] if model.graph.stages else model.layers
+    variances = [buffer for name, buffer in own.named_buffers() if name.endswith("running_var")]
+    return bool(variances) and all((variance == 1).all() for variance in variances)
 
 
-def _set_voting(graph: Graph, task: str, wanted: bool) -> Graph:
-    """In the cfg, so that it stays with the head through export and merging. A cfg's own `box_voting=0` stands."""
-    if wanted and any("box_voting" in graph.nodes[index].section.options for index in graph.outputs[task]):
-        return graph
-    return graph.edited({index: {"box_voting": 1 if wanted else None} for index in graph.outputs[task]})
+def _labels(graph: Graph, data: Data, index: int) -> np.ndarray:
+    if data.tasks[index].labels.per_image:
+        return image_labels(data.train, index)
+    return box_sizes(data, index, graph.size, graph.letterbox)
+
+
+def _edited(graph: Graph, edits: Edits) -> Graph:
+    return graph.edited(edits) if edits else graph

@@ -6,12 +6,8 @@ import torch
 from torch import Tensor
 
 from models.description import class_key
+from models.heads.supervision import OTHER, UNKNOWN, UNSEEN, HeadTargets
 from utils.datasets.targets import Targets
-
-# A box's role for a head is one of its classes (0, 1, ...), or one of these.
-OTHER = -1  # An object of none of the head's classes.
-UNKNOWN = -2  # A region that teaches nothing: a crowd, or a box of an overlapping task.
-UNSEEN = -3  # A box that the head is not told about.
 
 
 class Routing:
@@ -31,6 +27,14 @@ class Routing:
     ) -> None:
         self.class_names, self.overlaps, self.cross_task = class_names, overlaps, cross_task
         self._tables: dict[tuple[str, tuple[str, ...], torch.device], Tensor] = {}
+
+    def targets_for(self, head: str, targets: Targets) -> HeadTargets:
+        """A batch's labels as this head sees them."""
+        own, numbers = targets.tasks.index(head), targets.numbers.get(head)
+        if numbers is None:
+            numbers = targets.boxes.new_zeros(len(targets.labelled), len(self.class_names[head]))
+        whole_image = targets.labelled[:, own], targets.attributes[:, own], numbers
+        return HeadTargets(*whole_image, targets.boxes, targets.image, self.roles(head, targets))
 
     def roles(self, head: str, targets: Targets) -> Tensor:
         """(boxes,) the role of each box for this head."""

@@ -1,22 +1,29 @@
 """Setting up a new run, or one that resumes."""
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from models.checkpoint import parse_checkpoint
 from models.darknet import Darknet
 from models.errors import UserError
 from models.files import read_bytes
+from models.heads.anchor.assignment import ASSIGNMENTS
+from models.registry import Registry, require_registered
+from models.weights.checkpoint import parse_checkpoint
 from utils.datasets.arguments import split_argument
+from utils.datasets.augmentation import AUGMENTATIONS
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.overlaps import warn_of_overlaps
 from utils.datasets.records import Data
 from utils.datasets.summary import summarise
-from utils.training.binding import adopt_class_order
-from utils.training.preparation import ModelChoice, prepare_model
+from utils.training.head_plan import adopt_class_order
+from utils.training.loss_terms import LOSS_TERMS
+from utils.training.optimizer import OPTIMIZERS
+from utils.training.overfitting import few_images
+from utils.training.preparation import ModelChoice, load_base, prepare_model
 from utils.training.ranks import Ranks
 from utils.training.settings import Settings
 
@@ -39,18 +46,25 @@ OFF_IF_NOT_SAVED: dict[str, Any] = {"score_gain": 0.0, "weigh_by_size": False}
 
 @dataclass
 class Progress:
-    """`history` has a row of metrics for each finished epoch; `loss_sums` are by task, over the unfinished one."""
+    """`history` has a row of metrics for each finished epoch.
+
+    `loss_sums` are by task, and `term_sums` by the column of each loss term, over the unfinished one.
+    """
 
     step: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
     loss_sums: list[float] = field(default_factory=list)
-    best_score: float = -1.0
+    best_score: float = -math.inf
     best_epoch: int = 0
+    term_sums: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
 class Run:
-    """All that the training loop needs. `learner_state` is set when the run resumes."""
+    """All that the training loop needs. `learner_state` is set when the run resumes.
+
+    `launches` describe its start and each time that it has resumed.
+    """
 
     model: Darknet
     data: Data
@@ -60,6 +74,7 @@ class Run:
     folder: Path | None
     progress: Progress = field(default_factory=Progress)
     learner_state: dict[str, Any] | None = None
+    launches: list[dict[str, Any]] = field(default_factory=list)
 
     def state(self, learner_state: dict[str, Any]) -> dict[str, Any]:
         """What last.pt holds for `resume_run`."""
@@ -71,16 +86,24 @@ class Run:
             "pretrained": sorted(self.pretrained),
             "progress": asdict(self.progress),
             "learner": learner_state,
+            "launches": self.launches,
         }
 
 
 def start_run(choice: ModelChoice, data: Sequence[str], settings: Settings, out: Path | None) -> Run:
-    catalogue = Catalogue(data)
+    for registry, names in _picked(settings):
+        for name in names:
+            registry.pick(name)
+    base = load_base(choice)
+    catalogue = Catalogue(data, number_counts=base.graph.number_counts)
     catalogue.checked()
     log.info(summarise(catalogue))
-    model, bound, pretrained = prepare_model(choice, catalogue, settings)
+    model, bound, pretrained = prepare_model(choice, catalogue, settings, base)
     if settings.cross_task:
         warn_of_overlaps(bound)
+    if settings.overfit:
+        bound = few_images(bound, settings.overfit)
+        log.info("Training and scoring on the same %d images, without augmentation.", len(bound.train))
     absolute = [
         f"{name}={path.absolute()}" if name else str(path.absolute()) for name, path in map(split_argument, data)
     ]
@@ -98,9 +121,11 @@ def resume_run(folder: Path, data: Sequence[str] | None, changes: dict[str, Any]
     for name in changes:
         if name not in CHANGEABLE_ON_RESUME and getattr(settings, name) != getattr(saved, name):
             raise UserError(f"A resumed run keeps its {name}. To change it, start a new run with --weights {path}.")
+    require_registered({registry.what: names for registry, names in _picked(settings)}, path)
 
     arguments = list(data or state["data"])
-    found = Catalogue(arguments).checked()
+    found = Catalogue(arguments, number_counts=model.graph.number_counts).checked()
+    found = few_images(found, settings.overfit) if settings.overfit else found
     is_same = len(found.train) == state["images"] and len(found.tasks) == len(state["tasks"])
     for index, name in enumerate(state["tasks"] if is_same else ()):
         is_same &= found.tasks[index].name == name or found.tasks[index].name not in state["tasks"]
@@ -114,4 +139,15 @@ def resume_run(folder: Path, data: Sequence[str] | None, changes: dict[str, Any]
         )
     progress = Progress(**state["progress"])
     log.info("Resuming %s after %d epochs, at step %d.", path.parent, len(progress.history), progress.step)
-    return Run(model, found, arguments, settings, set(state["pretrained"]), path.parent, progress, state["learner"])
+    saved_parts = set(state["pretrained"]), path.parent, progress, state["learner"], state.get("launches", [])
+    return Run(model, found, arguments, settings, *saved_parts)
+
+
+def _picked(settings: Settings) -> list[tuple[Registry[Any], Collection[str]]]:
+    """The names that the settings pick, with the registry of each."""
+    return [
+        (OPTIMIZERS, [settings.optimizer]),
+        (ASSIGNMENTS, [settings.assignment]),
+        (LOSS_TERMS, settings.loss_gains),
+        (AUGMENTATIONS, settings.augmentations),
+    ]

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from collections.abc import Mapping
 from dataclasses import Field, asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ from models.errors import UserError, did_you_mean
 
 _TRUTH = {"on": True, "true": True, "yes": True, "1": True, "off": False, "false": False, "no": False, "0": False}
 FREEZABLE = ("trunk", "bn")
+_CHOICES = {"freeze": FREEZABLE, "iou_loss": ("iou", "giou", "diou", "ciou")}
+# What these optimizers start from in place of the defaults below, which suit AdamW.
+OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {"sgd": {"lr": 0.01, "weight_decay": 5e-4}}
 
 
 def _setting(default: Any, about: str, low: float = 0, high: float = math.inf, flag: bool = False) -> Any:
@@ -30,11 +34,11 @@ class Settings:
     patience: int = _setting(0, "stop after this many epochs without a better score; 0 never stops", flag=True)
     val_every: int = _setting(1, "epochs between validations; the last is always validated", 1, flag=True)
 
-    lr: float = _setting(3e-3, "AdamW's peak rate for heads and new layers; unset, 0.001 on familiar data", flag=True)
+    lr: float = _setting(3e-3, "the peak rate for heads and new layers; unset, 0.001 on familiar data", flag=True)
     trunk_lr_factor: float = _setting(0.17, "a pretrained trunk's rate, as a share of lr; unset, 1 on unfamiliar data")
     final_lr_factor: float = _setting(0.02, "the last step's rate, as a share of the peak", 0, 1)
     warmup: float = _setting(0.05, "the share of all steps in which the rate rises", 0, 1)
-    weight_decay: float = _setting(0.01, "AdamW's decay, on kernels only")
+    weight_decay: float = _setting(0.01, "the optimizer's decay, on kernels only")
     ema: float = _setting(0.9995, "the highest decay of the weight average; 0 turns it off", 0, 1)
     dropout: bool = _setting(False, "whether the cfg's [dropout] layers act")
     balance: float = _setting(
@@ -65,9 +69,23 @@ class Settings:
     score_gain: float = _setting(2.0, "weight of the loss on the score, which is objectness times class")
     weigh_by_size: bool = _setting(True, "a detection task's loss weighs as its share of an epoch's images")
 
+    overfit: int = _setting(0, "train and score on this many images, without augmentation; 0 is off", flag=True)
+    iou_loss: str = _setting("diou", "the overlap in the box loss: iou, giou, diou or ciou", flag=True)
+    focal_gamma: float = _setting(0.0, "focal weighting of each cross-entropy; 0 is off, 2 is usual", 0, 10, True)
+    optimizer: str = _setting("adamw", "adamw, sgd, or a plugin's", flag=True)
+    momentum: float = _setting(0.9, "SGD's momentum, or AdamW's first beta", 0, 0.9999)
+    assignment: str = _setting("anchor_shape", "which predictions a box claims; a plugin may add rules", flag=True)
+    loss_terms: tuple[str, ...] = _setting((), "plugins' terms to add to the loss, as NAME or NAME=GAIN", flag=True)
+    augmentations: tuple[str, ...] = _setting((), "plugins' augmentations, after the others and in order", flag=True)
+
     def __post_init__(self) -> None:
         for setting in fields(self):
             object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
+
+    @property
+    def loss_gains(self) -> dict[str, float]:
+        """`loss_terms`, as each one's gain by its name."""
+        return dict(map(_name_and_gain, self.loss_terms))
 
     def to_yaml(self) -> str:
         """Text that `--hyp` reads back."""
@@ -84,11 +102,13 @@ def show(value: object) -> str:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("settings (docs/training.md lists the rest, which --hyp sets)")
     for setting in (setting for setting in fields(Settings) if setting.metadata["flag"]):
-        form: dict[str, Any] = {"metavar": "N" if setting.type is int else "X"}
+        form: dict[str, Any] = {"metavar": "N" if setting.type is int else "X" if setting.type is float else "NAME"}
         if setting.type is bool:
             form = {"nargs": "?", "const": "on", "metavar": "on|off"}
         elif setting.name == "freeze":
             form = {"nargs": "+", "action": "extend", "choices": FREEZABLE}
+        elif isinstance(setting.default, tuple):
+            form |= {"nargs": "+", "action": "extend"}
         about = f"{setting.metadata['about']} (default: {show(setting.default)})".replace("%", "%%")
         group.add_argument(f"--{setting.name.replace('_', '-')}", help=about, **form)
 
@@ -98,16 +118,22 @@ def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def checked_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Some settings, each in its own type."""
+    known = {setting.name: setting for setting in fields(Settings)}
+    for name in given:
+        if name not in known:
+            raise UserError(f"there is no setting '{name}'.{did_you_mean(name, known)}")
+    return {name: _checked(known[name], value) for name, value in given.items()}
+
+
 def read_hyp(path: Path) -> dict[str, Any]:
     from utils.plain_yaml import read_yaml
 
-    entries, known, values = read_yaml(path).folded(), {setting.name: setting for setting in fields(Settings)}, {}
+    entries, values = read_yaml(path).folded(), dict[str, Any]()
     for key, value in entries.items():
-        name = key.replace("-", "_")
-        if name not in known:
-            raise entries.error(key, f"there is no setting '{key}'.{did_you_mean(name, known)}")
         try:
-            values[name] = _checked(known[name], value)
+            values |= checked_settings({key.replace("-", "_"): value})
         except UserError as error:
             raise entries.error(key, str(error)) from None
     return values
@@ -115,11 +141,14 @@ def read_hyp(path: Path) -> dict[str, Any]:
 
 def _checked(setting: Field[Any], value: Any) -> Any:
     """The value in its setting's type, from that type or from text."""
-    if setting.name == "freeze":
-        parts = tuple(value) if isinstance(value, list | tuple) else (value,)
-        if any(part not in FREEZABLE for part in parts):
-            raise UserError(f"freeze takes {' or '.join(FREEZABLE)}, not {value}.")
-        return parts
+    if setting.name == "loss_terms" and isinstance(value, Mapping):
+        value = [f"{name}={gain}" for name, gain in value.items()]
+    if isinstance(setting.default, tuple):
+        return tuple(
+            _checked_name(setting.name, part) for part in (value if isinstance(value, list | tuple) else [value])
+        )
+    if setting.type is str:
+        return _checked_name(setting.name, value)
     if setting.type is bool:
         if str(value).lower() not in _TRUTH:
             raise UserError(f"{setting.name} must be on or off, not '{value}'.")
@@ -133,3 +162,25 @@ def _checked(setting: Field[Any], value: Any) -> Any:
         limits = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise UserError(f"{setting.name} must be a {'whole ' * (setting.type is int)}number {limits}, not '{value}'.")
     return int(number) if setting.type is int else number
+
+
+def _checked_name(setting: str, value: object) -> str:
+    """Whether a plugin has registered the name is checked when a run starts."""
+    if not isinstance(value, str):
+        raise UserError(f"{setting} takes names, not {value!r}. Register your own under a name, and give that.")
+    name = value.strip().lower()
+    if setting in _CHOICES and name not in _CHOICES[setting]:
+        *others, last = _CHOICES[setting]
+        raise UserError(f"{setting} takes {', '.join(others)} or {last}, not {value}.")
+    return "{}={}".format(*_name_and_gain(name)) if setting == "loss_terms" else name
+
+
+def _name_and_gain(term: str) -> tuple[str, float]:
+    name, equals, text = term.partition("=")
+    try:
+        gain = float(text.replace(",", ".")) if equals else 1.0
+    except ValueError:
+        gain = math.nan
+    if not 0 <= gain < math.inf:
+        raise UserError(f"loss_terms takes NAME or NAME=GAIN, with a gain of at least 0, not '{term}'.")
+    return name.strip(), gain

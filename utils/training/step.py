@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from models.darknet import Darknet, DataParallel
+from models.errors import UserError
 from utils.datasets.batches import Batch
 from utils.devices import upload
-from utils.training.freezing import NORMS
+from utils.training.freezing import NORMS, other_buffers
 from utils.training.loss import Loss
 from utils.training.optimizer import Average, build_optimizer
 from utils.training.ranks import Ranks
@@ -20,15 +21,24 @@ MAX_GRADIENT_NORM = 10.0
 
 
 class Learner:
-    """A model with its optimizer and average. It must be on its device, and through `prepare_for_training`."""
+    """A model with its optimizer and average. It must be on its device, and through `prepare_for_training`.
+
+    Attributes:
+        terms: by (task, name), this rank's share of each loss term in the latest step. Idle tasks have none.
+    """
 
     def __init__(self, model: Darknet, loss: Loss, ranks: Ranks, pretrained: Collection[int] = ()) -> None:
         self.model, self.loss, self.ranks, settings = model, loss, ranks, loss.settings
         self.network = wrap(model, ranks)
-        self.optimizer = build_optimizer(model, pretrained, settings)
+        self.terms: dict[tuple[str, str], Tensor] = {}
+        for module in loss.modules().values():
+            module.load_state_dict(ranks.from_first(module.state_dict()))
+            module.to(ranks.device, next(model.parameters()).dtype)
+        self.optimizer = build_optimizer(model, pretrained, settings, loss.parameters())
         self.average = Average(model, settings.ema)
         self._forward = torch.compile(self.network) if settings.compile else self.network
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._parameters += loss.parameters()
         self._amp = settings.amp and ranks.device.type == "cuda"
         has_bfloat16 = self._amp and torch.cuda.is_bf16_supported(including_emulation=False)
         self._amp_type = torch.bfloat16 if has_bfloat16 else torch.float16
@@ -58,7 +68,7 @@ class Learner:
         totals = self.ranks.sum(torch.stack([self.loss.count(batch.targets) for batch in batches]).sum(0))
         counts = {task: count for task, count in zip(tasks, totals.tolist(), strict=True) if count}
         self.optimizer.zero_grad()
-        losses = torch.zeros(len(tasks), device=device)
+        losses, self.terms = torch.zeros(len(tasks), device=device), {}
         for batch in batches if counts else ():
             is_last = batch is batches[-1] or not isinstance(self.network, DistributedDataParallel)
             with nullcontext() if is_last else cast(DistributedDataParallel, self.network).no_sync():
@@ -70,31 +80,56 @@ class Learner:
                 # DistributedDataParallel averages over ranks, and these parts are to be summed.
                 self._scaler.scale(parts.sum() * self.ranks.count).backward()
             losses += parts.detach()
+            self.terms = {key: self.terms[key] + term if self.terms else term for key, term in self.loss.latest.items()}
+        self._share_loss_gradients(counts)
         return losses, list(counts)
 
     def state(self) -> dict[str, Any]:
         weights = {name: tensor.cpu().contiguous() for name, tensor in self.model.state_dict().items()}
-        return {"weights": weights, "optimizer": self.optimizer.state_dict(), "scaler": self._scaler.state_dict()}
+        return {
+            "weights": weights,
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self._scaler.state_dict(),
+            "loss": {name: module.state_dict() for name, module in self.loss.modules().items()},
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         """The average is the checkpoint's own model, which this learner was built from."""
         self.model.load_state_dict(state["weights"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        try:
+            for name, module in self.loss.modules().items():
+                module.load_state_dict(state["loss"][name])
+            self.optimizer.load_state_dict(state["optimizer"])
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise UserError(f"A loss term or the optimizer has changed since the run was saved: {error}") from error
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
 
+    def _share_loss_gradients(self, tasks: Collection[str]) -> None:
+        """What DistributedDataParallel does for the model's parameters, for those of the loss."""
+        for parameter in self.loss.parameters(tasks):
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = self.ranks.sum(gradient) / self.ranks.count
+
     @torch.no_grad()
     def _share_statistics(self, tasks: Sequence[str], images: int) -> None:
-        """Give every rank the mean of the batch norm statistics that have just moved, weighted by images."""
+        """Give every rank the mean of the statistics that have just moved, weighted by images."""
         if self.ranks.count == 1:
             return
         ran = sorted(self.model.graph.needed_by(tasks))
-        modules = [module for index in ran for module in self.model.layers[index].modules()]
-        norms = [module for module in modules if isinstance(module, NORMS) and module.training]
-        statistics = [cast(Tensor, tensor) for norm in norms for tensor in (norm.running_mean, norm.running_var)]
-        if statistics:
-            total = self.ranks.sum(torch.cat([*statistics, statistics[0].new_ones(1)]) * images)
-            torch._foreach_copy_(statistics, (total[:-1] / total[-1]).split([len(tensor) for tensor in statistics]))
+        modules = [module for index in ran for module in self.model.layers[index].modules() if module.training]
+        norms = [module for module in modules if isinstance(module, NORMS) and module.track_running_stats]
+        self._average([cast(Tensor, own) for norm in norms for own in (norm.running_mean, norm.running_var)], images)
+        # In float64, so that a constant such as an anchor comes back exactly.
+        others = [getattr(module, name) for module in modules for name in other_buffers(module)]
+        self._average(list(filter(torch.is_floating_point, others)), images, torch.float64)
+
+    def _average(self, tensors: list[Tensor], weight: int, dtype: torch.dtype | None = None) -> None:
+        if tensors:
+            flat = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_ones(1)])
+            total = self.ranks.sum(flat.to(dtype or flat.dtype) * weight)
+            means = (total[:-1] / total[-1]).to(flat.dtype).split([tensor.numel() for tensor in tensors])
+            torch._foreach_copy_(tensors, [mean.view(old.shape) for mean, old in zip(means, tensors, strict=True)])
 
 
 def wrap(model: Darknet, ranks: Ranks) -> nn.Module:

@@ -1,0 +1,14 @@
+"""Boxes in numpy, as (n, 4) corners: x1, y1, x2, y2."""
+
+import numpy as np
+
+
+def box_areas(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+
+
+def pairwise_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """(n, m) intersection over union."""
+    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+    shared = sides.clip(min=0).prod(axis=-1)
+    return shared / (box_areas(first)[:, None] + box_areas(second) - shared).clip(min=1e-12)

@@ -1,0 +1,23 @@
+"""The names of tasks."""
+
+from collections.abc import Iterable, Sequence
+
+from models.errors import UserError, did_you_mean
+
+DEFAULT_TASK = "default"
+
+
+def check_task_name(name: str) -> str:
+    """Refuse a name that a cfg's `task=` line could not hold."""
+    if not name or name != name.strip() or "#" in name or not name.isprintable():
+        raise UserError(f"{name!r} cannot name a task: a name is printable text without '#' or outer spaces.")
+    return name
+
+
+def choose_tasks(wanted: Iterable[str] | None, known: Sequence[str]) -> list[str]:
+    """The `wanted` tasks in the order of `known`; all of them for None."""
+    chosen = list(known) if wanted is None else [wanted] if isinstance(wanted, str) else list(wanted)
+    for task in chosen:
+        if task not in known:
+            raise UserError(f"The model has no task '{task}'; it has {', '.join(known)}.{did_you_mean(task, known)}")
+    return [task for task in known if task in chosen]

@@ -1,0 +1,1 @@
+"""[yolo]: boxes as corrections to anchors, as in Darknet."""

@@ -1,0 +1,50 @@
+"""From one image's (predictions, 5 + classes) output to its objects, without torch."""
+
+import numpy as np
+
+from models.boxes import pairwise_iou
+from models.heads.answers import Thresholds
+from models.heads.nms import suppress
+from models.instances import Instances
+
+# An objectness of about 1%. It is no user's threshold, so a box is the same at any --conf-thres.
+MIN_VOTER_LOGIT = -4.6
+# A vote fades in between these IoUs. With a hard limit, boxes would jump between frames and between back ends.
+FADE_IN = (0.5, 0.7)
+
+NOTHING = Instances.from_rows(np.zeros((0, 6), np.float32))
+
+
+def select_boxes(output: np.ndarray, thresholds: Thresholds) -> Instances:
+    # No score exceeds its objectness, so nearly every row is dropped before its classes are looked at.
+    likely = output[sigmoid(output[:, 4]) > thresholds.score]
+    if not len(likely):
+        return NOTHING
+    chances = sigmoid(likely[:, 4:])
+    scores = chances[:, :1] * chances[:, 1:]
+    rows, classes = np.nonzero(scores > thresholds.score)
+    return suppress(Instances(_corners(likely)[rows], classes, scores[rows, classes]), thresholds)
+
+
+def vote(found: Instances, output: np.ndarray) -> Instances:
+    """Move each box to the mean of the predictions that overlap it, weighted by their scores for its class.
+
+    Several predictions find each object, and their mean fits it better than the one that NMS keeps.
+    """
+    if not len(found):
+        return found
+    voters = output[output[:, 4] > MIN_VOTER_LOGIT]
+    boxes, scores = _corners(voters), sigmoid(voters[:, 4]) * sigmoid(voters[:, 5:]).T[found.classes]
+    start, end = FADE_IN
+    weights = scores * ((pairwise_iou(found.boxes, boxes) - start) / (end - start)).clip(0, 1)
+    own = np.float32(1e-6)  # A box without voters stays where it is.
+    return found.replace(boxes=(weights @ boxes + own * found.boxes) / (weights.sum(axis=1, keepdims=True) + own))
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-np.maximum(logits, -80)))
+
+
+def _corners(predictions: np.ndarray) -> np.ndarray:
+    centres, halves = predictions[:, :2], predictions[:, 2:4] / 2
+    return np.hstack([centres - halves, centres + halves])

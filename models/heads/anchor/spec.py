@@ -1,0 +1,163 @@
+"""The [yolo] section, and where each of its jobs is done."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from models.cfg.section import Section
+from models.cfg.shapes import Layout, Shape
+from models.heads.anchor.decode import select_boxes, vote
+from models.heads.anchor.fitting import anchors_of, refit
+from models.heads.answers import Thresholds
+from models.heads.kind import Edits, HeadKind
+from models.heads.labels import Labels
+from models.heads.supervision import HeadTargets, LossTerm
+from models.instances import Instances
+from models.layers.kind import built_in
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from models.cfg.graph import Graph, Node
+    from models.darknet import Darknet
+    from models.heads.anchor.assignment import Matches
+
+# Each prediction has a box and an objectness before its classes.
+SHARED_FIELDS = 5
+
+
+@built_in("yolo")
+class AnchorHead(HeadKind):
+    labels = Labels.BOXES
+    keys = "num mask anchors scale_x_y new_coords box_voting"
+    # Darknet's loss and NMS settings.
+    unused_keys = """jitter resize random max ignore_thresh truth_thresh iou_thresh iou_thresh_kind iou_loss
+        iou_normalizer obj_normalizer cls_normalizer delta_normalizer uc_normalizer max_delta counters_per_class
+        objectness_smooth label_smooth_eps focal_loss nms_kind beta_nms beta1 show_details"""
+    source_key = ""
+    module = "YOLOLayer"
+    default_classes = 20
+    several_sections = takes_input_size = in_darknet = True
+
+    def layout(self, section: Section, inputs: list[Shape]) -> Layout:
+        arguments = {
+            "anchors": _anchors(section, inputs[0].stride),
+            "classes": self.classes(section),
+            "scale_xy": section.number("scale_x_y", 1),
+            "new_coords": section.flag("new_coords"),
+        }
+        return Layout(inputs[0], arguments)
+
+    def output_filters(self, section: Section) -> int:
+        return len(anchor_mask(section)) * (SHARED_FIELDS + self.classes(section))
+
+    def explain_filters(self, section: Section) -> str:
+        return f"{len(anchor_mask(section))} anchors x ({SHARED_FIELDS} + {self.classes(section)} classes)"
+
+    def check_convolution(self, section: Section, convolution: Section) -> None:
+        super().check_convolution(section, convolution)
+        if section.flag("new_coords") and convolution.options.get("activation", "logistic").lower() != "logistic":
+            raise convolution.error("needs activation=logistic before a [yolo] with new_coords=1.", "activation")
+
+    def stock_keys(self, graph: "Graph", node: "Node") -> dict[str, object]:
+        # All of the task's anchors stand in each section, as Darknet's training expects.
+        scales = graph.output_nodes(graph.tasks[0])
+        anchors = [(scale.index, size) for scale in scales for size in scale.layout.arguments["anchors"]]
+        return {
+            "box_voting": None,
+            "classes": node.layout.arguments["classes"],
+            "num": len(anchors),
+            "anchors": ", ".join(f"{width:g},{height:g}" for _, (width, height) in anchors),
+            "mask": ",".join(str(slot) for slot, (index, _) in enumerate(anchors) if index == node.index),
+        }
+
+    def initialise(self, model: "Darknet", index: int) -> None:
+        from models.heads.anchor.layer import prepare_output
+
+        prepare_output(*cast(Any, (model.layers[index - 1], model.layers[index])))
+
+    def transfer(
+        self, old: "nn.Module", new: "nn.Module", rows: Sequence[tuple[int, int]], classes: tuple[int, int]
+    ) -> bool:
+        """Boxes and objectness carry over whatever the classes."""
+        from models.heads.rows import copy_rows
+
+        shared = [(field, field) for field in range(SHARED_FIELDS)]
+        known = [(was + SHARED_FIELDS, now + SHARED_FIELDS) for was, now in rows]
+        copy_rows(old, new, shared + known, (classes[0] + SHARED_FIELDS, classes[1] + SHARED_FIELDS))
+        return True
+
+    def fit(self, graph: "Graph", task: str, labels: np.ndarray, is_copy: bool) -> Edits:
+        return refit(graph, task, labels, is_copy)
+
+    def configure(self, graph: "Graph", task: str, settings: Any) -> Edits:
+        """Voting is in the cfg, so that it stays with the head. A cfg's own `box_voting=0` stands."""
+        if settings.box_voting and any("box_voting" in node.section.options for node in graph.output_nodes(task)):
+            return {}
+        return {index: {"box_voting": 1 if settings.box_voting else None} for index in graph.outputs[task]}
+
+    def reference_sizes(self, graph: "Graph", task: str) -> np.ndarray:
+        return anchors_of(graph, task)
+
+    def proposals(self, outputs: Sequence["Tensor"]) -> tuple["Tensor", "Tensor"]:
+        from models.heads.iou import to_corners
+
+        joined = self.join([output[..., :SHARED_FIELDS] for output in outputs])
+        return to_corners(joined[..., :4]), joined[..., 4].sigmoid()
+
+    def assign(
+        self, model: "Darknet", task: str, outputs: Sequence["Tensor"], targets: HeadTargets, settings: Any
+    ) -> list["Matches"]:
+        from models.heads.anchor.assignment import ASSIGNMENTS, match
+
+        return match(model, task, outputs, targets, ASSIGNMENTS.pick(settings.assignment))
+
+    def loss_terms(self, settings: Any) -> dict[str, LossTerm]:
+        from models.heads.anchor.loss import loss_terms
+
+        return loss_terms(settings)
+
+    def join(self, outputs: Sequence["Tensor"]) -> "Tensor":
+        from models.heads.anchor.layer import join_scales
+
+        return join_scales(outputs)
+
+    def output_axes(self, classes: int) -> tuple[int | str, ...]:
+        return "predictions", SHARED_FIELDS + classes
+
+    def options(self, sections: Sequence[Section]) -> dict[str, Any]:
+        return {"voting": any(section.flag("box_voting") for section in sections)}
+
+    def decode(self, output: np.ndarray, thresholds: Thresholds, options: Mapping[str, Any]) -> Instances:
+        found = select_boxes(output, thresholds)
+        return vote(found, output) if options["voting"] else found
+
+    def decode_batch(self, output: "Tensor", thresholds: Thresholds, options: Mapping[str, Any]) -> list[Instances]:
+        from models.heads.anchor.decode_on_device import select_batch, voters
+
+        found = select_batch(output, thresholds)
+        return list(map(vote, found, voters(output))) if options["voting"] else found
+
+
+def anchor_mask(section: Section) -> list[int]:
+    """Which of a [yolo] section's `num` anchors it predicts."""
+    count = section.integer("num", 1, maximum=1000)
+    mask = section.numbers("mask") if "mask" in section.options else range(count)
+    if any(item not in range(count) for item in mask):
+        raise section.error(f"mask must hold whole numbers from 0 to {count - 1}, since num={count}.", "mask")
+    return [int(item) for item in mask]
+
+
+def _anchors(section: Section, stride: float) -> list[tuple[float, float]]:
+    mask = anchor_mask(section)
+    if section.is_auto("anchors"):  # Until boxes are known: squares of 2 to 8 cells.
+        sides = [stride * 2 * 4 ** ((slot + 0.5) / len(mask)) for slot in range(len(mask))]
+        return [(math.ceil(side), math.ceil(side)) for side in sides]
+    values, count = section.numbers("anchors"), section.integer("num", 1)
+    if len(values) < 2 * count or min(values) <= 0:
+        raise section.error(f"anchors needs {2 * count} positive numbers for num={count}, or `auto`.", "anchors")
+    if "num" not in section.options and len(values) > 2:
+        raise section.error(f"lists {len(values) // 2} anchors: add num={len(values) // 2}.", "anchors")
+    return [(values[2 * slot], values[2 * slot + 1]) for slot in mask]

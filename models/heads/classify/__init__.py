@@ -1,0 +1,1 @@
+"""[classify]: one class for the whole image."""

@@ -1,0 +1,13 @@
+"""The loss of [classify]."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from models.heads.iou import EPSILON
+from models.heads.supervision import NOT_LABELLED, HeadTargets
+
+
+def class_loss(logits: Tensor, targets: HeadTargets, gamma: float) -> Tensor:
+    """(batch,) cross-entropy, times the chance of a wrong class to the power `gamma`."""
+    loss = F.cross_entropy(logits, targets.classes, ignore_index=NOT_LABELLED, reduction="none")
+    return loss * (-(-loss).expm1()).clamp(min=EPSILON) ** gamma if gamma else loss

@@ -1,0 +1,51 @@
+"""The [classify] section, and where each of its jobs is done."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from models.cfg.section import Section
+from models.cfg.shapes import Layout, Shape
+from models.heads.answers import Thresholds
+from models.heads.classify.decode import softmax
+from models.heads.kind import HeadKind
+from models.heads.labels import Labels
+from models.heads.supervision import LossTerm
+from models.layers.kind import built_in
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@built_in("classify")
+class ClassifyHead(HeadKind):
+    labels = Labels.CLASS
+    module = "Classify"
+
+    def layout(self, section: Section, inputs: list[Shape]) -> Layout:
+        if "classes" not in section.options:
+            raise section.error("needs `classes=`, a number or `auto`.")
+        channels, classes = sum(shape.channels for shape in inputs), self.classes(section)
+        return Layout(Shape(classes, 1, 1), {"in_channels": channels, "classes": classes}, (channels + 1) * classes)
+
+    def transfer(
+        self, old: "nn.Module", new: "nn.Module", rows: Sequence[tuple[int, int]], classes: tuple[int, int]
+    ) -> bool:
+        from models.heads.rows import copy_rows
+
+        if rows:
+            copy_rows(old, new, rows, classes)
+        return bool(rows)
+
+    def loss_terms(self, settings: Any) -> dict[str, LossTerm]:
+        from models.heads.classify.loss import class_loss
+
+        return {"class": LossTerm(partial(class_loss, gamma=settings.focal_gamma))}
+
+    def output_axes(self, classes: int) -> tuple[int | str, ...]:
+        return (classes,)
+
+    def decode(self, output: np.ndarray, thresholds: Thresholds, options: Mapping[str, Any]) -> np.ndarray:
+        return softmax(output)

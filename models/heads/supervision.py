@@ -1,0 +1,44 @@
+"""What a head is taught from, and the form of a loss term."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# A box's role for a head is one of its classes (0, 1, ...), or one of these.
+OTHER = -1  # An object of none of the head's classes.
+UNKNOWN = -2  # A region that teaches nothing: a crowd, or a box of an overlapping task.
+UNSEEN = -3  # A box that the head is not told about.
+
+NOT_LABELLED = -1
+
+
+class HeadTargets(NamedTuple):
+    """A batch's labels as one head sees them. On some ranks a batch has no image at all.
+
+    Attributes:
+        labelled: (batch,) bool, the images that the head's own dataset labels.
+        classes: (batch,) int64 whole-image classes; NOT_LABELLED for the other images.
+        numbers: (batch, numbers) whole-image numbers; zeros for the other images.
+        boxes: (boxes, 4) corners in input pixels, of every task.
+        image, roles: (boxes,) int64, each box's image in the batch and its role for this head.
+    """
+
+    labelled: "Tensor"
+    classes: "Tensor"
+    numbers: "Tensor"
+    boxes: "Tensor"
+    image: "Tensor"
+    roles: "Tensor"
+
+
+class LossTerm(NamedTuple):
+    """`compute(output, matches)` takes one section's output and what `HeadKind.assign` made for it.
+
+    Its result, of any shape, is summed. It must not average: the sum is divided by a count over the whole step, which
+    is what makes the gradient the same on any number of ranks. If it is an `nn.Module`, its parameters learn.
+    """
+
+    compute: "Callable[[Tensor, Any], Tensor]"
+    gain: float = 1.0

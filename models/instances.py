@@ -1,0 +1,132 @@
+"""An image's objects: the one type that carries them from the readers, through augmentation, to the writers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import ArrayLike
+
+# What an object gets for a field that it lacks, when it is joined to objects that have it.
+_BLANKS = {"scores": np.nan, "masks": None}
+_IDENTITY = np.eye(2, 3)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Instances:
+    """Every field has a row for each object. Indexing, joining and transforming move all fields together.
+
+    Attributes:
+        boxes: (n, 4) corners, measured from pixel edges.
+        classes: (n,) integers that count within the object's task.
+        scores: (n,) from 0 to 1, for what a model found.
+        tasks: (n,) indices into a run's tasks, for labels.
+        ignore: (n,) bool, for labels. A crowd or difficult box, which is neither an object nor background.
+        masks: (n,) objects, each None or a (rows, columns) uint8 array that is stretched over its own box.
+        keypoints: (n, points, 3) x, y, and a visibility or score that is 0 for a point that is not there.
+        track_ids: (n,) integers from 1; 0 for none.
+    """
+
+    boxes: np.ndarray
+    classes: np.ndarray
+    scores: np.ndarray | None = None
+    tasks: np.ndarray | None = None
+    ignore: np.ndarray | None = None
+    masks: np.ndarray | None = None
+    keypoints: np.ndarray | None = None
+    track_ids: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        if self.boxes.shape[1:] != (4,) or any(len(values) != len(self) for values in self.fields().values()):
+            shapes = ", ".join(f"{name} {values.shape}" for name, values in self.fields().items())
+            raise ValueError(f"Instances needs (n, 4) boxes, and n rows in each other field, not {shapes}.")
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    def __getitem__(self, index: Any) -> "Instances":
+        """By a number, a slice, numbers or a mask."""
+        index = [index] if isinstance(index, int | np.integer) else index
+        return Instances(**{name: values[index] for name, values in self.fields().items()})
+
+    @property
+    def ignored(self) -> np.ndarray:
+        """`ignore`, or all False where that is not set."""
+        return np.zeros(len(self), bool) if self.ignore is None else self.ignore
+
+    def fields(self) -> dict[str, np.ndarray]:
+        """Those that are set."""
+        return {name: values for name in self.__slots__ if (values := getattr(self, name)) is not None}
+
+    def replace(self, **fields: Any) -> "Instances":
+        return replace(self, **fields)
+
+    @classmethod
+    def join(cls, parts: Sequence["Instances"]) -> "Instances":
+        """The objects of one or more parts, in order."""
+        by_part = [part.fields() for part in parts]
+        joined = {}
+        for name, like in {name: values for fields in by_part for name, values in fields.items()}.items():
+            pieces = [
+                own[name] if name in own else np.full((len(part), *like.shape[1:]), _BLANKS.get(name, 0), like.dtype)
+                for part, own in zip(parts, by_part, strict=True)
+            ]
+            joined[name] = np.concatenate(pieces)
+        return cls(**joined)
+
+    @classmethod
+    def from_rows(cls, rows: np.ndarray) -> "Instances":
+        """From (n, 6) corners, score and class."""
+        return cls(rows[:, :4], rows[:, 5].astype(int), rows[:, 4])
+
+    def to_rows(self) -> np.ndarray:
+        """(n, 6) corners, score and class."""
+        scores = np.full(len(self), np.nan) if self.scores is None else self.scores
+        return np.column_stack([self.boxes, scores, self.classes]).astype(np.result_type(self.boxes, np.float32))
+
+    def scaled(self, gain: ArrayLike, shift: ArrayLike = (0, 0)) -> "Instances":
+        """Times a positive (x, y) gain, plus an (x, y) shift."""
+        boxes = (self.boxes.reshape(-1, 2, 2) * np.asarray(gain) + np.asarray(shift)).reshape(-1, 4)
+        if self.keypoints is None:
+            return self.replace(boxes=boxes)
+        return self.replace(boxes=boxes, keypoints=self._with_places(self.keypoints[..., :2] * gain + shift))
+
+    def warped(self, matrix: ArrayLike) -> "Instances":
+        """Through a (2, 3) affine map. Each box becomes the upright one around its image."""
+        matrix = np.asarray(matrix)
+        linear, shift = matrix[:, :2], matrix[:, 2]
+        centres = (self.boxes[:, :2] + self.boxes[:, 2:]) / 2 @ linear.T + shift
+        halves = (self.boxes[:, 2:] - self.boxes[:, :2]) / 2 @ abs(linear).T
+        boxes = np.hstack([centres - halves, centres + halves])
+        points = None if self.keypoints is None else self._with_places(self.keypoints[..., :2] @ linear.T + shift)
+        return self.replace(boxes=boxes, masks=self._masks_over(boxes, matrix), keypoints=points)
+
+    def clipped(self, size: tuple[int, int]) -> "Instances":
+        """To an image of (width, height). No object is dropped; a keypoint outside is no longer there."""
+        boxes, points = self.boxes.clip(0, size * 2), self.keypoints
+        if points is not None:
+            points = points.copy()
+            points[((points[..., :2] < 0) | (points[..., :2] > size)).any(-1), 2] = 0
+        return self.replace(boxes=boxes, masks=self._masks_over(boxes, _IDENTITY), keypoints=points)
+
+    def _with_places(self, places: np.ndarray) -> np.ndarray:
+        assert self.keypoints is not None
+        return np.concatenate([places, self.keypoints[..., 2:]], axis=-1)
+
+    def _masks_over(self, boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray | None:
+        """The masks as they cover these new boxes, once the image has gone through `matrix`."""
+        if self.masks is None:
+            return None
+        masks = self.masks.copy()
+        for row, (mask, old, new) in enumerate(zip(self.masks, self.boxes, boxes, strict=True)):
+            if mask is not None and (new[2:] > new[:2]).all():
+                steps = np.linalg.inv(_spread(mask, new)) @ np.vstack([matrix, (0, 0, 1)]) @ _spread(mask, old)
+                masks[row] = cv2.warpAffine(mask, steps[:2], mask.shape[::-1], flags=cv2.INTER_NEAREST)
+        return masks
+
+
+def _spread(mask: np.ndarray, box: np.ndarray) -> np.ndarray:
+    """The (3, 3) map from a mask's columns and rows to the image."""
+    width, height = (box[2:] - box[:2]) / mask.shape[::-1]
+    return np.array([[width, 0, box[0] + width / 2], [0, height, box[1] + height / 2], [0, 0, 1]])

@@ -1,0 +1,1 @@
+"""[backbone]: a pretrained timm network."""

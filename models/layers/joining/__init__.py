@@ -1,0 +1,1 @@
+"""[route], [shortcut], [scale_channels] and [sam]: layers that read earlier ones."""

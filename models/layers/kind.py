@@ -1,0 +1,97 @@
+"""What the project knows about one kind of cfg section."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from models.cfg.section import ALIASES, Section
+from models.cfg.shapes import Layout, Shape
+from models.errors import UserError
+from models.registry import Registry
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from models.cfg.graph import Graph, Node
+
+
+class LayerKind:
+    """A section's keys, shape rule and module. Its weights need no declaring: they are the module's `state_dict`.
+
+    Attributes:
+        keys: those that it reads, separated by spaces.
+        unused_keys: those that it accepts and that change nothing.
+        source_key: the key, if any, that lists further layers to read.
+        module: what `Layout.arguments` are passed to; or its name in the layer.py beside the kind's file.
+        takes_input_size: whether the module is called with the image's (width, height) after its maps.
+        in_darknet: whether Darknet has this section.
+    """
+
+    keys: ClassVar[str] = ""
+    unused_keys: ClassVar[str] = ""
+    source_key: ClassVar[str] = ""
+    module: ClassVar["Callable[..., nn.Module] | str"]
+    takes_input_size: ClassVar[bool] = False
+    in_darknet: ClassVar[bool] = False
+
+    def layout(self, section: Section, inputs: list[Shape]) -> Layout:
+        """The output's shape and the module's arguments. Raise `section.error(...)` for what cannot be built."""
+        return Layout(inputs[0])
+
+    def build(self, **arguments: Any) -> "nn.Module":
+        owner = next(base for base in type(self).__mro__ if "module" in vars(base))
+        module = vars(owner)["module"]
+        if isinstance(module, str):
+            module = getattr(import_module("..layer", owner.__module__), module)
+        return module(**arguments)
+
+    def accepted_keys(self) -> list[str]:
+        return f"{self.keys} {self.unused_keys} {self.source_key}".split()
+
+    def reads_previous(self, section: Section) -> bool:
+        """Whether its first input is the layer before it."""
+        return True
+
+    def references(self, section: Section) -> list[str]:
+        """Its other inputs, as they are written."""
+        return section.items(self.source_key) if self.source_key else []
+
+    def passes_on(self, node: "Node") -> bool:
+        """Whether this layer gives its only input unchanged."""
+        return False
+
+    def stock_keys(self, graph: "Graph", node: "Node") -> dict[str, object]:
+        """What to write out, or with None to remove, so that other readers of Darknet's format build the same."""
+        return {}
+
+
+Kind = TypeVar("Kind", bound=type[LayerKind])
+
+SECTIONS: Registry[LayerKind] = Registry("section", __name__)
+
+
+def built_in(*names: str) -> Callable[[Kind], Kind]:
+    def provide(kind: Kind) -> Kind:
+        for name in names:
+            SECTIONS.provide(name, kind())
+        return kind
+
+    return provide
+
+
+def register_layer(name: str) -> Callable[[Kind], Kind]:
+    """Decorates a `LayerKind`, which a cfg then picks as `[name]`."""
+    return register_section(name, LayerKind)
+
+
+def register_section(name: str, base: type[LayerKind]) -> Callable[[Kind], Kind]:
+    def instance(kind: Any) -> LayerKind:
+        if name.lower() in ("net", *ALIASES):
+            raise UserError(f"The section '{name}' is built in. Register yours under another name.")
+        if not (isinstance(kind, type) and issubclass(kind, base)):
+            raise UserError(f"[{name}] needs a subclass of multiyolo.{base.__name__}, with its nn.Module as `module`.")
+        if not hasattr(kind, "module") and kind.build is LayerKind.build:
+            raise UserError(f"[{name}] needs a `module`.")
+        return kind()
+
+    return SECTIONS.decorator(name, instance)

@@ -1,0 +1,1 @@
+"""[dropout] and [empty]: layers that pass their input on."""

@@ -1,0 +1,1 @@
+"""[maxpool] and [avgpool]."""

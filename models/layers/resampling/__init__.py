@@ -1,0 +1,1 @@
+"""[upsample] and [reorg3d]."""

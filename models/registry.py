@@ -1,0 +1,90 @@
+"""Things that a cfg or a setting picks by name: the project's own, and those that users register."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from models.errors import UserError, did_you_mean
+
+T = TypeVar("T")
+Thing = TypeVar("Thing")
+
+REGISTRIES: dict[str, "Registry[Any]"] = {}
+# The plugin whose code is running, if any.
+LOADING: ContextVar[str] = ContextVar("loading", default="")
+
+
+class Registry(Mapping[str, T]):
+    """Names are in lower case, as a cfg is read.
+
+    Attributes:
+        what: the word for an entry, in messages and checkpoints.
+        home: the module that makes this registry.
+        added: for each of the users' entries, its plugin; empty if a program registered it itself.
+    """
+
+    def __init__(self, what: str, home: str, built_in: Mapping[str, T] | None = None) -> None:
+        self.what, self.home = what, home
+        self.added: dict[str, str] = {}
+        self._entries = dict(built_in or {})
+        REGISTRIES[what] = self
+
+    def __getitem__(self, name: str) -> T:
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def provide(self, name: str, entry: T) -> None:
+        """Add one of the project's own."""
+        if name in self.added:
+            raise self._built_in(name)
+        self._entries[name] = entry
+
+    def add(self, name: str, entry: T) -> None:
+        """Add a user's. It may replace an earlier one, so that a notebook's cell can run twice."""
+        name, plugin = name.lower(), LOADING.get()
+        if name in self and name not in self.added:
+            raise self._built_in(name)
+        if plugin and self.added.get(name, "") not in ("", plugin):
+            raise UserError(f"The {self.what} '{name}' is also registered by {self.added[name]}. Rename one.")
+        self._entries[name], self.added[name] = entry, plugin
+
+    def decorator(self, name: str, make_entry: Callable[[Any], T] | None = None) -> Callable[[Thing], Thing]:
+        """Adds what it decorates, or what `make_entry` makes of that."""
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
+            raise UserError(f'A {self.what} is registered under a name of one word, such as "mine", not {name!r}.')
+
+        def register(thing: Any) -> Any:
+            self.add(name, make_entry(thing) if make_entry else thing)
+            return thing
+
+        return register
+
+    def pick(self, name: str) -> T:
+        if name.lower() not in self:
+            hint = did_you_mean(name, self) or (f" There are: {', '.join(self)}." if self else "")
+            raise UserError(f"There is no {self.what} '{name}'.{hint} --plugins FILE loads your own.")
+        return self[name.lower()]
+
+    def _built_in(self, name: str) -> UserError:
+        return UserError(f"The {self.what} '{name}' is built in. Register yours under another name.")
+
+
+def require_registered(needed: Mapping[str, Iterable[str]], source: object) -> None:
+    """`needed` has names by their registry's `what`. All that are missing are named at once."""
+    missing = [
+        f"the {what} '{name}'"
+        for what, names in needed.items()
+        for name in names
+        if name not in REGISTRIES.get(what, ())
+    ]
+    if missing:
+        raise UserError(
+            f"{source} needs {', '.join(missing)}, which no plugin has registered. "
+            "Load the code with --plugins FILE, or in Python with multiyolo.load_plugins(FILE)."
+        )

@@ -1,0 +1,1 @@
+"""Adding, extracting and merging heads, and carrying weights between two models."""

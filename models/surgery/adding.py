@@ -1,0 +1,48 @@
+"""A cfg with a head for each of several tasks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from models.cfg.graph import IMAGE, Graph
+from models.cfg.section import Section
+from models.heads.labels import DEFAULT_SECTIONS, Labels
+from models.surgery.cfg_builder import CfgBuilder
+
+
+class Head(NamedTuple):
+    """A head to build: a copy of the `template` task's, or for None a new [classify] layer on the trunk.
+
+    A `kept` head stays as it is, and goes on sharing whatever it shares with other kept heads.
+    """
+
+    task: str
+    template: str | None
+    kept: bool = False
+
+
+def arrange_heads(graph: Graph, heads: Sequence[Head], branch_at: str | None = None) -> Graph:
+    """A graph with these heads. Copies share the layers up to `branch_at`, or else the trunk; they get classes=auto."""
+    trunk = graph.trunk if branch_at is None else graph.shareable(range(graph.find_layer(branch_at) + 1))
+    paths = [graph.paths[head.template] for head in heads if head.template is not None]
+    last = max(trunk or graph.shareable(graph.paths[graph.tasks[0]]), default=IMAGE)
+    if len(paths) < len(heads):
+        paths.append(graph.ancestors([last]))
+        trunk |= paths[-1]
+    if not trunk and len(heads) > 1:
+        raise graph.net.error("the cfg has no layer that several heads could share.")
+
+    builder = CfgBuilder(graph.net)
+    shared = builder.copy(graph, trunk & frozenset().union(*paths))
+    fork, among_kept = len(builder.layers) - 1, shared
+    for task, template, kept in heads:
+        if template is None:
+            section = Section(DEFAULT_SECTIONS[Labels.CLASS], {"task": task, "classes": "auto"}, graph.net.source)
+            builder.append(section, shared.get(last))
+            continue
+        changes = {"task": task} if kept else {"task": task, "classes": "auto"}
+        edits = dict.fromkeys(graph.outputs[template], changes)
+        placed = builder.copy(graph, graph.paths[template], among_kept if kept else shared, edits)
+        among_kept = placed if kept else among_kept
+    if len(heads) == 1 and fork >= 0:
+        builder.net = builder.net.edited(branch_at=fork)
+    return builder.graph()

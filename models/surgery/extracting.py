@@ -1,0 +1,27 @@
+"""A model with fewer tasks, or with other names for them."""
+
+from collections.abc import Iterable, Mapping
+
+from models.darknet import Darknet
+from models.errors import UserError
+from models.surgery.cfg_builder import CfgBuilder
+
+
+def extract_tasks(model: Darknet, tasks: Iterable[str]) -> Darknet:
+    """A model of only these tasks and the layers that they need."""
+    chosen, graph = model.graph.check_tasks(tasks), model.graph
+    builder = CfgBuilder(graph.net)
+    placed = builder.copy(graph, graph.needed_by(chosen))
+    if len(chosen) == 1 and (trunk := graph.trunk & graph.paths[chosen[0]]):
+        builder.net = builder.net.edited(branch_at=placed[max(trunk)])
+    return builder.model({task: model.class_names[task] for task in chosen}, [(model, placed)])
+
+
+def rename_tasks(model: Darknet, new_names: Mapping[str, str]) -> Darknet:
+    names = {task: new_names.get(task, task) for task in model.tasks}
+    if len(set(names.values())) < len(names):
+        raise UserError(f"Two tasks cannot have the same name: {', '.join(names.values())}.")
+    edits = {index: {"task": names[task]} for task, outputs in model.graph.outputs.items() for index in outputs}
+    renamed = Darknet(model.graph.edited(edits), {names[task]: model.class_names[task] for task in names}, False)
+    renamed.load_state_dict(model.state_dict())
+    return renamed.eval()

@@ -1,0 +1,72 @@
+"""One model from several, computing what they have in common once."""
+
+import hashlib
+from collections.abc import Sequence
+
+import torch
+
+from models.cfg.graph import IMAGE
+from models.cfg.section import Section
+from models.darknet import Darknet
+from models.errors import UserError
+from models.heads.kind import HeadKind
+from models.surgery.cfg_builder import CfgBuilder
+
+
+def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
+    """One model with the tasks of all, in which identical layers with identical inputs stand once.
+
+    Also returns, for each model after the first, its first layer that could not be shared (None if all were).
+    A task that stands in two models must be identical in both.
+    """
+    first = models[0]
+    for model in models[1:]:
+        if model.graph.channels != first.graph.channels or model.graph.letterbox != first.graph.letterbox:
+            raise UserError(f"{model.graph.net.source} and {first.graph.net.source} differ in channels or letter_box.")
+    builder = CfgBuilder(first.graph.net)
+    # A [route] cannot name the input image, so models that differ from their first layer fork at an [empty] one.
+    start: dict[int, int] = {}
+    fingerprints = list(map(_fingerprints, models))
+    if len({own[0] for own in fingerprints}) > 1:
+        if any(model.graph.stages for model in models):
+            raise UserError("These models differ in their [backbone], and a model can hold only one.")
+        start[IMAGE] = builder.append(Section("empty"))
+
+    parts: list[tuple[Darknet, dict[int, int]]] = []
+    class_names: dict[str, list[str]] = {}
+    differences: list[int | None] = []
+    computed: dict[bytes, int] = {}
+    for model, own in zip(models, fingerprints, strict=True):
+        shared = start | {index: computed[fingerprint] for index, fingerprint in own.items() if fingerprint in computed}
+        # An output convolution must stand just before its head, so it is shared only along with it.
+        for index, output in model.graph.output_convolutions().items():
+            if output.index not in shared:
+                shared.pop(index, None)
+        for task in set(model.tasks) & set(class_names):
+            if not model.graph.paths[task] <= set(shared) or class_names[task] != model.class_names[task]:
+                raise UserError(
+                    f"Two of the models have different heads for task '{task}'. "
+                    f"Rename one: heads.py extract --tasks NEW_NAME={task}."
+                )
+        needed = model.graph.needed_by(model.tasks)
+        differences.append(min(needed - set(shared), default=None))
+        placed = builder.copy(model.graph, needed, shared)
+        parts.append((model, {index: placed[index] for index in needed - set(shared)}))
+        computed = {own[index]: placed[index] for index in sorted(needed, reverse=True)} | computed
+        class_names |= model.class_names
+    return builder.model(class_names, parts), differences[1:]
+
+
+def _fingerprints(model: Darknet) -> dict[int, bytes]:
+    """For each layer, a hash of what it computes from the image: its kind, its weights, and those of its inputs."""
+    found = {IMAGE: b"image"}
+    for node, layer in zip(model.graph.nodes, model.layers, strict=True):
+        inputs = [found[source] if source >= IMAGE else found[0] + bytes([-source]) for source in node.inputs]
+        spec = node.spec
+        role = (node.section.options.get("task"), spec.options([node.section])) if isinstance(spec, HeadKind) else None
+        digest = hashlib.sha256(repr((node.kind, node.layout.arguments, role, inputs)).encode())
+        for tensor in filter(torch.is_floating_point, layer.state_dict().values()):
+            digest.update(tensor.cpu().numpy().tobytes())
+        found[node.index] = inputs[0] if spec.passes_on(node) else digest.digest()
+    del found[IMAGE]
+    return found

@@ -1,0 +1,139 @@
+"""Starting a model from the weights of another whose cfg differs.
+
+Layers are paired along each task's path by what they are, not by their index, so heads can be added, moved
+or resized.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+from itertools import groupby
+from typing import NamedTuple
+
+from models.darknet import Darknet
+from models.description import class_key
+
+
+@dataclass
+class Transfer:
+    """Which layers with weights were `loaded` or are `new`, and how many classes of each task were known."""
+
+    loaded: set[int] = field(default_factory=set)
+    new: set[int] = field(default_factory=set)
+    known_classes: dict[str, int] = field(default_factory=dict)
+
+    def summary(self, model: Darknet) -> str:
+        lines = [f"Loaded {len(self.loaded)} layers with weights; new: {format_ranges(self.new) or 'none'}."]
+        for task in model.tasks:
+            if model.graph.is_detection(task) or self.known_classes.get(task):
+                known, total = self.known_classes.get(task, 0), model.graph.classes(task)
+                lines.append(f"  {task}: {known} of {total} classes start from a trained output")
+        return "\n".join(lines)
+
+
+def transfer_weights(
+    source: Darknet,
+    target: Darknet,
+    covered: int | None = None,
+    fresh_classes: Collection[str] = (),
+    untrained: Collection[int] = (),
+) -> Transfer:
+    """Copy what fits from the first `covered` layers of `source`, its `untrained` ones aside.
+
+    A class that the source knows by name starts from that output, except in the tasks named by `fresh_classes`.
+    """
+    result, old_network, new_network = Transfer(), _Network.of(source), _Network.of(target)
+    for task in sorted(target.tasks, key=lambda task: task not in source.tasks):
+        origin, pairs = _best_pairing(old_network, new_network, task)
+        rows = [] if task in fresh_classes else _class_rows(source.class_names[origin], target.class_names[task])
+        classes = source.graph.classes(origin), target.graph.classes(task)
+        for index, source_index in pairs.items():
+            if index in result.loaded or source_index in untrained or (covered is not None and source_index >= covered):
+                continue
+            old, new = source.layers[source_index], target.layers[index]
+            if index not in new_network.class_bound:
+                new.load_state_dict(old.state_dict(), strict=False)  # Another activation may bring other weights.
+            elif target.graph.kind(task).transfer(old, new, rows, classes):
+                result.known_classes[task] = len(rows)
+            else:
+                continue
+            result.loaded.add(index)
+    result.new = new_network.weighted - result.loaded
+    return result
+
+
+def format_ranges(indices: Iterable[int]) -> str:
+    """For example `0-3, 7`."""
+    runs = [[index for _, index in run] for _, run in groupby(enumerate(sorted(indices)), lambda p: p[1] - p[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+class _Network(NamedTuple):
+    """A model, with its layers that have weights and those whose weights depend on a task's classes."""
+
+    model: Darknet
+    weighted: set[int]
+    class_bound: set[int]
+
+    @classmethod
+    def of(cls, model: Darknet) -> "_Network":
+        outputs = {index for indices in model.graph.outputs.values() for index in indices}
+        return cls(model, model.layers_with_weights(), outputs | set(model.graph.output_convolutions()))
+
+
+def _best_pairing(source: _Network, target: _Network, task: str) -> tuple[str, dict[int, int]]:
+    """The source's task of this name, else the likeliest; and the source layer for each layer on the path."""
+    known, wanted = source.model.class_names, target.model.class_names[task]
+    if task in known:
+        return task, _pair_layers(source, task, target, task)
+    pairings = {origin: _pair_layers(source, origin, target, task) for origin in known}
+    origin = max(pairings, key=lambda origin: (len(pairings[origin]), len(_class_rows(known[origin], wanted))))
+    return origin, pairings[origin]
+
+
+def _pair_layers(source: _Network, origin: str, target: _Network, task: str) -> dict[int, int]:
+    old, new = _signatures(source, origin), _signatures(target, task)
+    blocks = SequenceMatcher(None, list(new.values()), list(old.values()), autojunk=False).get_matching_blocks()
+    old_indices, new_indices = list(old), list(new)
+    pairs = {new_indices[a + step]: old_indices[b + step] for a, b, size in blocks for step in range(size)}
+    # A trained output is meaningless on features other than those it was trained on.
+    for index in target.class_bound & set(pairs):
+        if [pairs.get(feeder, min(feeder, -1)) for feeder in _feeders(target, index)] != _feeders(source, pairs[index]):
+            del pairs[index]
+    return pairs
+
+
+def _signatures(network: _Network, task: str) -> dict[int, str]:
+    """What must be equal in two layers for one to start from the other: all but the activation and the classes."""
+    graph, signatures = network.model.graph, {}
+    output_convolutions = graph.output_convolutions()
+    for node in (graph.nodes[index] for index in sorted(graph.paths[task] & network.weighted)):
+        arguments = {**node.layout.arguments, "activation": None, "classes": None}
+        if output := output_convolutions.get(node.index):
+            arguments["filters"] = output.kind, graph.kind(task).output_filters(output.section.edited(classes=1))
+        state = {} if node.index in network.class_bound else network.model.layers[node.index].state_dict()
+        shapes = [tensor.shape for name, tensor in state.items() if not name.startswith("activation.")]
+        signatures[node.index] = repr((node.kind, float(node.layout.shape.stride), arguments, shapes))
+    return signatures
+
+
+def _feeders(network: _Network, index: int) -> list[int]:
+    """The nearest layers with weights, or backbone stages, before this one."""
+    graph = network.model.graph
+    found, seen, pending = [], set(), list(graph.nodes[index].inputs)
+    while pending:
+        source = pending.pop()
+        if source not in seen:
+            seen.add(source)
+            if source < 0 or source in network.weighted:
+                found.append(source)
+            else:
+                pending += graph.nodes[source].inputs
+    return found
+
+
+def _class_rows(old_names: list[str], new_names: list[str]) -> list[tuple[int, int]]:
+    if old_names == new_names:
+        return [(row, row) for row in range(len(new_names))]
+    known = {class_key(name): row for row, name in enumerate(old_names)}
+    return [(known[class_key(name)], row) for row, name in enumerate(new_names) if class_key(name) in known]

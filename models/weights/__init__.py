@@ -1,0 +1,1 @@
+"""A model's files: Darknet weights, checkpoints, the zoo and ONNX."""

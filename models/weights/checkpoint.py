@@ -1,0 +1,73 @@
+"""Checkpoints: one .pt file of tensors and plain values, so that loading it cannot run code."""
+
+import io
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from models.cfg.graph import Graph
+from models.cfg.section import parse_cfg
+from models.darknet import Darknet, unwrap
+from models.errors import UserError
+from models.files import atomic_write, read_bytes
+from models.registry import require_registered
+
+FORMAT_VERSION = 1
+
+
+class Checkpoint(NamedTuple):
+    """`training` is what resuming needs; only a run's last.pt has it."""
+
+    model: Darknet
+    training: dict[str, Any] | None
+
+
+def save_checkpoint(path: str | Path, model: nn.Module, training: dict[str, Any] | None = None) -> None:
+    darknet = unwrap(model)
+    contents = {
+        "format_version": FORMAT_VERSION,
+        "cfg": darknet.graph.to_text(),
+        "class_names": darknet.class_names,
+        "preprocessing": asdict(darknet.description.preprocessing),
+        "weights": {name: tensor.cpu().contiguous() for name, tensor in darknet.state_dict().items()},
+        "training": training,
+        "extensions": darknet.graph.extensions,
+    }
+    # Through memory, because torch.save turns a full disk into an error that no longer says so.
+    buffer = io.BytesIO()
+    torch.save(contents, buffer)
+    with atomic_write(Path(path)) as file:
+        file.write(buffer.getbuffer())
+
+
+def load_checkpoint(path: str | Path) -> Checkpoint:
+    """The model is on the CPU, in evaluation mode."""
+    return parse_checkpoint(read_bytes(path), path)
+
+
+def parse_checkpoint(data: bytes, source: str | Path) -> Checkpoint:
+    try:
+        contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except Exception as error:  # The unpickler and the zip reader raise many kinds.
+        raise UserError(
+            f"{source} is damaged, or is not a multiyolo checkpoint. "
+            "Files that hold pickled code, as other YOLO projects write, are never loaded."
+        ) from error
+    version = contents.get("format_version") if isinstance(contents, dict) else None
+    if not isinstance(version, int):
+        raise UserError(f"{source} is a PyTorch file, but not a multiyolo checkpoint: it has no format version.")
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{source} has checkpoint format {version}, and this multiyolo reads up to {FORMAT_VERSION}. "
+            "Upgrade multiyolo to load this newer file."
+        )
+    try:
+        require_registered(contents.get("extensions", {}), source)
+        model = Darknet(Graph(parse_cfg(contents["cfg"], str(source))), contents["class_names"], pretrained=False)
+        model.load_state_dict(contents["weights"])
+    except (KeyError, TypeError, AttributeError, RuntimeError) as error:
+        raise UserError(f"{source} is damaged: its contents do not fit together ({str(error)[:200]}).") from error
+    return Checkpoint(model.eval(), contents.get("training"))

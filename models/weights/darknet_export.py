@@ -1,0 +1,44 @@
+"""One of a model's tasks as a stock Darknet cfg, weights and names."""
+
+from pathlib import Path
+
+from models.cfg.graph import Graph, Node
+from models.cfg.section import Section, format_cfg
+from models.darknet import Darknet
+from models.errors import UserError
+from models.files import atomic_write, format_names, write_text
+from models.layers.activations import ACTIVATIONS
+from models.surgery.extracting import extract_tasks
+from models.weights.darknet_weights import write_darknet_weights
+
+
+def darknet_paths(path: Path) -> list[Path]:
+    """The cfg, weights and names files for an export named like `path`."""
+    stem = path.stem if path.suffix in (".cfg", ".weights") else path.name
+    return [path.with_name(stem + suffix) for suffix in (".cfg", ".weights", ".names")]
+
+
+def export_darknet(model: Darknet, path: Path, task: str, img_size: int | None = None) -> None:
+    model = extract_tasks(model, [task])
+    width, height = model.description.preprocessing.resized(img_size).size
+    net = model.graph.net.edited(width=width, height=height, channels=model.graph.channels, branch_at=None)
+    text = format_cfg([net, *(_stock_section(model.graph, node) for node in model.graph.nodes)])
+    cfg, weights, names = darknet_paths(path)
+    write_text(cfg, text)
+    write_text(names, format_names(model.class_names[task]))
+    with atomic_write(weights) as file:
+        write_darknet_weights(model, file)
+
+
+def _stock_section(graph: Graph, node: Node) -> Section:
+    """Without multiyolo's keys, and with the defaults that other readers of the format lack written out."""
+    spec, activation = node.spec, node.layout.arguments.get("activation")
+    if not spec.in_darknet or activation in ACTIVATIONS.added:
+        lacks = f"activation '{activation}'" if spec.in_darknet else f"[{node.kind}] section"
+        raise UserError(f"Darknet has no {lacks}, so this task cannot be written for it. Export ONNX.")
+    changes = dict[str, object](name=None, task=None)
+    if references := spec.references(node.section):
+        changes[spec.source_key] = ",".join(str(source - node.index) for source in node.inputs[-len(references) :])
+    if activation:
+        changes["activation"] = activation.replace("silu", "swish")
+    return node.section.edited(**changes | spec.stock_keys(graph, node))

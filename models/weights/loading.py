@@ -1,0 +1,71 @@
+"""A trained model from a checkpoint, a Darknet pair or a name in the zoo."""
+
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+from models.cfg.graph import Graph
+from models.cfg.section import read_cfg
+from models.darknet import Darknet
+from models.errors import UserError
+from models.files import read_names
+from models.weights.checkpoint import load_checkpoint
+from models.weights.darknet_weights import layers_left_out, load_darknet_weights
+from models.weights.model_files import ModelFiles, locate_model
+
+log = logging.getLogger("multiyolo")
+
+
+class Pretrained(NamedTuple):
+    """A model of which the first `covered` layers hold trained weights."""
+
+    model: Darknet
+    covered: int
+
+
+def load_model(weights: str | Path, cfg: str | Path | None = None, names: str | Path | None = None) -> Darknet:
+    """The whole model, on the CPU and in evaluation mode. `cfg` and `names` are for Darknet weights."""
+    return load_whole(locate_model(weights, cfg, names))
+
+
+def load_whole(files: ModelFiles) -> Darknet:
+    model, covered = load_pretrained(files)
+    if covered < len(model.layers):
+        raise UserError(
+            f"{files.weights} holds only the first {covered} of the {len(model.layers)} layers of {files.cfg}. "
+            "It can start a training run, but cannot detect."
+        )
+    if left_out := files.cfg and layers_left_out(model):
+        raise model.graph.nodes[min(left_out)].section.error(
+            f"has weights, which {files.weights} cannot hold. The pair can start a training run, but cannot detect."
+        )
+    return model
+
+
+def load_pretrained(files: ModelFiles) -> Pretrained:
+    if files.is_onnx:
+        raise UserError(f"{files.weights} is an ONNX export, which can only be run. Use the file it was made from.")
+    if files.cfg is None:
+        model = load_checkpoint(files.weights).model
+        return Pretrained(model, len(model.layers))
+    graph = Graph(read_cfg(files.cfg))
+    model = Darknet(graph, _class_names(graph, files), pretrained=False).eval()
+    return Pretrained(model, load_darknet_weights(model, files.weights))
+
+
+def _class_names(graph: Graph, files: ModelFiles) -> dict[str, list[str]]:
+    """A names file lists the classes of all tasks in cfg order. Without one, classes are numbered."""
+    numbered = {task: [str(index) for index in range(graph.classes(task))] for task in graph.tasks}
+    if files.names is None:
+        return numbered
+    names, needed = read_names(files.names), sum(map(len, numbered.values()))
+    if len(graph.tasks) == 1 and graph.output(graph.tasks[0]).is_auto("classes"):
+        return {graph.tasks[0]: names}
+    if len(names) == needed:
+        remaining = iter(names)
+        return {task: [next(remaining) for _ in classes] for task, classes in numbered.items()}
+    problem = f"{files.names} lists {len(names)} names, but {files.cfg} has {needed} classes."
+    if not files.names_guessed:
+        raise UserError(problem)
+    log.warning("%s Classes are numbered instead; pass --names to name them.", problem)
+    return numbered

@@ -1,0 +1,79 @@
+"""A model as an ONNX file."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from models.darknet import Darknet
+from models.errors import UserError, require
+from models.files import atomic_write
+from models.surgery.extracting import extract_tasks
+
+OPSET = 17
+
+
+class _Flattened(nn.Module):
+    """One output for each task, with its sections joined."""
+
+    def __init__(self, model: Darknet) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.model.graph.kind(task).join(outputs) for task, outputs in self.model(images).items())
+
+
+def export_onnx(model: Darknet, path: Path, tasks: Sequence[str] | None = None, img_size: int | None = None) -> None:
+    """Batch, height and width are dynamic; `img_size` sets the size that the metadata recommends.
+
+    Each output is named after its task, and is what its head's kind joins: for [yolo] (batch, predictions,
+    5 + classes) rows as in `YOLOLayer`, and for [classify] (batch, classes) logits.
+    """
+    onnx = require("onnx", "Exporting to ONNX")
+    model = extract_tasks(model, model.graph.check_tasks(tasks)).fused()
+    description = replace(model.description, preprocessing=model.description.preprocessing.resized(img_size))
+    form, source = description.preprocessing, "images"
+    while source in model.tasks:
+        source += "_"
+    outputs = [f"output/{index}" for index in range(len(model.tasks))]
+    axes = {source: {0: "batch", 2: "height", 3: "width"}}
+    shapes = [model.graph.kind(task).output_axes(model.graph.classes(task)) or () for task in model.tasks]
+    for name, shape in zip(outputs, shapes, strict=True):
+        varying = {axis: f"{name}/{size}" for axis, size in enumerate(shape, start=1) if isinstance(size, str)}
+        axes[name] = {0: "batch", **varying}
+    example = torch.zeros(1, form.channels, form.size[1], form.size[0])
+    exported = onnx.load_from_string(_trace(model, example, axes))
+    # Renamed afterwards, because the exporter refuses a task that is named like a number.
+    names = dict(zip(outputs, model.tasks, strict=True))
+    for node in exported.graph.node:
+        node.output[:] = [names.get(name, name) for name in node.output]
+    for output, task, shape in zip(exported.graph.output, model.tasks, shapes, strict=True):
+        output.name = task
+        for axis, size in zip(output.type.tensor_type.shape.dim[1:], shape, strict=False):
+            if isinstance(size, int):
+                axis.dim_value = size
+    onnx.helper.set_model_props(exported, description.to_metadata())
+    with atomic_write(path) as file:
+        file.write(exported.SerializeToString())
+
+
+def _trace(model: Darknet, example: Tensor, axes: dict[str, dict[int, str]]) -> bytes:
+    """`axes` names the dynamic axes of the input, and then of each output."""
+    source, *outputs = axes
+    buffer: Any = io.BytesIO()
+    options: dict[str, Any] = {"input_names": [source], "output_names": outputs, "dynamic_axes": axes}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The tracing exporter is marked as legacy, but needs no further package.
+            torch.onnx.export(
+                _Flattened(model).eval(), (example,), buffer, opset_version=OPSET, dynamo=False, **options
+            )
+    except RuntimeError as error:  # Some timm networks use operators that ONNX lacks.
+        raise UserError(f"The model cannot be exported to ONNX: {str(error)[:300]}") from error
+    return buffer.getvalue()

@@ -1,0 +1,117 @@
+"""Random geometry and colour. Each source image is warped once, straight onto its part of the input."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from models.boxes import box_areas
+from models.errors import UserError
+from models.instances import Instances
+from models.registry import Registry, Thing
+from utils.geometry import PADDING, Fit
+
+# A box of which less is left is kept as a region to ignore: it is no fair example, and no background either.
+MIN_VISIBLE = 0.25
+MIN_SIDE = 1.0
+
+Example = tuple[np.ndarray, Instances]
+
+AUGMENTATIONS: Registry[Callable[[np.ndarray, Instances, np.random.Generator], Example]] = Registry(
+    "augmentation", __name__
+)
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The augmentation part of the training settings, where each field is described."""
+
+    flip: float = 0.0
+    scale: float = 0.0
+    translate: float = 0.0
+    rotate: float = 0.0
+    hue: float = 0.0
+    saturation: float = 0.0
+    brightness: float = 0.0
+    augmentations: tuple[str, ...] = ()
+
+
+def register_augmentation(name: str) -> Callable[[Thing], Thing]:
+    """Decorates a function from (image, objects, rng) to (image, objects), which the setting `augmentations` picks.
+
+    It gets the finished (height, width, 3) uint8 RGB input, whose size it must keep, and objects in its pixels.
+    """
+    return AUGMENTATIONS.decorator(name)
+
+
+def augment(
+    sources: Sequence[Example],
+    size: tuple[int, int],
+    letterbox: bool,
+    settings: Augmentation,
+    rng: np.random.Generator,
+) -> Example:
+    """One input of (width, height) from one (image, objects) pair, or a mosaic from four.
+
+    The objects come as fractions and leave as input pixels.
+    """
+    width, height = size
+    windows = [(0, 0, width, height)]
+    if len(sources) == 4:
+        x, y = (int(side * rng.uniform(0.25, 0.75)) for side in size)
+        windows = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
+    canvas, parts = np.empty((height, width, 3), np.uint8), []
+    for (image, objects), (left, top, right, bottom) in zip(sources, windows, strict=True):
+        window = (right - left, bottom - top)
+        matrix = _random_matrix(Fit.of((image.shape[1], image.shape[0]), size, letterbox), window, settings, rng)
+        canvas[top:bottom, left:right] = _warp_image(image, matrix, window)
+        objects = _warp_objects(objects.scaled((image.shape[1], image.shape[0])), matrix, window)
+        parts.append(objects.scaled(1, (left, top)))
+    example = _shift_colours(canvas, settings, rng), Instances.join(parts)
+    for name in settings.augmentations:
+        example = AUGMENTATIONS.pick(name)(*example, rng)
+        if (example[0].shape, example[0].dtype) != (canvas.shape, canvas.dtype) or example[1].tasks is None:
+            raise UserError(f"The augmentation '{name}' must keep the image's shape and type, and the objects' tasks.")
+    return example
+
+
+def _random_matrix(fit: Fit, window: tuple[int, int], settings: Augmentation, rng: np.random.Generator) -> np.ndarray:
+    """The (2, 3) map from the source's pixel edges to the window's."""
+    flip, zoom, angle, *shift = rng.uniform(-1, 1, 5)
+    gain = np.divide(fit.scaled, fit.source) * (1 + settings.scale) ** zoom
+    cosine, sine = np.cos(np.radians(angle * settings.rotate)), np.sin(np.radians(angle * settings.rotate))
+    mirror = -1 if (flip + 1) / 2 < settings.flip else 1
+    linear = gain[:, None] * np.array([[cosine * mirror, -sine], [sine * mirror, cosine]])
+    # A mosaic's window may show any part of its image.
+    slack = np.multiply(fit.canvas, settings.translate) if window == fit.canvas else abs(gain * fit.source - window) / 2
+    centre = np.divide(window, 2) + slack * shift
+    return np.column_stack([linear, centre - linear @ np.divide(fit.source, 2)])
+
+
+def _warp_image(image: np.ndarray, matrix: np.ndarray, window: tuple[int, int]) -> np.ndarray:
+    by_centres = matrix.copy()  # OpenCV's coordinates are pixel centres; boxes are measured from pixel edges.
+    by_centres[:, 2] += (matrix[:, :2].sum(axis=1) - 1) / 2
+    return cv2.warpAffine(image, by_centres, window, flags=cv2.INTER_LINEAR, borderValue=(PADDING,) * 3)
+
+
+def _warp_objects(objects: Instances, matrix: np.ndarray, window: tuple[int, int]) -> Instances:
+    whole = objects.warped(matrix)
+    visible = whole.clipped(window)
+    is_sliver = box_areas(visible.boxes) < MIN_VISIBLE * box_areas(whole.boxes)
+    is_kept = (visible.boxes[:, 2:] - visible.boxes[:, :2]).min(axis=1) >= MIN_SIDE
+    return visible.replace(boxes=visible.boxes.astype(np.float32), ignore=visible.ignored | is_sliver)[is_kept]
+
+
+def _shift_colours(image: np.ndarray, settings: Augmentation, rng: np.random.Generator) -> np.ndarray:
+    if not (settings.hue or settings.saturation or settings.brightness):
+        return image
+    hue, saturation, brightness = rng.uniform(-1, 1, 3)
+    levels = np.arange(256)
+    columns = (
+        (levels + round(hue * settings.hue * 180)) % 180,
+        levels * (1 + settings.saturation) ** saturation,
+        levels * (1 + settings.brightness) ** brightness,
+    )
+    table = np.stack(columns, axis=-1).clip(0, 255).round().astype(np.uint8)[None]
+    return cv2.cvtColor(cv2.LUT(cv2.cvtColor(image, cv2.COLOR_RGB2HSV), table), cv2.COLOR_HSV2RGB)

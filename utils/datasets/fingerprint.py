@@ -1,0 +1,33 @@
+"""A short hash of each task's data, by which two runs can tell whether they saw the same."""
+
+import hashlib
+import os
+from contextlib import suppress
+
+import numpy as np
+
+from utils.datasets.records import Data, Sample, pack_objects
+from utils.datasets.summary import is_labelled
+
+
+def fingerprints(data: Data) -> dict[str, str]:
+    """Of the class names and, in each split, every image's file name, size and labels. Moving a dataset keeps them.
+
+    Pixels are left out, since reading them all would hold up the start of a large run.
+    """
+    found = {}
+    for index, task in enumerate(data.tasks):
+        splits = [sorted(_digest(s, index) for s in split if is_labelled(s, index)) for split in (data.train, data.val)]
+        found[task.name] = hashlib.sha256(repr((task.names, splits)).encode()).hexdigest()[:16]
+    return found
+
+
+def _digest(sample: Sample, task: int) -> bytes:
+    file_size = None
+    with suppress(OSError):  # The step that needs a lost file reports it.
+        file_size = os.path.getsize(sample.path)
+    objects = pack_objects(sample.objects_of(task).replace(tasks=None)).tobytes()
+    label = np.asarray(sample.attributes.get(task, ())).tolist()
+    return hashlib.sha256(
+        repr((os.path.basename(sample.path), sample.size, file_size, label)).encode() + objects
+    ).digest()

@@ -1,0 +1,87 @@
+"""Scoring a saved model against datasets whose tasks and classes may be named or ordered differently."""
+
+import logging
+from collections.abc import Collection
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from models.description import Description, class_key
+from models.errors import UserError, did_you_mean
+from models.heads.answers import Answer, Thresholds
+from models.instances import Instances
+from utils.datasets.records import Data, Task
+from utils.evaluation.metrics import Scores
+from utils.evaluation.validation import VALIDATION, answer_samples, score_tasks
+from utils.inference.backend import Answers
+from utils.inference.detector import Detector
+
+log = logging.getLogger("multiyolo")
+
+
+class Source(NamedTuple):
+    """A head that answers for a task, and for each of its classes the task's class, or -1."""
+
+    head: str
+    classes: np.ndarray
+
+
+def score_detector(
+    detector: Detector, data: Data, thresholds: Thresholds = VALIDATION, skip: Collection[str] = ()
+) -> tuple[dict[str, Scores], dict[int, Answers]]:
+    """The scores, and the answers in the datasets' own tasks and classes. Tasks in `skip` are left out."""
+    tasks = [task for task in data.tasks if task.name not in skip]
+    sources = {task.name: find_sources(task, detector.backend.description) for task in tasks}
+    heads = list(dict.fromkeys(source.head for found in sources.values() for source in found))
+    raw = answer_samples(detector.backend, data.val, heads, detector.preprocessing, thresholds)
+    answers = {
+        index: {task.name: _translate(by_head, task, sources[task.name]) for task in tasks}
+        for index, by_head in raw.items()
+    }
+    kinds = {task: detector.backend.description.kind(found[0].head) for task, found in sources.items()}
+    return score_tasks(data, answers, skip, kinds), answers
+
+
+def find_sources(task: Task, description: Description) -> list[Source]:
+    """The head of the task's name; or else, for each class, the head that knows most of the task's classes."""
+    heads = [head for head in description.tasks if description.kind(head).labels is task.labels]
+    wanted = {class_key(name): index for index, name in reversed(list(enumerate(task.names)))}
+
+    def known(head: str) -> list[int]:
+        if description.class_names[head] == task.names:
+            return list(range(len(task.names)))
+        return [wanted.get(class_key(name), -1) for name in description.class_names[head]]
+
+    heads = [task.name] if task.name in heads else sorted(heads, key=lambda head: -len(set(known(head)) - {-1}))
+    sources, taken = [], {-1}
+    for head in heads[:1] if task.labels.per_image else heads:
+        if set(known(head)) - taken:
+            sources.append(Source(head, np.array([-1 if index in taken else index for index in known(head)])))
+            taken |= set(known(head))
+    if not sources and len(heads) == 1:
+        names = description.class_names[heads[0]]
+        numbered = [str(index) for index in range(len(names))]
+        if (names == numbered and len(names) == len(task.names)) or task.names == numbered[: len(task.names)]:
+            log.warning("Task %s: classes have no names to match, so they are matched by number.", task.name)
+            return [Source(heads[0], np.array([i if i < len(task.names) else -1 for i in range(len(names))]))]
+    if not sources:
+        raise UserError(
+            f"No head of the model knows a class of the dataset '{task.name}' ({', '.join(task.names[:8])}). "
+            f"Its tasks are {', '.join(description.tasks)}.{did_you_mean(task.name, description.tasks)}"
+        )
+    every_name = [name for head in heads for name in description.class_names[head]]
+    for name in (name for index, name in enumerate(task.names) if index not in taken):
+        log.warning("Task %s: the model has no class '%s'.%s", task.name, name, did_you_mean(name, every_name))
+    return sources
+
+
+def _translate(answers: Answers, task: Task, sources: list[Source]) -> Answer:
+    if task.labels.per_image:
+        ((head, classes),) = sources
+        values = np.zeros(len(task.names))
+        values[classes[classes >= 0]] = np.ravel(cast(np.ndarray, answers[head]))[classes >= 0]
+        return values
+    parts = [(cast(Instances, answers[head]), classes) for head, classes in sources]
+    objects = Instances.join([found.replace(classes=classes[found.classes]) for found, classes in parts])
+    objects = objects[objects.classes >= 0]
+    return objects[np.argsort(-objects.to_rows()[:, 4], kind="stable")]

@@ -1,0 +1,52 @@
+"""Walking users' folders, and making folders and names for results."""
+
+import os
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from itertools import count
+from pathlib import Path
+
+from models.errors import UserError
+from models.files import refuse_existing
+
+
+def walk_files(folder: str | Path) -> Iterator[str]:
+    """Every file below a folder, in sorted order, through links but not hidden folders."""
+    visited = set()
+    for root, folders, names in os.walk(folder, followlinks=True):
+        real = os.path.realpath(root)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")) and real not in visited)
+        if real not in visited:
+            yield from (os.path.join(root, name) for name in sorted(names) if not name.startswith("._"))
+        visited.add(real)
+
+
+def make_output_folder(out: Path | None, command: str, files: Iterable[str | Path] = ()) -> Path:
+    """`out`, if it holds none of these files yet; or a new runs/COMMAND-N."""
+    try:
+        if out is not None:
+            refuse_existing(*(out / file for file in files))
+            out.mkdir(parents=True, exist_ok=True)
+            return out
+        Path("runs").mkdir(exist_ok=True)
+        return next(filter(_claim, (Path("runs", f"{command}-{number}") for number in count(1))))
+    except OSError as error:
+        raise UserError(
+            f"{out or 'runs'}: the folder cannot be made: {error.strerror}. Choose another --out."
+        ) from error
+
+
+def safe_filename(name: str) -> str:
+    """A task's name as one file name on any system. Different names stay different."""
+    escaped = "".join(char if char.isalnum() or char in "-_ " else f"%{ord(char):02X}" for char in name)
+    if len(escaped.encode()) > 150:
+        return f"{escaped[:30]}-{sha256(escaped.encode()).hexdigest()[:12]}"
+    return escaped
+
+
+def _claim(folder: Path) -> bool:
+    try:
+        folder.mkdir()
+    except FileExistsError:
+        return False
+    return True

@@ -1,0 +1,55 @@
+"""`export.py --int8`: a model calibrated on training images and scored against the float32 one on validation images."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from models.darknet import Darknet
+from models.description import Preprocessing
+from models.files import atomic_write
+from models.weights.onnx_export import export_onnx
+from models.weights.quantisation import quantise
+from utils.datasets.catalogue import Catalogue
+from utils.datasets.records import Sample
+from utils.evaluation.class_matching import score_detector
+from utils.geometry import Fit, to_channels
+from utils.images import UnreadableImageError, read_image
+from utils.inference.detector import Detector
+from utils.inference.onnx_backends import to_network_input
+from utils.tables import format_table
+
+log = logging.getLogger("multiyolo")
+
+CALIBRATION_IMAGES = 100
+
+
+def export_int8(
+    model: Darknet, path: Path, tasks: Sequence[str], img_size: int | None, data_arguments: Sequence[str]
+) -> None:
+    data = Catalogue(data_arguments, number_counts=model.description.number_counts).checked()
+    left_out = set(model.tasks) - set(tasks)
+    form = model.description.preprocessing.resized(img_size)
+    with TemporaryDirectory() as folder:
+        exact, quantised = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
+        export_onnx(model, exact, tasks, img_size)
+        quantise(exact, quantised, _calibration_inputs(data.train, form))
+        before, after = (score_detector(Detector(file), data, skip=left_out)[0] for file in (exact, quantised))
+        with atomic_write(path) as file:
+            file.write(quantised.read_bytes())
+    rows = [
+        [f"{task} {name}", value, after[task].overall[name], value - after[task].overall[name]]
+        for task, scores in before.items()
+        for name, value in scores.overall.items()
+    ]
+    log.info(format_table(["", "float32", "int8", "lost"], rows))
+
+
+def _calibration_inputs(samples: Sequence[Sample], form: Preprocessing) -> Iterator[np.ndarray]:
+    for index in np.random.default_rng(0).permutation(len(samples))[:CALIBRATION_IMAGES]:
+        with suppress(UnreadableImageError):
+            image = Fit.of(samples[index].size, form.size, form.letterbox).image(read_image(samples[index].path))
+            yield to_network_input(to_channels(image, form.channels)[None])

@@ -1,0 +1,128 @@
+"""`multiyolo.train`."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from functools import partial
+from inspect import signature
+from numbers import Number
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import torch
+from torch import nn
+
+from models.darknet import Darknet, copy_to_cpu, require_as_in_cfg
+from models.errors import UserError, did_you_mean
+from models.plugins import Plugin, load_plugins
+from utils.console import INTERRUPTED, shown_log
+from utils.datasets.arguments import DataArgument, as_arguments
+from utils.hardware import device_text
+from utils.training.callbacks import Hooks
+from utils.training.preparation import ModelChoice
+from utils.training.rank_calls import call_on_ranks
+from utils.training.request import Request, TrainedRun, train_on_rank
+from utils.training.settings import Settings, checked_settings, read_hyp
+
+log = logging.getLogger("multiyolo")
+
+File = str | os.PathLike[str]
+
+
+@shown_log()
+def train(
+    weights: File | nn.Module | None = None,
+    data: DataArgument | None = None,
+    *,
+    model: nn.Module | None = None,
+    cfg: File | None = None,
+    weights_cfg: File | None = None,
+    names: File | None = None,
+    branch_at: str | int | None = None,
+    keep_base: str | None = None,
+    device: str | int | Sequence[str | int] | None = None,
+    parallel: Literal["ddp", "dp"] = "ddp",
+    hyp: File | Mapping[str, Any] | None = None,
+    out: File | None = None,
+    resume: File | None = None,
+    check: bool = False,
+    plugins: Plugin | Sequence[Plugin] = (),
+    callbacks: Iterable[object] = (),
+    **settings: Any,
+) -> TrainedRun:
+    """Train as train.py does. Its flags and the keys of `--hyp` are the keywords. Returns a `TrainedRun`.
+
+    Ctrl-C saves the run, then raises KeyboardInterrupt. With `check`, nothing is trained and None is returned.
+
+    Args:
+        weights, model: either may be a model in memory. A copy of it is trained, and the run's `model` is the result.
+        data: a dataset or a yaml of tasks, a list of those, or a map from each task to its dataset.
+        callbacks: see `Callback`.
+    """
+    command = _as_call(locals())
+    if model is not None and weights is not None:
+        raise UserError("Give `model` or `weights`, not both.")
+    if parallel not in ("ddp", "dp"):
+        raise UserError(f"parallel is 'ddp' or 'dp', not {parallel!r}.")
+    load_plugins(plugins)
+    callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    Hooks(callbacks)  # A misnamed one is refused before the data is read.
+    start = _starting_point(weights if model is None else model)
+    request = Request(
+        ModelChoice(_text(cfg), start, *map(_text, (weights_cfg, names, branch_at, keep_base))),
+        None if data is None else as_arguments(data),
+        _given_settings(hyp, settings),
+        out=Path(out).expanduser() if out else None,
+        resume=Path(resume).expanduser() if resume else None,
+        check=check,
+        callbacks=callbacks,
+        command=command,
+    )
+    status, run = call_on_ranks(partial(train_on_rank, request), "cpu" if check else device_text(device), parallel)
+    if status:
+        raise KeyboardInterrupt if status == INTERRUPTED else SystemExit(status)
+    return cast(TrainedRun, run)
+
+
+def _starting_point(weights: object) -> str | Darknet | None:
+    if weights is None or isinstance(weights, str | os.PathLike):
+        return _text(weights)
+    model = copy_to_cpu(weights)
+    require_as_in_cfg(model)
+    if len({parameter.requires_grad for parameter in model.parameters()}) > 1:
+        log.warning("The model's own requires_grad flags are not used. `freeze` says what stays fixed.")
+    return model
+
+
+def _given_settings(hyp: File | Mapping[str, Any] | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    known = [*signature(train).parameters, *(setting.name for setting in fields(Settings))]
+    for name in keywords:
+        if name not in known:
+            raise UserError(f"train() has no keyword '{name}'.{did_you_mean(name, known)}")
+    from_hyp = hyp if isinstance(hyp, Mapping) else read_hyp(Path(hyp).expanduser()) if hyp else {}
+    return checked_settings({**from_hyp, **{name: value for name, value in keywords.items() if value is not None}})
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def _as_call(arguments: dict[str, Any]) -> str:
+    """The call as text, without what was left at its default."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, Mapping):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        if isinstance(value, os.PathLike | torch.device):
+            return _text(value)
+        return (
+            value if isinstance(value, str | Number | None) else f"<{getattr(value, '__name__', type(value).__name__)}>"
+        )
+
+    defaults = {name: parameter.default for name, parameter in signature(train).parameters.items()}
+    given = {name: value for name, value in arguments.items() if name != "settings" and value is not defaults[name]}
+    keywords = (f"{name}={plain(value)!r}" for name, value in (given | arguments["settings"]).items())
+    return f"multiyolo.train({', '.join(keywords)})"

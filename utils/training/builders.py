@@ -1,0 +1,70 @@
+"""From a run to the parts that train it: its learner and its batches."""
+
+import logging
+from dataclasses import fields, replace
+
+import torch
+from torch import nn
+
+from models.errors import UserError
+from utils.datasets.augmentation import Augmentation
+from utils.datasets.batches import StepBatches
+from utils.datasets.sampler import TaskSampler
+from utils.hardware import cpu_count
+from utils.training.freezing import prepare_for_training
+from utils.training.loss import Loss, task_weights
+from utils.training.ranks import Ranks
+from utils.training.routing import Routing
+from utils.training.run import Run
+from utils.training.step import Learner
+
+log = logging.getLogger("multiyolo")
+
+
+def build_learner(run: Run, ranks: Ranks) -> Learner:
+    model, settings = run.model, run.settings
+    if settings.sync_bn and (ranks.device.type != "cuda" or len(ranks.devices) > 1):
+        raise UserError("--sync-bn needs CUDA devices and --parallel ddp.")
+    if settings.sync_bn and ranks.count > 1:
+        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    model.to(ranks.device).to(memory_format=torch.channels_last)
+    prepare_for_training(model, [task.name for task in run.data.tasks], settings)
+    routing = Routing(model.class_names, run.data.overlaps, settings.cross_task)
+    loss = Loss(model, routing, settings, task_weights(run.data.tasks, build_sampler(run), settings.weigh_by_size))
+    learner = Learner(model, loss, ranks, run.pretrained)
+    if run.learner_state:
+        learner.restore(run.learner_state)
+    return learner
+
+
+def build_sampler(run: Run) -> TaskSampler:
+    settings = run.settings
+    return TaskSampler(run.data.train, settings.batch_size * settings.accumulate, settings.seed, settings.balance)
+
+
+def build_batches(run: Run, ranks: Ranks) -> StepBatches:
+    settings, sampler = run.settings, build_sampler(run)
+    augmentation = Augmentation(**{field.name: getattr(settings, field.name) for field in fields(Augmentation)})
+    if settings.overfit:
+        settings, augmentation = replace(settings, mosaic=0, multi_scale=False), Augmentation()
+    batches = StepBatches(
+        run.data,
+        sampler,
+        run.model.description.preprocessing,
+        augmentation,
+        mosaic=settings.mosaic,
+        mosaic_until=settings.mosaic_end * settings.epochs * sampler.steps_per_epoch,
+        multi_scale=settings.multi_scale,
+        accumulate=settings.accumulate,
+        rank=ranks.rank,
+        ranks=ranks.count,
+    )
+    if settings.cache:
+        log.info("Cached %.0f MB of images.", batches.fill_cache() / 1e6)
+    return batches
+
+
+def default_workers(ranks: Ranks) -> int:
+    """On a CPU, loading is a small part of the work, and workers would take cores from the model."""
+    cores = cpu_count() // ranks.count
+    return cores // 8 if ranks.device.type == "cpu" else min(max(cores - 1, 1), 8 * len(ranks.devices))

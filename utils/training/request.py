@@ -1,0 +1,112 @@
+"""What train.py and `multiyolo.train` both ask for, and one rank's way of doing it."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from models.darknet import Darknet
+from models.errors import UserError
+from models.weights.loading import load_model
+from utils.evaluation.metrics import Scores
+from utils.training.check import check
+from utils.training.loop import Trainer
+from utils.training.preparation import ModelChoice
+from utils.training.provenance import describe_launch
+from utils.training.ranks import Ranks
+from utils.training.run import Run, resume_run, start_run
+from utils.training.settings import OPTIMIZER_DEFAULTS, Settings
+from utils.training.starting_rates import choose_rate, choose_trunk_factor
+
+log = logging.getLogger("multiyolo")
+
+
+@dataclass(frozen=True)
+class Request:
+    """`given` has only the settings that the user set. `command` is recorded with the run."""
+
+    choice: ModelChoice
+    data: Sequence[str] | None
+    given: dict[str, Any]
+    out: Path | None = None
+    resume: Path | None = None
+    check: bool = False
+    callbacks: Sequence[object] = ()
+    command: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.resume and not self.data:
+            raise UserError("Name the datasets with --data, or a run with --resume.")
+        flags = {flag.name: getattr(self.choice, flag.name) for flag in fields(ModelChoice)}
+        for flag, value in (flags | {"out": self.out, "check": self.check}).items():
+            if self.resume and value and value != self.resume:
+                raise UserError(
+                    f"--resume takes the model and folder from the run, so --{flag.replace('_', '-')} cannot be used."
+                )
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    """A run that has ended.
+
+    Attributes:
+        scores: the best epoch's, by task: `scores["fish"]["AP50"]`.
+        history: the rows of metrics.csv.
+    """
+
+    folder: Path
+    scores: dict[str, Scores]
+    best_epoch: int
+    history: list[dict[str, float]] = field(repr=False)
+
+    @property
+    def best(self) -> Path:
+        return self.folder / "best.pt"
+
+    @property
+    def last(self) -> Path:
+        return self.folder / "last.pt"
+
+    @cached_property
+    def model(self) -> Darknet:
+        """That of best.pt, on the CPU."""
+        return load_model(self.best)
+
+
+def train_on_rank(request: Request, ranks: Ranks) -> tuple[int, TrainedRun | None]:
+    """The exit status, and the run unless it was stopped or only checked."""
+    if request.check:
+        settings, data = Settings(**request.given), request.data or ()
+        return check(request.choice, data, settings, request.out) if ranks.is_first else 0, None
+    run = resume_run(request.resume, request.data, request.given, ranks) if request.resume else _start(request, ranks)
+    _record_launch(run, request.command, ranks)
+    trainer = Trainer(run, ranks, request.callbacks)
+    if status := trainer.train():
+        return status, None
+    folder, scores = ranks.from_first((trainer.logbook.folder.absolute(), trainer.scores) if trainer.logbook else None)
+    return 0, TrainedRun(folder, scores, run.progress.best_epoch, run.progress.history)
+
+
+def exit_status(request: Request, ranks: Ranks) -> int:
+    return train_on_rank(request, ranks)[0]
+
+
+def _start(request: Request, ranks: Ranks) -> Run:
+    given = OPTIMIZER_DEFAULTS.get(Settings(**request.given).optimizer, {}) | request.given
+    run = start_run(request.choice, request.data or (), Settings(**given), request.out)
+    for setting, choose in (("lr", choose_rate), ("trunk_lr_factor", choose_trunk_factor)):
+        if setting not in given:
+            given[setting] = ranks.from_first(choose(run) if ranks.is_first else None)
+    run.settings = Settings(**given)
+    return run
+
+
+def _record_launch(run: Run, command: str, ranks: Ranks) -> None:
+    launch = describe_launch(command, run.data, ranks)
+    if launch and run.launches:
+        before = run.launches[-1]["data"]
+        if changed := [task for task, fingerprint in launch["data"].items() if fingerprint != before[task]]:
+            log.warning("The images or labels of %s have changed since the run was saved.", ", ".join(changed))
+    run.launches.append(launch)

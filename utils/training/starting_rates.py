@@ -1,0 +1,77 @@
+"""Learning rates by how well the starting weights already suit the data.
+
+Weights that suit it have more to forget than to learn, and at the full rate they overfit a few thousand images.
+Weights that do not suit it need new features, which a slow trunk cannot give.
+"""
+
+import logging
+import math
+from dataclasses import replace
+
+import torch
+
+from models.darknet import Darknet
+from models.heads.iou import iou
+from utils.datasets.augmentation import Augmentation
+from utils.datasets.batches import StepBatches
+from utils.datasets.records import Data
+from utils.datasets.sampler import TaskSampler
+from utils.training.run import Run
+
+log = logging.getLogger("multiyolo")
+
+FAMILIAR_LR = 1e-3
+UNFAMILIAR_TRUNK_FACTOR = 1.0
+FAMILIAR_SHARE = 0.5
+PROBE_IMAGES, PROBE_BATCH = 64, 8
+FOUND_IOU, FOUND_OBJECTNESS = 0.5, 0.25
+
+
+def choose_rate(run: Run) -> float:
+    """FAMILIAR_LR if the model finds most boxes of every task before it is trained; else the settings' own rate."""
+    if not run.pretrained or any(task.labels.per_image for task in run.data.tasks):
+        return run.settings.lr
+    model = run.model.fused()
+    if not all(found_share(model, run.data, index) > FAMILIAR_SHARE for index in range(len(run.data.tasks))):
+        return run.settings.lr
+    log.info("The weights already find most of the boxes, so lr is %g. --lr sets another.", FAMILIAR_LR)
+    return FAMILIAR_LR
+
+
+def choose_trunk_factor(run: Run) -> float:
+    """UNFAMILIAR_TRUNK_FACTOR if every head is pretrained and misses most of its boxes; else the settings' own."""
+    if "trunk" in run.settings.freeze or not _heads_can_judge_the_trunk(run):
+        return run.settings.trunk_lr_factor
+    model = run.model.fused()
+    if not all(found_share(model, run.data, index) <= FAMILIAR_SHARE for index in range(len(run.data.tasks))):
+        return run.settings.trunk_lr_factor
+    log.info("The weights miss most boxes, so trunk_lr_factor is %g. --hyp sets another.", UNFAMILIAR_TRUNK_FACTOR)
+    return UNFAMILIAR_TRUNK_FACTOR
+
+
+def _heads_can_judge_the_trunk(run: Run) -> bool:
+    """A new layer misses boxes whatever the trunk, and a classifier or a head without a dataset cannot be asked."""
+    detected = {task.name for task in run.data.tasks if not task.labels.per_image}
+    with_weights = {index for index, layer in enumerate(run.model.layers) if list(layer.parameters())}
+    return detected == set(run.model.graph.tasks) and with_weights <= run.pretrained
+
+
+@torch.no_grad()
+def found_share(model: Darknet, data: Data, task: int) -> float:
+    """The share of a task's boxes, in some of its training images, at which its head sees an object of any class.
+
+    NaN for a kind of head that cannot be asked.
+    """
+    name, samples = data.tasks[task].name, [sample for sample in data.train if task in sample.labelled]
+    sampler = TaskSampler(samples, PROBE_BATCH, seed=0)
+    batches = StepBatches(replace(data, train=samples), sampler, model.description.preprocessing, Augmentation())
+    found: list[bool] = []
+    for step in range(min(sampler.steps_per_epoch, PROBE_IMAGES // PROBE_BATCH)):
+        ((images, targets, _),) = batches[step]
+        proposals = model.graph.kind(name).proposals(model(images.permute(0, 3, 1, 2) / 255, [name])[name])
+        if proposals is None:
+            return math.nan
+        boxes, chances = (values[targets.image] for values in proposals)
+        is_found = ((iou(boxes, targets.boxes[:, None]) > FOUND_IOU) & (chances > FOUND_OBJECTNESS)).any(1)
+        found += is_found[(targets.task == task) & ~targets.ignore].tolist()
+    return sum(found) / max(len(found), 1)
