@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING
 
 from models.errors import UserError
 from models.files import refuse_existing, write_text
+from models.weights import zoo
 from utils.cli import add_plugins_flag, run_command
 from utils.folders import make_output_folder
 
 if TYPE_CHECKING:
     from models import Darknet
+
+MODEL_SUFFIXES = (".pt", ".pth", ".weights")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -35,7 +38,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands["add"].add_argument("--keep-base", metavar="NAME", help="a name for the model's only head")
     commands["extract"].add_argument("--tasks", nargs="+", required=True, metavar="[NEW_NAME=]TASK")
     arguments = parser.parse_args(argv)
-    arguments.weights += arguments.files
+    # In `--plugins mine.py best.pt`, argparse gives the flag both.
+    models = [file for file in arguments.plugins if file.lower().endswith(MODEL_SUFFIXES) or file in zoo.MODELS]
+    arguments.plugins = [file for file in arguments.plugins if file not in models]
+    arguments.weights += arguments.files + models
     return arguments
 
 

@@ -55,8 +55,9 @@ class Regress(nn.Module):
 
     def forward(self, *maps: Tensor) -> Tensor:
         pooled = torch.cat([features.mean(dim=(2, 3)) for features in maps], dim=1)
+        centred = self.network(pooled)
         # Under mixed precision, 16 bits could not hold a large mean and a small difference from it.
-        return self.network(pooled).float() * self.spread + self.mean
+        return centred.to(torch.promote_types(centred.dtype, torch.float32)) * self.spread + self.mean
 
 
 @register_head("regress")

@@ -1,11 +1,15 @@
 import logging
 import os
+import re
 import signal
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The models are tiny, and tests run side by side.
 
 import pytest
 
+from benchmarks.common import extract_release
+from models.plugins import LOADED
+from models.registry import REGISTRIES
 from tests.helpers import ROOT, TWO_HEADS, write
 from utils.datasets.generated import write_datasets
 
@@ -26,6 +30,27 @@ def fastest(shared):
 
 
 @pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """The tree of release 0.1.0."""
+    folder = tmp_path_factory.mktemp("release")
+    if not extract_release(folder):
+        pytest.skip("git does not have the release here")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def released_imports(release):
+    """From a prefix to a program that imports every class, function and constant that the release defined."""
+    found = []
+    for path in (*release.glob("models/**/*.py"), *release.glob("utils/**/*.py")):
+        module = ".".join(path.relative_to(release).with_suffix("").parts).removesuffix(".__init__")
+        names = re.findall(r"(?m)^(?:(?:def|class) ([a-zA-Z]\w*)|([A-Z]\w*)(?::.*)? = )", path.read_text())
+        found += [(module, name) for name in map("".join, names) if name != "MAX_BYTES"]
+    assert len(found) > 350
+    return lambda prefix: "\n".join(f"from {prefix}{module} import {name}" for module, name in found)
+
+
+@pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """The data yaml of two small datasets."""
     return write_datasets(tmp_path_factory.mktemp("shapes"), train=12, val=10, side=64)
@@ -38,12 +63,18 @@ def cfg(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, tmp_path_factory, monkeypatch):
-    """Each test has its own working folder and cache, and undoes what a command sets for its process."""
+    """Each test has its own working folder and cache, and undoes what a command or a plugin sets for its process."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MULTIYOLO_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     handler = signal.getsignal(signal.SIGTERM)
     yield
+    LOADED.clear()
+    for registry in REGISTRIES.values():
+        for name in registry.added:
+            del registry._entries[name]
+        registry.added.clear()
     signal.signal(signal.SIGTERM, handler)
     log = logging.getLogger("multiyolo")
     log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)

@@ -1,8 +1,10 @@
 """Small models, data and commands for the tests."""
 
+import csv
 import json
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +15,11 @@ from models import Darknet
 from models.cfg.graph import Graph
 from models.cfg.section import parse_cfg
 from utils.datasets.catalogue import Catalogue
+from utils.inference.video import open_video
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests/fixtures"
+EXAMPLES = ROOT / "examples"
 TRAINED = FIXTURES / "format-1.pt"
 
 
@@ -100,3 +104,24 @@ def python(*arguments, **options):
 
 def read_jsonl(folder):
     return [json.loads(line) for line in (folder / "detections.jsonl").read_text("utf-8").splitlines()]
+
+
+def metrics(folder):
+    return list(csv.DictReader((Path(folder) / "metrics.csv").read_text().splitlines()))
+
+
+def saved(path):
+    return torch.load(path, weights_only=True)
+
+
+def same_weights(first, second):
+    ours, theirs = saved(first)["weights"], saved(second)["weights"]
+    return list(ours) == list(theirs) and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def write_clip(path, frames=6):
+    picture = np.asarray(Image.open(FIXTURES / "shapes.png").convert("RGB"))
+    with closing(open_video(Path(path), picture, 25)) as video:
+        for frame in range(frames):
+            video.write(np.roll(picture, frame, axis=1), frame / 25)
+    return path

@@ -4,13 +4,15 @@ As a script, `python -m tests.scenarios DEVICES FOLDER` runs them on real ranks 
 """
 
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from tests.helpers import NAMES, WITH_CLASSIFIER, build
+from models.plugins import load_plugins
+from tests.helpers import EXAMPLES, NAMES, TWO_HEADS, WITH_CLASSIFIER, build
 from utils.datasets.batches import Batch
 from utils.training import Targets
 from utils.training.freezing import prepare_for_training
@@ -106,8 +108,27 @@ def grids_under_stock_ddp(ranks):
     return model.yolo_layers("round")[0].grid.cpu()
 
 
+def gradients_with_plugins(ranks, name, accumulate):
+    """The examples' head in the classifier's place, and their loss term, whose parameters are included."""
+    load_plugins([EXAMPLES / "regress_head.py", EXAMPLES / "centre_loss.py"])
+    names, settings = NAMES | {"light": ["0"]}, Settings(freeze=("bn",), amp=False, loss_terms=("centre",))
+    model = build(TWO_HEADS + "[regress]\ntask=light\nlayers=middle,top\n", names).double().to(ranks.device)
+    prepare_for_training(model, model.tasks, settings)
+    learner = Learner(model, Loss(model, Routing(names), settings), ranks)
+    batches = [
+        batch._replace(
+            targets=replace(batch.targets, numbers={"light": batch.targets.attributes[:, 2:].clamp(min=0).double()})
+        )
+        for batch in share(SCENARIOS[name], accumulate, ranks)
+    ]
+    learner.compute_gradients(batches)
+    parameters = enumerate([*model.parameters(), *learner.loss.parameters()])
+    return {index: value.grad.cpu() for index, value in parameters if value.grad is not None}
+
+
 def work(folder, ranks):
     results = {"gradients": {case: gradients(ranks, *case) for case in CASES}, "states": states(ranks)}
+    results["plugins"] = {name: gradients_with_plugins(ranks, name, 2) for name in SCENARIOS}
     if ranks.device.type == "cuda":
         results["synced"] = gradients(ranks, "a task on one rank", 1, False, freeze=(), sync_bn=True)
     torch.save(results | {"grid": grids_under_stock_ddp(ranks)}, folder / f"{ranks.rank}.pt")

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from models.description import Preprocessing
-from utils.datasets.augment import augment
-from utils.datasets.augmentation import Augmentation
+from models.instances import Instances
+from utils.datasets.augmentation import Augmentation, augment
 from utils.datasets.batches import StepBatches
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.records import Sample, Task
@@ -82,13 +82,13 @@ def test_a_mosaic_stays_within_one_label_set_and_stops_on_time(shapes):
 @pytest.mark.parametrize("parts", [1, 4])
 @pytest.mark.parametrize("letterbox", [False, True])
 def test_augmented_boxes_cover_exactly_the_objects_pixels(parts, letterbox):
-    image, labels = np.zeros((60, 120, 3), np.uint8), np.array([[0, 0, 0, 0.25, 0.2, 0.5, 0.7]], np.float32)
+    image, labels = np.zeros((60, 120, 3), np.uint8), Instances(np.float32([[0.25, 0.2, 0.5, 0.7]]), np.array([0]))
     image[12:42, 30:60] = 255
     geometry = Augmentation(flip=0.5, scale=0.5, translate=0.3)
     for seed in range(40):
         canvas, moved = augment([(image, labels)] * parts, (96, 64), letterbox, geometry, np.random.default_rng(seed))
         inner, outer = np.zeros((2, 64, 96), bool)
-        for x1, y1, x2, y2 in moved[:, 3:].round().astype(int):
+        for x1, y1, x2, y2 in moved.boxes.round().astype(int):
             inner[y1 + 1 : y2 - 1, x1 + 1 : x2 - 1] = outer[max(y1 - 1, 0) : y2 + 1, max(x1 - 1, 0) : x2 + 1] = True
         assert (canvas[inner] > 200).all()
         assert ((canvas[..., 0] > 200) & ~outer).sum() <= 64  # A sliver under a pixel wide has no box.

@@ -1,5 +1,6 @@
 """The manual's examples run, and its tables and links are true."""
 
+import json
 import re
 import shlex
 import shutil
@@ -8,8 +9,23 @@ from importlib import import_module
 
 import pytest
 
+import multiyolo
 from models.cfg.section import find_cfg
-from tests.helpers import FIXTURES, NAMES, ROOT, TRAINED, build, pictures, write
+from tests.helpers import (
+    FIXTURES,
+    NAMES,
+    ROOT,
+    TRAINED,
+    TRUNK,
+    build,
+    head,
+    pictures,
+    python,
+    read_labels,
+    saved,
+    write,
+    write_clip,
+)
 from utils.datasets.arguments import parse_data_arguments
 from utils.datasets.paths import Finder
 from utils.training.settings import Settings, show
@@ -30,12 +46,44 @@ def test_cfg_examples_build(text):
     assert set(re.findall(r"task=(\w+)", text)) <= set(model(pictures()))
 
 
-@pytest.mark.parametrize("code", examples("python"), ids=lambda code: code[:12])
-def test_python_examples_run(code, capsys):
+@pytest.mark.parametrize("code", [code for code in examples("python") if "print(" in code], ids=lambda code: code[-30:])
+def test_python_examples_run(code, shapes):
+    shutil.copytree(shapes.parent, ".", dirs_exist_ok=True)
     shutil.copy(TRAINED, "best.pt")
     shutil.copy(FIXTURES / "shapes.png", "photo.png")
-    exec(code, {})
-    assert re.search(r"\d\.\d", capsys.readouterr().out)
+    write_clip("clip.mp4")
+    printed = []
+    exec(code, {"print": lambda *values: printed.append(" ".join(map(str, values)))})
+    assert re.search(r"\d\.\d", "".join(printed))
+
+
+def test_the_plugin_example_trains_with_all_that_it_registers(shapes, tmp_path):
+    (code,) = [code for code in examples("python") if "print(" not in code]
+    expected = read_labels(shapes.parent / "round/data.yaml")
+    folder = shapes.parent / "round/images/val"
+    rows = [
+        {"image": str(folder / name), "objects": [[label, *corners] for label, _, *corners in boxes]}
+        for name, boxes in expected.items()
+    ]
+    write(tmp_path / "labels.jsonl", "\n".join(map(json.dumps, rows)))
+    data = write(tmp_path / "a.yaml", "tasks: {round: {train: labels.jsonl, val: labels.jsonl, format: jsonl}}")
+    cfg = write(tmp_path / "a.cfg", (TRUNK + head("round")).replace("leaky", "prelu"))
+    picks = ["--assignment", "top3", "--augmentations", "upside_down", "--optimizer", "radam"]
+    flags = ["--plugins", write(tmp_path / "mine.py", code), "--cfg", cfg, "--data", data, "--epochs", 2, *picks]
+    finished = python("train.py", *flags, "--device", "cpu,cpu", "--workers", 1, "--out", tmp_path / "run")
+    assert finished.returncode == 0, finished.stderr
+    assert saved("run/last.pt")["weights"]["layers.0.activation.weight"] != 0.25
+    multiyolo.load_plugins("mine.py")
+    assert read_labels(data) == expected
+
+
+def test_every_public_name_is_listed_once_and_can_be_imported():
+    table = (ROOT / "docs/python.md").read_text().partition("## Every public name")[2]
+    listed = [name for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for name in re.findall(r"\w+", cell)]
+    assert sorted(listed) == multiyolo.__all__
+    assert all(getattr(multiyolo, name).__name__ == name for name in listed)
+    typed = re.findall(r"(\w+) as \1\b", (ROOT / "multiyolo/__init__.py").read_text())
+    assert sorted(typed) == multiyolo.__all__
 
 
 def test_the_data_yaml_example_parses(tmp_path):

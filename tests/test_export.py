@@ -10,9 +10,10 @@ import val
 from models import load_model, save_checkpoint
 from models.cfg.section import read_cfg
 from models.files import cache_folder
+from models.heads.anchor.decode import select_boxes
+from models.heads.anchor.decode_on_device import select_batch
 from models.heads.answers import Thresholds
 from tests.helpers import FIXTURES, TRAINED, WITH_CLASSIFIER, build, call, pictures, python, read_jsonl, same_outputs
-from utils.inference import selection, torch_backend
 from utils.inference.detector import Detector
 from utils.inference.onnx_backends import import_onnxruntime
 
@@ -73,8 +74,8 @@ def test_both_selections_agree_on_crowded_outputs():
     output = torch.randn(3, 400, 9, generator=torch.Generator().manual_seed(0))
     output[..., :4] = output[..., :4].abs() * 30 + torch.tensor([-20, -20, 10, 10])
     for thresholds in (Thresholds(0.3, 0.45), Thresholds(0.001, 0.7, 50), Thresholds(1, 0.5)):
-        for image, expected in zip(output, torch_backend.select_boxes(output, thresholds), strict=True):
-            np.testing.assert_allclose(selection.select_boxes(image.numpy(), thresholds), expected, atol=1e-4)
+        for image, expected in zip(output, select_batch(output, thresholds), strict=True):
+            np.testing.assert_allclose(select_boxes(image.numpy(), thresholds).to_rows(), expected.to_rows(), atol=1e-4)
 
 
 @pytest.mark.parametrize("backend", ["onnx", "openvino"])

@@ -1,24 +1,36 @@
-"""The wheel, installed outside the checkout."""
+"""`import multiyolo` from a wheel, an editable install and a checkout."""
 
 import os
 import subprocess
 import sys
 import zipfile
 
-from tests.helpers import FIXTURES, ROOT, python, write
+import pytest
+
+from tests.helpers import EXAMPLES, FIXTURES, ROOT, TRAINED, python, write
+
+PICTURE = FIXTURES / "shapes.png"
 
 
-def test_the_wheel_runs_the_main_job_beside_a_users_own_utils_and_models(shapes, tmp_path):
-    built = python("-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT)
-    assert built.returncode == 0, built.stderr
-    (wheel,) = tmp_path.glob("dist/*.whl")
-    assert {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()} == {
-        "multiyolo",
-        "multiyolo-0.1.0.dist-info",
-    }
-    assert (
-        python("-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel).returncode == 0
-    )
+def install(site, *source):
+    done = python("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, *source)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("way", ["wheel", "editable"])
+def test_an_installed_copy_runs_the_main_job_beside_a_users_own_utils_and_models(
+    shapes, released_imports, tmp_path, way
+):
+    if way == "wheel":
+        built = python("-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT)
+        assert built.returncode == 0, built.stderr
+        (wheel,) = tmp_path.glob("dist/*.whl")
+        tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
+        assert tops == {"multiyolo", "multiyolo-0.1.0.dist-info"}
+        install(tmp_path / "site", wheel)
+    else:
+        install(tmp_path / "site", "-e", ROOT)
+        write(tmp_path / "site/sitecustomize.py", f"import site; site.addsitedir(r'{tmp_path / 'site'}')")
     for name in ("utils", "models", "train"):
         write(tmp_path / f"work/{name}.py", "raise SystemExit('the users own module was imported')")
 
@@ -27,8 +39,46 @@ def test_the_wheel_runs_the_main_job_beside_a_users_own_utils_and_models(shapes,
         options = {"cwd": tmp_path / "work", "env": {**os.environ, "PYTHONPATH": paths}, "text": True, "timeout": 300}
         return subprocess.check_output([sys.executable, *map(str, command)], **options)
 
-    command, picture = tmp_path / "site/bin/multiyolo", FIXTURES / "shapes.png"
-    run(command, "train", "--cfg", "cfg/tiny-two-task.cfg", "--data", shapes, "--epochs", 1, "--device", "cpu,cpu")
-    assert "1 frames" in run(command, "detect", "--weights", "runs/train-1/best.pt", "--source", picture)
-    script = f"from multiyolo import Detector, build_targets; print(Detector('runs/train-1')(r'{picture}').width)"
-    assert run("-c", script) == "96\n"
+    command, term = (
+        tmp_path / "site/bin/multiyolo",
+        ["--plugins", EXAMPLES / "centre_loss.py", "--loss-terms", "centre"],
+    )
+    run(
+        command,
+        "train",
+        "--cfg",
+        "cfg/tiny-two-task.cfg",
+        "--data",
+        shapes,
+        "--epochs",
+        1,
+        "--device",
+        "cpu,cpu",
+        *term,
+    )
+    assert "1 frames" in run(command, "detect", "--weights", "runs/train-1/best.pt", "--source", PICTURE)
+    script = f"""{released_imports("multiyolo.")}
+from multiyolo.train import main
+import multiyolo.train
+run = multiyolo.train("runs/train-1", r"{shapes}", epochs=1, device="cpu")
+assert multiyolo.train.main is main and Darknet is multiyolo.Darknet is type(run.model)
+print(multiyolo.__version__, multiyolo.Detector(run.best)(r"{PICTURE}").width)"""
+    assert run("-c", script).endswith("\n0.1.0 96\n")
+
+
+def test_in_a_checkout_both_names_of_a_module_are_one():
+    script = """import multiyolo.models.graph, multiyolo.utils.training.loss, models.cfg.graph, utils.training.loss
+assert multiyolo.models.graph.Graph is models.cfg.graph.Graph and multiyolo.Darknet is models.Darknet
+assert multiyolo.utils.training.loss is utils.training.loss"""
+    assert python("-c", script).returncode == 0
+
+
+def test_a_cfg_is_checked_and_an_export_runs_without_torch(tmp_path):
+    assert python("export.py", "--weights", TRAINED, "--out", tmp_path / "a.onnx").returncode == 0
+    script = f"""import sys, multiyolo
+from models.cfg import graph, section
+assert graph.Graph(section.read_cfg("three-scale")).tasks
+assert multiyolo.Detector(r"{tmp_path / "a.onnx"}")(r"{PICTURE}").detections
+assert "torch" not in sys.modules"""
+    finished = python("-c", script)
+    assert finished.returncode == 0, finished.stderr

@@ -4,7 +4,16 @@ import pytest
 import torch
 
 from tests.helpers import python
-from tests.scenarios import CASES, gradients, make_learner, relative_gap, share, states
+from tests.scenarios import (
+    CASES,
+    SCENARIOS,
+    gradients,
+    gradients_with_plugins,
+    make_learner,
+    relative_gap,
+    share,
+    states,
+)
 from tests.simulated_devices import simulate_devices
 from utils.training.ranks import Ranks
 
@@ -26,6 +35,15 @@ def test_gradients_agree_on_any_number_of_ranks(by_rank, expected):
     for results in by_rank:
         for (name, accumulate, cross), found in results["gradients"].items():
             assert relative_gap(found, expected[name, cross]) < 1e-9, (name, accumulate, cross)
+
+
+def test_gradients_of_a_plugins_head_and_of_a_loss_terms_parameters_agree(by_rank):
+    for name in SCENARIOS:
+        expected = gradients_with_plugins(Ranks(), name, 1)
+        own = [value for value in expected.values() if value.shape == (2,)]
+        assert any(value.any() for value in own)
+        for results in by_rank:
+            assert relative_gap(results["plugins"][name], expected) < 1e-9, name
 
 
 @pytest.mark.parametrize("devices", [1, 2, 3])

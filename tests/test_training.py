@@ -1,7 +1,5 @@
 """train.py in one process."""
 
-import csv
-
 import numpy as np
 import pytest
 import torch
@@ -11,7 +9,7 @@ import detect
 import train
 import val
 from models import load_checkpoint, load_model
-from tests.helpers import ONE_HEAD, TRAINED, TRUNK, WITH_CLASSIFIER, call, head, read_jsonl, write, write_image
+from tests.helpers import ONE_HEAD, TRAINED, TRUNK, WITH_CLASSIFIER, call, head, metrics, read_jsonl, write, write_image
 from utils.datasets.generated import write_datasets
 from utils.training.optimizer import learning_rate
 from utils.training.settings import Settings, read_hyp
@@ -19,10 +17,6 @@ from utils.training.settings import Settings, read_hyp
 
 def fit(*arguments, out="run", epochs=1):
     return call(train, *arguments, "--epochs", epochs, "--device", "cpu", "--out", out)
-
-
-def metrics(folder):
-    return list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
 
 
 def test_two_heads_learn_from_nothing_and_the_run_holds_its_records(cfg, tmp_path, capsys):

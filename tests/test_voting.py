@@ -11,20 +11,21 @@ import train
 from models import load_model, save_checkpoint
 from models.darknet import Darknet
 from models.errors import UserError
+from models.heads.anchor.decode import vote
+from models.instances import Instances
 from models.surgery.extracting import extract_tasks
 from models.surgery.merging import merge_models
 from tests.helpers import FIXTURES, ONE_HEAD, TRAINED, TWO_HEADS, build, call, write
 from utils.inference.detector import Detector
-from utils.inference.voting import vote
 
 PICTURE = FIXTURES / "shapes.png"
 SURE, EVEN, NEVER = 30, 0, -30
-WINNER = np.float32([[0, 0, 100, 100, 1, 1]])
+WINNER = Instances.from_rows(np.float32([[0, 0, 100, 100, 1, 1]]))
 
 
 def voted(*others):
     """The winner's box, after itself and these (x, y, width, height, objectness, class 0, class 1) have voted."""
-    (row,) = vote(WINNER, np.float32([[50, 50, 100, 100, SURE, NEVER, SURE], *others]))
+    (row,) = vote(WINNER, np.float32([[50, 50, 100, 100, SURE, NEVER, SURE], *others])).to_rows()
     assert row[4:].tolist() == [1, 1]
     return row[:4].tolist()
 
@@ -50,8 +51,8 @@ def test_a_vote_fades_in_with_its_overlap(width, right):
 
 
 def test_a_box_without_voters_stays():
-    np.testing.assert_allclose(vote(WINNER, np.float32([[55, 50, 100, 100, NEVER, SURE, SURE]])), WINNER)
-    assert vote(WINNER[:0], np.zeros((5, 7), np.float32)).shape == (0, 6)
+    np.testing.assert_allclose(vote(WINNER, np.float32([[55, 50, 100, 100, NEVER, SURE, SURE]])).boxes, WINNER.boxes)
+    assert vote(WINNER[:0], np.zeros((5, 7), np.float32)).boxes.shape == (0, 4)
 
 
 @pytest.mark.parametrize("backend", ["torch", "onnx", "openvino"])
