@@ -85,9 +85,8 @@ class RegressHead(HeadKind):
     def fit(self, graph: Any, task: str, labels: np.ndarray, is_copy: bool) -> dict[int, dict[str, object]]:
         """Write the labels' mean and spread into the cfg, so that the network learns numbers near 0 in any unit."""
         (node,) = graph.output_nodes(task)
-        if "mean" in node.section.options and not is_copy:
-            return {}
-        return {node.index: {"mean": float(labels.mean()), "spread": float(labels.std()) or 1}}
+        fitted = {"mean": float(labels.mean()), "spread": float(labels.std()) or 1}
+        return {node.index: {key: fitted[key] for key in fitted if is_copy or key not in node.section.options}}
 
     # ---- Training ----
 

@@ -1,7 +1,8 @@
 """An image's objects: the one type that carries them from the readers, through augmentation, to the writers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import cv2
@@ -38,7 +39,7 @@ class Instances:
     track_ids: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        if self.boxes.shape[1:] != (4,) or any(len(values) != len(self) for values in self.fields().values()):
+        if self.boxes.shape[1:] != (4,) or len({len(values) for values in _VALUES(self) if values is not None}) > 1:
             shapes = ", ".join(f"{name} {values.shape}" for name, values in self.fields().items())
             raise ValueError(f"Instances needs (n, 4) boxes, and n rows in each other field, not {shapes}.")
 
@@ -57,10 +58,10 @@ class Instances:
 
     def fields(self) -> dict[str, np.ndarray]:
         """Those that are set."""
-        return {name: values for name in self.__slots__ if (values := getattr(self, name)) is not None}
+        return {name: values for name, values in zip(self.__slots__, _VALUES(self), strict=True) if values is not None}
 
     def replace(self, **fields: Any) -> "Instances":
-        return replace(self, **fields)
+        return Instances(**self.fields() | fields)
 
     @classmethod
     def join(cls, parts: Sequence["Instances"]) -> "Instances":
@@ -124,6 +125,9 @@ class Instances:
                 steps = np.linalg.inv(_spread(mask, new)) @ np.vstack([matrix, (0, 0, 1)]) @ _spread(mask, old)
                 masks[row] = cv2.warpAffine(mask, steps[:2], mask.shape[::-1], flags=cv2.INTER_NEAREST)
         return masks
+
+
+_VALUES = attrgetter(*Instances.__slots__)
 
 
 def _spread(mask: np.ndarray, box: np.ndarray) -> np.ndarray:

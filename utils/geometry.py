@@ -48,6 +48,8 @@ class Fit(NamedTuple):
         """The same for every field of these objects."""
         if not len(objects):
             return objects
+        if objects.masks is None and objects.keypoints is None:  # The short way, since every frame comes through here.
+            return objects.replace(boxes=self.to_source(objects.boxes))
         gain = np.divide(self.source, self.scaled)
         return objects.scaled(gain, -gain * self.offset).clipped(self.source)
 

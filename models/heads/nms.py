@@ -12,10 +12,11 @@ def suppress(candidates: Instances, thresholds: Thresholds) -> Instances:
     scores = candidates.scores
     if scores is None:
         raise ValueError("Candidates need scores.")
-    best = np.flatnonzero(scores > thresholds.score)
-    best = best[np.argsort(-scores[best], kind="stable")[:MAX_CANDIDATES]]
-    origins, ends = np.hsplit(candidates.boxes[best].astype(np.float64), 2)
+    (best,) = (scores > thresholds.score).nonzero()
+    best = best[(-scores[best]).argsort(kind="stable")[:MAX_CANDIDATES]]
+    shifted = candidates.boxes[best].astype(np.float64)
+    shifted[:, 2:] -= shifted[:, :2]
     # OpenCV's batched NMS parts the classes by the largest coordinate, which lets negative ones meet.
-    shifted = np.hstack([origins - origins.min(initial=0), ends - origins])
+    shifted[:, :2] -= shifted[:, :2].min(initial=0)
     kept = cv2.dnn.NMSBoxesBatched(shifted, scores[best], candidates.classes[best], 0.0, thresholds.iou)  # type: ignore[arg-type]
     return candidates[best[np.sort(np.asarray(kept, int))[: thresholds.detections]]]

@@ -47,4 +47,4 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
 
 def _corners(predictions: np.ndarray) -> np.ndarray:
     centres, halves = predictions[:, :2], predictions[:, 2:4] / 2
-    return np.hstack([centres - halves, centres + halves])
+    return np.concatenate([centres - halves, centres + halves], axis=1)
