@@ -13,9 +13,10 @@ from models.description import class_key
 from models.errors import UserError
 from models.instances import Instances
 from utils.datasets.arguments import DataSpec, parse_data_arguments
-from utils.datasets.cleaning import ClassIndex, NumberParser, clean_objects
+from utils.datasets.cleaning import ClassIndex, clean_objects
 from utils.datasets.formats.readers import read_source
 from utils.datasets.layouts import TaskSpec
+from utils.datasets.number_labels import NumberParser
 from utils.datasets.paths import Finder
 from utils.datasets.records import Data, Listing, Record, Sample, Task, pack_objects
 from utils.datasets.report import Report

@@ -1,14 +1,13 @@
 """A record's labels as a run uses them, with the ordinary faults repaired."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from models.description import class_key
-from models.errors import UserError, did_you_mean
+from models.errors import did_you_mean
 from models.instances import Instances
-from utils.datasets.records import Record, parse_number, unpack_objects
+from utils.datasets.records import Record, unpack_objects
 from utils.datasets.report import Report
 from utils.images import ImageInfo
 
@@ -45,27 +44,6 @@ def clean_objects(record: Record, image: ImageInfo, classes: ClassIndex, task: i
     """With corners as fractions of the upright image."""
     rows = [(task, *row) for row in clean_boxes(record, image, classes, classes.report)]
     return unpack_objects(np.array(rows, np.float32).reshape(-1, 7))
-
-
-class NumberParser:
-    """Reads a task's whole-image labels as `count` numbers each, separated by spaces."""
-
-    _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-
-    def __init__(self, records: Sequence[Record], count: int) -> None:
-        words = [word for record in records for word in str(record.attribute).split()]
-        self.count = count
-        self._has_decimal_commas = any("," in word and not self._MAYBE_THOUSANDS.fullmatch(word) for word in words)
-
-    def parse(self, record: Record) -> np.ndarray:
-        text, where = str(record.attribute), record.origin or record.image
-        if not self._has_decimal_commas and any(map(self._MAYBE_THOUSANDS.fullmatch, text.split())):
-            raise UserError(f"{where}: '{text}' may be a fraction or thousands. Write it without the comma.")
-        try:
-            return np.array([parse_number(word) for word in text.split()], np.float32).reshape(self.count)
-        except ValueError:
-            wanted = "one number" if self.count == 1 else f"{self.count} numbers, separated by spaces"
-            raise UserError(f"{where}: the task's head needs {wanted}, not '{text[:60]}'.") from None
 
 
 def clean_boxes(record: Record, image: ImageInfo, classes: ClassIndex, report: Report) -> list[tuple[float, ...]]:
