@@ -14,8 +14,11 @@ from models.description import Description
 from models.errors import UserError
 from models.heads.anchor.layer import YOLOLayer
 from models.heads.grid import GridLayer
+from models.heads.kind import HeadKind
 from models.layers.backbone.layer import Backbone
-from models.layers.convolution.layer import fuse_convolutions
+from models.layers.convolution.layer import Convolution
+from models.layers.kind import SECTIONS
+from models.layers.trial import folded, require_as_laid_out
 
 
 class Darknet(nn.Module):
@@ -43,6 +46,10 @@ class Darknet(nn.Module):
         for task, outputs in graph.outputs.items():
             for index in outputs:
                 graph.kind(task).initialise(self, index)
+        for node, layer in zip(graph.nodes, self.layers, strict=True):
+            if node.kind in SECTIONS.added and not isinstance(node.spec, HeadKind):
+                require_as_laid_out(graph, node, layer)
+        self._outlines = list(map(_outline, self.layers))
         if pretrained:
             self.load_pretrained_backbone()
 
@@ -108,7 +115,11 @@ class Darknet(nn.Module):
     def fused(self) -> "Darknet":
         """A copy for inference, with batch norm folded into the convolutions."""
         model = copy.deepcopy(self).eval().requires_grad_(False)
-        fuse_convolutions(model)
+        for node, layer in zip(self.graph.nodes, list(model.layers), strict=False):
+            if isinstance(layer, Convolution):
+                layer.fuse()
+            elif any(isinstance(module, nn.BatchNorm2d | Convolution) for module in layer.modules()):
+                model.layers[node.index] = folded(self.graph, node, layer)
         return model
 
     def layers_with_weights(self) -> set[int]:
@@ -163,24 +174,28 @@ def copy_to_cpu(model: object) -> Darknet:
         darknet = unwrap(cast(nn.Module, model))
     except TypeError as error:
         raise UserError(f"A model is a path or a multiyolo.Darknet: {error}.") from None
-    return copy.deepcopy(darknet).cpu().float().eval()
+    try:
+        return copy.deepcopy(darknet).cpu().float().eval()
+    except RuntimeError as error:
+        raise UserError(
+            "The model cannot be copied. If it is pruned, call torch.nn.utils.prune.remove first."
+        ) from error
 
 
 def require_as_in_cfg(model: Darknet) -> None:
     """Refuse a model whose modules were swapped by hand, for a job that builds it again from its cfg."""
-
-    def outline(layer: nn.Module) -> list[object]:
-        shapes = [(name, tensor.shape) for name, tensor in layer.state_dict().items()]
-        return [*shapes, *(type(module).__name__.removeprefix("Sync").removesuffix("2d") for module in layer.modules())]
-
-    with torch.random.fork_rng(devices=[]):
-        described = Darknet(model.graph, model.class_names, pretrained=False)
-    for node, ours, theirs in zip(model.graph.nodes, model.layers, described.layers, strict=False):
-        if outline(ours) != outline(theirs):
+    for node, layer, built in zip(model.graph.nodes, model.layers, model._outlines, strict=False):
+        if _outline(layer) != built:
             raise UserError(
-                f"Layer {node.index} is not what its [{node.kind}] section builds: it was replaced or fused. "
+                f"Layer {node.index} is not what its [{node.kind}] section builds: it was replaced, pruned or fused. "
                 "Register your layer and name it in the cfg, so that a checkpoint can build it again."
             )
+
+
+def _outline(layer: nn.Module) -> tuple[dict[str, torch.Size], list[str]]:
+    """Its tensors' shapes and its modules' types. Batch norm may have been made synchronous."""
+    types = [type(module).__name__.removeprefix("Sync").removesuffix("2d") for module in layer.modules()]
+    return {name: tensor.shape for name, tensor in layer.state_dict().items()}, types
 
 
 def _resolve_classes(graph: Graph, class_names: Mapping[str, Sequence[str]]) -> Graph:

@@ -6,10 +6,14 @@ import unicodedata
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from models.cfg.graph import MAX_SIDE, Graph
 from models.errors import UserError
+from models.heads.answers import Answer
 from models.heads.kind import HeadKind, head_kind
 from models.heads.labels import DEFAULT_SECTIONS, Labels
+from models.instances import Instances
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,19 @@ class Description:
 
     def kind(self, task: str) -> HeadKind:
         return head_kind(self.kinds[task])
+
+    def checked(self, task: str, answer: Any) -> Answer:
+        """What the task's kind decoded, if that is of the sort that its labels call for."""
+        count = len(self.class_names[task])
+        if not self.kind(task).labels.per_image:
+            if isinstance(answer, Instances) and answer.scores is not None:
+                return answer
+            wanted = "`Instances` with scores"
+        elif np.size(answer) == count:
+            return np.ravel(answer)
+        else:
+            wanted = f"an array of {count}, as its `classes` says, not of {np.size(answer)}"
+        raise UserError(f"`decode` of the head [{self.kinds[task]}] must return {wanted}.")
 
     @property
     def number_counts(self) -> dict[str, int]:

@@ -57,7 +57,7 @@ class Registry(Mapping[str, T]):
     def decorator(self, name: str, make_entry: Callable[[Any], T] | None = None) -> Callable[[Thing], Thing]:
         """Adds what it decorates, or what `make_entry` makes of that."""
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
-            raise UserError(f'A {self.what} is registered under a name of one word, such as "mine", not {name!r}.')
+            raise UserError(f'Register each {self.what} under a name of one word, such as "mine", not {name!r}.')
 
         def register(thing: Any) -> Any:
             self.add(name, make_entry(thing) if make_entry else thing)

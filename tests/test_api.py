@@ -116,6 +116,16 @@ def test_a_model_in_memory_trains_as_its_checkpoint_does_and_is_left_alone(shape
         multiyolo.train(model, **options)
 
 
+def test_a_model_that_was_changed_by_hand_is_never_written_as_another_in_silence(caplog):
+    model = build()
+    multiyolo.export_onnx(model, "a.onnx")
+    model.layers[1].activation = torch.nn.ELU()
+    with pytest.raises(UserError, match="Layer 1 is not what"):
+        multiyolo.export_onnx(model, "b.onnx")
+    multiyolo.save_checkpoint("a.pt", model)
+    assert "a.pt will not load as this model" in caplog.text
+
+
 def test_a_new_model_in_memory_learns_at_the_rates_of_its_cfg(cfg, shapes):
     torch.manual_seed(0)
     options = {"data": shapes, "epochs": 1, "device": "cpu"}

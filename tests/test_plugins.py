@@ -207,3 +207,58 @@ def test_a_new_head_for_boxes_learns_beside_yolo_and_scores_alike_as_an_export(t
     model.prepare_grids((96, 64))
     assert model.layers[-1].grid.shape == (8, 12, 2)
     assert f"layers.{len(model.layers) - 1}.grid" in model._ddp_params_and_buffers_to_ignore
+
+
+def test_a_layer_that_also_uses_a_convolution_without_its_norm_is_not_folded():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pair = nn.Sequential(nn.Conv2d(24, 24, 1), nn.BatchNorm2d(24))
+
+        def forward(self, x):
+            return self.pair(x) + self.pair[0](x)
+
+    model = build(with_layer("twice", Twice))
+    torch.testing.assert_close(model.fused()(pictures()), model(pictures()), atol=1e-4, rtol=1e-4)
+
+
+def test_a_layer_that_breaks_its_own_layout_is_refused_at_its_line():
+    with pytest.raises(UserError, match=r"test.cfg:\d+: \[half\] gives a map of 24 x 4 x 4, but .* 24 x 8 x 8"):
+        build(with_layer("half", lambda: nn.MaxPool2d(2)))
+
+
+def test_a_checkpoint_of_an_edited_plugin_is_not_called_damaged():
+    multiyolo.save_checkpoint("a.pt", build(with_layer("mine", nn.Identity)))
+    with_layer("mine", nn.PReLU)
+    with pytest.raises(UserError, match=r"(?s)another version of its plugins.*layers.3.weight"):
+        multiyolo.load_model("a.pt")
+
+
+@pytest.mark.parametrize(
+    ("setting", "register", "thing", "message"),
+    [
+        ("loss_terms", "loss_term", lambda output, matches: 0.0, "'mine' must return a tensor"),
+        ("loss_terms", "loss_term", nn.Sigmoid, r"built as Sigmoid\(classes\)"),
+        ("loss_terms", "loss_term", lambda output, matches: output.log(), "look at round/mine_loss, angular/mine_loss"),
+        ("assignment", "assignment", lambda pairs: None, "must give a bool table"),
+        ("augmentations", "augmentation", lambda image, objects, rng: (image, objects.boxes), "'mine' must return"),
+        ("optimizer", "optimizer", lambda groups, _: torch.optim.SGD(groups[0]["params"]), "built from the groups"),
+    ],
+)
+def test_a_faulty_extension_is_named_and_leaves_the_folder_free(cfg, shapes, setting, register, thing, message):
+    getattr(multiyolo, f"register_{register}")("mine")(thing)
+    options = {"cfg": cfg, "data": shapes, "epochs": 1, "device": "cpu", "out": "run"}
+    with pytest.raises(UserError, match=message):
+        multiyolo.train(**options, **{setting: "mine"})
+    assert multiyolo.train(**options).best.exists()
+
+
+def test_a_fault_in_decoding_is_named_and_costs_no_training(shapes, tmp_path, capsys):
+    multiyolo.register_head("cells")(type("Faulty", (CellsHead,), {"decode": lambda self, output, *_: output}))
+    cfg = write(tmp_path / "a.cfg", TRUNK + head("round") + "[cells]\ntask=angular\nclasses=auto\nlayers=top\n")
+    with pytest.raises(UserError, match=r"`decode` of the head \[cells\] must return `Instances`"):
+        multiyolo.train(cfg=cfg, data=shapes, epochs=1, device="cpu", out="run")
+    assert saved("run/last.pt")["training"]["progress"]["step"] == 2
+    multiyolo.register_head("cells")(CellsHead)
+    assert multiyolo.train(resume="run", device="cpu", plugins=write(tmp_path / "new.py", "")).best.exists()
+    assert "without the code that is now in" in capsys.readouterr().err

@@ -168,6 +168,9 @@ def register_head(name: str) -> Callable[[Kind], Kind]:
         if isinstance(kind, type) and issubclass(kind, HeadKind):
             labels = getattr(kind, "labels", None)
             needed = ["layout", "loss_terms", "decode", *["score", "ranked_by"] * (labels is Labels.NUMBERS)]
+            needed += ["join"] * kind.several_sections
+            if isinstance(kind.ranked_by, str):
+                raise UserError(f"The head [{name}] needs a tuple as `ranked_by`: ({kind.ranked_by!r},).")
             missing = [member for member in needed if getattr(kind, member) == getattr(HeadKind, member)]
             if missing := ["labels"] * (not isinstance(labels, Labels)) + missing:
                 raise UserError(f"The head [{name}] needs {', '.join(f'`{member}`' for member in missing)}.")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from models.cfg.graph import Graph, Node
 from models.cfg.section import Section
-from models.darknet import Darknet
+from models.darknet import Darknet, require_as_in_cfg
 
 
 class CfgBuilder:
@@ -52,6 +52,7 @@ class CfgBuilder:
         """The model of this cfg, with the weights of each part's placed layers."""
         built = Darknet(self.graph(), class_names, pretrained=False)
         for model, placed in parts:
+            require_as_in_cfg(model)
             for index, position in placed.items():
                 built.layers[position].load_state_dict(model.layers[index].state_dict())
         return built.eval()

@@ -1,6 +1,7 @@
 """Checkpoints: one .pt file of tensors and plain values, so that loading it cannot run code."""
 
 import io
+import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +11,12 @@ from torch import nn
 
 from models.cfg.graph import Graph
 from models.cfg.section import parse_cfg
-from models.darknet import Darknet, unwrap
+from models.darknet import Darknet, require_as_in_cfg, unwrap
 from models.errors import UserError
 from models.files import atomic_write, read_bytes
 from models.registry import require_registered
+
+log = logging.getLogger("multiyolo")
 
 FORMAT_VERSION = 1
 
@@ -27,6 +30,10 @@ class Checkpoint(NamedTuple):
 
 def save_checkpoint(path: str | Path, model: nn.Module, training: dict[str, Any] | None = None) -> None:
     darknet = unwrap(model)
+    try:
+        require_as_in_cfg(darknet)
+    except UserError as error:  # Refusing would lose the weights.
+        log.warning("%s will not load as this model. %s", path, error)
     contents = {
         "format_version": FORMAT_VERSION,
         "cfg": darknet.graph.to_text(),
@@ -69,5 +76,7 @@ def parse_checkpoint(data: bytes, source: str | Path) -> Checkpoint:
         model = Darknet(Graph(parse_cfg(contents["cfg"], str(source))), contents["class_names"], pretrained=False)
         model.load_state_dict(contents["weights"])
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
+        if contents.get("extensions") and isinstance(error, RuntimeError):
+            raise UserError(f"{source} was saved with another version of its plugins. {str(error)[:400]}") from error
         raise UserError(f"{source} is damaged: its contents do not fit together ({str(error)[:200]}).") from error
     return Checkpoint(model.eval(), contents.get("training"))

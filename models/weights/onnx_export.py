@@ -29,7 +29,9 @@ class _Flattened(nn.Module):
         return tuple(self.model.graph.kind(task).join(outputs) for task, outputs in self.model(images).items())
 
 
-def export_onnx(model: Darknet, path: Path, tasks: Sequence[str] | None = None, img_size: int | None = None) -> None:
+def export_onnx(
+    model: Darknet, path: str | Path, tasks: Sequence[str] | None = None, img_size: int | None = None
+) -> None:
     """Batch, height and width are dynamic; `img_size` sets the size that the metadata recommends.
 
     Each output is named after its task, and is what its head's kind joins: for [yolo] (batch, predictions,
@@ -59,7 +61,7 @@ def export_onnx(model: Darknet, path: Path, tasks: Sequence[str] | None = None, 
             if isinstance(size, int):
                 axis.dim_value = size
     onnx.helper.set_model_props(exported, description.to_metadata())
-    with atomic_write(path) as file:
+    with atomic_write(Path(path)) as file:
         file.write(exported.SerializeToString())
 
 

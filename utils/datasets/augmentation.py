@@ -71,9 +71,19 @@ def augment(
     example = _shift_colours(canvas, settings, rng), Instances.join(parts)
     for name in settings.augmentations:
         example = AUGMENTATIONS.pick(name)(*example, rng)
-        if (example[0].shape, example[0].dtype) != (canvas.shape, canvas.dtype) or example[1].tasks is None:
-            raise UserError(f"The augmentation '{name}' must keep the image's shape and type, and the objects' tasks.")
+        if not _is_like(example, canvas):
+            raise UserError(
+                f"The augmentation '{name}' must return an image of the shape and type that it got, "
+                "and `Instances` that still have their `tasks`."
+            )
     return example
+
+
+def _is_like(example: object, canvas: np.ndarray) -> bool:
+    match example:
+        case (np.ndarray() as image, Instances(tasks=np.ndarray())):
+            return (image.shape, image.dtype) == (canvas.shape, canvas.dtype)
+    return False
 
 
 def _random_matrix(fit: Fit, window: tuple[int, int], settings: Augmentation, rng: np.random.Generator) -> np.ndarray:

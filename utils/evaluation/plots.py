@@ -30,6 +30,7 @@ def plot_curves(history: Sequence[Mapping[str, float]], path: Path) -> None:
             points = zip(*((row["epoch"], row[column]) for row in history if column in row), strict=True)
             axes.plot(*points, marker=".", color=f"C{tasks.index(column.rpartition('/')[0])}")
         axes.set(xlabel="epoch")
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         show_names([axes.title], [metric])
         add_legend(axes, [column.rpartition("/")[0] for column in own])
     save(figure, path)

@@ -147,7 +147,9 @@ _SCORERS: dict[Labels, Callable[[Any, Any, list[str]], Scores]] = {
 
 
 def _with_own(scores: Scores, kind: HeadKind, truths: list[Any], found: list[Answer]) -> Scores:
-    overall = scores.overall | {name: float(value) for name, value in kind.score(truths, found).items()}
+    if not isinstance(own := kind.score(truths, found), Mapping):
+        raise UserError(f"{type(kind).__name__}.score must return its scores by name, in a dict.")
+    overall = scores.overall | {name: float(value) for name, value in own.items()}
     ranked_by = kind.ranked_by or tuple(scores)
     if not set(ranked_by) <= set(overall):
         raise UserError(f"{type(kind).__name__} is ranked by {', '.join(ranked_by)}, but scores {', '.join(overall)}.")

@@ -82,12 +82,10 @@ def _load(files: "ModelFiles | Darknet") -> "Darknet":
 
 def _export(model: "Darknet", path: Path, tasks: Sequence[str] | None, required: bool) -> bool:
     """False if this model has no ONNX form, or the cache cannot be written."""
-    from models.darknet import require_as_in_cfg
     from models.weights.onnx_export import export_onnx
 
     chosen = model.graph.check_tasks(tasks)
     try:
-        require_as_in_cfg(model)
         export_onnx(model, path, chosen)
     except UserError as error:
         if required:

@@ -1,7 +1,7 @@
 """The Python way in: images to results."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, overload
@@ -106,7 +106,9 @@ class Detector:
 
         With `images`, each result also holds its frame's pixels.
         """
-        listed = [source] if isinstance(source, str | int | os.PathLike) else source
+        listed = [source] if isinstance(source, str) or not isinstance(source, Iterable) else list(source)
+        if not all(isinstance(one, str | int | os.PathLike) for one in listed):
+            raise UserError("`stream` takes paths, URLs and cameras' numbers. For images in memory, call the detector.")
         sources = find_sources([str(one) for one in listed])
         self._suit(sum(one.length for one in sources))
         return (

@@ -114,6 +114,6 @@ def _describe(metadata: Mapping[str, str], path: Path) -> Description:
 
 def _decode(outputs: Mapping[str, np.ndarray], description: Description, thresholds: Thresholds) -> Answers:
     return {
-        task: description.kind(task).decode(output, thresholds, description.options[task])
+        task: description.checked(task, description.kind(task).decode(output, thresholds, description.options[task]))
         for task, output in outputs.items()
     }

@@ -74,8 +74,12 @@ class Logbook:
             self._board.flush()
 
     def close(self) -> None:
+        """A run that failed with nothing to resume leaves its folder free for the next try."""
         if self._board:
             self._board.close()
+        if not any((self.folder / name).exists() for name in ("last.pt", "best.pt")) and not self.run.learner_state:
+            for name in ("settings.yaml", "model.cfg", "run.json"):
+                (self.folder / name).unlink(missing_ok=True)
 
     def validate_best(self, device: torch.device) -> tuple[dict[str, Scores], dict[int, Prediction]]:
         """For a resumed run whose best epoch came before the break."""

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, nullcontext
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 import torch
@@ -73,7 +73,7 @@ class Trainer:
                 epoch, started = len(self.progress.history) + 1, time.monotonic()
                 self._train_epoch(epoch, steps)
                 is_due = epoch % self.settings.val_every == 0 or epoch == self.settings.epochs or self._is_ending()
-                validation = self._validate() if is_due and not self.stop.agreed() else None
+                validation = self._validate_or_save() if is_due and not self.stop.agreed() else None
                 if self.stop.agreed() and validation is None:
                     return self._save_and_stop()
                 self._record(epoch, validation[0] if validation else None, time.monotonic() - started)
@@ -114,11 +114,15 @@ class Trainer:
         progress, steps = self.progress, self.ranks.sum(torch.stack(unchecked).cpu().double())
         losses, terms = steps.tensor_split([len(self.tasks)], dim=1)
         unchecked.clear()
-        for step, finite in enumerate(losses.isfinite().tolist(), start=progress.step - len(losses) + 1):
-            if not all(finite):
-                names = ", ".join(task for task, is_finite in zip(self.tasks, finite, strict=True) if not is_finite)
-                raise UserError(f"The loss of task {names} is not finite at step {step}. Try a lower --lr or weight.")
         columns = [f"{task}/{name}_loss" for task, name in self._terms]
+        for row, broken in enumerate((~losses.isfinite()).tolist()):
+            if any(broken):
+                tasks, culprits = compress(self.tasks, broken), compress(columns, ~terms[row].isfinite())
+                step = progress.step - len(losses) + 1 + row
+                raise UserError(
+                    f"The loss of task {', '.join(tasks)} is not finite at step {step}. "
+                    f"Try a lower --lr or weight, or look at {', '.join(culprits)}."
+                )
         if progress.term_sums or not progress.loss_sums:  # An epoch that was saved without terms logs none.
             for column, total in zip(columns, terms.sum(0).tolist(), strict=True):
                 progress.term_sums[column] = progress.term_sums.get(column, 0) + total
@@ -126,6 +130,14 @@ class Trainer:
         columns = [*(f"{task}/loss" for task in self.tasks), *columns]
         self.hooks.call("on_step", self, dict(zip(columns, steps[-1].tolist(), strict=True)))
         return float(losses.sum(1).mean())
+
+    def _validate_or_save(self) -> Validation | None:
+        """A fault in a head's decoding or scores does not cost the epoch."""
+        try:
+            return self._validate()
+        except Exception:
+            self._save_and_stop()
+            raise
 
     def _validate(self) -> Validation | None:
         """None if the run was asked to stop meanwhile."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from models.darknet import unwrap
+from models.errors import UserError
 from models.heads.supervision import OTHER, LossTerm
 from utils.datasets.records import Task
 from utils.datasets.sampler import TaskSampler
@@ -69,7 +70,7 @@ class Loss:
         whole_image = [task for task in targets.tasks if not graph.is_detection(task)]
         losses, self.latest = {}, {}
         for task, sections in outputs.items():
-            terms = torch.stack([_total(term, sections, matches[task]) for term in self.terms[task].values()])
+            terms = torch.stack([_total(*named, sections, matches[task]) for named in self.terms[task].items()])
             terms = terms / len(whole_image) if task in whole_image else terms
             terms = terms * (self.weights.get(task, 1.0) / counts[task])
             losses[task] = terms.sum()
@@ -91,8 +92,11 @@ def task_weights(tasks: Sequence[Task], sampler: TaskSampler, by_size: bool) -> 
     return weights
 
 
-def _total(term: LossTerm, outputs: Sequence[Tensor], matches: Sequence[Any]) -> Tensor:
-    return term.gain * torch.stack([term.compute(*pair).sum() for pair in zip(outputs, matches, strict=True)]).sum()
+def _total(name: str, term: LossTerm, outputs: Sequence[Tensor], matches: Sequence[Any]) -> Tensor:
+    parts = [term.compute(*pair) for pair in zip(outputs, matches, strict=True)]
+    if not all(map(torch.is_tensor, parts)):
+        raise UserError(f"The loss term '{name}' must return a tensor, also for a batch with nothing to learn from.")
+    return term.gain * torch.stack([part.sum() for part in parts]).sum()
 
 
 def _widened(output: Tensor) -> Tensor:

@@ -31,7 +31,13 @@ def register_loss_term(name: str, head: str = DEFAULT_SECTIONS[Labels.BOXES]) ->
 
 def build_terms(graph: Graph, settings: Settings) -> dict[str, dict[str, LossTerm]]:
     """By task, then by name."""
-    terms = {task: dict(graph.kind(task).loss_terms(settings)) for task in graph.tasks}
+    terms = {
+        task: {
+            name: term if isinstance(term, LossTerm) else LossTerm(term)
+            for name, term in graph.kind(task).loss_terms(settings).items()
+        }
+        for task in graph.tasks
+    }
     for name, gain in settings.loss_gains.items():
         head, term = LOSS_TERMS.pick(name)
         tasks = [task for task in graph.tasks if graph.output(task).kind == head]
@@ -40,5 +46,12 @@ def build_terms(graph: Graph, settings: Settings) -> dict[str, dict[str, LossTer
         for task in tasks:
             if name in terms[task]:
                 raise UserError(f"[{head}] has a loss term '{name}' of its own. Register yours under another name.")
-            terms[task][name] = LossTerm(term(graph.classes(task)) if isinstance(term, type) else term, gain)
+            terms[task][name] = LossTerm(_built(name, term, graph.classes(task)), gain)
     return terms
+
+
+def _built(name: str, term: Any, classes: int) -> Any:
+    try:
+        return term(classes) if isinstance(term, type) else term
+    except TypeError as error:
+        raise UserError(f"The loss term '{name}' is built as {term.__name__}(classes): {error}") from error

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from models.darknet import Darknet
+from models.errors import UserError
 from models.registry import Registry, Thing
 from utils.training.freezing import NORMS, other_buffers
 from utils.training.settings import Settings
@@ -50,7 +51,10 @@ def build_optimizer(
         groups.setdefault((1.0, 0.0), []).append(parameter)
     options = [{"params": group, "factor": factor, "weight_decay": decay} for (factor, decay), group in groups.items()]
     make = OPTIMIZERS.pick(settings.optimizer)
-    return make(options, lr=settings.lr) if isinstance(make, type) else make(options, settings)
+    optimizer = make(options, lr=settings.lr) if isinstance(make, type) else make(options, settings)
+    if not all("factor" in group for group in getattr(optimizer, "param_groups", [{}])):
+        raise UserError(f"The optimizer '{settings.optimizer}' must be built from the groups that it is given.")
+    return optimizer
 
 
 def learning_rate(step: int, total_steps: int, settings: Settings) -> float:

@@ -109,4 +109,7 @@ def _record_launch(run: Run, command: str, ranks: Ranks) -> None:
         before = run.launches[-1]["data"]
         if changed := [task for task, fingerprint in launch["data"].items() if fingerprint != before[task]]:
             log.warning("The images or labels of %s have changed since the run was saved.", ", ".join(changed))
+        then = run.launches[-1]["plugins"].values()
+        if changed := [plugin for plugin, digest in launch["plugins"].items() if digest not in then]:
+            log.warning("The run was saved without the code that is now in %s.", ", ".join(changed))
     run.launches.append(launch)

@@ -1,5 +1,6 @@
 """One optimizer step: the same gradient on one device, under DataParallel, or on any number of ranks."""
 
+import warnings
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from typing import Any, cast
@@ -139,4 +140,6 @@ def wrap(model: Darknet, ranks: Ranks) -> nn.Module:
         return model
     # Broadcasting buffers would leave every rank with the first one's statistics.
     device_ids = [ranks.device] if ranks.device.type == "cuda" else None
-    return DistributedDataParallel(model, device_ids, broadcast_buffers=False, find_unused_parameters=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`broadcast_buffers`")  # Its successor needs torch 2.13.
+        return DistributedDataParallel(model, device_ids, broadcast_buffers=False, find_unused_parameters=True)

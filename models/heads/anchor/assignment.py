@@ -97,7 +97,7 @@ def match(model: "Darknet", task: str, layers: Sequence[Tensor], targets: HeadTa
     shared, predicted_area = intersection(beside, boxes[:, None]), area(beside)
     iou = shared / (predicted_area + area(boxes)[:, None] - shared + EPSILON)
     claimed = rule(Pairs(targets._replace(boxes=boxes), iou, layers, _scales(model, task, layers)))
-    if claimed.shape != iou.shape or claimed.dtype != torch.bool:
+    if not torch.is_tensor(claimed) or claimed.shape != iou.shape or claimed.dtype != torch.bool:
         raise UserError(f"The assignment rule must give a bool table like `pairs.iou`, of shape {tuple(iou.shape)}.")
 
     def per_image(table: Tensor, empty: float | bool) -> Tensor:

@@ -86,7 +86,9 @@ def read_source(path: Path, spec: TaskSpec, finder: Finder, report: Report) -> L
     """Unless the task states its format, `path` is a COCO json, a CSV, a list of images, or a folder."""
     split = Split(path, spec, finder, report)
     if spec.format:
-        return READERS.pick(spec.format)(split)
+        if not isinstance(listing := READERS.pick(spec.format)(split), Listing):
+            raise UserError(f"The reader '{spec.format}' must return Listing(records), not a {type(listing).__name__}.")
+        return listing
     if found := _coco_files(path):
         return _coco(split, found)
     if path.suffix.lower() in TABLE_SUFFIXES and path.is_file():
