@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 from models.errors import UserError
 from models.files import refuse_existing, write_text
 from models.weights import zoo
+from models.weights.model_files import CHECKPOINT_SUFFIXES
 from utils.cli import add_plugins_flag, run_command
 from utils.folders import make_output_folder
 
 if TYPE_CHECKING:
     from models import Darknet
 
-MODEL_SUFFIXES = (".pt", ".pth", ".weights")
+MODEL_SUFFIXES = (*CHECKPOINT_SUFFIXES, ".weights")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -73,14 +74,14 @@ def add(arguments: argparse.Namespace) -> None:
     from utils.training.preparation import ModelChoice, prepare_model
     from utils.training.settings import Settings
 
-    graph = load_one(arguments).graph
-    tasks, catalogue = graph.tasks, Catalogue(arguments.data, number_counts=graph.number_counts)
+    model = load_one(arguments)
+    tasks, catalogue = model.tasks, Catalogue(arguments.data, number_counts=model.graph.number_counts)
     catalogue.spec.unnamed.clear()  # A new head is wanted, even where an old one is free.
     for task in catalogue.checked().tasks:
         if task.name in tasks:
             raise UserError(f"The model already has a head '{task.name}'. Name the new one: --data NAME=DATASET.")
     base = arguments.keep_base or (DEFAULT_TASK if tasks == [DEFAULT_TASK] else None)
-    choice = ModelChoice(None, arguments.weights[0], arguments.cfg, arguments.names, arguments.branch_at, base)
+    choice = ModelChoice(weights=model, branch_at=arguments.branch_at, keep_base=base)
     path = save(prepare_model(choice, catalogue, Settings()).model, arguments.out)
     print(f"Train it with: train.py --weights {path} --data {' '.join(arguments.data)} --freeze trunk")
 
@@ -101,7 +102,6 @@ def merge(arguments: argparse.Namespace) -> None:
     """Join models into one that computes their identical leading layers once."""
     from models import load_model
     from models.surgery.merging import merge_models
-    from models.weights.model_files import CHECKPOINT_SUFFIXES
 
     if len(arguments.weights) < 2:
         raise UserError("Merging takes two or more models.")

@@ -124,7 +124,7 @@ class Darknet(nn.Module):
 
     def layers_with_weights(self) -> set[int]:
         """Those with parameters or statistics. What an output layer holds in buffers, such as anchors, is its cfg's."""
-        outputs = {index for indices in self.graph.outputs.values() for index in indices}
+        outputs = self.graph.output_layers()
         return {
             index
             for index, layer in enumerate(self.layers)
@@ -168,8 +168,10 @@ def unwrap(model: nn.Module) -> Darknet:
     return model
 
 
-def copy_to_cpu(model: object) -> Darknet:
-    """A float32 copy, in evaluation mode, of a model that a program has built or loaded."""
+def copy_to_cpu(model: object, cfg: object = None, names: object = None) -> Darknet:
+    """A float32 copy, in evaluation mode, of a model that a program gives where `load_model` would take files."""
+    if cfg or names:
+        raise UserError("A model in memory has its own cfg and class names. Give those only with Darknet .weights.")
     try:
         darknet = unwrap(cast(nn.Module, model))
     except TypeError as error:

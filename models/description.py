@@ -70,9 +70,7 @@ class Description:
     def of(cls, graph: Graph, class_names: dict[str, list[str]]) -> "Description":
         classifiers = [task for task in graph.tasks if graph.kind(task).labels is Labels.CLASS]
         kinds = {task: graph.output(task).kind for task in graph.tasks}
-        options = {
-            task: graph.kind(task).options([node.section for node in graph.output_nodes(task)]) for task in kinds
-        }
+        options = {task: graph.options(task) for task in graph.tasks}
         return cls(Preprocessing.of(graph), class_names, classifiers, graph.voting, kinds, options)
 
     @property

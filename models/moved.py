@@ -86,7 +86,7 @@ MOVED: dict[str, str | dict[str, str]] = {
         "utils.released": "evaluate",
     },
     "utils.evaluation.sheets": "utils.evaluation.contact_sheets",
-    "utils.evaluation.validation": {"utils.released": "predict_samples"},
+    "utils.evaluation.validation": {"utils.released": "predict_samples truth_rows"},
     "utils.fonts": "models.fonts",
     "utils.geometry": {"models.boxes": "box_areas pairwise_iou"},
     "utils.inference.backend": {"models.heads.answers": "MAX_CANDIDATES Thresholds"},

@@ -3,7 +3,6 @@
 import os
 import resource
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ import torch
 import train
 from models import load_checkpoint
 from tests.helpers import ROOT, TRAINED, TWO_HEADS, call, python, write
+from tests.servers import free_port
 from utils.training.step import Learner
 from utils.training.stopping import StopRequest
 
@@ -184,8 +184,7 @@ def test_two_runs_at_once_validate_alike_on_one_two_and_three_ranks_and_stop_ear
 
 
 def test_two_torchrun_agents_train_the_weights_of_one_process(cfg, shapes, start, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     common = ["--cfg", cfg, "--data", shapes, "--epochs", 1, "--freeze", "bn", "--device", "cpu", "--out"]
     torchrun = ["-m", "torch.distributed.run", "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port]
     agents = [start(*torchrun, "--node-rank", node, "train.py", *common, tmp_path / "nodes") for node in (0, 1)]

@@ -19,7 +19,7 @@ from utils.datasets import augmentation
 from utils.datasets.records import Data, Sample, pack_objects, unpack_objects
 from utils.evaluation.class_matching import score_detector
 from utils.evaluation.metrics import Scores
-from utils.evaluation.validation import VALIDATION, answer_samples
+from utils.evaluation.validation import VALIDATION, answer_samples, flagged_rows
 from utils.inference.backend import Backend, Prediction, as_prediction
 from utils.inference.detector import Detector
 
@@ -87,3 +87,7 @@ def evaluate(
 ) -> tuple[dict[str, Scores], dict[int, Prediction]]:
     scores, answers = score_detector(detector, data, thresholds, skip)
     return scores, {index: as_prediction(one) for index, one in answers.items()}
+
+
+def truth_rows(sample: Sample, task: int) -> np.ndarray:
+    return flagged_rows(sample.objects_of(task).scaled(sample.size))

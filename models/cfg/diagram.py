@@ -20,7 +20,7 @@ def draw_graph(graph: Graph, path: Path) -> None:
         places[index] = (ends[rows[index]], rows[index])
 
     figure = Figure((min(4 + max(ends.values()) * 0.12, 40), 1.5 + 0.6 * len(ends)), layout="constrained")
-    axes = figure.subplots()
+    axes, outputs = figure.subplots(), graph.output_layers()
     for index, place in places.items():
         node, colour = graph.nodes[index], f"C{place[1]}"
         for source in (max(source, 0) for source in node.inputs if source != -1):
@@ -29,7 +29,7 @@ def draw_graph(graph: Graph, path: Path) -> None:
             axes.annotate("", place, places[source], arrowprops=style | {"shrinkA": 0, "shrinkB": 0})
             if places[source][1] != place[1]:
                 axes.annotate(str(source), places[source], (0, 7), textcoords="offset points", ha="center", size=8)
-        is_output = any(index in outputs for outputs in graph.outputs.values())
+        is_output = index in outputs
         axes.plot(*place, "s" if is_output else "o", color=colour, markersize=8 if is_output else 3)
     axes.set(xticks=[], ylim=(len(graph.tasks) + 0.6, -0.8), frame_on=False)
     name_ticks(axes.yaxis, ["trunk", *graph.tasks])

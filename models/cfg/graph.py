@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from models.cfg.keys import check_keys
 from models.cfg.section import Section, format_cfg
@@ -94,13 +95,17 @@ class Graph:
     def kind(self, task: str) -> HeadKind:
         return head_kind(self.output(task).kind)
 
+    def options(self, task: str) -> dict[str, Any]:
+        """What the task's decoding must know of its sections."""
+        return self.kind(task).options([node.section for node in self.output_nodes(task)])
+
     def is_detection(self, task: str) -> bool:
         return self.kind(task).labels is Labels.BOXES
 
     @property
     def voting(self) -> list[str]:
-        """The tasks that have `box_voting=1` in one of their sections."""
-        return [task for task in self.tasks if any(node.section.flag("box_voting") for node in self.output_nodes(task))]
+        """The tasks whose heads use box voting."""
+        return [task for task in self.tasks if self.options(task).get("voting")]
 
     @property
     def number_counts(self) -> dict[str, int]:
@@ -130,6 +135,14 @@ class Graph:
         """Each output that sizes the convolution before it, by that convolution's index."""
         return {node.index - 1: node for node in self.nodes if _filters_for(node.section) is not None}
 
+    def output_layers(self) -> set[int]:
+        """Those of every task."""
+        return {index for indices in self.outputs.values() for index in indices}
+
+    def sized_by_classes(self) -> set[int]:
+        """The output layers and their convolutions."""
+        return self.output_layers() | set(self.output_convolutions())
+
     def check_tasks(self, tasks: Iterable[str] | None) -> list[str]:
         """The named tasks in cfg order; all of them for None."""
         return choose_tasks(tasks, self.tasks)
@@ -148,7 +161,7 @@ class Graph:
 
     def shareable(self, indices: Iterable[int]) -> frozenset[int]:
         """Those of these layers that do not depend on a task's classes."""
-        bound = {*self.output_convolutions(), *(node.index for node in self.nodes if _is_output(node.section))}
+        bound = self.sized_by_classes()
         for node in self.nodes:
             if bound.intersection(node.inputs):
                 bound.add(node.index)

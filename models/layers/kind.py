@@ -70,10 +70,9 @@ Kind = TypeVar("Kind", bound=type[LayerKind])
 SECTIONS: Registry[LayerKind] = Registry("section", __name__)
 
 
-def built_in(*names: str) -> Callable[[Kind], Kind]:
+def built_in(name: str) -> Callable[[Kind], Kind]:
     def provide(kind: Kind) -> Kind:
-        for name in names:
-            SECTIONS.provide(name, kind())
+        SECTIONS.provide(name, kind())
         return kind
 
     return provide

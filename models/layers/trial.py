@@ -12,14 +12,14 @@ from models.layers.convolution.layer import fuse_convolutions
 
 def require_as_laid_out(graph: Graph, node: Node, layer: nn.Module) -> None:
     """Refuse a module whose map is not the one that its kind's `layout` promised."""
-    output, promised = _try(graph, node, layer), node.layout.shape
+    output, promised = _try(graph, node, copy.deepcopy(layer).eval()), node.layout.shape
     if torch.is_tensor(output) and output.shape[1:] != promised[:3]:
         found = " x ".join(map(str, output.shape[1:]))
         raise node.section.error(f"gives a map of {found}, but its `layout` says {promised}.")
 
 
 def folded(graph: Graph, node: Node, layer: nn.Module) -> nn.Module:
-    """A copy with its batch norms folded; or the layer itself, if it also uses their parts on their own."""
+    """A copy of a layer in evaluation mode, with its batch norms folded; or itself, if that changes its output."""
     candidate = copy.deepcopy(layer)
     fuse_convolutions(candidate)
     expected = _try(graph, node, layer)
@@ -32,12 +32,12 @@ def folded(graph: Graph, node: Node, layer: nn.Module) -> nn.Module:
 
 @torch.no_grad()
 def _try(graph: Graph, node: Node, layer: nn.Module) -> Any:
-    """A copy's output for the same random maps each time. None if it fails, which a real pass reports in full."""
+    """The output for the same random maps each time. None if it fails, which a real pass reports in full."""
     shapes, like = graph.shapes(graph.size), next(layer.parameters(), torch.zeros(()))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         inputs = [torch.rand(1, *shapes[source][:3]).to(like) for source in node.inputs]
         try:
-            return copy.deepcopy(layer).eval()(*inputs, *[graph.size] * node.spec.takes_input_size)
+            return layer(*inputs, *[graph.size] * node.spec.takes_input_size)
         except Exception:
             return None

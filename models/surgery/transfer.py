@@ -77,8 +77,7 @@ class _Network(NamedTuple):
 
     @classmethod
     def of(cls, model: Darknet) -> "_Network":
-        outputs = {index for indices in model.graph.outputs.values() for index in indices}
-        return cls(model, model.layers_with_weights(), outputs | set(model.graph.output_convolutions()))
+        return cls(model, model.layers_with_weights(), model.graph.sized_by_classes())
 
 
 def _best_pairing(source: _Network, target: _Network, task: str) -> tuple[str, dict[int, int]]:

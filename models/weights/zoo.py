@@ -4,9 +4,6 @@ import logging
 import os
 from functools import partial
 from pathlib import Path
-from urllib.request import urlretrieve
-
-from tqdm import tqdm
 
 from models.errors import UserError
 from models.files import cache_folder
@@ -46,7 +43,10 @@ def fetch(name: str) -> Path:
 
 
 def _download(url: str, target: str, _: object, title: str) -> None:
+    from urllib.request import urlretrieve
+
     import pooch
+    from tqdm import tqdm
 
     if url.startswith("file:"):  # pooch has no downloader for a mirror on a disk.
         urlretrieve(url, target)

@@ -89,11 +89,6 @@ def score_tasks(
     return scores
 
 
-def truth_rows(sample: Sample, task: int) -> np.ndarray:
-    """(n, 6) corners in pixels, ignore flag and class."""
-    return _flagged_rows(sample.objects_of(task).scaled(sample.size))
-
-
 def fitness(scores: Iterable[Scores]) -> float:
     """What picks best.pt: the mean of the detection tasks' scores and of the whole-image tasks', in equal parts."""
     parts: dict[bool, list[float]] = {}
@@ -122,12 +117,13 @@ def _truth(sample: Sample, task: int) -> Any:
     return sample.attributes[task] if task in sample.attributes else sample.objects_of(task).scaled(sample.size)
 
 
-def _flagged_rows(objects: Instances) -> np.ndarray:
+def flagged_rows(objects: Instances) -> np.ndarray:
+    """(n, 6) corners, ignore flag and class."""
     return np.column_stack([objects.boxes, objects.ignored, objects.classes])
 
 
 def _score_boxes(truths: list[Instances], found: list[Instances], names: list[str]) -> Scores:
-    return score_detections(list(map(_flagged_rows, truths)), [objects.to_rows() for objects in found], names)
+    return score_detections(list(map(flagged_rows, truths)), [objects.to_rows() for objects in found], names)
 
 
 def _score_classes(truths: list[int], found: list[np.ndarray], names: list[str]) -> Scores:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, overload
+from typing import TYPE_CHECKING, cast, overload
 
 import numpy as np
 
@@ -64,11 +64,7 @@ class Detector:
         tasks = [tasks] if isinstance(tasks, str) else tasks
         device = device_text(device)
         self.thresholds = Thresholds(conf_thres, iou_thres)
-        model = (
-            locate_model(weights, cfg, names)
-            if isinstance(weights, str | os.PathLike)
-            else _copy(weights, cfg or names)
-        )
+        model = _locate_or_copy(weights, cfg, names)
         self._open = partial(open_backend, model, backend, device, tasks, half=half, compile=compile)
         self._model, self._version, self._frames = model, _version(model), frames
         self.backend = self._open(frames=frames)
@@ -136,12 +132,12 @@ class Detector:
             self.backend, self._frames = self._open(frames=frames), frames
 
 
-def _copy(model: "nn.Module", files: object) -> "Darknet":
+def _locate_or_copy(weights: object, cfg: str | Path | None, names: str | Path | None) -> "ModelFiles | Darknet":
+    if isinstance(weights, str | os.PathLike):
+        return locate_model(cast(str | Path, weights), cfg, names)
     from models.darknet import copy_to_cpu
 
-    if files:
-        raise UserError("A model in memory has its own cfg and class names. Give those only with Darknet .weights.")
-    return copy_to_cpu(model)
+    return copy_to_cpu(weights, cfg, names)
 
 
 def _version(model: "ModelFiles | Darknet") -> list[int]:

@@ -68,7 +68,7 @@ def train(
     load_plugins(plugins)
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     Hooks(callbacks)  # A misnamed one is refused before the data is read.
-    start = _starting_point(weights if model is None else model)
+    start = _starting_point(weights if model is None else model, weights_cfg, names)
     request = Request(
         ModelChoice(_text(cfg), start, *map(_text, (weights_cfg, names, branch_at, keep_base))),
         None if data is None else as_arguments(data),
@@ -85,10 +85,10 @@ def train(
     return cast(TrainedRun, run)
 
 
-def _starting_point(weights: object) -> str | Darknet | None:
+def _starting_point(weights: object, cfg: File | None, names: File | None) -> str | Darknet | None:
     if weights is None or isinstance(weights, str | os.PathLike):
         return _text(weights)
-    model = copy_to_cpu(weights)
+    model = copy_to_cpu(weights, cfg, names)
     require_as_in_cfg(model)
     if len({parameter.requires_grad for parameter in model.parameters()}) > 1:
         log.warning("The model's own requires_grad flags are not used. `freeze` says what stays fixed.")

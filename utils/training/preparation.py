@@ -63,8 +63,6 @@ def load_base(choice: ModelChoice) -> Base:
         check_task_name(choice.keep_base)
     source, untrained = None, set()
     if isinstance(choice.weights, Darknet):
-        if choice.weights_cfg or choice.names:
-            raise UserError("A model in memory has its own cfg and class names. Give those only with Darknet .weights.")
         source = Pretrained(choice.weights, len(choice.weights.layers))
     elif choice.weights:
         files = locate_model(choice.weights, choice.weights_cfg, choice.names, fallback_cfg=choice.cfg)

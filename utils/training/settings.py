@@ -154,10 +154,7 @@ def _checked(setting: Field[Any], value: Any) -> Any:
             raise UserError(f"{setting.name} must be on or off, not '{value}'.")
         return _TRUTH[str(value).lower()]
     low, high = setting.metadata["range"]
-    try:
-        number = float(str(value).replace(",", ".") if setting.type is float else str(value))
-    except ValueError:
-        number = math.nan
+    number = _number(value, decimal_comma=setting.type is float)
     if not (math.isfinite(number) and low <= number <= high) or (setting.type is int and number != int(number)):
         limits = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise UserError(f"{setting.name} must be a {'whole ' * (setting.type is int)}number {limits}, not '{value}'.")
@@ -177,10 +174,15 @@ def _checked_name(setting: str, value: object) -> str:
 
 def _name_and_gain(term: str) -> tuple[str, float]:
     name, equals, text = term.partition("=")
-    try:
-        gain = float(text.replace(",", ".")) if equals else 1.0
-    except ValueError:
-        gain = math.nan
+    gain = _number(text, decimal_comma=True) if equals else 1.0
     if not 0 <= gain < math.inf:
         raise UserError(f"loss_terms takes NAME or NAME=GAIN, with a gain of at least 0, not '{term}'.")
     return name.strip(), gain
+
+
+def _number(value: object, decimal_comma: bool) -> float:
+    """NaN for what is not one."""
+    try:
+        return float(str(value).replace(",", ".") if decimal_comma else str(value))
+    except ValueError:
+        return math.nan

@@ -52,8 +52,7 @@ def choose_trunk_factor(run: Run) -> float:
 def _heads_can_judge_the_trunk(run: Run) -> bool:
     """A new layer misses boxes whatever the trunk, and a classifier or a head without a dataset cannot be asked."""
     detected = {task.name for task in run.data.tasks if not task.labels.per_image}
-    with_weights = {index for index, layer in enumerate(run.model.layers) if list(layer.parameters())}
-    return detected == set(run.model.graph.tasks) and with_weights <= run.pretrained
+    return detected == set(run.model.graph.tasks) and run.model.layers_with_weights() <= run.pretrained
 
 
 @torch.no_grad()

@@ -40,6 +40,7 @@ class Learner:
         self._forward = torch.compile(self.network) if settings.compile else self.network
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._parameters += loss.parameters()
+        self._other_buffers = {module: names for module in model.modules() if (names := other_buffers(module))}
         self._amp = settings.amp and ranks.device.type == "cuda"
         has_bfloat16 = self._amp and torch.cuda.is_bf16_supported(including_emulation=False)
         self._amp_type = torch.bfloat16 if has_bfloat16 else torch.float16
@@ -122,7 +123,7 @@ class Learner:
         norms = [module for module in modules if isinstance(module, NORMS) and module.track_running_stats]
         self._average([cast(Tensor, own) for norm in norms for own in (norm.running_mean, norm.running_var)], images)
         # In float64, so that a constant such as an anchor comes back exactly.
-        others = [getattr(module, name) for module in modules for name in other_buffers(module)]
+        others = [getattr(module, name) for module in modules for name in self._other_buffers.get(module, ())]
         self._average(list(filter(torch.is_floating_point, others)), images, torch.float64)
 
     def _average(self, tensors: list[Tensor], weight: int, dtype: torch.dtype | None = None) -> None:
