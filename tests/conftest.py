@@ -45,7 +45,7 @@ def released_imports(release):
     for path in (*release.glob("models/**/*.py"), *release.glob("utils/**/*.py")):
         module = ".".join(path.relative_to(release).with_suffix("").parts).removesuffix(".__init__")
         names = re.findall(r"(?m)^(?:(?:def|class) ([a-zA-Z]\w*)|([A-Z]\w*)(?::.*)? = )", path.read_text())
-        found += [(module, name) for name in map("".join, names) if name != "MAX_BYTES"]
+        found += [(module, name) for name in map("".join, names)]
     assert len(found) > 350
     return lambda prefix: "\n".join(f"from {prefix}{module} import {name}" for module, name in found)
 

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 
 from models import UserError, load_model
@@ -47,3 +49,22 @@ def test_offline_the_message_says_what_to_put_where(monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         with pytest.raises(UserError, match=r"offline, fetch http://.*/yolo-fastest-1\.1\.cfg elsewhere and put it in"):
             load_model("yolo-fastest-1.1")
+
+
+def test_a_download_past_the_limit_is_cut_off(monkeypatch):
+    chunk, sent = bytes(1_000_000), []
+
+    def respond(request):
+        request.send_response(200)
+        request.end_headers()
+        with suppress(OSError):
+            for _ in range(300):
+                sent.append(request.wfile.write(chunk))
+
+    with serve(respond) as address:
+        monkeypatch.setenv("MULTIYOLO_ZOO_URL", f"http://{address}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        with pytest.raises(UserError, match="SHA-256"):
+            load_model("yolo-fastest-1.1")
+    assert 100 <= len(sent) < 200
+    assert not list(cache_folder().glob("zoo/*"))

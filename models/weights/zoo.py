@@ -20,6 +20,7 @@ SHA256 = {
     "yolo-fastest-1.1-xl.cfg": "c458427acc4fbeabceff4528ef7b65b066c0308ce599460f8ba299eba63abad3",
     "yolo-fastest-1.1-xl.weights": "fac5fb41786c1f38f04972a658443b189f48720d7d117f9a044100e98a35b0c5",
 }
+MAX_BYTES = 100_000_000
 
 
 def fetch(name: str) -> Path:
@@ -48,8 +49,19 @@ def _download(url: str, target: str, _: object, title: str) -> None:
     import pooch
     from tqdm import tqdm
 
+    class BoundedBar(tqdm):
+        """pooch has no limit on size, and calls only the bar after each chunk."""
+
+        def __bool__(self) -> bool:
+            return True  # Or pooch would pass it over when the server gives no length.
+
+        def update(self, n: float | None = 1) -> bool | None:
+            if os.path.getsize(target) > MAX_BYTES:
+                raise ValueError(f"{url} is too large to have the expected hash")
+            return super().update(n)
+
     if url.startswith("file:"):  # pooch has no downloader for a mirror on a disk.
         urlretrieve(url, target)
     else:
-        with tqdm(desc=title, total=1, unit="B", unit_scale=True) as bar:
+        with BoundedBar(desc=title, total=1, unit="B", unit_scale=True) as bar:
             pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 16)(url, target, None)
