@@ -180,6 +180,7 @@ def test_ctrl_c_saves_and_raises(options):
     assert same_weights(multiyolo.train(resume="run", device="cpu").last, multiyolo.train(**options).last)
 
 
+# Each print has one argument: torchrun is unbuffered, and two ranks' arguments would interleave.
 UNGUARDED = """
 import sys, torch, multiyolo
 print("started", flush=True)
@@ -188,12 +189,13 @@ multiyolo.register_loss_term("mine")(lambda output, matches: output[..., 4].squa
 class Mark(multiyolo.Callback):
     every_rank = True
     def on_epoch(self, trainer, row):
-        print("rank", trainer.ranks.rank, "of", trainer.ranks.count, flush=True)
+        print(f"rank {trainer.ranks.rank} of {trainer.ranks.count}", flush=True)
 
 for out in ("first", "second"):
     model, data = multiyolo.load_model(sys.argv[1]), sys.argv[2]
     run = multiyolo.train(model, data, epochs=1, loss_terms="mine", device="cpu,cpu", callbacks=[Mark()], out=out)
-    print("scored", run.folder.name, run.scores["round"]["AP50"] > 0, run.history[0]["round/mine_loss"] > 0, flush=True)
+    found, added = run.scores["round"]["AP50"] > 0, run.history[0]["round/mine_loss"] > 0
+    print(f"scored {run.folder.name} {found} {added}", flush=True)
 """
 
 
