@@ -34,8 +34,8 @@ def detect(arguments: argparse.Namespace) -> None:
     from utils.inference.pipeline import warm_up, write_results
     from utils.inference.sources import find_sources
 
-    sources = find_sources(arguments.source, arguments.out or Path("runs"))
     window = [writers.Window()] if arguments.view else []
+    sources = find_sources(arguments.source, arguments.out or Path("runs"))
     length = sum(source.length for source in sources)
     detector = open_detector(arguments, length)
     if length > 1:
@@ -57,9 +57,12 @@ def detect(arguments: argparse.Namespace) -> None:
 def complete(arguments: argparse.Namespace) -> None:
     from utils.datasets.catalogue import Catalogue
     from utils.datasets.completion import COMPLETED_FILES, complete_labels
+    from utils.datasets.summary import summarise
 
     detector = open_detector(arguments, frames=1)
-    data = Catalogue(arguments.complete, number_counts=detector.backend.description.number_counts).checked()
+    catalogue = Catalogue.for_model(arguments.complete, detector.backend.description)
+    data = catalogue.checked()
+    print(summarise(catalogue))
     folder = make_output_folder(arguments.out, "complete", COMPLETED_FILES)
     added = complete_labels(detector, data, folder)
     print(f"Added {added} model-labelled boxes. The dataset is in {folder}; review.csv lists what to look at.")

@@ -75,7 +75,7 @@ def add(arguments: argparse.Namespace) -> None:
     from utils.training.settings import Settings
 
     model = load_one(arguments)
-    tasks, catalogue = model.tasks, Catalogue(arguments.data, number_counts=model.graph.number_counts)
+    tasks, catalogue = model.tasks, Catalogue.for_model(arguments.data, model.description)
     catalogue.spec.unnamed.clear()  # A new head is wanted, even where an old one is free.
     for task in catalogue.checked().tasks:
         if task.name in tasks:
@@ -91,10 +91,15 @@ def extract(arguments: argparse.Namespace) -> None:
     from models.cfg.task_names import check_task_name
     from models.surgery.extracting import extract_tasks, rename_tasks
 
-    model, names = load_one(arguments), {}
+    model, names = load_one(arguments), dict[str, str]()
     for task in arguments.tasks:
         new, _, old = task.partition("=") if "=" in task and task not in model.tasks else (task, "", task)
-        names[old] = check_task_name(new)
+        (old,) = model.graph.check_tasks([old])
+        if names.setdefault(old, check_task_name(new)) != check_task_name(new):
+            raise UserError(
+                f"The task '{old}' is named twice, as '{names[old]}' and '{new}'. "
+                "For two copies, extract it once under each name and merge the two."
+            )
     save(rename_tasks(extract_tasks(model, names), names), arguments.out)
 
 

@@ -1,4 +1,4 @@
-"""Score a model on the validation split of each dataset."""
+"""Score a model on the validation split, or another, of each dataset."""
 
 import argparse
 import sys
@@ -12,6 +12,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", nargs="+", required=True, help="a yaml of tasks, one dataset, or NAME=DATASET ...")
     add_inference_flags(parser, score=0.001, iou=0.5)
+    parser.add_argument("--split", choices=("val", "test", "train"), default="val", help="the one to score")
     parser.add_argument("--save-json", action="store_true", help="write COCO results, with the dataset's own ids")
     return parser.parse_args(argv)
 
@@ -20,7 +21,13 @@ def validate(arguments: argparse.Namespace) -> None:
     from utils.evaluation.api import validate
 
     files = {"out": arguments.out, "save": True, "save_json": arguments.save_json}
-    validate(arguments.weights, arguments.data, **files, **detector_options(arguments))
+    validate(
+        arguments.weights,
+        arguments.data,
+        split=getattr(arguments, "split", "val"),
+        **files,
+        **detector_options(arguments),
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -144,7 +145,11 @@ class Darknet(nn.Module):
 
 
 class DataParallel(nn.DataParallel):
-    """`nn.DataParallel` that builds grids on the master first. What a replica builds is thrown away with it."""
+    """`nn.DataParallel` that computes what one device would.
+
+    Grids are built on the master first, since what a replica builds is thrown away with it. Parameters that no replica
+    used get no gradient, and replicas keep the caller's type of mixed precision.
+    """
 
     def forward(self, images: Tensor, tasks: Iterable[str] | None = None) -> dict[str, list[Tensor]]:
         model = unwrap(self)
@@ -156,6 +161,27 @@ class DataParallel(nn.DataParallel):
         # Only the images are split, so a batch smaller than the device count uses fewer devices.
         shards, _ = super().scatter(inputs[:1], None, device_ids)
         return tuple((*shard, inputs[1]) for shard in shards), tuple({} for _ in shards)
+
+    def replicate(self, module: nn.Module, device_ids: Sequence[Any]) -> list[nn.Module]:
+        replicas = super().replicate(module, device_ids)
+        copies = (own for part in replicas[-1].modules() for own in getattr(part, "_former_parameters", {}).values())
+        if broadcast := next((own.grad_fn for own in copies if own.grad_fn), None):
+            broadcast.register_hook(_without_unused)
+        return replicas
+
+    def parallel_apply(self, replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
+        # torch tells its threads whether autocast is on, but not its type.
+        device = self.src_device_obj.type
+        precision = partial(torch.autocast, device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+        return super().parallel_apply([precision()(replica.__call__) for replica in replicas], inputs, kwargs)
+
+
+def _without_unused(sums: Sequence[Tensor | None], by_replica: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """torch's `Broadcast` gives an unused parameter zeros, with which momentum and weight decay would move it."""
+    return tuple(
+        total if any(own is not None for own in by_replica[index :: len(sums)]) else None
+        for index, total in enumerate(sums)
+    )
 
 
 def unwrap(model: nn.Module) -> Darknet:
@@ -197,7 +223,7 @@ def require_as_in_cfg(model: Darknet) -> None:
 def _outline(layer: nn.Module) -> tuple[dict[str, torch.Size], list[str]]:
     """Its tensors' shapes and its modules' types. Batch norm may have been made synchronous."""
     types = [type(module).__name__.removeprefix("Sync").removesuffix("2d") for module in layer.modules()]
-    return {name: tensor.shape for name, tensor in layer.state_dict().items()}, types
+    return {name: tensor.shape for name, tensor in layer.state_dict().items()}, sorted(types)
 
 
 def _resolve_classes(graph: Graph, class_names: Mapping[str, Sequence[str]]) -> Graph:

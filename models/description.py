@@ -3,6 +3,8 @@
 import json
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -34,6 +36,8 @@ class Preprocessing:
 
     def resized(self, longer_side: int | None) -> "Preprocessing":
         """With this longer side, and the other in proportion. None or 0 changes nothing."""
+        if longer_side is not None and not (isinstance(longer_side, int | float | np.number) and longer_side % 1 == 0):
+            raise UserError(f"The input's size is one whole number, its longer side in pixels, not {longer_side!r}.")
         if not longer_side:
             return self
         if longer_side % self.stride or not 0 < longer_side <= MAX_SIDE:
@@ -115,3 +119,10 @@ class Description:
 def class_key(name: str) -> str:
     """Names with the same key are one class: `Traffic_Light` is `traffic light`."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold()) or name
+
+
+def class_keys(*lists: Iterable[str]) -> Callable[[str], str]:
+    """`class_key` for matching these lists of classes. Names that one list keeps apart, as `A` and `a`, stay apart."""
+    spellings = [Counter(map(class_key, {unicodedata.normalize("NFC", name) for name in names})) for names in lists]
+    shared = {key for counts in spellings for key, count in counts.items() if count > 1}
+    return lambda name: unicodedata.normalize("NFC", name) if class_key(name) in shared else class_key(name)

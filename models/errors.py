@@ -1,6 +1,8 @@
 """The error for a user's mistake, and help in wording it."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
@@ -24,3 +26,22 @@ def require(module: str, purpose: str) -> ModuleType:
     except ImportError as error:
         package = module.partition(".")[0]
         raise UserError(f"{purpose} needs {package}: pip install {package} ({error})") from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch on each device, OpenCV, ONNX Runtime and OpenVINO each have their own way to say so."""
+    words = r"(?i)out of memory|(can't|cannot|failed to|unable to) allocate|(insufficient|not enough) memory|bad_alloc"
+    return isinstance(error, MemoryError) or (not isinstance(error, UserError) and bool(re.search(words, str(error))))
+
+
+@contextmanager
+def explaining_memory(batch_size: int, size: tuple[int, int], advice: str) -> Iterator[None]:
+    """Turn running out of memory into one line. `size` is the input's (width, height)."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"Out of memory at a batch size of {batch_size} and an input size of {size[0]} x {size[1]}. {advice}"
+        ) from error

@@ -27,6 +27,15 @@ def read_text(path: str | Path) -> str:
     return decode_text(read_bytes(path), path)
 
 
+def read_start(path: str | Path, size: int = 65536) -> str:
+    """The text of a file's first bytes, to tell its format by. Empty for what is not a text file."""
+    try:
+        with open(path, "rb") as file:
+            return decode_text(file.read(size), path)
+    except (OSError, UserError):
+        return ""
+
+
 def decode_text(data: bytes, source: str | Path, declared: Sequence[str] = ()) -> str:
     """Decode as the file `declared`, or as UTF-8, -16 or -32, or as Windows-1252. Every line end becomes LF."""
     from bs4 import UnicodeDammit

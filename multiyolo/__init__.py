@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from models.weights.loading import load_model as load_model
     from models.weights.onnx_export import export_onnx as export_onnx
     from utils.datasets.augmentation import register_augmentation as register_augmentation
-    from utils.datasets.formats.readers import Split as Split, register_reader as register_reader
+    from utils.datasets.formats.readers import register_reader as register_reader
+    from utils.datasets.formats.split import Split as Split
     from utils.datasets.records import Listing as Listing, RawBox as RawBox, Record as Record
     from utils.datasets.targets import Targets as Targets
     from utils.evaluation.api import validate as validate
@@ -73,7 +74,8 @@ _NAMES = {
     "models.weights.loading": "load_model",
     "models.weights.onnx_export": "export_onnx",
     "utils.datasets.augmentation": "register_augmentation",
-    "utils.datasets.formats.readers": "Split register_reader",
+    "utils.datasets.formats.readers": "register_reader",
+    "utils.datasets.formats.split": "Split",
     "utils.datasets.records": "Listing RawBox Record",
     "utils.datasets.targets": "Targets",
     "utils.evaluation.api": "validate",

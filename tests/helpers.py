@@ -29,7 +29,7 @@ def conv(filters, stride=1, name=""):
 
 
 def head(task, source="top", classes=2, anchors="12,12, 22,22"):
-    yolo = f"[yolo]\ntask={task}\nclasses={classes}\nnum=2\nanchors={anchors}\n"
+    yolo = f"[yolo]\n{task and f'task={task}'}\nclasses={classes}\nnum=2\nanchors={anchors}\n"
     return f"[route]\nlayers={source}\n{conv(16)}[convolutional]\nfilters=auto\nactivation=linear\n{yolo}"
 
 
@@ -80,7 +80,11 @@ def read_labels(*arguments, split="val"):
     data = Catalogue(arguments, training=split == "train").checked()
     return {
         Path(sample.path).name: [
-            (data.tasks[int(task)].names[int(label)], bool(ignore), *np.multiply(corners, sample.size * 2).round(2))
+            (
+                [*data.tasks[int(task)].names, "any"][int(label)],
+                bool(ignore),
+                *np.multiply(corners, sample.size * 2).round(2),
+            )
             for task, label, ignore, *corners in sample.labels.tolist()
         ]
         for sample in getattr(data, split)

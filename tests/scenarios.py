@@ -21,6 +21,7 @@ from utils.training.loss import Loss
 from utils.training.routing import Routing
 from utils.training.settings import Settings
 from utils.training.step import Learner
+from utils.training.sync_batch_norm import synchronise_batch_norm
 
 # A word is an image: r and a have boxes of that task, R is labelled for `round` but empty, l has an attribute,
 # and + makes the image wider.
@@ -65,7 +66,7 @@ def share(words, accumulate, ranks):
 def make_learner(ranks, cross_task=True, freeze=("bn",), sync_bn=False):
     model, settings = build(WITH_CLASSIFIER).double().to(ranks.device), Settings(freeze=freeze, amp=False)
     if sync_bn:
-        torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        synchronise_batch_norm(model)
     prepare_for_training(model, model.tasks, settings)
     return Learner(model, Loss(model, Routing(NAMES, cross_task=cross_task), settings, {"angular": 2.0}), ranks)
 

@@ -4,7 +4,7 @@ import torch
 from models import Darknet, UserError
 from models.cfg.graph import Graph
 from models.cfg.section import parse_cfg, read_cfg
-from tests.helpers import NAMES, ONE_HEAD, ROOT, TRUNK, TWO_HEADS, build, conv, head, pictures, write
+from tests.helpers import NAMES, ONE_HEAD, ROOT, TRUNK, TWO_HEADS, build, conv, head, pictures, same_outputs, write
 
 
 def graph(text):
@@ -22,6 +22,14 @@ def graph(text):
         ("layers=top", "layers=40", "use 0 to 3"),
         ("layers=top", "layers=top,middle", "different sizes"),
         ("activation=leaky", "activation=leeky", "Did you mean 'leaky'"),
+        ("size=3", "kernel_size=3", "Did you mean 'size'"),
+        ("batch_normalize=1", "batchnorm=1", "Did you mean 'batch_normalize'"),
+        ("activation=leaky", "act=leaky", "Did you mean 'activation'"),
+        ("width=64", "letterbox=1", "Did you mean 'letter_box'"),
+        ("width=64", "max_batchs=1", "Did you mean 'max_batches'"),
+        ("pad=1", "antialias=1", "Did you mean 'antialiasing'"),
+        ("task=round", "task=", "`task=` needs a name"),
+        ("pad=1", "task=round", "has no key 'task'"),
         ("pad=1", "xnor=1", "xnor=1 changes the result"),
         ("[dropout]", "[region]", r"\[region\] is a Darknet section"),
         ("[dropout]", "[dropuot]", "Did you mean 'dropout'"),
@@ -34,6 +42,41 @@ def test_a_mistake_names_its_line_and_fix(old, new, message):
     line = TWO_HEADS[: TWO_HEADS.index(old)].count("\n") + 1
     with pytest.raises(UserError, match=rf"a\.cfg:{line}: .*{message}"):
         graph(TWO_HEADS.replace(old, new, 1))
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "is_known"),
+    [
+        ("[net]", "max_epochs=300", True),
+        ("[net]", "random_erase=1", True),
+        ("[net]", "try_fix_nan=1", True),
+        ("[net]", "rotate=15", False),
+        ("[net]", "mosaic_prob=0.5", False),
+        ("[net]", "warmup_epochs=3", False),
+        ("[convolutional]", "assisted_excitation=4000", True),
+        ("[convolutional]", "grad_centr=1", True),
+        ("[route]", "clip=10", True),
+        ("[yolo]", "track_history_size=5", True),
+        ("[yolo]", "ohem_ratio=3", False),
+    ],
+)
+def test_a_key_of_darknets_training_leaves_the_outputs_alone(tmp_path, caplog, section, key, is_known):
+    path = write(tmp_path / "a.cfg", TWO_HEADS.replace(section, f"{section}\n{key}"))
+    torch.manual_seed(0)
+    model = Darknet(path, NAMES)
+    model.load_state_dict(build().state_dict())
+    assert same_outputs(model, build(), "round")
+    assert caplog.text.count("is not known, and is not used") == (not is_known)
+
+
+def test_a_section_that_darknet_lacks_takes_no_other_keys():
+    with pytest.raises(UserError, match="has no key 'hidden'"):
+        graph(TWO_HEADS + "[route]\nlayers=top\n[classify]\ntask=c\nclasses=2\nhidden=8\n")
+
+
+def test_a_no_break_space_in_a_tasks_name_is_a_space():
+    two_scales = graph(TRUNK + head("my fish") + head("my\xa0fish", "middle"))
+    assert (two_scales.tasks, two_scales.check_tasks(["my\xa0fish"])) == (["my fish"], ["my fish"])
 
 
 def test_layers_know_their_tasks_channels_and_strides():

@@ -7,7 +7,7 @@ import torch
 import train
 from models import load_checkpoint
 from models.darknet import DataParallel
-from tests.helpers import FIXTURES, NAMES, TRAINED, WITH_CLASSIFIER, build, call, pictures, python
+from tests.helpers import FIXTURES, NAMES, TRAINED, WITH_CLASSIFIER, build, call, pictures, python, write_clip
 from tests.scenarios import CASES, gradients, relative_gap, share
 from utils.inference.detector import Detector
 from utils.training.loss import Loss
@@ -77,3 +77,14 @@ def test_detections_equal_the_cpus(options):
             np.testing.assert_allclose(
                 sorted(d.box for d in result.detections), sorted(d.box for d in expected), atol=0.5
             )
+
+
+def test_sync_bn_with_mixed_precision_takes_a_rank_without_images(shapes, tmp_path):
+    flags = ["--weights", TRAINED, "--data", shapes, "--epochs", 1, "--batch-size", 1, "--out", tmp_path / "run"]
+    finished = python("train.py", *flags, "--device", "0,0", "--sync-bn", timeout=120)
+    assert finished.returncode == 0, finished.stderr
+
+
+def test_a_compiled_model_runs_a_video(tmp_path):
+    results = Detector(TRAINED, device="0", compile=True).stream(write_clip(tmp_path / "a.mp4", 60))
+    assert [len(result.detections) for result in results][:6] == [4] * 6

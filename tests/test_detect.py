@@ -8,14 +8,29 @@ import pytest
 from PIL import Image
 
 import detect
+import multiyolo
 from models import UserError, load_model, save_checkpoint
 from models.boxes import pairwise_iou
 from models.darknet import Darknet
 from models.fonts import legible
-from tests.helpers import FIXTURES, TRAINED, TWO_HEADS, build, call, python, read_jsonl, read_labels, write
+from tests.helpers import (
+    FIXTURES,
+    ONE_HEAD,
+    TRAINED,
+    TWO_HEADS,
+    build,
+    call,
+    head,
+    python,
+    read_jsonl,
+    read_labels,
+    write,
+    write_image,
+)
 from utils.datasets.generated import Shape, paint, write_datasets
 from utils.images import read_image
 from utils.inference.detector import Detector
+from utils.yolo_text import format_objects
 
 PICTURE = FIXTURES / "shapes.png"
 
@@ -147,3 +162,65 @@ def test_completing_adds_the_other_tasks_objects_and_keeps_the_datasets_own(tmp_
     listed = [row["class"] for row in review if row["image"].removeprefix("images/train/") in added]
     assert listed == [box[0] for own in added.values() for box in own]
     assert (len(after), {row["origin"] for row in review}) == (12, {"model-labelled"})
+
+
+@pytest.mark.parametrize("gain", [1 / 255, 1.02 / 255, 1])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_an_array_of_floats_gives_what_its_bytes_give(gain, dtype):
+    detector, image = Detector(TRAINED, device="cpu"), read_image(FIXTURES / "shapes.png")
+    expected, floats = sorted(found.box for found in detector(image).detections), (image * float(gain)).astype(dtype)
+    for result in (detector(floats), *detector.detect([floats])):
+        np.testing.assert_allclose(sorted(found.box for found in result.detections), expected, atol=1)
+    with pytest.raises(UserError, match="Do not normalise it"):
+        detector((image / 255 - 0.45) / 0.22)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"conf_thres": {"round": 0.5}},
+        {"iou_thres": "0.5"},
+        {"img_size": (64, 96)},
+        {"img_size": "64"},
+        {"max_detections": 0},
+    ],
+)
+def test_an_option_of_the_wrong_sort_is_a_users_error(options):
+    with pytest.raises(UserError, match="number"):
+        Detector(TRAINED, **options)
+
+
+def test_a_backbone_of_a_fixed_size_says_so():
+    text = "[net]\nwidth=224\nheight=224\n[backbone]\nmodel=swin_tiny_patch4_window7_224\n" + head("round", "stride16")
+    with pytest.raises(UserError, match="made for inputs of 224 x 224, and cannot take 256 x 256"):
+        Detector(build(text), img_size=256, device="cpu")(FIXTURES / "shapes.png")
+
+
+@pytest.mark.parametrize("backend", ["torch", "onnx"])
+def test_the_cap_on_detections_is_told_once_and_can_be_raised(tmp_path, capsys, backend):
+    save_checkpoint(tmp_path / "a.pt", build(ONE_HEAD, {"default": ["a", "b"]}))
+    flags = ["--weights", "a.pt", "--conf-thres", 0, "--iou-thres", 1, "--img-size", 256, "--backend", backend]
+    flags += ["--save-json", "--no-draw", "--source", write_image(tmp_path / "a.png"), write_image(tmp_path / "b.png")]
+    for cap, count, lines in ((None, 300, 1), (4000, 4000, 1), (5000, 4096, 0)):
+        assert call(detect, *flags, *["--max-detections", cap] * bool(cap), "--out", count) == 0
+        assert len(read_jsonl(tmp_path / str(count))[0]["detections"]) == count
+        assert capsys.readouterr().err.count("--max-detections raises it") == lines
+
+
+def test_validation_points_out_more_objects_than_it_counts(tmp_path, capsys):
+    model = build(ONE_HEAD, {"default": ["a", "b"]})
+    image = write_image(tmp_path / "set/a.png", 256, 256)
+    found = Detector(model, conf_thres=0, img_size=256, max_detections=400)(image).objects()
+    (
+        write(tmp_path / "set/a.txt", format_objects(found.scaled((1 / 256, 1 / 256)))),
+        write(tmp_path / "set/classes.txt", "a\nb"),
+    )
+    options = {"conf_thres": 0, "iou_thres": 0.45, "img_size": 256}
+    assert multiyolo.validate(model, tmp_path / "set", **options)["set"]["AP50"] < 80
+    assert "has 400 objects, past the cap" in capsys.readouterr().err
+    assert multiyolo.validate(model, tmp_path / "set", max_detections=400, **options)["set"]["AP50"] > 99
+
+
+def test_half_without_cuda_is_pointed_out(caplog):
+    Detector(TRAINED, device="cpu", half=True)
+    assert "--half needs a CUDA device" in caplog.text

@@ -48,9 +48,12 @@ def test_real_weights_match_in_onnx_runtime_and_opencv(fastest):
     assert call(export, "--weights", fastest, "--out", "a.onnx") == 0
     model, session = load_model(fastest), import_onnxruntime().InferenceSession("a.onnx")
     for images in (pictures(1, 320, 320), pictures(2, 224, 160)):
-        network = cv2.dnn.readNetFromONNX("a.onnx")
-        network.setInput(images.numpy())
-        for found in (session.run(None, {"images": images.numpy()})[0], network.forward()):
+        outputs = session.run(None, {"images": images.numpy()})
+        if not cv2.__version__.startswith("4."):  # The docs promise OpenCV 5, the first to take dynamic shapes.
+            network = cv2.dnn.readNetFromONNX("a.onnx")
+            network.setInput(images.numpy())
+            outputs.append(network.forward())
+        for found in outputs:
             expected = flattened(model, images)["default"]
             np.testing.assert_allclose(found[..., 2:4], expected[..., 2:4], rtol=1e-3)
             np.testing.assert_allclose(np.delete(found, [2, 3], -1), np.delete(expected, [2, 3], -1), atol=1e-3)

@@ -148,10 +148,21 @@ def test_a_timm_backbone_normalises_its_input_and_offers_its_stages():
 
 def test_a_backbone_is_fetched_for_a_new_run_and_never_for_a_checkpoint(shapes, tmp_path, monkeypatch):
     fetches = []
-    monkeypatch.setattr("models.layers.backbone.layer.Backbone.load_pretrained", lambda self: fetches.append(self))
+
+    def fetch(network, **_):
+        fetches.append(network)
+        torch.nn.init.constant_(next(network.parameters()), 0.25)
+
+    monkeypatch.setattr("timm.models._builder.load_pretrained", fetch)  # The download, and nothing of ours.
     text = BACKBONE.replace("pretrained=0", "") + head("round", "stride8") + head("angular", "stride16")
     assert fit("--cfg", write(tmp_path / "timm.cfg", text), "--data", shapes) == 0
+    assert next(load_model("run").parameters()).mean().item() == pytest.approx(0.25, abs=0.02)
     assert fit("--weights", "run", "--data", shapes, out="again") == 0
     assert call(heads, "extract", "again", "--tasks", "angular", "--out", "one.pt") == 0
     assert same_outputs(load_model("one.pt"), load_model("again"), "angular")
     assert len(fetches) == 1
+
+
+def test_extracting_one_task_under_two_names_is_refused(capsys):
+    assert call(heads, "extract", TRAINED, "--tasks", "a=round", "b=round") == 2
+    assert "'round' is named twice, as 'a' and 'b'" in capsys.readouterr().err

@@ -140,7 +140,11 @@ def test_coco_as_downloaded(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"images": [],\n"annotations": [,]}', r"set\.json:2: not valid json"), ("[]", "needs the lists")],
+    [
+        ('{"images": [],\n"annotations": [,]}', r"set\.json:2: not valid json"),
+        ('{"images": []}', "needs the lists"),
+        ("[]", "format is not known"),
+    ],
 )
 def test_broken_coco_is_refused(tmp_path, text, message):
     with pytest.raises(UserError, match=message):

@@ -32,10 +32,10 @@ def flags(shapes, tmp_path):
 def start(tmp_path):
     started = []
 
-    def start(*arguments):
+    def start(*arguments, **options):
         command = [sys.executable, *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        started.append(subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes))
+        started.append(subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes | options))
         return started[-1]
 
     yield start
@@ -115,6 +115,53 @@ def test_a_signal_saves_and_ends_every_rank_and_the_run_resumes_on_one(flags, st
     assert epochs_done(tmp_path / "run") == epochs
 
 
+@pytest.mark.parametrize("device", ["cpu", "cpu,cpu"])
+@pytest.mark.parametrize("fault", ["SIGTERM to all", "a killed worker"])
+def test_a_run_with_workers_saves_and_says_why_it_stopped(flags, start, tmp_path, device, fault):
+    process = start("train.py", *flags, "--device", device, "--workers", 2, "--epochs", 500, "--out", tmp_path / "run")
+    wait_until((tmp_path / "run/last.pt").exists)
+    family = descendants(process.pid)
+    workers = [pid for pid in family if "pt_data_worker" in Path(f"/proc/{pid}/comm").read_text()]
+    for pid in [*reversed(family), process.pid] if fault == "SIGTERM to all" else workers[-1:]:
+        os.kill(pid, signal.SIGTERM if fault == "SIGTERM to all" else signal.SIGKILL)
+    output, errors = process.communicate(timeout=60)
+    assert (output.count("and saved"), "Traceback" in errors) == (1, False), errors
+    assert f"at step {load_checkpoint(tmp_path / 'run/last.pt').training['progress']['step']} and" in output
+    told = (143, "Stopped by SIGTERM") if fault == "SIGTERM to all" else (2, "A worker that loads images was killed")
+    assert (process.returncode, (output + errors).count(told[1])) == (told[0], 1)
+    wait_until(lambda: not any(map(is_alive, family)), 30)
+
+
+def test_a_closed_terminal_saves_unless_the_run_is_under_nohup(flags, start, tmp_path):
+    terminal, own_end = os.openpty()
+    common = ["train.py", *flags, "--device", "cpu", "--epochs", 500, "--out"]
+    plain = start(*common, tmp_path / "plain", stdout=own_end, stderr=own_end)
+    nohup = start(*common, tmp_path / "nohup", preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    wait_until(lambda: all((tmp_path / name / "last.pt").exists() for name in ("plain", "nohup")))
+    before = epochs_done(tmp_path / "nohup")
+    for process in (plain, nohup):
+        process.send_signal(signal.SIGHUP)
+    os.close(terminal), os.close(own_end)
+    assert plain.wait(30) == 128 + signal.SIGHUP
+    wait_until(lambda: epochs_done(tmp_path / "nohup") > before + 2, 30)
+
+
+def test_a_live_run_keeps_its_folder_and_a_killed_one_frees_it(flags, start, tmp_path, capsys):
+    process = start("train.py", *flags, "--device", "cpu", "--workers", 1, "--epochs", 500, "--out", tmp_path / "run")
+    wait_until((tmp_path / "run/last.pt").exists)
+    assert call(train, "--resume", "run", "--device", "cpu") == call(train, *flags, "--out", "run") == 2
+    assert capsys.readouterr().err.count("run is in use by a run that is still going") == 2
+    process.kill(), process.wait()
+    assert call(train, "--resume", "run", "--epochs", epochs_done(tmp_path / "run") + 1, "--workers", 0) == 0
+
+
+def test_a_wrong_network_interface_is_named(flags, tmp_path):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "nosuch0"}
+    finished = python("train.py", *flags, "--device", "cpu,cpu", "--out", tmp_path / "run", env=environment)
+    assert (finished.returncode, finished.stderr.count("GLOO_SOCKET_IFNAME, which is 'nosuch0'")) == (2, 1)
+    assert "Unable to find address" in finished.stderr
+
+
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
 def test_when_one_process_is_killed_all_end(flags, start, tmp_path, victim):
     process = start("train.py", *flags, "--device", "cpu,cpu", "--epochs", 500, "--out", tmp_path / "run")
@@ -166,7 +213,8 @@ if __name__ == "__main__":
 def test_a_run_on_two_ranks_ends_without_a_python_warning(flags, tmp_path):
     finished = python("train.py", *flags, "--device", "cpu,cpu", "--epochs", 1, "--out", tmp_path / "run")
     assert finished.returncode == 0
-    assert "UserWarning" not in finished.stderr
+    assert "Warning" not in finished.stderr
+    assert finished.stdout.count("Training on cpu (") == 1
 
 
 def test_two_runs_at_once_validate_alike_on_one_two_and_three_ranks_and_stop_early(shapes, start, tmp_path):

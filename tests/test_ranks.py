@@ -12,6 +12,7 @@ from tests.scenarios import (
     make_learner,
     relative_gap,
     share,
+    snapshot,
     states,
 )
 from tests.simulated_devices import simulate_devices
@@ -65,6 +66,18 @@ def assert_only_the_idle_head_stands_still(before, after):
 def test_a_head_without_signal_keeps_weights_statistics_and_optimizer_state(by_rank):
     for pair in [states(Ranks()), *(results["states"] for results in by_rank)]:
         assert_only_the_idle_head_stands_still(*pair)
+
+
+def test_a_head_without_signal_stands_still_under_data_parallel(monkeypatch):
+    simulate_devices(monkeypatch)
+    learner, found = make_learner(Ranks([torch.device("cpu")] * 2), cross_task=False, freeze=()), []
+    for step, words in enumerate(["r a r a r a", "r r r r r r"]):
+        learner.step(share(words, 1, Ranks()), step, 1e-2)
+        found.append(snapshot(learner))
+    idle = [name for name in found[0] if name.startswith(("layers.9.", "layers.10."))]
+    assert any("exp_avg" in name for name in idle)
+    assert all(torch.equal(found[0][name], found[1][name]) for name in idle)
+    assert not torch.equal(found[0]["layers.5.conv.weight"], found[1]["layers.5.conv.weight"])
 
 
 def test_statistics_reflect_all_ranks(by_rank):

@@ -8,7 +8,7 @@ import pytest
 
 import multiyolo
 from models.files import decode_text
-from tests.helpers import ROOT, TRAINED, metrics, python, same_weights
+from tests.helpers import ONE_HEAD, ROOT, TRAINED, metrics, python, same_weights, write, write_image
 
 COMMANDS = [
     "train.py",
@@ -20,7 +20,11 @@ COMMANDS = [
     "heads.py extract",
     "heads.py merge",
 ]
-ADDED_TO_TRAIN = "--overfit --iou-loss --focal-gamma --optimizer --assignment --loss-terms --augmentations"
+ADDED = {
+    "train.py": "--overfit --iou-loss --focal-gamma --optimizer --assignment --loss-terms --augmentations",
+    "detect.py": "--max-detections",
+    "val.py": "--max-detections --split",
+}
 
 
 @pytest.mark.parametrize(("start", "device"), [("--cfg", "cpu"), ("--weights", "cpu,cpu")])
@@ -46,6 +50,19 @@ sys.exit(train.main(sys.argv[1:]))"""
     assert [bool(row["round/box_loss"]) for row in metrics("then")] == [False, False, True]
 
 
+def test_a_run_of_the_release_resumes_on_data_that_is_now_read_otherwise(release, tmp_path):
+    """Its dataset has two formats, and its tasks held out different images of those that they share."""
+    for number in range(20):
+        write_image(tmp_path / f"set/{number}.png", seed=number)
+        write(tmp_path / f"set/{number}.txt", "0 0.5 0.5 0.3 0.3")
+    write(tmp_path / "set/0.xml", "<annotation/>")
+    table = write(tmp_path / "light.csv", "image,light\n" + "".join(f"set/{n}.png,{n % 2}\n" for n in range(7, 14)))
+    flags = ["--cfg", write(tmp_path / "a.cfg", ONE_HEAD), "--data", tmp_path / "set", table, "--device", "cpu"]
+    assert python("train.py", *flags, "--epochs", 1, "--out", tmp_path / "then", cwd=release).returncode == 0
+    for epochs in (2, 3):
+        assert len(multiyolo.train(resume="then", epochs=epochs, device="cpu").history) == epochs
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_flags_are_the_releases_and_those_listed_here(release, command):
     then, now = (
@@ -53,7 +70,7 @@ def test_the_flags_are_the_releases_and_those_listed_here(release, command):
         for tree in (release, ROOT)
     )
     assert then
-    assert now == then | {"--plugins", *ADDED_TO_TRAIN.split() * (command == "train.py")}
+    assert now == then | {"--plugins", *ADDED.get(command, "").split()}
 
 
 def test_every_released_name_imports_from_its_old_path(released_imports):

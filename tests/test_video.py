@@ -1,5 +1,7 @@
 """Video files and live streams. PyAV makes the inputs and reads the outputs."""
 
+import io
+import resource
 import time
 from fractions import Fraction
 
@@ -10,7 +12,7 @@ import pytest
 
 import detect
 from models import UserError
-from tests.helpers import FIXTURES, TRAINED, call, read_jsonl
+from tests.helpers import FIXTURES, TRAINED, call, python, read_jsonl, write
 from tests.servers import serve
 from utils.images import read_image
 from utils.inference import capture, video
@@ -21,10 +23,11 @@ from utils.inference.sources import Frame, Source
 PICTURE = read_image(FIXTURES / "shapes.png")
 
 
-def write_video(path, rate=25, ticks=range(30), image=PICTURE, rotation=0, codec="libx264"):
-    with av.open(path, "w") as container:
+def write_video(path, rate=25, ticks=range(30), image=PICTURE, rotation=0, codec="libx264", shape=1, **options):
+    with av.open(path, "w", **options) as container:
         stream = container.add_stream(codec, Fraction(rate))
         stream.height, stream.width, stream.pix_fmt = *image.shape[:2], "yuv444p" if codec == "libx264" else "yuv420p"
+        stream.codec_context.sample_aspect_ratio = Fraction(shape)
         if rotation:
             stream.set_display_rotation(rotation)
         for tick in ticks:
@@ -42,6 +45,11 @@ def describe(path):
         return stream.codec_context.name, frames, float(stream.duration * stream.time_base)
 
 
+def hide_pyav(monkeypatch):
+    for module in (video, capture):
+        monkeypatch.setattr(module, "find_spec", lambda _: None)
+
+
 def run(source, out="out"):
     return call(detect, "--weights", TRAINED, "--source", source, "--save-json", "--backend", "torch", "--out", out)
 
@@ -50,7 +58,7 @@ def run(source, out="out"):
 @pytest.mark.parametrize("rate", ["30000/1001", "10561/50"])
 def test_an_odd_sized_video_keeps_its_frames_and_duration(tmp_path, monkeypatch, capsys, rate, pyav):
     if not pyav:
-        monkeypatch.setattr(video, "find_spec", lambda _: None)
+        hide_pyav(monkeypatch)
     assert run(write_video(tmp_path / "in.mp4", rate, image=PICTURE[:95, :93])) == 0
     codec, frames, duration = describe(tmp_path / "out/in.mp4")
     assert (codec, len(frames), frames[0].format.name) == ("h264" if pyav else "mpeg4", 30, "yuv420p")
@@ -69,7 +77,10 @@ def test_a_variable_rate_keeps_each_frames_time(tmp_path):
     )
 
 
-def test_a_rotated_video_comes_out_upright(tmp_path):
+@pytest.mark.parametrize("pyav", [True, False])
+def test_a_rotated_video_comes_out_upright(tmp_path, monkeypatch, pyav):
+    if not pyav:
+        hide_pyav(monkeypatch)
     assert run(write_video(tmp_path / "in.mp4", image=np.rot90(PICTURE[:90], -1), rotation=90)) == 0
     frame = describe(tmp_path / "out/in.mp4")[1][0]
     assert (frame.width, frame.height, frame.rotation) == (96, 90, 0)
@@ -80,9 +91,106 @@ def test_a_rotated_video_comes_out_upright(tmp_path):
 @pytest.mark.parametrize("pyav", [True, False])
 def test_a_writer_that_cannot_open_is_an_error(tmp_path, monkeypatch, pyav):
     if not pyav:
-        monkeypatch.setattr(video, "find_spec", lambda _: None)
+        hide_pyav(monkeypatch)
     with pytest.raises(UserError, match="video writer"):
         video.open_video(tmp_path / "missing/a.mp4", PICTURE, 25)
+
+
+@pytest.mark.parametrize("pyav", [True, False])
+@pytest.mark.parametrize(("shape", "rotation", "shown"), [("4/3", 0, 2), ("1/2", 0, 0.75), ("4/3", 90, 0.5)])
+def test_a_video_with_oblong_pixels_keeps_its_shape(tmp_path, monkeypatch, pyav, shape, rotation, shown):
+    if not pyav:
+        hide_pyav(monkeypatch)
+    assert (
+        run(write_video(tmp_path / "in.mp4", ticks=range(8), image=PICTURE[:64], shape=shape, rotation=rotation)) == 0
+    )
+    with av.open(tmp_path / "out/in.mp4") as container:
+        stream = container.streams.video[0]
+        assert stream.frames == 8
+        assert stream.width * (stream.sample_aspect_ratio or 1) / stream.height == shown
+
+
+@pytest.mark.parametrize(
+    ("tags", "green"),
+    [
+        ((1, 1, 1, 1), (173, 42, 26)),
+        ((6, 6, 6, 1), (145, 54, 34)),
+        ((1, 1, 1, 2), (182, 30, 12)),
+        ((9, 9, 14, 1), (164, 47, 25)),
+    ],
+    ids=["BT.709", "BT.601", "BT.709 at full range", "BT.2020"],
+)
+def test_colours_and_their_tags_are_kept(tmp_path, tags, green):
+    """`green` is the standard's Y, Cb and Cr for pure green."""
+    names = ("colorspace", "color_primaries", "color_trc", "color_range")
+    planes = np.repeat(np.uint8(green), [64 * 96, 16 * 96, 16 * 96]).reshape(96, 96)
+    with av.open(tmp_path / "in.mp4", "w") as container:
+        stream = container.add_stream("libx264", 25, width=96, height=64, pix_fmt="yuv420p")
+        frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
+        for name, tag in zip(names, tags, strict=True):
+            setattr(stream.codec_context, name, tag)
+        frame.colorspace, frame.color_range = tags[0], tags[3]
+        container.mux([*stream.encode(frame), *stream.encode()])
+    (result,) = Detector(TRAINED, device="cpu").stream(tmp_path / "in.mp4", images=True)
+    np.testing.assert_allclose(result.image[40, 40], (0, 255, 0), atol=4)
+    assert call(detect, "--weights", TRAINED, "--source", "in.mp4", "--conf-thres", 1, "--out", "out") == 0
+    (frame,) = describe(tmp_path / "out/in.mp4")[1]
+    assert tuple(getattr(frame, name) for name in names) == tags
+    np.testing.assert_allclose([memoryview(plane)[0] for plane in frame.planes], green, atol=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "pyav"), [("in.mp4", True), ("in.mkv", True), ("in.avi", True), ("in.mp4", False), ("in.mkv", False)]
+)
+def test_a_video_cut_in_half_gives_what_it_has_and_a_warning(tmp_path, monkeypatch, capsys, name, pyav):
+    if not pyav:
+        hide_pyav(monkeypatch)
+    options = {"options": {"movflags": "+faststart"}} if name.endswith("mp4") else {}
+    whole = write_video(tmp_path / name, ticks=range(80), codec="mpeg4", **options).read_bytes()
+    with av.open(name) as container:
+        middle = list(container.demux())[40].pos
+    assert run(name, "whole") == 0
+    assert "ended early" not in capsys.readouterr().err
+    assert run(write(tmp_path / name, whole[:middle])) == 0
+    count = len(read_jsonl(tmp_path / "out"))
+    assert count == 40
+    assert f"ended early, after {count} frames" in capsys.readouterr().err
+
+
+def test_sound_that_outlasts_the_picture_is_no_early_end(tmp_path, capsys):
+    with av.open(tmp_path / "in.mkv", "w") as container:
+        picture = container.add_stream("mpeg4", 25, width=96, height=96, pix_fmt="yuv420p")
+        sound = container.add_stream("pcm_s16le", 8000, layout="mono")
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 24000), np.int16), "s16", "mono")
+        silence.sample_rate, silence.pts = 8000, 0
+        container.mux([*picture.encode(av.VideoFrame.from_ndarray(PICTURE, "rgb24")), *picture.encode()])
+        container.mux([*sound.encode(silence), *sound.encode()])
+    assert run("in.mkv") == 0
+    assert not capsys.readouterr().err
+
+
+def test_each_frame_is_reported_at_its_own_size(tmp_path):
+    large = cv2.resize(PICTURE, (192, 144))
+    parts = [
+        write_video(io.BytesIO(), ticks=ticks, image=image, format="mpegts").getvalue()
+        for ticks, image in ((range(4), PICTURE), (range(4, 8), large))
+    ]
+    assert run(write(tmp_path / "in.ts", b"".join(parts))) == 0
+    lines = read_jsonl(tmp_path / "out")
+    assert [(line["width"], line["height"]) for line in lines] == [(96, 96)] * 4 + [(192, 144)] * 4
+    found, expected = lines[-1]["detections"], Detector(TRAINED)(large).detections
+    np.testing.assert_allclose(sorted(one["box"] for one in found), sorted(one.box for one in expected), atol=3)
+    assert len(describe(tmp_path / "out/in.mp4")[1]) == 8
+
+
+@pytest.mark.parametrize("prelude", ["pass", "sys.modules['av'] = None"], ids=["with PyAV", "without"])
+def test_a_full_disk_is_an_error(tmp_path, prelude):
+    script = f"import sys; {prelude}; import detect; sys.exit(detect.main())"
+    flags = ["--weights", TRAINED, "--source", write_video(tmp_path / "in.mp4"), "--out", tmp_path / "out"]
+    finished = python(
+        "-B", "-c", script, *flags, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000,) * 2)
+    )
+    assert (finished.returncode, "Error: " in finished.stderr, "Traceback" in finished.stderr) == (2, True, False)
 
 
 def test_only_a_few_frames_are_read_ahead():
@@ -127,7 +235,12 @@ def quick_retries(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
-def test_a_dropped_stream_is_retried_a_few_times_and_its_password_never_shown(tmp_path, capfd, quick_retries):
+@pytest.mark.parametrize("pyav", [True, False])
+def test_a_dropped_stream_is_retried_a_few_times_and_its_password_never_shown(
+    tmp_path, capfd, quick_retries, monkeypatch, pyav
+):
+    if not pyav:
+        monkeypatch.setattr(capture, "find_spec", lambda _: None)
     with serve(camera(connections := [])) as address:
         assert run(f"http://me:hunter2@{address}/live?token=hunter2") == 0
         assert len(connections) == 4

@@ -47,6 +47,8 @@ def add_inference_flags(parser: argparse.ArgumentParser, score: float, iou: floa
     add_model_flags(parser)
     parser.add_argument("--conf-thres", type=float, default=score, metavar="X", help=f"lowest score (default: {score})")
     parser.add_argument("--iou-thres", type=float, default=iou, metavar="X", help=f"NMS overlap (default: {iou})")
+    about = "the most that one task keeps in one image (default: 300)"
+    parser.add_argument("--max-detections", type=int, default=300, metavar="N", help=about)
     parser.add_argument("--device", help="cpu, mps, 0, or 0,1 (default: CUDA if there is one)")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--half", action="store_true", help="mixed precision on CUDA")
@@ -57,7 +59,7 @@ def add_inference_flags(parser: argparse.ArgumentParser, score: float, iou: floa
 def detector_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags that are keywords of `Detector`."""
     options = ("cfg", "names", "tasks", "conf_thres", "iou_thres", "img_size", "device", "backend", "half", "compile")
-    return {name: value for name, value in vars(arguments).items() if name in options}
+    return {name: value for name, value in vars(arguments).items() if name in (*options, "max_detections")}
 
 
 def open_detector(arguments: argparse.Namespace, frames: float) -> "Detector":

@@ -5,7 +5,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 USER_ERROR = 2
 INTERRUPTED = 130
@@ -19,8 +19,9 @@ class _Console(logging.Handler):
 
         is_warning = record.levelno >= logging.WARNING
         stream = sys.stderr if is_warning else sys.stdout
-        tqdm.write("Warning: " * is_warning + record.getMessage(), stream)
-        stream.flush()
+        with suppress(OSError):  # A closed terminal or pipe must not keep a run from saving.
+            tqdm.write("Warning: " * is_warning + record.getMessage(), stream)
+            stream.flush()
 
 
 def start_log(quiet: bool = False) -> None:

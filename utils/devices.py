@@ -1,21 +1,34 @@
 """What `--device` means, and getting images there."""
 
+import logging
+import re
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from models.errors import UserError
+from utils.hardware import has_nvidia_driver
+
+log = logging.getLogger("multiyolo")
 
 
 def parse_devices(text: str | None) -> list[torch.device]:
     """`cpu`, `mps`, `0`, `0,1` or `cpu,cpu`. None is the first CUDA device if there is one, else the CPU."""
     if text is None:
-        return [torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")]
+        return [default_device()]
     devices = [_parse_device(part.strip().lower(), text) for part in text.split(",")]
     if len({device.type for device in devices}) > 1 or (len(devices) > 1 and devices[0].type == "mps"):
         raise UserError(f"--device {text}: several devices must be all CUDA or all cpu.")
     return devices
+
+
+def default_device() -> torch.device:
+    """Where a machine with an NVIDIA driver falls to the CPU, the log says why."""
+    problem = _cuda_problem(0) if torch.cuda.is_available() or has_nvidia_driver() else None
+    if problem:
+        log.warning("Running on the CPU, since %s. --device cpu hides this line.", problem)
+    return torch.device("cuda", 0) if torch.cuda.is_available() and not problem else torch.device("cpu")
 
 
 def upload(images: Tensor, device: torch.device) -> Tensor:
@@ -45,7 +58,28 @@ def _parse_device(name: str, text: str) -> torch.device:
         raise UserError(
             f"--device {text}: expected cpu, mps, a CUDA number such as 0, or a list such as 0,1 or cpu,cpu."
         )
-    if int(number) >= (found := torch.cuda.device_count()):
+    if int(number) < (found := torch.cuda.device_count()) and (problem := _cuda_problem(int(number))):
+        raise UserError(f"--device {text}: {problem}.")
+    if int(number) >= found:
         advice = f"Use 0 to {found - 1}." if found else "Use --device cpu, or cpu,cpu for two ranks."
         raise UserError(f"--device {text}: there is no CUDA device {number}; PyTorch sees {found}. {advice}")
     return torch.device("cuda", int(number))
+
+
+def _cuda_problem(index: int) -> str | None:
+    """Why this build of torch cannot use the card."""
+    advice = "install a build that suits it from pytorch.org"
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is built without CUDA and so cannot use the NVIDIA driver: {advice}"
+    if not torch.cuda.is_available():
+        return (
+            f"torch {torch.__version__} finds no card that it can use. If the NVIDIA driver is too old for "
+            f"CUDA {torch.version.cuda}, update it, or {advice}"
+        )
+    major, minor = torch.cuda.get_device_capability(index)
+    oldest = min(map(int, re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))), default=0)
+    if 10 * major + minor < oldest:
+        return (
+            f"torch {torch.__version__} needs a card of sm_{oldest} or later, and this is sm_{major}{minor}: {advice}"
+        )
+    return None

@@ -21,6 +21,12 @@ def walk_files(folder: str | Path) -> Iterator[str]:
         visited.add(real)
 
 
+def files_in(folder: Path, *suffixes: str) -> list[Path]:
+    """Those of its own files that have one of these suffixes and are not hidden."""
+    names = (name for name in os.listdir(folder) if name.lower().endswith(suffixes) and name[0] != ".")
+    return [folder / name for name in sorted(names)]
+
+
 def make_output_folder(out: Path | None, command: str, files: Iterable[str | Path] = ()) -> Path:
     """`out`, if it holds none of these files yet; or a new runs/COMMAND-N."""
     try:

@@ -30,7 +30,7 @@ CALIBRATION_IMAGES = 100
 def export_int8(
     model: Darknet, path: Path, tasks: Sequence[str], img_size: int | None, data_arguments: Sequence[str]
 ) -> None:
-    data = Catalogue(data_arguments, number_counts=model.description.number_counts).checked()
+    data = Catalogue.for_model(data_arguments, model.description).checked()
     left_out = set(model.tasks) - set(tasks)
     form = model.description.preprocessing.resized(img_size)
     with TemporaryDirectory() as folder:

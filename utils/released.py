@@ -1,8 +1,9 @@
-"""Functions of release 0.1.0 that took or gave plain rows, over those that now use `Instances`.
+"""Functions of release 0.1.0 that the project no longer needs, over those that took their place.
 
 models/moved.py offers them under their old names. Nothing in the project calls them.
 """
 
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ from models.heads.classify.decode import softmax
 from models.instances import Instances
 from models.layers.kind import SECTIONS
 from utils.datasets import augmentation
+from utils.datasets.label_files import usual_places
+from utils.datasets.paths import Finder
 from utils.datasets.records import Data, Sample, pack_objects, unpack_objects
 from utils.evaluation.class_matching import score_detector
 from utils.evaluation.metrics import Scores
@@ -91,3 +94,12 @@ def evaluate(
 
 def truth_rows(sample: Sample, task: int) -> np.ndarray:
     return flagged_rows(sample.objects_of(task).scaled(sample.size))
+
+
+def find_label_file(image: str, finder: Finder, suffix: str = ".txt", folder_name: str = "labels") -> str | None:
+    folder, name = os.path.split(os.path.splitext(image)[0] + suffix)
+    return finder.search(usual_places(folder or ".", folder_name, finder), name, tails=False)
+
+
+def find_xml(image: str, finder: Finder) -> str | None:
+    return find_label_file(image, finder, ".xml", "Annotations") or find_label_file(image, finder, ".xml")

@@ -1,45 +1,84 @@
 """Which sections and keys a cfg may hold. Each kind of layer lists its own keys."""
 
+import logging
+from difflib import get_close_matches
+from functools import cache
+
 from models.cfg.section import Section
 from models.errors import did_you_mean
 from models.layers.kind import SECTIONS
 
+log = logging.getLogger("multiyolo")
+
 _NET_KEYS = "width height channels letter_box branch_at"
-# Darknet's schedule and augmentation. They leave the network's outputs as they are.
-_UNUSED_NET_KEYS = """batch subdivisions max_batches momentum decay burn_in power policy steps scales step scale gamma
-    adam b1 b2 eps learning_rate_min sgdr_cycle sgdr_mult seq_scales hue saturation exposure flip angle aspect mosaic
-    mosaic_bound mixup cutmix blur gaussian_noise ema_alpha loss_scale use_cuda_graph optimized_memory max_crop
-    min_crop label_smooth_eps resize_step dynamic_minibatch adversarial_lr attention max_chart_loss
-    workspace_size_limit_mb weights_reject_freq equidistant_point badlabels_rejection_percentage
-    num_sigmas_reject_badlabels"""
-_ON_ANY_LAYER = "name stopbackward learning_rate onlyforward dont_update train_only_bn burnin_update"
+# The schedule and augmentation of Darknet and its forks. They leave the network's outputs as they are.
+_UNUSED_NET_KEYS = """batch subdivisions max_batches max_epochs momentum decay burn_in power policy steps scales step
+    scale gamma adam b1 b2 eps learning_rate_min sgdr_cycle sgdr_mult batches_per_cycle seq_scales hue saturation
+    exposure flip angle aspect mosaic mosaic_bound mixup cutmix blur gaussian_noise random random_erase ema_alpha
+    loss_scale use_cuda_graph cudnn_half optimized_memory max_crop min_crop max_ratio min_ratio center notruth inputs
+    label_smooth_eps resize_step adversarial_lr attention max_chart_loss workspace_size_limit_mb weights_reject_freq
+    equidistant_point badlabels_rejection_percentage num_sigmas_reject_badlabels try_fix_nan time_steps track
+    augment_speed sequential_subdivisions contrastive contrastive_jit_flip contrastive_color unsupervised"""
+_UNUSED_ON_ANY_LAYER = """stopbackward learning_rate onlyforward dont_update train_only_bn burnin_update clip smooth
+    truth dontsave dynamic_minibatch assisted_excitation grad_centr dot angle stream wait_stream"""
 
 # These would change the outputs and are not built. Each is accepted when it is switched off.
 _REFUSED_KEYS = """xnor binary bin_output antialiasing share_index flipped coordconv sway rotate stretch stretch_sway
-    weights_type weights_normalization reverse maxpool_depth out_channels dontload dontloadscales embedding_layer map"""
+    weights_type weights_normalization reverse maxpool_depth maxpool_zero_nonmax out_channels dontload dontloadscales
+    numload embedding_layer map deform alpha beta"""
 _REFUSED_SECTIONS = """region detection gaussian_yolo reorg local_avgpool local_avg connected conn softmax soft cost
     crnn rnn lstm gru conv_lstm contrastive batchnorm normalization lrn local crop activation implicit implicit_add
     implicit_mul history"""
 
 
 def check_keys(section: Section) -> None:
-    """Refuse a section or key that is unknown, or known and not built."""
-    known = [*_own_keys(section), *_ON_ANY_LAYER.split()]
+    """Refuse a section that is unknown or not built, and a key that would change the outputs or looks misspelt.
+
+    In its own sections Darknet goes on past any other key, and its forks have many. Here such a key gets a warning.
+    """
+    used, unused = _own_keys(section)
+    refused = [] if section.kind == "net" else _REFUSED_KEYS.split()
+    is_open = section.kind == "net" or SECTIONS[section.kind].in_darknet
     for key, value in section.options.items():
-        if key in known:
+        if key in used or key in unused:
             continue
-        if key not in _REFUSED_KEYS.split():
-            raise section.error(f"has no key '{key}'.{did_you_mean(key, known)}", key)
-        if key == "share_index" or value.lower() not in ("0", "none"):
-            raise section.error(f"{key}={value} changes the result, and multiyolo does not build it.", key)
+        if key in refused:
+            if key == "share_index" or value.lower() not in ("0", "none"):
+                raise section.error(f"{key}={value} changes the result, and multiyolo does not build it.", key)
+        elif meant := _meant(key, section, [*used, *refused], unused):
+            raise section.error(f"has no key '{key}'. Did you mean '{meant}'?", key)
+        elif not is_open or key == "task":
+            raise section.error(f"has no key '{key}'.", key)
+        else:
+            _warn_once(section.source, section.kind, key)
 
 
-def _own_keys(section: Section) -> list[str]:
+def _own_keys(section: Section) -> tuple[list[str], list[str]]:
+    """Those that are read, and those that change nothing."""
     if section.kind == "net":
-        return f"{_NET_KEYS} {_UNUSED_NET_KEYS}".split()
-    if section.kind in SECTIONS:
-        return SECTIONS[section.kind].accepted_keys()
-    if section.kind in _REFUSED_SECTIONS.split():
+        used, unused = _NET_KEYS, _UNUSED_NET_KEYS
+    elif section.kind in SECTIONS:
+        kind = SECTIONS[section.kind]
+        unused = kind.unused_keys
+        used = " ".join(key for key in kind.accepted_keys() if key not in unused.split())
+    elif section.kind in _REFUSED_SECTIONS.split():
         raise section.error("is a Darknet section that multiyolo does not build.")
-    hint = did_you_mean(section.kind, ["net", *SECTIONS]) or " If it is your own, load it with --plugins FILE."
-    raise section.error(f"is not a known section.{hint}")
+    else:
+        hint = did_you_mean(section.kind, ["net", *SECTIONS]) or " If it is your own, load it with --plugins FILE."
+        raise section.error(f"is not a known section.{hint}")
+    return f"{used} name".split(), f"{unused} {_UNUSED_ON_ANY_LAYER}".split()
+
+
+def _meant(key: str, section: Section, that_matter: list[str], unused: list[str]) -> str | None:
+    """The key that this one is a likely slip for. One that matters is also known by a part, as in `kernel_size`."""
+    key, words = key[:100], key.split("_")
+    absent = [known for known in that_matter if known not in section.options]
+    in_part = [known for known in absent if known in words or (len(key) > 2 and known.startswith(key))]
+    is_variant = any(key.startswith(f"{known}_") or key.endswith(f"_{known}") for known in unused)
+    near_unused = [] if is_variant else get_close_matches(key, unused, n=1, cutoff=0.8)
+    return next(iter(get_close_matches(key, that_matter, n=1, cutoff=0.7) or in_part or near_unused), None)
+
+
+@cache
+def _warn_once(source: str, kind: str, key: str) -> None:
+    log.warning("%s: the key '%s' in [%s] is not known, and is not used.", source, key, kind)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from models.cfg.task_names import plain_spaces
 from models.errors import UserError, did_you_mean
 from models.files import read_text
 
@@ -91,8 +92,8 @@ def read_cfg(path: str | Path) -> list[Section]:
     return parse_cfg(read_text(path), str(path))
 
 
-def parse_cfg(text: str, source: str = "<cfg>") -> list[Section]:
-    """The sections in file order, `[net]` first."""
+def parse_cfg(text: str, source: str = "<cfg>", *, is_stored: bool = False) -> list[Section]:
+    """The sections in file order, `[net]` first. One that `is_stored` in a checkpoint keeps its tasks' names."""
     sections: list[Section] = []
     for number, raw_line in enumerate(text.split("\n"), start=1):
         line = raw_line.partition("#")[0].strip()
@@ -108,6 +109,10 @@ def parse_cfg(text: str, source: str = "<cfg>") -> list[Section]:
         if not equals or not sections:
             expected = "`key=value` or `[section]`" if sections else "`[net]`"
             raise UserError(f"{source}:{number}: expected {expected}, found '{line[:60]}'. Comments start with #.")
+        if key.lower() == "task" and not is_stored:
+            if not value:
+                raise UserError(f"{source}:{number}: `task=` needs a name. Without the line, the task is `default`.")
+            value = plain_spaces(value)
         if value:  # As in Darknet, an empty value sets nothing and the first of a repeated key wins.
             sections[-1].options.setdefault(key.lower(), value)
             sections[-1].key_lines.setdefault(key.lower(), number)

@@ -1,5 +1,6 @@
 """The names of tasks."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 from models.errors import UserError, did_you_mean
@@ -7,8 +8,14 @@ from models.errors import UserError, did_you_mean
 DEFAULT_TASK = "default"
 
 
+def plain_spaces(name: str) -> str:
+    """Editors and web pages put in no-break spaces, which look like any other."""
+    return name if name.isascii() else "".join(" " if unicodedata.category(char) == "Zs" else char for char in name)
+
+
 def check_task_name(name: str) -> str:
-    """Refuse a name that a cfg's `task=` line could not hold."""
+    """The name with every kind of space as a plain one. One that a cfg's `task=` line could not hold is refused."""
+    name = plain_spaces(name)
     if not name or name != name.strip() or "#" in name or not name.isprintable():
         raise UserError(f"{name!r} cannot name a task: a name is printable text without '#' or outer spaces.")
     return name
@@ -17,6 +24,8 @@ def check_task_name(name: str) -> str:
 def choose_tasks(wanted: Iterable[str] | None, known: Sequence[str]) -> list[str]:
     """The `wanted` tasks in the order of `known`; all of them for None."""
     chosen = list(known) if wanted is None else [wanted] if isinstance(wanted, str) else list(wanted)
+    by_plain = {plain_spaces(task): task for task in known}
+    chosen = [task if task in known else by_plain.get(plain_spaces(task), task) for task in chosen]
     for task in chosen:
         if task not in known:
             raise UserError(f"The model has no task '{task}'; it has {', '.join(known)}.{did_you_mean(task, known)}")

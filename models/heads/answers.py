@@ -11,6 +11,7 @@ from models.instances import Instances
 Answer = Instances | np.ndarray
 
 MAX_CANDIDATES = 3000
+MAX_DETECTIONS = 100_000
 
 
 @dataclass(frozen=True)
@@ -25,5 +26,20 @@ class Thresholds:
     detections: int = 300
 
     def __post_init__(self) -> None:
-        if not (0 <= self.score <= 1 and 0 <= self.iou <= 1):
-            raise UserError(f"Score and IoU thresholds lie between 0 and 1, not at {self.score} and {self.iou}.")
+        try:
+            is_in_range = bool(0 <= self.score <= 1 and 0 <= self.iou <= 1)
+        except (TypeError, ValueError):
+            is_in_range = False
+        if not is_in_range:
+            raise UserError(
+                f"Score and IoU thresholds are one number each, between 0 and 1, not {self.score!r} and {self.iou!r}."
+            )
+        if not isinstance(self.detections, int | np.integer) or not 1 <= self.detections <= MAX_DETECTIONS:
+            raise UserError(
+                f"--max-detections is a whole number from 1 to {MAX_DETECTIONS:,}, not {self.detections!r}."
+            )
+
+    @property
+    def candidates(self) -> int:
+        """How many of the best go into NMS. Several predictions find each object."""
+        return max(MAX_CANDIDATES, 10 * self.detections)

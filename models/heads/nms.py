@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from models.heads.answers import MAX_CANDIDATES, Thresholds
+from models.heads.answers import Thresholds
 from models.instances import Instances
 
 
@@ -13,7 +13,7 @@ def suppress(candidates: Instances, thresholds: Thresholds) -> Instances:
     if scores is None:
         raise ValueError("Candidates need scores.")
     (best,) = (scores > thresholds.score).nonzero()
-    best = best[(-scores[best]).argsort(kind="stable")[:MAX_CANDIDATES]]
+    best = best[(-scores[best]).argsort(kind="stable")[: thresholds.candidates]]
     shifted = candidates.boxes[best].astype(np.float64)
     shifted[:, 2:] -= shifted[:, :2]
     # OpenCV's batched NMS parts the classes by the largest coordinate, which lets negative ones meet.

@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from models.darknet import Darknet
-from models.description import class_key
+from models.description import class_keys
 
 
 @dataclass
@@ -134,5 +134,6 @@ def _feeders(network: _Network, index: int) -> list[int]:
 def _class_rows(old_names: list[str], new_names: list[str]) -> list[tuple[int, int]]:
     if old_names == new_names:
         return [(row, row) for row in range(len(new_names))]
+    class_key = class_keys(old_names, new_names)
     known = {class_key(name): row for row, name in enumerate(old_names)}
     return [(known[class_key(name)], row) for row, name in enumerate(new_names) if class_key(name) in known]

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import zipfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,6 +57,7 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
 
 
 def parse_checkpoint(data: bytes, source: str | Path) -> Checkpoint:
+    _require_intact(data, source)
     try:
         contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except Exception as error:  # The unpickler and the zip reader raise many kinds.
@@ -73,10 +75,24 @@ def parse_checkpoint(data: bytes, source: str | Path) -> Checkpoint:
         )
     try:
         require_registered(contents.get("extensions", {}), source)
-        model = Darknet(Graph(parse_cfg(contents["cfg"], str(source))), contents["class_names"], pretrained=False)
+        graph = Graph(parse_cfg(contents["cfg"], str(source), is_stored=True))
+        model = Darknet(graph, contents["class_names"], pretrained=False)
         model.load_state_dict(contents["weights"])
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
         if contents.get("extensions") and isinstance(error, RuntimeError):
             raise UserError(f"{source} was saved with another version of its plugins. {str(error)[:400]}") from error
         raise UserError(f"{source} is damaged: its contents do not fit together ({str(error)[:200]}).") from error
     return Checkpoint(model.eval(), contents.get("training"))
+
+
+def _require_intact(data: bytes, source: str | Path) -> None:
+    """torch writes a checksum for each part of the file, unless it is told not to, but never checks one."""
+    if not zipfile.is_zipfile(io.BytesIO(data)):
+        return
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            damaged = any(part.CRC for part in archive.infolist()) and archive.testzip()
+    except Exception as error:  # The zip reader raises many kinds.
+        raise UserError(f"{source} is damaged: {error}.") from error
+    if damaged:
+        raise UserError(f"{source} is damaged: the checksum of its part {damaged} does not match.")

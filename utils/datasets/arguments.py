@@ -2,31 +2,35 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 from pathlib import Path
 
 from models.cfg.task_names import check_task_name
 from models.errors import UserError, did_you_mean
-from utils.datasets.formats.attribute_table import TABLE_SUFFIXES, read_table
-from utils.datasets.formats.readers import READERS
+from utils.datasets.formats.box_table import is_box_table, may_hold_boxes, unclear_columns
+from utils.datasets.formats.readers import READERS, choose_layout
+from utils.datasets.formats.tables import TABLE_SUFFIXES, read_table
 from utils.datasets.layouts import (
-    SPLIT_WORDS,
+    SPLIT_KEYS,
     YAML_SUFFIXES,
-    TaskSpec,
     describe_dataset,
     describe_mapping,
+    find_description,
     find_names,
+    parse_keypoint_shape,
     parse_names,
 )
 from utils.datasets.paths import Finder
 from utils.datasets.records import parse_number
+from utils.datasets.task_spec import TaskSpec
 from utils.plain_yaml import YamlMap, read_yaml
 
 DataPath = str | os.PathLike[str]
 DataArgument = DataPath | Sequence[DataPath] | Mapping[str, DataPath]
 
-_TASK_KEYS = (*SPLIT_WORDS["train"], *SPLIT_WORDS["val"], "test", "path", "names", "nc", "weight", "column", "format")
+_TASK_KEYS = (*SPLIT_KEYS, "path", "names", "nc", "kpt_shape", "weight", "column", "format")
 
 log = logging.getLogger("multiyolo")
 
@@ -40,7 +44,11 @@ class DataSpec:
     unnamed: set[str] = field(default_factory=set)
 
 
-def parse_data_arguments(arguments: Sequence[str | Path], finder: Finder) -> DataSpec:
+def parse_data_arguments(arguments: Sequence[str | Path], finder: Finder, take_first_format: bool = False) -> DataSpec:
+    def settled(task: TaskSpec) -> TaskSpec:
+        task.takes_first_format |= take_first_format
+        return choose_layout(task, finder)
+
     spec = DataSpec()
     for name, path in map(split_argument, arguments):
         if not path.exists():
@@ -49,18 +57,19 @@ def parse_data_arguments(arguments: Sequence[str | Path], finder: Finder) -> Dat
         if entries is not None and "tasks" in entries:
             if name:
                 raise UserError(f"{path} names its own tasks. Pass it without '{name}='.")
-            _add_tasks(spec, entries, finder)
+            spec.tasks += map(settled, _describe_tasks(entries, finder))
+            spec.overlaps |= _overlaps(entries)
             continue
-        task = describe_dataset(name or _default_name(path), path, finder)
-        if entries is not None and "format" in entries:
-            _take_format(task, entries)
-        first = (task.train + task.val)[0]
-        if not name and task.format in (None, "attributes") and first.suffix.lower() in TABLE_SUFFIXES:
-            spec.tasks += [replace(task, name=column) for column in read_table(first).columns]
+        task = settled(_describe_export(name or _default_name(path), path, finder))
+        if not name and (columns := _attribute_columns(task)):
+            spec.tasks += [replace(task, name=column) for column in columns]
         else:
             spec.tasks.append(task)
             spec.unnamed |= set() if name else {task.name}
-    names = [check_task_name(task.name) for task in spec.tasks]
+    for task in spec.tasks:
+        task.name = check_task_name(task.name)
+    spec.unnamed = set(map(check_task_name, spec.unnamed))
+    names = [task.name for task in spec.tasks]
     for name in names:
         if names.count(name) > 1:
             raise UserError(f"Two datasets are named '{name}'. Name each: --data first=PATH second=PATH.")
@@ -91,21 +100,50 @@ def _default_name(path: Path) -> str:
     return (path.parent.name if is_generic else path.name if path.is_dir() else path.stem).replace("#", "").strip()
 
 
-def _add_tasks(spec: DataSpec, document: YamlMap, finder: Finder) -> None:
+def _attribute_columns(task: TaskSpec) -> list[str]:
+    """The columns of a dataset that is a table of whole-image labels."""
+    path = task.first_split
+    if task.format not in (None, "attributes") or path.suffix.lower() not in TABLE_SUFFIXES:
+        return []
+    if task.format is None and is_box_table(path):
+        return []
+    table = read_table(path)
+    if task.format is None and may_hold_boxes(table.header):
+        raise unclear_columns(path, table.header)
+    return table.columns
+
+
+def _describe_export(name: str, path: Path, finder: Finder) -> TaskSpec:
+    """With the `format` and `column` of its own yaml, where `format` may be another tool's word."""
+    task, description = describe_dataset(name, path, finder), find_description(path)
+    if description and description.suffix.lower() in YAML_SUFFIXES:
+        entries = read_yaml(description).folded()
+        task.column = str(entries["column"]) if "column" in entries else None
+        if (stated := str(entries.get("format", "")).lower()) in READERS:
+            task.format = stated
+        elif stated:
+            problem = f"no plugin reads '{entries['format']}', so the files tell the format."
+            log.warning(entries.error("format", problem + did_you_mean(stated, READERS)))
+    return task
+
+
+def _describe_tasks(document: YamlMap, finder: Finder) -> Iterator[TaskSpec]:
     _check_keys(document, ("tasks", "overlaps"))
     tasks = document["tasks"]
     if not isinstance(tasks, YamlMap) or not tasks:
         raise document.error("tasks", "`tasks` must map each task's name to its dataset.")
     for name, entry in tasks.items():
         if isinstance(entry, YamlMap):
-            spec.tasks.append(_describe_task(name, entry.folded(), finder))
+            yield _describe_task(name, entry.folded(), finder)
         elif isinstance(entry, str) and entry:
             path = finder.require([document.path.absolute().parent], entry, f"{document.path}:{tasks.lines.get(name)}")
-            spec.tasks.append(describe_dataset(name, path, finder))
+            yield _describe_export(name, path, finder)
         else:
             raise tasks.error(name, f"task '{name}' needs a dataset's path, or `train:` and `val:`.")
 
-    pairs = document.get("overlaps", [])
+
+def _overlaps(document: YamlMap) -> set[frozenset[str]]:
+    tasks, pairs = document["tasks"], document.get("overlaps", [])
     if isinstance(pairs, list) and pairs and all(isinstance(item, str) for item in pairs):
         pairs = [pairs]
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) > 1 for pair in pairs):
@@ -114,26 +152,25 @@ def _add_tasks(spec: DataSpec, document: YamlMap, finder: Finder) -> None:
         for name in map(str, pair):
             if name not in tasks:
                 raise document.error("overlaps", f"there is no task '{name}'.{did_you_mean(name, tasks)}")
-        spec.overlaps |= {frozenset((first, second)) for first in pair for second in pair if first != second}
+    return {frozenset(two) for pair in pairs for two in combinations(set(map(check_task_name, pair)), 2)}
 
 
 def _describe_task(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
     """Here `names` picks classes. It gives YOLO ids their meaning only if the dataset itself does not."""
     _check_keys(entries, _TASK_KEYS)
-    if isinstance(entries.get("path"), str) and not any(
-        key in entries for keys in SPLIT_WORDS.values() for key in keys
-    ):
+    if isinstance(entries.get("path"), str) and not entries.keys() & set(SPLIT_KEYS) - {"test"}:
         where = f"{entries.path}:{entries.lines.get('path')}"
-        task = describe_dataset(name, finder.require([entries.path.absolute().parent], entries["path"], where), finder)
+        task = _describe_export(name, finder.require([entries.path.absolute().parent], entries["path"], where), finder)
         task.names = parse_names(entries)
+        task.keypoint_shape = parse_keypoint_shape(entries) or task.keypoint_shape
     else:
         task = describe_mapping(name, entries, finder)
         task.names = task.id_names if "names" in entries else None
-        task.id_names = find_names(task.train + task.val)
+        task.id_names = find_names(task.train + task.val + task.test)
     task.id_names = task.id_names or task.names
-    task.column = str(entries["column"]) if "column" in entries else None
+    task.column = str(entries["column"]) if "column" in entries else task.column
     if "format" in entries:
-        task.format = str(entries["format"])
+        task.format = str(entries["format"]).lower()
         try:
             READERS.pick(task.format)
         except UserError as error:
@@ -145,14 +182,6 @@ def _describe_task(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
     if task.weight <= 0:
         raise entries.error("weight", f"weight must be a number above 0, not '{entries['weight']}'.")
     return task
-
-
-def _take_format(task: TaskSpec, entries: YamlMap) -> None:
-    """In a dataset's own yaml, `format` may be another tool's word."""
-    if str(entries["format"]).lower() in READERS.added:
-        task.format = entries["format"]
-    else:
-        log.warning(entries.error("format", f"no plugin reads '{entries['format']}', so the files tell the format."))
 
 
 def _check_keys(entries: YamlMap, known: Sequence[str]) -> None:

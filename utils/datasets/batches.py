@@ -114,6 +114,8 @@ class StepBatches(Dataset[list[Batch]]):
         return to_channels(image, self.preprocessing.channels), objects, sample
 
     def _read(self, sample: Sample) -> np.ndarray:
+        if sample.is_lost:
+            raise UnreadableImageError(f"{sample.path}: missing or unreadable when the run resumed.")
         if sample.path in self._cached:
             return self._cached[sample.path]
         image = read_image(sample.path)

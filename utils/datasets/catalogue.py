@@ -1,28 +1,28 @@
 """All tasks' datasets, read and joined into one list of samples for training and one for validation."""
 
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from models.cfg.task_names import DEFAULT_TASK
-from models.description import class_key
+from models.description import Description
 from models.errors import UserError
 from models.instances import Instances
 from utils.datasets.arguments import DataSpec, parse_data_arguments
 from utils.datasets.cleaning import ClassIndex, clean_objects
-from utils.datasets.formats.readers import read_source
-from utils.datasets.layouts import TaskSpec
-from utils.datasets.number_labels import NumberParser
+from utils.datasets.holding_out import hold_out
 from utils.datasets.paths import Finder
-from utils.datasets.records import Data, Listing, Record, Sample, Task, pack_objects
+from utils.datasets.reading import SCORED_SPLITS, Reading, read_task
+from utils.datasets.records import Data, Record, Sample, pack_objects
 from utils.datasets.report import Report
 from utils.images import ImageInfo, UnreadableImageError, probe_image
 
-HELD_OUT_SHARE = 0.15
+UNREADABLE = "unreadable image skipped"
 
 
 class Catalogue:
@@ -31,26 +31,52 @@ class Catalogue:
     Attributes:
         data: the tasks and samples.
         reports: by task, what was skipped, repaired or refused.
+        split: the name of the split that `data.val` holds.
     """
 
     def __init__(
-        self, arguments: Sequence[str | Path], training: bool = True, number_counts: Mapping[str, int] | None = None
+        self,
+        arguments: Sequence[str | Path],
+        training: bool = True,
+        number_counts: Mapping[str, int] | None = None,
+        *,
+        split: str = "val",
+        class_names: Mapping[str, Sequence[str]] | None = None,
+        as_first_release: bool = False,
     ) -> None:
-        """Without `training` only validation images are opened, and a dataset of one split is validated whole.
+        """Without `training` only the images of `split` are opened, and a dataset of one split is validated whole.
 
-        `number_counts` has the tasks whose whole-image labels are numbers, not classes. DEFAULT_TASK stands for all.
+        Args:
+            number_counts: the tasks whose whole-image labels are numbers, not classes. DEFAULT_TASK stands for all.
+            class_names: a model's. Classes that it keeps apart stay apart, though they differ only in case.
+            as_first_release: for a run that release 0.1.0 started. Of two formats the first is read, and each task
+                holds out images on its own.
         """
-        self._finder, self._training, self._number_counts = Finder(), training, number_counts or {}
-        self.spec: DataSpec = parse_data_arguments(arguments, self._finder)
-        self.reports = {spec.name: Report() for spec in self.spec.tasks}
+        if split not in SCORED_SPLITS:
+            raise UserError(f"The split is one of {', '.join(SCORED_SPLITS)}, not '{split}'.")
+        finder, counts, known = Finder(), number_counts or {}, (class_names or {}).values()
+        self.spec: DataSpec = parse_data_arguments(arguments, finder, as_first_release)
+        self.reports, self.split = {spec.name: Report() for spec in self.spec.tasks}, split
+        self._training, self._real = training, cache(os.path.realpath)
         self._probes: dict[str, ImageInfo | UnreadableImageError] = {}
         self._samples: dict[str, dict[str, Sample]] = {"train": {}, "val": {}}
-        self._tasks: list[Task] = []
+        readings = []
         for spec in self.spec.tasks:
-            with self.reports[spec.name].gathering():
-                self._add_task(spec, self.reports[spec.name])
+            with (report := self.reports[spec.name]).gathering():
+                count = counts.get(spec.name, counts.get(DEFAULT_TASK))
+                readings.append(read_task(spec, None if training else split, count, known, finder, report))
+        for together in [[reading] for reading in readings] if as_first_release else [readings]:
+            self._hold_out(together)
+        for index, reading in enumerate(readings):
+            with self.reports[reading.spec.name].gathering():
+                self._add_task(index, reading)
+        self._real.cache_clear()
         train, val = (list(samples.values()) for samples in self._samples.values())
-        self.data = Data(self._tasks, train, val, self.spec.overlaps)
+        self.data = Data([reading.task for reading in readings], train, val, self.spec.overlaps)
+
+    @classmethod
+    def for_model(cls, arguments: Sequence[str | Path], model: Description, **options: Any) -> "Catalogue":
+        return cls(arguments, number_counts=model.number_counts, class_names=model.class_names, **options)
 
     @property
     def errors(self) -> list[str]:
@@ -62,64 +88,49 @@ class Catalogue:
             raise UserError("\n".join(errors[:5] + more))
         return self.data
 
-    def _add_task(self, spec: TaskSpec, report: Report) -> None:
-        if self._training and not spec.train:
-            raise UserError(f"Task '{spec.name}' has no training split, only {spec.val[0]}.")
-        train = [read_source(path, spec, self._finder, report) for path in spec.train if self._training or not spec.val]
-        val = [read_source(path, spec, self._finder, report) for path in spec.val]
-        if len({listing.classifies for listing in train + val}) > 1:
-            raise UserError(f"Task '{spec.name}' mixes boxes and whole-image labels. Make them two tasks.")
-        task, numbers = Task(spec.name, [], (train + val)[0].classifies, spec.weight), None
-        if task.classifies and (count := self._number_counts.get(spec.name, self._number_counts.get(DEFAULT_TASK))):
-            task.names, task.numeric = list(map(str, range(count))), True
-            numbers = NumberParser(_named_records(train + val), count)
-        else:
-            task.names = spec.names or _class_names(train + val)
-        for name, count in Counter(task.names).items():
-            if count > 1:
-                report.note("class name listed twice; its ids count as the first", name)
-        for listing in val or train:
-            task.category_ids |= listing.category_ids
-        self._tasks.append(task)
+    def _hold_out(self, readings: list[Reading]) -> None:
+        """Give every task a validation split, and point out validation images that a task trains on."""
 
-        splits = {"train": _named_records(train), "val": _named_records(val)}
-        if not self._training and not val:
-            splits = {"val": splits["train"]}
-        elif not val:
-            splits = _hold_out(splits["train"])
-            report.note(f"no validation split: {len(splits['val'])} images held out, the same in every run")
+        def paths(records: list[Record] | None) -> dict[str, str]:
+            return {self._real(record.image): os.path.basename(record.image) for record in records or ()}
+
+        trained = {path for one in readings if one.val is not None for path in paths(one.train)}
+        validated = {path for one in readings for path in paths(one.val)}
+        held = hold_out([paths(one.train) for one in readings if one.val is None], trained, validated)
+        for reading in readings:
+            report, leaving = self.reports[reading.spec.name], held if reading.val is None else held - validated
+            left = [record for record in reading.train if self._real(record.image) in leaving]
+            reading.train = [record for record in reading.train if self._real(record.image) not in leaving]
+            if reading.val is None:
+                reading.val = left
+                report.note(f"no validation split: {len(paths(left))} images held out, the same in every run")
+                continue
+            for record in left:
+                report.note("training image left out, since another task holds it out", record.image)
+            own = paths(reading.train)
+            for path in filter(trained.__contains__, paths(reading.val)):
+                whose = "the" if path in own else "another task's"
+                report.note(f"validation image also in {whose} training split, which inflates the scores", path)
+
+    def _add_task(self, index: int, reading: Reading) -> None:
+        spec, task, report = reading.spec, reading.task, self.reports[reading.spec.name]
         classes = ClassIndex(task.names, report, "image" if task.classifies else "box", loose=spec.names is None)
-        counts = self._add_splits(splits, classes, numbers)
-        main = "train" if self._training else "val"
-        if not counts[main] and not report.errors:
-            source = (spec.train if self._training else spec.val or spec.train)[0]
+        counts: Counter[str] = Counter()
+        for split, records in (("train", reading.train), ("val", reading.val or [])):
+            for record in records:
+                with report.gathering():
+                    counts[split] += self._add(split, record, index, reading, classes)
+        if not counts["train" if self._training else "val"] and not report.errors:
+            source = (spec.train if self._training else getattr(spec, self.split) or spec.train)[0]
             causes = "".join(f"\n  {line}" for line in report.lines(examples=1))
             raise UserError(f"{source}: task '{spec.name}' has no {'labels' if task.classifies else 'boxes'}.{causes}")
 
-    def _add_splits(
-        self, splits: dict[str, list[Record]], classes: ClassIndex, numbers: NumberParser | None
-    ) -> Counter[str]:
-        """Add the training records, then the validation ones. Returns how many labels each split gave."""
-        counts: Counter[str] = Counter()
-        trained: set[str] = set()
-        report = classes.report
-        for split, records in splits.items():
-            for record in records:
-                path = os.path.realpath(record.image)
-                with report.gathering():
-                    counts[split] += self._add(split, record, path, classes, numbers)
-                if split == "train":
-                    trained.add(path)
-                elif path in trained:
-                    report.note("validation image also in the training split, which inflates the scores", record.image)
-        return counts
-
-    def _add(self, split: str, record: Record, path: str, classes: ClassIndex, numbers: NumberParser | None) -> int:
-        """Add a record, whose image's real path is `path`, to the newest task. Returns how many labels it gave."""
-        index, task, report = len(self._tasks) - 1, self._tasks[-1], classes.report
+    def _add(self, split: str, record: Record, index: int, reading: Reading, classes: ClassIndex) -> int:
+        """Add a record to the task of this index. Returns how many labels it gave."""
+        path, task, numbers, report = self._real(record.image), reading.task, reading.numbers, classes.report
         image = self._probe(path)
         if isinstance(image, UnreadableImageError):
-            report.note("unreadable image skipped", str(image))
+            report.note(UNREADABLE, str(image))
             return 0
         attribute: int | np.ndarray | None = None
         if record.attribute is not None:
@@ -150,39 +161,3 @@ class Catalogue:
             except UnreadableImageError as error:
                 self._probes[path] = error
         return self._probes[path]
-
-
-def _named_records(listings: Sequence[Listing]) -> list[Record]:
-    """The records, with YOLO's class ids replaced by names."""
-    for listing in listings:
-        for record in listing.records if listing.names else ():
-            record.boxes = [
-                box._replace(label=listing.names[box.label]) if listing.names and isinstance(box.label, int) else box
-                for box in record.boxes
-            ]
-    return [record for listing in listings for record in listing.records]
-
-
-def _class_names(listings: Sequence[Listing]) -> list[str]:
-    """The declared classes in order, then those that only the labels name, each in its commonest spelling."""
-    names = list(next((listing.names for listing in listings if listing.names), []))
-    names += dict.fromkeys(name for listing in listings for name in listing.names or () if name not in names)
-    records = [record for listing in listings if not listing.names for record in listing.records]
-    labels = Counter(box.label for record in records for box in record.boxes)
-    labels.update(record.attribute for record in records if record.attribute is not None)
-    ids = [label for label in labels if isinstance(label, int)]
-    spellings = {class_key(str(label)): str(label) for label, _ in reversed(labels.most_common()) if label not in ids}
-    declared = set(map(class_key, names))
-    numbered = [str(number) for number in range(max(ids, default=-1) + 1)]
-    return names + numbered + [spellings[key] for key in sorted(spellings) if key not in declared]
-
-
-def _hold_out(records: list[Record]) -> dict[str, list[Record]]:
-    """Split by a hash of each file's name, which holds when the dataset moves and agrees between tasks."""
-    keys = [hashlib.sha256(os.fsencode(os.path.basename(record.image))).digest() for record in records]
-    ranked = sorted(set(keys))
-    held = set(ranked[: min(max(round(len(ranked) * HELD_OUT_SHARE), 1), len(ranked) - 1)])
-    return {
-        "train": [record for record, key in zip(records, keys, strict=True) if key not in held],
-        "val": [record for record, key in zip(records, keys, strict=True) if key in held],
-    }

@@ -7,11 +7,10 @@ import numpy as np
 from models.description import class_key
 from models.errors import did_you_mean
 from models.instances import Instances
-from utils.datasets.records import Record, unpack_objects
+from utils.datasets.formats.shapes import Corners
+from utils.datasets.records import ANY_CLASS, Record, unpack_objects
 from utils.datasets.report import Report
 from utils.images import ImageInfo
-
-Corners = tuple[float, float, float, float]
 
 # Rounding in a label file moves an edge by less than this; it is clipped without a note.
 _ROUNDING = 1e-5
@@ -53,7 +52,7 @@ def clean_boxes(record: Record, image: ImageInfo, classes: ClassIndex, report: R
     frame, orientation = _frame(record, image, report)
     rows: dict[tuple[float, ...], None] = {}
     for box in record.boxes:
-        index = classes.find(str(box.label), record.origin)
+        index = ANY_CLASS if box.label == ANY_CLASS else classes.find(str(box.label), record.origin)
         if index is None:
             continue
         corners = [value / frame[axis % 2] for axis, value in enumerate(box.corners)]
@@ -75,7 +74,8 @@ def _frame(record: Record, image: ImageInfo, report: Report) -> tuple[tuple[floa
     if record.frame is None:
         return (1, 1), 1
     if min(record.frame) <= 0:
-        report.note("size missing from the labels, taken from the image", record.origin)
+        if record.states_size:
+            report.note("size missing from the labels, taken from the image", record.origin)
         return image.size, 1
     if record.frame == image.size:
         return image.size, 1

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,10 +12,10 @@ import numpy as np
 from tqdm import tqdm
 
 from models.boxes import pairwise_iou
-from models.description import class_key
+from models.description import class_keys
 from models.files import format_names, write_text
 from models.instances import Instances
-from utils.datasets.records import Data, Sample
+from utils.datasets.records import ANY_CLASS, Data, Sample
 from utils.images import UnreadableImageError
 from utils.tables import format_csv
 from utils.yolo_text import format_objects
@@ -37,6 +37,7 @@ class Labeller(Protocol):
 def complete_labels(detector: Labeller, data: Data, folder: Path) -> int:
     """Write one YOLO dataset of all classes, and review.csv of the boxes to look at. Returns the boxes added."""
     lists = [task.names for task in data.tasks if not task.labels.per_image] + [*detector.detection_classes.values()]
+    class_key = class_keys(*lists)
     names: dict[str, str] = {}
     for name in (name for own in lists for name in own):
         names.setdefault(class_key(name), name)
@@ -47,7 +48,7 @@ def complete_labels(detector: Labeller, data: Data, folder: Path) -> int:
         (folder / "images" / split).mkdir(parents=True)
         for sample, name in zip(tqdm(samples, split, disable=None), _unique_names(samples), strict=True):
             try:
-                objects, labels = _completed(detector, data, sample)
+                objects, labels = _completed(detector, data, sample, class_key)
             except UnreadableImageError as error:
                 log.warning("Skipped %s", error)
                 continue
@@ -66,9 +67,11 @@ def complete_labels(detector: Labeller, data: Data, folder: Path) -> int:
     return sum(row[3] == "model-labelled" for row in review)
 
 
-def _completed(detector: Labeller, data: Data, sample: Sample) -> tuple[Instances, list[str]]:
+def _completed(
+    detector: Labeller, data: Data, sample: Sample, class_key: Callable[[str], str]
+) -> tuple[Instances, list[str]]:
     """The image's own objects and then the model's, which alone have scores; and the name of each one's class."""
-    own, result = sample.objects, detector(sample.path)
+    own, result = sample.objects[sample.objects.classes != ANY_CLASS], detector(sample.path)
     found = result.objects().scaled(np.divide(1, sample.size))
     covered = {class_key(name) for task in sample.labelled for name in data.tasks[task].names}
     taken, added = own.boxes, []

@@ -1,57 +1,53 @@
 """A dataset as it was exported: where its splits and class names are."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
 
 from models.errors import UserError
 from models.files import read_names, read_text
-from utils.datasets.formats.attribute_table import TABLE_SUFFIXES
+from utils.datasets.formats.box_table import box_tables
+from utils.datasets.formats.coco import coco_files
+from utils.datasets.formats.cvat import cvat_files
+from utils.datasets.formats.tables import TABLE_SUFFIXES
+from utils.datasets.naming import SPLIT_WORDS, is_split, is_structural, split_named
 from utils.datasets.paths import Finder
 from utils.datasets.records import parse_number
+from utils.datasets.task_spec import TaskSpec
+from utils.folders import files_in
 from utils.plain_yaml import YamlMap, read_yaml
 
 YAML_SUFFIXES = (".yaml", ".yml")
-SPLIT_WORDS = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
-_PARTS = ("images", "test", *SPLIT_WORDS["train"], *SPLIT_WORDS["val"])
-
-
-@dataclass
-class TaskSpec:
-    """Where a task's labels are.
-
-    Attributes:
-        id_names: what the class ids of YOLO txt files mean.
-        names: the classes that the user picked, in order.
-        column: the CSV column, if it is not named like the task.
-        format: the name of its reader, if that is not to be told from the files.
-    """
-
-    name: str
-    train: list[Path] = field(default_factory=list)
-    val: list[Path] = field(default_factory=list)
-    id_names: list[str] | None = None
-    names: list[str] | None = None
-    weight: float = 1.0
-    column: str | None = None
-    format: str | None = None
+SPLIT_KEYS = (*SPLIT_WORDS["train"], *SPLIT_WORDS["val"], "test")
 
 
 def describe_dataset(name: str, path: Path, finder: Finder) -> TaskSpec:
     """`path` is a data.yaml, a Darknet .data file, a folder, or a single split."""
-    if path.is_dir():
-        return _describe_folder(name, path, finder)
-    if path.suffix.lower() in YAML_SUFFIXES:
-        return describe_mapping(name, read_yaml(path).folded(), finder)
-    if path.suffix.lower() == ".data":
-        return describe_mapping(name, _read_darknet_data(path), finder)
-    return TaskSpec(name, [path], id_names=find_names([path]))
+    description = find_description(path)
+    if description is None:
+        task = _describe_folder(name, path, finder) if path.is_dir() else TaskSpec(name, [path])
+        return _with_export_facts(task, [path, *task.train])
+    if description.suffix.lower() == ".data":
+        task = describe_mapping(name, _read_darknet_data(description), finder)
+        task.takes_first_format = True  # Darknet's txt files are often made from XML that stays beside them.
+        return task
+    return describe_mapping(name, read_yaml(description).folded(), finder)
+
+
+def find_description(path: Path) -> Path | None:
+    """The yaml or .data file that `path` is, or that the folder holds."""
+    if not path.is_dir():
+        return path if path.suffix.lower() in (*YAML_SUFFIXES, ".data") else None
+    found = [file for file in files_in(path, *YAML_SUFFIXES, ".data") if _is_description(file)]
+    found = [file for file in found if file.stem.lower() in ("data", "dataset")] or found
+    if len(found) > 1:
+        raise UserError(f"{path} has several descriptions ({', '.join(file.name for file in found)}). Name one.")
+    return found[0] if found else None
 
 
 def describe_mapping(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
-    """From the keys `train`, `val`, `path`, `names` and `nc`. The names are taken as `id_names`."""
+    """From the splits' keys, `path`, `names`, `nc` and `kpt_shape`. The names are taken as `id_names`."""
     here = entries.path.absolute().parent
     folders = [here]
     if isinstance(entries.get("path"), str):
@@ -67,12 +63,20 @@ def describe_mapping(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
         return [finder.require(folders, item, f"{entries.path}:{entries.lines.get(key, 1)}") for item in written]
 
     train, val = ([path for key in words if key in entries for path in resolve(key)] for words in SPLIT_WORDS.values())
-    if not train and not val:
-        raise entries.error("train", "expected `train:` and `val:`, each a folder, an image list, COCO json or CSV.")
+    task = TaskSpec(name, train, val)
+    try:
+        task.test = resolve("test") if "test" in entries else []
+    except UserError as error:  # Exports often name a test split that they lack.
+        task.test_problem = str(error)
+    if "format" in entries and folders[0].is_dir() and not entries.keys() & SPLIT_KEYS:
+        task = _describe_folder(name, folders[0], finder)
+    elif not train and not val and not task.test:
+        raise entries.error("train", "expected `train:` and `val:`, each a folder, an image list or a file of labels.")
     names = read_names(resolve("names")[0]) if isinstance(entries.get("names"), str) else parse_names(entries)
     if "nc" in entries and names and not _is_count(entries["nc"], len(names)):
         raise entries.error("nc", f"the class count is {entries['nc']}, but there are {len(names)} names.")
-    return TaskSpec(name, train, val, names or find_names(train + val))
+    task.id_names, task.keypoint_shape = names, parse_keypoint_shape(entries)
+    return _with_export_facts(task, task.train + task.val + task.test)
 
 
 def parse_names(entries: YamlMap) -> list[str] | None:
@@ -88,63 +92,93 @@ def parse_names(entries: YamlMap) -> list[str] | None:
     return names and [name.strip() for name in names]
 
 
+def parse_keypoint_shape(entries: YamlMap) -> tuple[int, int] | None:
+    if "kpt_shape" not in entries:
+        return None
+    numbers = re.findall(r"[\w.-]+", str(entries["kpt_shape"]))
+    if len(numbers) != 2 or not re.fullmatch(r"[1-9]\d{0,5}", numbers[0]) or numbers[1] not in ("2", "3"):
+        raise entries.error("kpt_shape", "`kpt_shape` is the number of points, then 2 or 3 values each: [17, 3].")
+    return int(numbers[0]), int(numbers[1])
+
+
 def find_names(splits: Iterable[Path]) -> list[str] | None:
     """The class list that a labelling tool left in or just above these splits, or that their export's data.yaml has."""
-    for split in splits:
-        folder = split.absolute() if split.is_dir() else split.absolute().parent
-        inner = takewhile(lambda place: split_word(place.name) in _PARTS, (folder, *folder.parents))
-        above = [place.parent for place in inner]
-        for place in filter(Path.is_dir, (sub for root in (folder, *above) for sub in (root, root / "labels"))):
-            found = [file for file in _files(place, ".names", ".txt", ".labels") if _is_class_list(file)]
-            if len(found) == 1:
-                return read_names(found[0])
-            entries = read_yaml(place / "data.yaml").folded() if (place / "data.yaml").is_file() else YamlMap(place)
-            if isinstance(entries.get("names"), list | dict):
-                return parse_names(entries)
+    for place in _places_around(splits):
+        found = [file for file in files_in(place, ".names", ".labels", "classes.txt") if _is_class_list(file)]
+        if len(found) == 1:
+            return read_names(found[0])
+        if isinstance((entries := _export_yaml(place)).get("names"), list | dict):
+            return parse_names(entries)
     return None
 
 
-def coco_files(folder: Path) -> list[Path]:
-    """The json files in a folder that list `annotations`."""
-    found = [file for file in _files(folder, ".json") if not file.name.startswith(("captions_", "person_keypoints_"))]
-    return [file for file in found if re.search(r'(?i)"annotations"\s*:', read_text(file))]
+def _with_export_facts(task: TaskSpec, splits: list[Path]) -> TaskSpec:
+    """With the names and the keypoints' shape from the files around these splits, where it has none of its own."""
+    task.id_names = task.id_names or find_names(splits)
+    shapes = (parse_keypoint_shape(_export_yaml(place)) for place in _places_around(splits))
+    task.keypoint_shape = task.keypoint_shape or next(filter(None, shapes), None)
+    return task
+
+
+def _places_around(splits: Iterable[Path]) -> Iterator[Path]:
+    for split in splits:
+        folder = split.absolute() if split.is_dir() else split.absolute().parent
+        above = [inner.parent for inner in takewhile(lambda p: is_structural(p.name), (folder, *folder.parents))]
+        yield from filter(Path.is_dir, (place for root in (folder, *above) for place in (root, root / "labels")))
+
+
+def _export_yaml(folder: Path) -> YamlMap:
+    return read_yaml(folder / "data.yaml").folded() if (folder / "data.yaml").is_file() else YamlMap(folder)
 
 
 def _describe_folder(name: str, folder: Path, finder: Finder) -> TaskSpec:
-    descriptions = [file for file in _files(folder, *YAML_SUFFIXES, ".data") if _describes_splits(file)]
-    descriptions = [file for file in descriptions if file.stem.lower() in ("data", "dataset")] or descriptions
-    if len(descriptions) > 1:
-        raise UserError(f"{folder} has several descriptions ({', '.join(f.name for f in descriptions)}). Name one.")
-    if descriptions:
-        return describe_dataset(name, descriptions[0], finder)
+    """Cut by files that each label a whole split, and by where the images lie. The readers choose between the cuts."""
 
     def inside(child: str) -> list[Path]:
         found = finder.find(folder, child)
         return sorted(Path(found).iterdir()) if found and Path(found).is_dir() else []
 
-    if inside("ImageSets/Main"):
-        lists = {file.stem.lower(): [file] for file in inside("ImageSets/Main")}
-        if "train" in lists or "trainval" in lists:
-            val = lists.get("val") if "train" in lists else None
-            return TaskSpec(name, lists.get("train") or lists["trainval"], val or lists.get("test", []))
-    annotations = inside("annotations")
-    files = [file for file in annotations if file.name.lower().startswith("instances_")] or coco_files(folder)
-    files = files or (coco_files(annotations[0].parent) if annotations else [])
-    places = (
-        files,
-        _files(folder, *TABLE_SUFFIXES),
-        [child for child in inside("") if child.is_dir()],
-        [child for child in inside("images") if child.is_dir()],
-        [file for file in _files(folder, ".txt") if file.stem.lower() in ("train", "val", "valid")],
-    )
-    for candidates in places:
-        train, val = ([path for path in candidates if _is_split(path, words)] for words in SPLIT_WORDS.values())
+    def cut(candidates: list[Path]) -> TaskSpec | None:
+        train, val, test = (
+            [path for path in candidates if is_split(path, split)] for split in ("train", "val", "test")
+        )
         if len(train) > 1 or len(val) > 1:
             listed = ", ".join(path.name for path in train + val)
             raise UserError(f"{folder} has several splits ({listed}). Name the right ones in a data yaml.")
-        if train or val:
-            return TaskSpec(name, train, val, find_names([folder, *train]))
-    return TaskSpec(name, files if len(files) == 1 else [folder], id_names=find_names([folder]))
+        return TaskSpec(name, train, val, test=test[:1]) if train or val else None
+
+    annotations = inside("annotations")
+    places = [folder, *(child[0].parent for child in (annotations, inside("images"), inside("data")) if child)]
+    instances = [file for file in annotations if file.name.lower().startswith("instances_")]
+    whole_files = [
+        instances or coco_files(folder) or (coco_files(annotations[0].parent) if annotations else []),
+        next(filter(None, map(box_tables, places)), []),
+        cvat_files(folder),
+    ]
+    tables = [file for file in files_in(folder, *TABLE_SUFFIXES) if file not in whole_files[1]]
+    by_files = [layout for files in (whole_files[0], tables, *whole_files[1:]) if (layout := cut(files))]
+
+    listed = _cut_by_lists(name, inside("ImageSets/Main") or inside("ImageSets"))
+    lists = [file for file in files_in(folder, ".txt") if split_named(file.stem)]
+    folders = [[child for child in inside(parent) if child.is_dir()] for parent in ("", "images")]
+    by_images = [] if listed else [layout for paths in (*folders, lists) if (layout := cut(paths))]
+    by_images = sorted(by_images, key=lambda layout: not (layout.train and layout.val))[:1]
+
+    alone = [TaskSpec(name, files) for files in whole_files if len(files) == 1 and not cut(files)]
+    layouts = [*filter(None, [listed]), *by_files, *by_images, *alone]
+    first, *others = layouts + [TaskSpec(name, [folder])] * (not listed and not by_images)
+    first.other_layouts = others
+    return first
+
+
+def _cut_by_lists(name: str, files: list[Path]) -> TaskSpec | None:
+    """VOC's and KITTI's ImageSets. Without a validation list that is apart from training, the test list validates."""
+    by_length = sorted(files, key=lambda file: len(file.name), reverse=True)
+    lists = {split_named(file.stem) or file.stem.lower(): [file] for file in by_length if file.is_file()}
+    if not lists.keys() & {"train", "trainval"}:
+        return None
+    val, test = lists.get("val") if "train" in lists else None, lists.get("test", [])
+    return TaskSpec(name, lists.get("train") or lists["trainval"], val or test, test=test)
 
 
 def _read_darknet_data(path: Path) -> YamlMap:
@@ -159,27 +193,13 @@ def _read_darknet_data(path: Path) -> YamlMap:
     return entries
 
 
-def _describes_splits(file: Path) -> bool:
-    return file.suffix.lower() == ".data" or bool(re.search(r"(?im)^\W*(train|val)\w*\W*:", read_text(file)))
-
-
-def _files(folder: Path, *suffixes: str) -> list[Path]:
-    return sorted(file for file in folder.iterdir() if file.suffix.lower() in suffixes and file.name[0] != ".")
+def _is_description(file: Path) -> bool:
+    keys = r"(train|val)\w*" + "|format" * (file.stem.lower() in ("data", "dataset"))
+    return file.suffix.lower() == ".data" or bool(re.search(rf"(?im)^\W*({keys})\W*:", read_text(file)))
 
 
 def _is_class_list(file: Path) -> bool:
     return file.suffix.lower() in (".names", ".labels") or file.name.lower() == "classes.txt"
-
-
-def split_word(folder_name: str) -> str:
-    """A folder's name as it is compared with `SPLIT_WORDS`: `Train2017` gives `train`."""
-    return folder_name.lower().rstrip("0123456789")
-
-
-def _is_split(path: Path, words: tuple[str, ...]) -> bool:
-    if path.is_dir():
-        return split_word(path.name) in words
-    return bool(set(re.findall("[a-z]+", path.stem.lower())) & set(words))
 
 
 def _is_count(text: object, count: int) -> bool:

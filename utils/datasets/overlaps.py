@@ -49,6 +49,7 @@ def _same_boxes(data: Data, first: int, second: int) -> tuple[str, str] | None:
     for sample in data.train:
         if first in sample.labelled and second in sample.labelled:
             ours, theirs = sample.objects_of(first), sample.objects_of(second)
+            ours, theirs = ours[~ours.ignored], theirs[~theirs.ignored]
             names = [data.tasks[first].names[label] for label in ours.classes]
             boxes.update(names)
             for row, column in np.argwhere(pairwise_iou(ours.boxes, theirs.boxes) > 0.8):

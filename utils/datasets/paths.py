@@ -25,7 +25,7 @@ class Finder:
                 return path
         current = "/" if cleaned.startswith("/") else str(folder)
         for part in filter(None, cleaned.split("/")):
-            name = part if part in (".", "..") else self._listing(current).get(_fold(part))
+            name = part if part in (".", "..") else self.listing(current).get(fold(part))
             if name is None:
                 return None
             current = os.path.join(current, name)
@@ -42,9 +42,10 @@ class Finder:
 
     def require(self, folders: Iterable[Path], written: str, where: str) -> Path:
         folders = list(dict.fromkeys(folders))
-        # Never the last part alone: `valid/images` must not end up as some other `images`.
+        # `valid/images` must not end up as some other `images`, nor a file that its folder lacks as one above it.
         candidates = list(_tails(written))
-        candidates = candidates[:-1] if len(candidates) > 1 and not os.path.splitext(written)[1] else candidates
+        may_stand_alone = os.path.splitext(written)[1] and not self.find(folders[0], folder_and_name(written)[0])
+        candidates = candidates[:-1] if len(candidates) > 1 and not may_stand_alone else candidates
         candidates.insert(1, re.sub(r"^(\.\.?[/\\])+", "", written))
         for candidate in candidates:
             if found := self.search(folders, candidate, tails=False):
@@ -54,15 +55,16 @@ class Finder:
 
     def image_by_stem(self, folder: str, stem: str) -> str | None:
         if folder not in self._stems:
-            names = filter(is_image, self._listing(folder).values())
-            self._stems[folder] = {_fold(os.path.splitext(name)[0]): name for name in names}
-        name = self._stems[folder].get(_fold(stem))
+            names = filter(is_image, self.listing(folder).values())
+            self._stems[folder] = {fold(os.path.splitext(name)[0]): name for name in names}
+        name = self._stems[folder].get(fold(stem))
         return name and os.path.join(folder, name)
 
-    def _listing(self, folder: str) -> dict[str, str]:
+    def listing(self, folder: str) -> dict[str, str]:
+        """A folder's entries by their folded names. Empty for what is not a folder."""
         if folder not in self._listings:
             try:
-                self._listings[folder] = {_fold(name): name for name in sorted(os.listdir(folder))}
+                self._listings[folder] = {fold(name): name for name in sorted(os.listdir(folder))}
             except (OSError, ValueError):
                 self._listings[folder] = {}
         return self._listings[folder]
@@ -74,5 +76,11 @@ def _tails(written: str) -> Iterator[str]:
     yield from ("/".join(parts[start:]) for start in range(1, len(parts)))
 
 
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def folder_and_name(written: str) -> tuple[str, str]:
+    """Of a path that was written on any system."""
+    folder, slash, name = written.strip().strip('"').replace("\\", "/").rpartition("/")
+    return folder or slash, name

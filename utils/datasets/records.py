@@ -10,6 +10,9 @@ import numpy as np
 from models.heads.labels import Labels
 from models.instances import Instances
 
+# The class of a region that was left unlabelled, and so may hold objects of any.
+ANY_CLASS = -1
+
 
 class RawBox(NamedTuple):
     """A box as its file has it. `label` is a class name, or in YOLO txt a class id."""
@@ -17,6 +20,11 @@ class RawBox(NamedTuple):
     label: str | int
     corners: tuple[float, float, float, float]
     ignore: bool = False
+
+    @classmethod
+    def region(cls, corners: tuple[float, float, float, float]) -> "RawBox":
+        """One that is neither object nor background, for every class."""
+        return cls(ANY_CLASS, corners, ignore=True)
 
 
 @dataclass(slots=True)
@@ -27,6 +35,8 @@ class Record:
         frame: the (width, height) that corners are measured in. None for fractions; zeros for the image's own size.
         attribute: the whole image's label as it is written: a class, or numbers.
         origin: the label file, for messages.
+        subset: `train`, `val` or `test`, where one file holds several splits.
+        states_size: whether its format has a place for the image's size, so that a missing one is worth a note.
     """
 
     image: str
@@ -35,19 +45,22 @@ class Record:
     attribute: str | None = None
     image_id: int | str | None = None
     origin: str = ""
+    subset: str | None = None
+    states_size: bool = True
 
 
 @dataclass
 class Listing:
     """What one source holds. `names` are the classes that it declares, in order; `category_ids` are COCO's.
 
-    It `classifies` if its records label whole images.
+    It `classifies` if its records label whole images. `read_source` sets `format`.
     """
 
     records: list[Record]
     names: list[str] | None = None
     category_ids: dict[str, int | str] = field(default_factory=dict)
     classifies: bool = False
+    format: str = ""
 
 
 @dataclass(slots=True)
@@ -55,7 +68,7 @@ class Sample:
     """An image with everything that any task says about it. Tasks are indices into `Data.tasks`.
 
     Attributes:
-        size: the upright (width, height) in pixels.
+        size: the upright (width, height) in pixels. Zeros for an image that a resumed run has lost.
         labels, details: how `objects` is stored. One (n, 7) float32 array of task, class, ignore flag and corners
             keeps a large dataset small; `details` has any other fields.
         labelled: the detection tasks that the image is labelled for, with or without boxes.
@@ -80,6 +93,10 @@ class Sample:
         packed = ("tasks", "classes", "ignore", "boxes")
         self.labels = pack_objects(objects)
         self.details = {name: values for name, values in objects.fields().items() if name not in packed} or None
+
+    @property
+    def is_lost(self) -> bool:
+        return self.size == (0, 0)
 
     def objects_of(self, task: int) -> Instances:
         return self.objects[self.labels[:, TASK] == task]
@@ -109,6 +126,7 @@ class Task:
     """`image_ids` (by path) and `category_ids` (by class name) are the validation set's own, where it has them.
 
     A task that `classifies` labels whole images: with one of its `names`, or if it is `numeric` with a number for each.
+    `formats` name the readers of its splits.
     """
 
     name: str
@@ -118,6 +136,7 @@ class Task:
     image_ids: dict[str, int | str] = field(default_factory=dict)
     category_ids: dict[str, int | str] = field(default_factory=dict)
     numeric: bool = False
+    formats: tuple[str, ...] = ()
 
     @property
     def labels(self) -> Labels:

@@ -1,5 +1,6 @@
 """Which samples each step sees: a function of the seed and the step alone, so ranks and resumed runs agree."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,16 +14,23 @@ class TaskSampler:
     Args:
         step_size: images per optimizer step, over all devices. An epoch's steps differ in size by at most one.
         balance: 0 shows each image once an epoch. Towards 1, small datasets repeat until they match the largest.
+        by_attributes: False counts all images without boxes as one dataset, as runs of release 0.1.0 did.
     """
 
-    def __init__(self, samples: Sequence[Sample], step_size: int, seed: int, balance: float = 0.0) -> None:
+    def __init__(
+        self, samples: Sequence[Sample], step_size: int, seed: int, balance: float = 0.0, by_attributes: bool = True
+    ) -> None:
         self.seed = seed
+        # An image without boxes counts towards the smallest of the tasks that label it whole.
+        sizes = Counter(task for sample in samples for task in sample.attributes if balance and by_attributes)
         groups: dict[tuple[int, ...], list[int]] = {}
         for index, sample in enumerate(samples):
-            groups.setdefault(sample.labelled, []).append(index)
+            by_size = sorted(sizes.keys() & sample.attributes, key=lambda task: (sizes[task], task))
+            groups.setdefault(sample.labelled or tuple(by_size[:1]), []).append(index)
         self.groups = {labelled: np.array(indices) for labelled, indices in groups.items()}
-        largest = max(map(len, groups.values()))
-        self._draws = [round(len(group) * (largest / len(group)) ** balance) for group in groups.values()]
+        whole = {tasks: sizes.get(tasks[0], len(group)) if tasks else len(group) for tasks, group in groups.items()}
+        largest = max(whole.values())
+        self._draws = [round(len(group) * (largest / whole[tasks]) ** balance) for tasks, group in groups.items()]
         self.steps_per_epoch = -(-sum(self._draws) // step_size)
         self._shuffled: tuple[int, list[np.ndarray]] = (-1, [])
 

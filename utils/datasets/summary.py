@@ -1,24 +1,31 @@
 """What each task holds: the table that is shown before training, and the figures behind it."""
 
+import logging
 from typing import Any
 
 import numpy as np
 
 from models.instances import Instances
 from utils.datasets.catalogue import Catalogue
+from utils.datasets.formats.readers import FORMATS
 from utils.datasets.records import Data, Sample, unpack_objects
 from utils.geometry import Fit
 from utils.tables import format_table
 
+log = logging.getLogger("multiyolo")
+
 
 def summarise(catalogue: Catalogue, examples: int = 1) -> str:
     data, blocks = catalogue.data, []
-    splits = {name: samples for name, samples in (("train", data.train), ("val", data.val)) if samples}
+    splits = {name: samples for name, samples in (("train", data.train), (catalogue.split, data.val)) if samples}
     for index, task in enumerate(data.tasks):
         columns = [_column(data, samples, index) for samples in splits.values()]
         rows = [[cells[0][0], *(value for _, value in cells)] for cells in zip(*columns, strict=True)]
         rows = rows if task.numeric or any(rows[-1][1:]) else rows[:-1]
-        notes = [f"  {line}" for line in catalogue.reports[task.name].lines(examples)]
+        formats = [
+            f"Format: {name}" + (f" ({FORMATS[name].title})" if name in FORMATS else "") for name in task.formats
+        ]
+        notes = [f"  {line}" for line in formats + catalogue.reports[task.name].lines(examples)]
         blocks.append("\n".join([format_table([f"Task {task.name}", *splits], rows), *notes]))
     return "\n\n".join(blocks) + "\n"
 
@@ -66,3 +73,16 @@ def _all_objects(samples: list[Sample], task: int) -> Instances:
     """Only classes and flags are wanted, so the samples' packed rows are joined as they are."""
     objects = unpack_objects(np.concatenate([np.zeros((0, 7), np.float32), *(sample.labels for sample in samples)]))
     return objects[objects.tasks == task]
+
+
+def scored_tasks(data: Data) -> list[str]:
+    """Those that have something to score in the validation split."""
+    return [task.name for index, task in enumerate(data.tasks) if class_counts(data, data.val, index).any()]
+
+
+def warn_of_unscored(data: Data) -> None:
+    scored = scored_tasks(data)
+    outcome = "it plays no part in choosing best.pt" if scored else "best.pt will hold the last epoch"
+    for task in (task for task in data.tasks if task.name not in scored):
+        what = "labels" if task.labels.per_image else "boxes"
+        log.warning("The validation split has no %s for task %s, so %s.", what, task.name, outcome)

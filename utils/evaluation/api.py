@@ -14,7 +14,7 @@ from utils.evaluation.contact_sheets import draw_predictions
 from utils.evaluation.metrics import Scores
 from utils.evaluation.plots import plot_scores, score_plot_names
 from utils.evaluation.score_files import coco_results_name, write_coco_results, write_scores
-from utils.evaluation.validation import VALIDATION, format_scores
+from utils.evaluation.validation import VALIDATION, format_scores, warn_of_crowds
 from utils.folders import make_output_folder
 from utils.inference.detector import Detector
 
@@ -29,6 +29,7 @@ def validate(
     weights: "str | Path | nn.Module",
     data: DataArgument,
     *,
+    split: str = "val",
     out: str | Path | None = None,
     save: bool = False,
     save_json: bool = False,
@@ -41,13 +42,15 @@ def validate(
     Args:
         weights: what `Detector` takes.
         data: a dataset or a yaml of tasks, a list of those, or a map from each task to its dataset.
+        split: `val`, `test` or `train`.
         out, save, save_json: any of them writes val.py's files, to `out` or to a new folder in runs/.
         options: val.py's other flags, which are `Detector`'s keywords.
     """
     detector = Detector(weights, conf_thres=conf_thres, iou_thres=iou_thres, **options)
-    catalogue = Catalogue(as_arguments(data), False, detector.backend.description.number_counts)
+    catalogue = Catalogue.for_model(as_arguments(data), detector.backend.description, training=False, split=split)
     found = catalogue.checked()
     log.info(summarise(catalogue))
+    warn_of_crowds(found, detector.thresholds)
     tasks = [task.name for task in found.tasks]
     folder = make_output_folder(Path(out) if out else None, "val", _files(tasks)) if out or save or save_json else None
 

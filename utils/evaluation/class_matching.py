@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from models.description import Description, class_key
+from models.description import Description, class_keys
 from models.errors import UserError, did_you_mean
 from models.heads.answers import Answer, Thresholds
 from models.instances import Instances
@@ -39,12 +39,13 @@ def score_detector(
         for index, by_head in raw.items()
     }
     kinds = {task: detector.backend.description.kind(found[0].head) for task, found in sources.items()}
-    return score_tasks(data, answers, skip, kinds), answers
+    return score_tasks(data, answers, skip, kinds, thresholds), answers
 
 
 def find_sources(task: Task, description: Description) -> list[Source]:
     """The head of the task's name; or else, for each class, the head that knows most of the task's classes."""
     heads = [head for head in description.tasks if description.kind(head).labels is task.labels]
+    class_key = class_keys(task.names, *(description.class_names[head] for head in heads))
     wanted = {class_key(name): index for index, name in reversed(list(enumerate(task.names)))}
 
     def known(head: str) -> list[int]:

@@ -74,7 +74,8 @@ def _labels_as_result(data: Data, objects: Instances, attributes: Mapping[int, A
     for index, task in enumerate(data.tasks):
         own = objects[objects.tasks == index]
         result.detections.extend(to_detections(own[~own.ignored], task.name, task.names))
-        result.detections.extend(to_detections(own[own.ignored], task.name, [f"({name})" for name in task.names]))
+        bracketed = [f"({name})" for name in (*task.names, "any class")]  # ANY_CLASS is the last.
+        result.detections.extend(to_detections(own[own.ignored], task.name, bracketed))
         if (label := attributes.get(index)) is not None:
             result.attributes[task.name] = (
                 Attribute.of_numbers(label) if task.numeric else Attribute(task.names[label], math.nan)

@@ -10,6 +10,7 @@ from faster_coco_eval import COCO, COCOeval_faster
 from models.boxes import pairwise_iou
 
 CONFUSION_SCORE = 0.25
+COCO_MOST = 100
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,8 +47,13 @@ class Scores(Mapping[str, float]):
         return f"Scores({', '.join(f'{name}={value:.4g}' for name, value in self.items())})"
 
 
-def score_detections(truths: Sequence[np.ndarray], found: Sequence[np.ndarray], names: list[str]) -> Scores:
-    """Per image, truths are (n, 6) corners, ignore flag and class; `found` are (m, 6) corners, score and class."""
+def score_detections(
+    truths: Sequence[np.ndarray], found: Sequence[np.ndarray], names: list[str], most: int = COCO_MOST
+) -> Scores:
+    """Per image, truths are (n, 6) corners, ignore flag and class; `found` are (m, 6) corners, score and class.
+
+    The `most` best of each class in an image count.
+    """
     labels = np.concatenate([np.zeros((0, 6)), *truths])
     counts = np.bincount(labels[labels[:, 4] == 0, 5].astype(int), minlength=len(names))
     precision = np.zeros((10, 101, len(names)))  # IoU thresholds, recall, classes
@@ -59,7 +65,7 @@ def score_detections(truths: Sequence[np.ndarray], found: Sequence[np.ndarray], 
             print_function=lambda *_: None,
         )
         parameters = evaluation.params
-        parameters.maxDets, parameters.areaRng, parameters.areaRngLbl = [100], [[0, 1e10]], ["all"]
+        parameters.maxDets, parameters.areaRng, parameters.areaRngLbl = [most], [[0, 1e10]], ["all"]
         evaluation.evaluate()
         evaluation.accumulate()
         precision = evaluation.eval["precision"][..., 0, 0]

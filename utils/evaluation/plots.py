@@ -43,6 +43,8 @@ def score_plot_names(tasks: Sequence[str]) -> list[str]:
 def plot_scores(scores: Mapping[str, Scores], folder: Path) -> None:
     for task, result in scores.items():
         confusion, precision_recall = score_plot_names([task])
+        if not result.counts.any():
+            continue
         if result.confusion.size:
             _plot_confusion(result, folder / confusion)
         if result.precision is not None:

@@ -1,9 +1,11 @@
 """Running a model over the validation images and scoring each task."""
 
 import logging
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,9 @@ from models.heads.answers import Answer, Thresholds
 from models.heads.kind import HeadKind
 from models.heads.labels import Labels
 from models.instances import Instances
-from utils.datasets.records import Data, Sample
+from utils.datasets.records import ANY_CLASS, Data, Sample
 from utils.datasets.summary import is_labelled
-from utils.evaluation.metrics import Scores, mean, score_classes, score_detections
+from utils.evaluation.metrics import COCO_MOST, Scores, mean, score_classes, score_detections
 from utils.geometry import Fit, to_channels
 from utils.images import UnreadableImageError, read_image
 from utils.inference.backend import Answers, Backend, answer_sources, as_answers
@@ -71,22 +73,49 @@ def score_tasks(
     predictions: Mapping[int, Mapping[str, Answer]],
     skip: Collection[str] = (),
     kinds: Mapping[str, HeadKind] | None = None,
+    thresholds: Thresholds = VALIDATION,
 ) -> dict[str, Scores]:
     """Each task is scored on the images that it labels. Predictions use the tasks' own names and classes.
 
     All heads that learn one sort of label are scored alike. `kinds`, by task, add their own scores.
     """
     answers, scores = {number: as_answers(predictions[number]) for number in sorted(predictions)}, {}
+    scorers: dict[Labels, Callable[[Any, Any, list[str]], Scores]] = {
+        Labels.BOXES: partial(_score_boxes, most=_most_of_a_class(thresholds)),
+        Labels.CLASS: _score_classes,
+        Labels.NUMBERS: _count_numbers,
+    }
     for index, task in enumerate(data.tasks):
         if task.name in skip:
             continue
         chosen = [number for number in answers if is_labelled(data.val[number], index)]
         truths = [_truth(data.val[number], index) for number in chosen]
         found = [answers[number][task.name] for number in chosen]
-        scores[task.name] = _SCORERS[task.labels](truths, found, task.names)
+        scores[task.name] = scorers[task.labels](truths, found, task.names)
         if kinds and chosen:
             scores[task.name] = _with_own(scores[task.name], kinds[task.name], truths, found)
     return scores
+
+
+def warn_of_crowds(data: Data, thresholds: Thresholds = VALIDATION) -> None:
+    """Point out images with more objects than can be found or counted."""
+    most = _most_of_a_class(thresholds)
+    crowded = (sample for sample in data.val if len(sample.labels) > min(most, thresholds.detections))
+    for sample, task in ((one, task) for one in crowded for task in one.labelled):
+        objects = sample.objects_of(task)
+        counts = np.bincount(objects.classes[~objects.ignored], minlength=1)
+        if counts.max() > most or counts.sum() > thresholds.detections:
+            log.warning(
+                "%s has %d objects, past the cap of %d detections and %d of a class, which lowers AP. "
+                "val.py --max-detections raises both.",
+                *(sample.path, counts.sum(), thresholds.detections, most),
+            )
+            return
+
+
+def _most_of_a_class(thresholds: Thresholds) -> int:
+    """COCO's limit, unless the cap on detections was raised."""
+    return thresholds.detections if thresholds.detections > VALIDATION.detections else COCO_MOST
 
 
 def fitness(scores: Iterable[Scores]) -> float:
@@ -100,13 +129,15 @@ def fitness(scores: Iterable[Scores]) -> float:
 def format_scores(scores: Mapping[str, Scores]) -> str:
     blocks = []
     for name, task in scores.items():
-        overall = [value if key in task.by_class else f"{value:.4g}" for key, value in task.items()]
+        overall = [
+            value if key in task.by_class or math.isnan(value) else f"{value:.4g}" for key, value in task.items()
+        ]
         rows = [["all", int(task.counts.sum()), *overall]]
         for index in np.flatnonzero(task.counts) if task.by_class else ():
             by_class = [float(task.by_class[key][index]) if key in task.by_class else "" for key in task]
             rows.append([task.names[index], int(task.counts[index]), *by_class])
         blocks.append(format_table([f"Task {name}", "labels", *task], rows))
-    detection = [task for task in scores.values() if task.precision is not None]
+    detection = [task for task in scores.values() if task.precision is not None and task.counts.any()]
     if len(detection) > 1:
         means = ", ".join(f"{key} {mean([task[key] for task in detection]):.1f}" for key in detection[0].by_class)
         blocks.append(f"Mean over {len(detection)} detection tasks: {means}")
@@ -122,8 +153,18 @@ def flagged_rows(objects: Instances) -> np.ndarray:
     return np.column_stack([objects.boxes, objects.ignored, objects.classes])
 
 
-def _score_boxes(truths: list[Instances], found: list[Instances], names: list[str]) -> Scores:
-    return score_detections(list(map(flagged_rows, truths)), [objects.to_rows() for objects in found], names)
+def _score_boxes(truths: list[Instances], found: list[Instances], names: list[str], most: int) -> Scores:
+    rows = [flagged_rows(_for_each_class(objects, len(names))) for objects in truths]
+    return score_detections(rows, [objects.to_rows() for objects in found], names, most)
+
+
+def _for_each_class(objects: Instances, count: int) -> Instances:
+    """With each unlabelled region as a crowd of every class."""
+    (regions,) = np.nonzero(objects.classes == ANY_CLASS)
+    if not len(regions):
+        return objects
+    crowds = objects[regions.repeat(count)].replace(classes=np.tile(np.arange(count), len(regions)))
+    return Instances.join([objects[objects.classes != ANY_CLASS], crowds])
 
 
 def _score_classes(truths: list[int], found: list[np.ndarray], names: list[str]) -> Scores:
@@ -133,13 +174,6 @@ def _score_classes(truths: list[int], found: list[np.ndarray], names: list[str])
 def _count_numbers(truths: list[np.ndarray], found: list[np.ndarray], names: list[str]) -> Scores:
     """No one measure suits all numbers, so the head gives every score."""
     return Scores(names, {}, {}, np.full(len(names), len(truths)), np.zeros((0, 0), int))
-
-
-_SCORERS: dict[Labels, Callable[[Any, Any, list[str]], Scores]] = {
-    Labels.BOXES: _score_boxes,
-    Labels.CLASS: _score_classes,
-    Labels.NUMBERS: _count_numbers,
-}
 
 
 def _with_own(scores: Scores, kind: HeadKind, truths: list[Any], found: list[Answer]) -> Scores:

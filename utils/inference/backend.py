@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from models.description import Description
+from models.errors import explaining_memory
 from models.heads.answers import Answer, Thresholds
 from models.instances import Instances
 from utils.geometry import Fit
@@ -36,10 +37,11 @@ def answer_sources(
     backend: Backend, images: np.ndarray, fits: Sequence[Fit], tasks: Sequence[str], thresholds: Thresholds
 ) -> list[Answers]:
     """With objects in the pixels of the sources that `fits` made these inputs from."""
-    if getattr(backend.predict, "__func__", None) is Backend.predict:
-        batch = backend.answer(images, tasks, thresholds)
-    else:  # A user's back end may be written in plain arrays alone.
-        batch = list(map(as_answers, backend.predict(images, tasks, thresholds)))
+    with explaining_memory(len(images), (images.shape[2], images.shape[1]), "Lower --img-size."):
+        if getattr(backend.predict, "__func__", None) is Backend.predict:
+            batch = backend.answer(images, tasks, thresholds)
+        else:  # A user's back end may be written in plain arrays alone.
+            batch = list(map(as_answers, backend.predict(images, tasks, thresholds)))
     return [
         {task: fit.objects_to_source(one) if isinstance(one, Instances) else one for task, one in answers.items()}
         for fit, answers in zip(fits, batch, strict=True)

@@ -104,9 +104,9 @@ def _open_torch(model: "Darknet", device: str | None, half: bool, compile: bool)
 
 
 def _has_cuda() -> bool:
-    import torch
+    from utils.devices import default_device
 
-    return torch.cuda.is_available()
+    return default_device().type == "cuda"
 
 
 def _cached_export_path(files: ModelFiles, tasks: Sequence[str] | None) -> Path:

@@ -1,5 +1,6 @@
 """The Python way in: images to results."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -15,7 +16,7 @@ from models.plugins import Plugin, load_plugins
 from models.weights.model_files import ModelFiles, locate_model
 from utils.geometry import Fit, to_channels
 from utils.hardware import device_text
-from utils.inference.backend import answer_sources
+from utils.inference.backend import Answers, answer_sources
 from utils.inference.backend_choice import FRAMES_WORTH_EXPORTING, FRAMES_WORTH_OPENVINO, open_backend
 from utils.inference.pictures import Picture, as_rgb, is_tensor
 from utils.inference.pipeline import detect_sources
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from torch import nn
 
     from models.darknet import Darknet
+
+log = logging.getLogger("multiyolo")
 
 Source = str | int | os.PathLike[str]
 
@@ -38,6 +41,7 @@ class Detector:
             a name in the zoo, or a model in memory, which is copied as it is now.
         device: `cpu`, `mps`, `0`, or `0,1` for DataParallel. By default CUDA if there is one.
         backend: `torch`, `onnx`, `openvino`, or `auto` for the fastest over about `frames` images.
+        max_detections: the most that one task keeps in one image. Reaching it is logged once.
         img_size: the input's longer side; by default the model's own.
         half, compile: mixed precision on CUDA, and torch.compile.
         plugins: files or modules to load first.
@@ -59,15 +63,19 @@ class Detector:
         half: bool = False,
         compile: bool = False,
         plugins: Plugin | Sequence[Plugin] = (),
+        max_detections: int = Thresholds.detections,
     ) -> None:
         load_plugins(plugins)
         tasks = [tasks] if isinstance(tasks, str) else tasks
         device = device_text(device)
-        self.thresholds = Thresholds(conf_thres, iou_thres)
+        self.thresholds = Thresholds(conf_thres, iou_thres, max_detections)
+        self._has_reached_cap = False
         model = _locate_or_copy(weights, cfg, names)
         self._open = partial(open_backend, model, backend, device, tasks, half=half, compile=compile)
         self._model, self._version, self._frames = model, _version(model), frames
         self.backend = self._open(frames=frames)
+        if half and not getattr(self.backend, "half", False):
+            log.warning("--half needs a CUDA device, so the model runs in float32.")
         description = self.backend.description
         self.tasks = choose_tasks(tasks, description.tasks)
         self.class_names = {task: description.class_names[task] for task in self.tasks}
@@ -117,13 +125,22 @@ class Detector:
     def detect(self, images: Sequence[np.ndarray], bgr: bool = False) -> list[Result]:
         """One batch of (height, width, 3) uint8 arrays."""
         form = self.preprocessing
+        images = [image if getattr(image, "dtype", None) == np.uint8 else as_rgb(image, False) for image in images]
         fits = [Fit.of((image.shape[1], image.shape[0]), form.size, form.letterbox) for image in images]
         inputs = [to_channels(fit.image(image), form.channels, bgr) for fit, image in zip(fits, images, strict=True)]
         batch = np.stack(inputs) if len(inputs) > 1 else inputs[0][None]
         answers = answer_sources(self.backend, batch, fits, self.tasks, self.thresholds)
+        self._mention_cap(answers)
         return [
             Result.of(one, self.class_names, fit.source, self.labels) for one, fit in zip(answers, fits, strict=True)
         ]
+
+    def _mention_cap(self, answers: list[Answers]) -> None:
+        cap = self.thresholds.detections
+        full = (task for one in answers for task in self.detection_classes if len(one[task]) >= cap)
+        if not self._has_reached_cap and (task := next(full, None)):
+            self._has_reached_cap = True
+            log.warning("Task %s reached the cap of %d detections in an image. --max-detections raises it.", task, cap)
 
     def _suit(self, frames: float) -> None:
         """Change to the back end for a job of this length, unless the model's file is no longer what was loaded."""

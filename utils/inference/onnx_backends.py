@@ -6,14 +6,15 @@ than by splitting each layer among them.
 
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from models.description import Description
-from models.errors import UserError, require
+from models.errors import UserError, is_out_of_memory, require
 from models.heads.answers import Thresholds
 from models.layers.kind import SECTIONS
 from models.registry import require_registered
@@ -42,7 +43,8 @@ class OnnxBackend(Backend):
         self.streams, self._input = streams, self.session.get_inputs()[0].name
 
     def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
-        outputs = self.session.run(list(tasks), {self._input: to_network_input(images)})
+        with _at_size(images, self.description):
+            outputs = self.session.run(list(tasks), {self._input: to_network_input(images)})
         by_image = (dict(zip(tasks, rows, strict=True)) for rows in zip(*outputs, strict=True))
         return [_decode(rows, self.description, thresholds) for rows in by_image]
 
@@ -71,7 +73,8 @@ class OpenVinoBackend(Backend):
     def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
         requests = vars(self._local)
         if (request := requests.get(str(images.shape[1:]))) is None:
-            request = requests[str(images.shape[1:])] = self._compile(images.shape[1:]).create_infer_request()
+            with _at_size(images, self.description):
+                request = requests[str(images.shape[1:])] = self._compile(images.shape[1:]).create_infer_request()
         answers = []
         for image in images:
             request.input_tensors[0].data[0] = image
@@ -101,6 +104,21 @@ class OpenVinoBackend(Backend):
 def to_network_input(images: np.ndarray) -> np.ndarray:
     """(batch, height, width, channels) uint8 to (batch, channels, height, width) float32 in [0, 1]."""
     return np.divide(np.ascontiguousarray(images.transpose(0, 3, 1, 2)), 255, dtype=np.float32)
+
+
+@contextmanager
+def _at_size(images: np.ndarray, description: Description) -> Iterator[None]:
+    """Some backbones take only the size that they were made for."""
+    try:
+        yield
+    except Exception as error:
+        size, own = (images.shape[2], images.shape[1]), description.preprocessing.size
+        if size == own or is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"The model is made for inputs of {own[0]} x {own[1]}, and cannot take {size[0]} x {size[1]}. "
+            f"Leave out --img-size. ({str(error).strip().splitlines()[-1][:200]})"
+        ) from error
 
 
 def _describe(metadata: Mapping[str, str], path: Path) -> Description:

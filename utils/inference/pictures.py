@@ -17,6 +17,8 @@ Picture: TypeAlias = Union[str, os.PathLike[str], np.ndarray, Image.Image, "Tens
 
 # Resizing a float image in 0..1 overshoots a little. Normalising one overshoots by far more.
 MAX_OVERSHOOT = 0.5
+# An array of floats that goes beyond this holds a sensor's own values, which are scaled by their range.
+MAX_NORMALISED = 8
 
 
 def is_tensor(image: object) -> "TypeGuard[Tensor]":
@@ -39,6 +41,8 @@ def as_rgb(image: object, bgr: bool) -> np.ndarray:
     ):
         found = f"an array of shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
         raise UserError(f"An image is a path, a PIL image, a tensor or a (height, width, 3) array, not {found}.")
+    if image.dtype.kind == "f" and np.nanmax(np.abs(image)) < MAX_NORMALISED:
+        image = _from_floats(np.nan_to_num(image), "An array")
     pixels = np.atleast_3d(image if image.dtype == np.uint8 else to_eight_bits(image))
     if pixels.shape[2] == 1:
         return np.repeat(pixels, 3, axis=2)
@@ -52,10 +56,11 @@ def _channels_last(image: "Tensor") -> np.ndarray:
     image = image.detach().cpu()
     if not image.is_floating_point() or not image.numel():
         return image.numpy()
-    pixels = image.float().numpy()
+    return _from_floats(image.float().numpy(), "A tensor")
+
+
+def _from_floats(pixels: np.ndarray, what: str) -> np.ndarray:
     if not pixels.min() >= -MAX_OVERSHOOT:
-        raise UserError(
-            f"A tensor of floats runs from 0 to 1, but this one has {pixels.min():.2f}. Do not normalise it."
-        )
+        raise UserError(f"{what} of floats runs from 0 to 1, but this one has {pixels.min():.2f}. Do not normalise it.")
     gain = 255 if pixels.max() <= 1 + MAX_OVERSHOOT else 1
     return np.rint(pixels * gain).clip(0, 255).astype(np.uint8)

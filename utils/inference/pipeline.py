@@ -47,6 +47,9 @@ def detect_sources(detector: "Detector", sources: Sequence[Source]) -> Iterator[
         batches = (job[start : start + backend.batch_size] for start in range(0, len(job), backend.batch_size))
         return [result for batch in batches for result in detector.detect([frame.bgr for frame in batch], bgr=True)]
 
+    if getattr(backend, "needs_main_thread", False):
+        while job := list(islice(frames, job_size)):
+            yield from zip(job, detect(job), strict=True)
     with ThreadPoolExecutor(backend.streams) as pool:
         while (job := list(islice(frames, job_size))) or pending:
             if job:

@@ -5,8 +5,10 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path, PurePath
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -16,7 +18,8 @@ import numpy as np
 from models.errors import UserError
 from utils.folders import walk_files
 from utils.images import UnreadableImageError, is_image, read_image
-from utils.inference.capture import hide_secrets, live_frames, open_capture, recorded_frames
+from utils.inference.capture import hide_secrets, live_frames, open_decoder, recorded_frames
+from utils.inference.decoders import Display
 
 log = logging.getLogger("multiyolo")
 
@@ -40,12 +43,13 @@ DEFAULT_FPS = 25.0
 
 @dataclass
 class Source:
-    """An image file, or anything that OpenCV can capture.
+    """An image file, a video, a stream or a camera.
 
     Attributes:
         name: as shown and recorded, without any password.
         stem: its results' path within the output folder, without a suffix; no two sources share one.
         length: about how many frames it has.
+        display: how its latest frame is to be shown.
     """
 
     location: str | int
@@ -54,6 +58,7 @@ class Source:
     is_video: bool = False
     length: float = 1
     fps: float = DEFAULT_FPS
+    display: Display = field(default_factory=Display)
 
     @property
     def is_live(self) -> bool:
@@ -63,7 +68,8 @@ class Source:
         if not self.is_video:
             yield Frame(self, 0, 0.0, cv2.cvtColor(read_image(str(self.location)), cv2.COLOR_RGB2BGR))
             return
-        frames = live_frames(self.location) if self.is_live else recorded_frames(self.location, self.fps)
+        note = partial(setattr, self, "display")
+        frames = live_frames(self.location, note) if self.is_live else recorded_frames(self.location, self.fps, note)
         for number, seconds, image in frames:
             yield Frame(self, number, seconds, image)
 
@@ -88,9 +94,9 @@ def find_sources(arguments: Sequence[str], out: Path | None = None) -> list[Sour
             sources.append(_describe_stream(argument))
         else:
             files += _find_files(argument, out)
-    root = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in files]) if files else ""
-    for file in dict.fromkeys(files):
-        source = Source(file, file, Path(os.path.splitext(os.path.relpath(file, root))[0]), not is_image(file))
+    unique = list(dict.fromkeys(files))
+    for file, stem in zip(unique, result_stems([Path(os.path.abspath(file)) for file in unique]), strict=True):
+        source = Source(file, file, Path(stem), not is_image(file))
         try:
             sources.append(_measured(source) if source.is_video else source)
         except UnreadableImageError as error:
@@ -106,6 +112,15 @@ def find_sources(arguments: Sequence[str], out: Path | None = None) -> list[Sour
             source.stem = stem.with_name(f"{stem.name}-{copies}")
         taken.add(str(source.stem).casefold())
     return sources
+
+
+def result_stems(files: Sequence[PurePath]) -> list[PurePath]:
+    """Absolute paths without their suffixes, from the folder that holds all of those on the same drive."""
+    roots: dict[str, PurePath] = {}
+    for file in files:
+        root = roots.get(file.anchor.casefold(), file.parent)
+        roots[file.anchor.casefold()] = next(place for place in (root, *root.parents) if file.is_relative_to(place))
+    return [file.relative_to(roots[file.anchor.casefold()]).with_suffix("") for file in files]
 
 
 def _find_files(argument: str, out: Path | None) -> list[str]:
@@ -135,9 +150,8 @@ def _describe_stream(argument: str) -> Source:
 
 def _measured(source: Source) -> Source:
     """Headers often get the frame count wrong, so it only sizes the progress bar and chooses the back end."""
-    capture = open_capture(source.location)
-    fps, length = capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT)
-    capture.release()
+    with closing(open_decoder(source.location)) as decoder:
+        fps, length = decoder.fps, decoder.length
     source.fps = fps if 0 < fps < 10_000 else DEFAULT_FPS
     source.length = length if 0 < length < 1e9 else source.length
     return source

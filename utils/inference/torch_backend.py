@@ -1,5 +1,6 @@
 """Inference in PyTorch."""
 
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,7 +18,7 @@ class TorchBackend(Backend):
 
     Args:
         half: mixed precision, on CUDA.
-        compile: run through torch.compile, which on CUDA replays the network as a CUDA graph.
+        compile: run through torch.compile, which on one CUDA device replays the main thread's calls as a CUDA graph.
     """
 
     name = "torch"
@@ -32,14 +33,18 @@ class TorchBackend(Backend):
         self.half = half and self.device.type == "cuda"
         fused = model.fused().to(self.device).to(memory_format=torch.channels_last)
         self.network: nn.Module = DataParallel(fused, list(devices)) if len(devices) > 1 else fused
-        if compile:
-            self.network.compile(mode="reduce-overhead" if self.device.type == "cuda" else None)
+        # CUDA graphs keep their state in the thread that first compiles one, and DataParallel has threads of its own.
+        self.needs_main_thread = compile and self.device.type == "cuda" and len(devices) == 1
+        mode = "reduce-overhead" if self.needs_main_thread else None
+        self._compiled = torch.compile(self.network, mode=mode) if compile else None
 
     @torch.inference_mode()
     def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
         batch = upload(torch.from_numpy(images), self.device).permute(0, 3, 1, 2) / 255
+        may_compile = not self.needs_main_thread or threading.current_thread() is threading.main_thread()
+        network = self._compiled if self._compiled is not None and may_compile else self.network
         with torch.autocast("cuda", torch.float16, enabled=self.half):
-            outputs = self.network(batch, list(tasks))
+            outputs = network(batch, list(tasks))
         by_task = {}
         for task, layers in outputs.items():
             kind = self.description.kind(task)

@@ -95,7 +95,7 @@ class DrawingWriter:
             self._source, path = source, self._folder / drawn_name(source)
             path.parent.mkdir(parents=True, exist_ok=True)
             if source.is_video:
-                self._video = open_video(path, image, source.fps, source.is_live)
+                self._video = open_video(path, image, source.fps, source.is_live, source.display)
             else:
                 Image.fromarray(image).save(path, quality=92)
         if self._video:

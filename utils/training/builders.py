@@ -4,7 +4,6 @@ import logging
 from dataclasses import fields, replace
 
 import torch
-from torch import nn
 
 from models.errors import UserError
 from utils.datasets.augmentation import Augmentation
@@ -17,6 +16,7 @@ from utils.training.ranks import Ranks
 from utils.training.routing import Routing
 from utils.training.run import Run
 from utils.training.step import Learner
+from utils.training.sync_batch_norm import synchronise_batch_norm
 
 log = logging.getLogger("multiyolo")
 
@@ -26,7 +26,7 @@ def build_learner(run: Run, ranks: Ranks) -> Learner:
     if settings.sync_bn and (ranks.device.type != "cuda" or len(ranks.devices) > 1):
         raise UserError("--sync-bn needs CUDA devices and --parallel ddp.")
     if settings.sync_bn and ranks.count > 1:
-        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        synchronise_batch_norm(model)
     model.to(ranks.device).to(memory_format=torch.channels_last)
     prepare_for_training(model, [task.name for task in run.data.tasks], settings)
     routing = Routing(model.class_names, run.data.overlaps, settings.cross_task)
@@ -39,7 +39,8 @@ def build_learner(run: Run, ranks: Ranks) -> Learner:
 
 def build_sampler(run: Run) -> TaskSampler:
     settings = run.settings
-    return TaskSampler(run.data.train, settings.batch_size * settings.accumulate, settings.seed, settings.balance)
+    step_size = settings.batch_size * settings.accumulate
+    return TaskSampler(run.data.train, step_size, settings.seed, settings.balance, not run.is_from_first_release)
 
 
 def build_batches(run: Run, ranks: Ranks) -> StepBatches:

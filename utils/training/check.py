@@ -18,7 +18,7 @@ from utils.datasets.catalogue import Catalogue
 from utils.datasets.overlaps import warn_of_overlaps
 from utils.datasets.records import Data, Sample
 from utils.datasets.report import Report
-from utils.datasets.summary import box_sizes, class_counts, image_labels, summarise
+from utils.datasets.summary import box_sizes, class_counts, image_labels, summarise, warn_of_unscored
 from utils.evaluation.contact_sheets import draw_labels
 from utils.folders import make_output_folder, safe_filename
 from utils.images import UnreadableImageError, read_image
@@ -34,7 +34,7 @@ def check(choice: ModelChoice, arguments: Sequence[str], settings: Settings, out
     whole, base, graph = Report(), None, None
     with whole.gathering():
         base = load_base(choice) if choice.cfg or choice.weights else None
-    catalogue = Catalogue(arguments, number_counts=base.graph.number_counts if base else None)
+    catalogue = base.read_data(arguments) if base else Catalogue(arguments)
     data = catalogue.data
     with whole.gathering():
         if base and not catalogue.errors:
@@ -45,6 +45,7 @@ def check(choice: ModelChoice, arguments: Sequence[str], settings: Settings, out
     text = "\n".join([summarise(catalogue, examples=100), *whole.lines(examples=100)])
     log.info(text)
     warn_of_overlaps(data)
+    warn_of_unscored(data)
 
     charts = [f"labels_{safe_filename(task.name)}.png" for task in data.tasks]
     folder = make_output_folder(out, "check", ["report.txt", "samples.jpg", *charts])

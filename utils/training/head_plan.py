@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from models.cfg.graph import Graph
 from models.cfg.task_names import DEFAULT_TASK
-from models.description import class_key
+from models.description import class_key, class_keys
 from models.errors import UserError, did_you_mean
 from models.surgery.adding import Head
-from utils.datasets.records import CLASS, TASK, Data
+from utils.datasets.records import ANY_CLASS, CLASS, TASK, Data
 
 log = logging.getLogger("multiyolo")
 
@@ -69,16 +69,17 @@ def plan_heads(graph: Graph, data: Data, can_grow: bool, keep_base: str | None) 
 
 def adopt_class_order(data: Data, index: int, names: list[str]) -> None:
     """Renumber a task's classes as a trained head has them, if that head knows every one."""
-    task, known = data.tasks[index], {class_key(name): row for row, name in enumerate(names)}
-    if task.names == names or task.numeric or any(class_key(name) not in known for name in task.names):
+    task, key = data.tasks[index], class_keys(data.tasks[index].names, names)
+    known = {key(name): row for row, name in enumerate(names)}
+    if task.names == names or task.numeric or any(key(name) not in known for name in task.names):
         return
-    rows = [known[class_key(name)] for name in task.names]
+    rows = [known[key(name)] for name in task.names]
     for sample in data.train + data.val:
-        own = sample.labels[:, TASK] == index
+        own = (sample.labels[:, TASK] == index) & (sample.labels[:, CLASS] != ANY_CLASS)
         sample.labels[own, CLASS] = [rows[int(label)] for label in sample.labels[own, CLASS]]
         if index in sample.attributes:
             sample.attributes[index] = rows[sample.attributes[index]]
     task.category_ids = {
-        names[known[class_key(name)]]: value for name, value in task.category_ids.items() if class_key(name) in known
+        names[known[key(name)]]: value for name, value in task.category_ids.items() if key(name) in known
     }
     task.names = list(names)

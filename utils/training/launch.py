@@ -2,19 +2,21 @@
 
 import multiprocessing
 import os
+import shutil
 import signal
-import socket
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from tempfile import TemporaryDirectory
 from typing import NamedTuple, NoReturn
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
@@ -25,11 +27,11 @@ from utils.console import USER_ERROR, start_log
 from utils.devices import parse_devices
 from utils.hardware import cpu_count, keep_freed_memory
 from utils.training.ranks import Ranks
-from utils.training.stopping import handling
+from utils.training.stopping import STOP_SIGNALS, handling, stop_signals
 
 Work = Callable[[Ranks], int]
 
-STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+STOPPED = tuple(128 + number for number in STOP_SIGNALS)
 # How long a rank that lost its peers waits for the one that failed to say why.
 GRACE_SECONDS = 3
 
@@ -74,6 +76,7 @@ def configure(device: torch.device, local_ranks: int) -> None:
         torch.backends.cudnn.benchmark = True
     else:
         keep_freed_memory()
+        np.finfo(np.float32), np.finfo(np.float64)  # numpy 1 works these out on first use, and would then warn.
         torch.set_flush_denormal(True)
 
 
@@ -96,41 +99,52 @@ def torchrun_meeting(device: str | None, parallel: str) -> tuple[dist.Store, int
 
 def spawn(work: Work, devices: list[torch.device], starting: AbstractContextManager[object] | None = None) -> Ending:
     """Call `work` in a process for each device, with all that users have registered. They start within `starting`."""
-    # The listening socket is made here, so the port is free, on loopback only, and cannot be taken meanwhile.
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    # The ranks meet through a file, which needs no port and is the same on every system.
+    with TemporaryDirectory(prefix="multiyolo-", ignore_cleanup_errors=True) as folder:
+        path = os.path.join(folder, "store")
+        store = dist.FileStore(path, -1)
+        rank, status, received = _run_processes(work, devices, path, starting or nullcontext())
+        cause = store.get("cause").decode() if store.check(["cause"]) else ""
+        del store
+    # A rank that is signalled before it trains has nothing to save, and ends as its system ends it.
+    if received and status and not cause and (status != -9 or len(received) > 1):
+        return Ending(128 + received[0])
+    if not status or status in STOPPED:
+        return Ending(status)
+    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+    advice = " That is how Linux ends a process when memory runs out: try a lower --batch-size." * (status == -9)
+    return Ending(max(status, 1), cause or f"rank {rank} {how}, so the other ranks were ended.{advice}")
+
+
+def _run_processes(
+    work: Work, devices: list[torch.device], store: str, starting: AbstractContextManager[object]
+) -> tuple[int, int, list[int]]:
+    """Returns a rank, its exit code, and the signals that were passed on."""
     # DDP would advise against find_unused_parameters whenever the first step happens to use every head.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     context = multiprocessing.get_context("spawn")
-    shared = work, Extensions.capture(), devices, port
-    processes = [context.Process(target=_spawned, args=(*shared, rank)) for rank in range(len(devices))]
+    # Signals go through pipes: on Windows, sending one to a process ends it before it can save.
+    pipes = [context.Pipe(duplex=False) for _ in devices]
+    shared = work, Extensions.capture(), devices, store
+    processes = [context.Process(target=_spawned, args=(*shared, rank, ear)) for rank, (ear, _) in enumerate(pipes)]
     received: list[int] = []
 
     def forward(number: int, _: object) -> None:
         received.append(number)
-        for process in filter(BaseProcess.is_alive, processes):
-            process.kill() if received.count(signal.SIGINT) > 1 else process.terminate()
+        for process, (_, mouth) in zip(processes, pipes, strict=True):
+            process.kill() if received.count(signal.SIGINT) > 1 else mouth.send(int(number))
 
     try:
         # Inherited: ranks hear of Ctrl-C from this process alone.
-        with handling(signal.SIG_IGN, signal.SIGINT), starting or nullcontext():
+        with handling(signal.SIG_IGN, signal.SIGINT), starting:
             for process in processes:
                 process.start()
-        with handling(forward, signal.SIGINT, signal.SIGTERM):
-            rank, status = _first_failure(processes)
+        with handling(forward, *stop_signals()):
+            return *_first_failure(processes), received
     finally:
         for process in filter(BaseProcess.is_alive, processes):
             process.kill()
             process.join()
-    if received and status in (*STOPPED, -signal.SIGTERM):
-        return Ending(128 + received[0])
-    if not status or status in STOPPED:
-        return Ending(status)
-    if store.check(["cause"]):
-        return Ending(max(status, 1), store.get("cause").decode())
-    cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-    return Ending(max(status, 1), f"rank {rank} {cause}, so the other ranks were ended.")
 
 
 def _first_failure(processes: Sequence[BaseProcess]) -> tuple[int, int]:
@@ -146,17 +160,21 @@ def _first_failure(processes: Sequence[BaseProcess]) -> tuple[int, int]:
         wait([process.sentinel for process, code in zip(processes, codes, strict=True) if code is None], timeout=0.5)
 
 
-def _spawned(work: Work, extensions: Extensions, devices: list[torch.device], port: int, rank: int) -> None:
-    def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
+def _spawned(
+    work: Work, extensions: Extensions, devices: list[torch.device], path: str, rank: int, signals: Connection
+) -> None:
+    def listen_to_parent() -> None:
+        with suppress(EOFError, OSError):
+            while number := signals.recv():
+                signal.raise_signal(number if callable(signal.getsignal(number)) else signal.SIGTERM)
+        shutil.rmtree(os.path.dirname(path), ignore_errors=True)
+        os._exit(1)
 
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    threading.Thread(target=listen_to_parent, daemon=True).start()
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    store = dist.TCPStore("127.0.0.1", port)
+    store = dist.FileStore(path, -1)
 
     def join() -> Ranks:
         extensions.restore()
@@ -167,14 +185,26 @@ def _spawned(work: Work, extensions: Extensions, devices: list[torch.device], po
     )
 
 
+def choose_backend(devices: Sequence[torch.device]) -> str:
+    """NCCL refuses two ranks on one card, and Windows has none."""
+    is_one_each = devices[0].type == "cuda" and len(set(devices)) == len(devices)
+    return "nccl" if is_one_each and dist.is_nccl_available() else "gloo"
+
+
 def _join(store: dist.Store, rank: int, count: int, local_rank: int, devices: list[torch.device]) -> Ranks:
     """`devices` are those of this machine's ranks."""
     configure(devices[local_rank], len(devices))
-    # NCCL refuses two ranks on one card.
-    backend = "nccl" if devices[0].type == "cuda" and len(set(devices)) == len(devices) else "gloo"
-    if not dist.is_initialized():
-        dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timedelta(hours=1))
-    return Ranks([devices[local_rank]], rank, count, dist.new_group(backend="gloo", timeout=timedelta(hours=1)))
+    patience = timedelta(hours=1)
+    try:
+        if not dist.is_initialized():
+            dist.init_process_group(choose_backend(devices), store=store, rank=rank, world_size=count, timeout=patience)
+        return Ranks([devices[local_rank]], rank, count, dist.new_group(backend="gloo", timeout=patience))
+    except RuntimeError as error:
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", "")
+        raise UserError(
+            f"Rank {rank} could not join the others: {_first_line(error)} "
+            f"GLOO_SOCKET_IFNAME, which is '{interface}', must name a network interface that they share."
+        ) from error
 
 
 def _run_rank(
@@ -207,7 +237,7 @@ def _report_once(error: Exception, store: dist.Store, rank: int, report: Callabl
     if not is_first:
         time.sleep(GRACE_SECONDS)  # Leaving now could get the first one killed before it has spoken.
     elif is_mistake or lost_peer:
-        report(f"rank {rank} lost contact with another rank." if lost_peer else str(error))
+        report(f"rank {rank} lost contact with another rank: {_first_line(error)}" if lost_peer else str(error))
     else:
         report(f"Rank {rank} failed:\n{traceback.format_exc()}")
     return USER_ERROR if is_mistake else 1
@@ -215,3 +245,7 @@ def _report_once(error: Exception, store: dist.Store, rank: int, report: Callabl
 
 def _print_error(cause: str) -> None:
     print(f"Error: {cause}", file=sys.stderr)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300].rstrip(".") + "."

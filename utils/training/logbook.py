@@ -1,15 +1,17 @@
 """A run's folder: settings, cfg, checkpoints, metrics and plots. Only the first rank has one."""
 
 import json
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from models.errors import require
-from models.files import write_text
+from models.errors import UserError, require
+from models.files import read_start, refuse_existing, write_text
 from models.heads.answers import Answer
 from models.weights.checkpoint import load_checkpoint, save_checkpoint
 from utils.datasets.batches import Batch
@@ -22,7 +24,11 @@ from utils.inference.backend import Prediction, as_prediction
 from utils.inference.torch_backend import TorchBackend
 from utils.tables import format_csv
 from utils.training.run import Run
+from utils.training.run_lock import locked
+from utils.training.settings import Settings
 from utils.training.step import Learner
+
+log = logging.getLogger("multiyolo")
 
 RUN_FILES = (
     "last.pt",
@@ -40,38 +46,50 @@ class Logbook:
     def __init__(self, run: Run) -> None:
         tensorboard = run.settings.tensorboard and require("tensorboard", "--tensorboard")
         self.run = run
-        self.folder: Path = make_output_folder(run.folder, "train", () if run.learner_state else RUN_FILES)
-        for partial in self.folder.glob(".*.partial") if run.learner_state else ():
+        self.folder: Path = make_output_folder(run.folder, "train")
+        with ExitStack() as held:
+            if not run.learner_state:  # A resumed run took the lock before it read last.pt.
+                held.enter_context(locked(self.folder))
+                refuse_existing(*(self.folder / name for name in _kept_files(self.folder)))
+            self._held = held.pop_all()
+        for partial in self.folder.glob(".*.partial"):
             partial.unlink()  # Left by a kill during a save.
-        write_text(self.folder / "settings.yaml", run.settings.to_yaml())
-        write_text(self.folder / "model.cfg", run.model.graph.to_text())
-        if run.launches:
-            record = run.launches[0] | {"resumed": run.launches[1:]}
-            write_text(self.folder / "run.json", json.dumps(record, indent=2) + "\n")
+        with _going_on():
+            write_text(self.folder / "settings.yaml", run.settings.to_yaml())
+            write_text(self.folder / "model.cfg", run.model.graph.to_text())
+            if run.launches:
+                record = run.launches[0] | {"resumed": run.launches[1:]}
+                write_text(self.folder / "run.json", json.dumps(record, indent=2) + "\n")
         self._board: Any = None
         if tensorboard:
             self._board = require("torch.utils.tensorboard", "--tensorboard").SummaryWriter(self.folder / "tensorboard")
 
     def show_batch(self, batch: Batch) -> None:
-        draw_batch(batch.images.numpy(), batch.targets, self.run.data, self.folder / "train_batch.jpg")
+        with _going_on():
+            draw_batch(batch.images.numpy(), batch.targets, self.run.data, self.folder / "train_batch.jpg")
 
     def save_last(self, learner: Learner) -> None:
         save_checkpoint(self.folder / "last.pt", learner.average.model, self.run.state(learner.state()))
 
-    def end_epoch(self, learner: Learner) -> None:
+    def end_epoch(self, learner: Learner, is_validated: bool = True) -> None:
         history = self.run.progress.history
-        if self.run.progress.best_epoch == len(history):
+        if is_validated and self.run.progress.is_at_best:
             save_checkpoint(self.folder / "best.pt", learner.average.model)
-        columns = sorted(
-            dict.fromkeys(column for row in history for column in row), key=lambda name: name.endswith("_loss")
-        )
-        rows = [[_rounded(row.get(column, math.nan)) for column in columns] for row in history]
-        write_text(self.folder / "metrics.csv", format_csv([columns, *rows]))
-        self.save_last(learner)  # Last of all: a run that is killed before this repeats the epoch.
+        self.save_last(learner)  # After best.pt: a run that is killed between the two repeats the epoch.
+        self._write_metrics()
         if self._board:
             for column, value in history[-1].items():
                 self._board.add_scalar(column, value, len(history))
             self._board.flush()
+
+    def _write_metrics(self) -> None:
+        history = self.run.progress.history
+        columns = sorted(
+            dict.fromkeys(column for row in history for column in row), key=lambda name: name.endswith("_loss")
+        )
+        rows = [[_rounded(row.get(column, math.nan)) for column in columns] for row in history]
+        with _going_on():
+            write_text(self.folder / "metrics.csv", format_csv([columns, *rows]))
 
     def close(self) -> None:
         """A run that failed with nothing to resume leaves its folder free for the next try."""
@@ -80,6 +98,7 @@ class Logbook:
         if not any((self.folder / name).exists() for name in ("last.pt", "best.pt")) and not self.run.learner_state:
             for name in ("settings.yaml", "model.cfg", "run.json"):
                 (self.folder / name).unlink(missing_ok=True)
+        self._held.close()
 
     def validate_best(self, device: torch.device) -> tuple[dict[str, Scores], dict[int, Prediction]]:
         """For a resumed run whose best epoch came before the break."""
@@ -90,9 +109,28 @@ class Logbook:
         return scores, {index: as_prediction(one) for index, one in answers.items()}
 
     def finish(self, scores: Mapping[str, Scores], predictions: Mapping[int, Mapping[str, Answer]]) -> None:
-        plot_curves(self.run.progress.history, self.folder / "curves.png")
-        plot_scores(scores, self.folder)
-        draw_predictions(self.run.data, predictions, self.folder / "predictions.jpg")
+        self._write_metrics()
+        with _going_on():
+            plot_curves(self.run.progress.history, self.folder / "curves.png")
+        with _going_on():
+            plot_scores(scores, self.folder)
+        with _going_on():
+            draw_predictions(self.run.data, predictions, self.folder / "predictions.jpg")
+
+
+def _kept_files(folder: Path) -> tuple[str, ...]:
+    """What a new run must not overwrite. One that was killed before its first save has left nothing of worth."""
+    is_a_runs = Settings().to_yaml().partition("\n")[0].partition("#")[2] in read_start(folder / "settings.yaml")
+    return ("last.pt", "best.pt") if is_a_runs else RUN_FILES
+
+
+@contextmanager
+def _going_on() -> Iterator[None]:
+    """Only a checkpoint is worth ending the run for. Other files may be open in a spreadsheet or a viewer."""
+    try:
+        yield
+    except UserError as error:
+        log.warning("%s The run goes on.", error)
 
 
 def _rounded(value: float) -> float | str:

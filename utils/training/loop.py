@@ -1,10 +1,12 @@
 """The training loop: epochs of steps, each followed by validation and a checkpoint."""
 
 import logging
+import math
+import signal
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import closing, nullcontext
-from itertools import compress, islice
+from itertools import compress
 
 import numpy as np
 import torch
@@ -13,14 +15,17 @@ from tqdm import tqdm
 
 from models.errors import UserError
 from utils.datasets.batches import Batch
+from utils.datasets.summary import scored_tasks
 from utils.evaluation.metrics import Scores
 from utils.evaluation.validation import answer_samples, fitness, format_scores, score_tasks
 from utils.inference.backend import Answers
 from utils.inference.torch_backend import TorchBackend
 from utils.training.builders import build_batches, build_learner, default_workers
 from utils.training.callbacks import Hooks
+from utils.training.feeding import Feeder
 from utils.training.logbook import Logbook
 from utils.training.optimizer import learning_rate
+from utils.training.ranking import why_unranked
 from utils.training.ranks import Ranks
 from utils.training.run import Run
 from utils.training.stopping import StopRequest
@@ -29,6 +34,8 @@ log = logging.getLogger("multiyolo")
 
 # Reading a loss back makes the host wait for the GPU, so there it is done this rarely, and before every save.
 CUDA_STEPS_PER_CHECK = 20
+# Within an epoch, so that a kill costs no more than this.
+SECONDS_PER_SAVE = 180
 
 Validation = tuple[dict[str, Scores], dict[int, Answers]]
 
@@ -51,12 +58,13 @@ class Trainer:
         self.batches = build_batches(run, ranks)
         self.steps_per_epoch = self.batches.sampler.steps_per_epoch
         self.total_steps = self.steps_per_epoch * run.settings.epochs
-        self.logbook = Logbook(run) if ranks.is_first else None
-        self.stop = StopRequest(ranks)
-        self.skipped: set[str] = set()
+        self.feeder, self.stop = Feeder(self.batches), StopRequest(ranks)
+        self.skipped = self.feeder.skipped
         self.scores: dict[str, Scores] = {}
         self._terms = [(task, name) for task in self.tasks for name in self.learner.loss.terms[task]]
-        self._asked_to_end = False
+        self._asked_to_end, self._saved_at = False, time.monotonic()
+        self._scored = scored_tasks(run.data)
+        self.logbook = Logbook(run) if ranks.is_first else None
 
     def end_early(self) -> None:
         """End the run, as `--patience` does, as soon as an epoch has been validated."""
@@ -65,37 +73,37 @@ class Trainer:
     def train(self) -> int:
         """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
         workers = self.settings.workers if self.settings.workers >= 0 else default_workers(self.ranks)
+        remaining = range(self.progress.step, self.total_steps)
         best: Validation | None = None
-        with self.stop, closing(self.logbook) if self.logbook else nullcontext():
-            remaining = range(self.progress.step, self.total_steps)
-            steps = self.batches.load(remaining, workers, pin_memory=self.ranks.device.type == "cuda")
-            while len(self.progress.history) < self.settings.epochs and not self._out_of_patience():
-                epoch, started = len(self.progress.history) + 1, time.monotonic()
-                self._train_epoch(epoch, steps)
-                is_due = epoch % self.settings.val_every == 0 or epoch == self.settings.epochs or self._is_ending()
-                validation = self._validate_or_save() if is_due and not self.stop.agreed() else None
-                if self.stop.agreed() and validation is None:
-                    return self._save_and_stop()
-                self._record(epoch, validation[0] if validation else None, time.monotonic() - started)
-                best = validation if self.progress.best_epoch == epoch else best
-                if validation and self._is_ending():
-                    break
-        if self.logbook:
-            self._finish(self.logbook, best)
+        with closing(self.logbook) if self.logbook else nullcontext():
+            with self.stop, self.feeder.loading(remaining, workers, pin_memory=self.ranks.device.type == "cuda"):
+                while len(self.progress.history) < self.settings.epochs and not self._out_of_patience():
+                    epoch, started = len(self.progress.history) + 1, time.monotonic()
+                    self._train_epoch(epoch)
+                    is_due = epoch % self.settings.val_every == 0 or epoch == self.settings.epochs or self._is_ending()
+                    validation = self._validate_or_save() if is_due and not self.stop.agreed() else None
+                    if self.stop.agreed() and validation is None:
+                        return self._save_and_stop()
+                    self._record(epoch, validation, time.monotonic() - started)
+                    best = validation if self.progress.is_at_best else best
+                    if validation and self._is_ending():
+                        break
+            if self.logbook:
+                self._finish(self.logbook, best)
         return 0
 
-    def _train_epoch(self, epoch: int, steps: Iterator[list[Batch]]) -> None:
+    def _train_epoch(self, epoch: int) -> None:
         progress, unchecked = self.progress, []
         remaining = epoch * self.steps_per_epoch - progress.step
         checks_each_step = self.ranks.device.type == "cpu" or "on_step" in self.hooks.wanted
         title, hidden = f"Epoch {epoch}/{self.settings.epochs}", None if self.logbook else True
-        with tqdm(islice(steps, remaining), title, remaining, leave=False, disable=hidden) as bar:
-            for batches in bar:
+        with tqdm(range(remaining), title, leave=False, disable=hidden) as bar:
+            for _ in bar:
+                batches = self._next_step()
                 if self.stop.agreed():
                     break
                 if progress.step == 0 and self.logbook:
                     self.logbook.show_batch(batches[0])
-                self.skipped.update(message for batch in batches for message in batch.skipped)
                 # Dropout follows the step too, so a resumed run needs no generator state.
                 entropy = np.random.SeedSequence([self.settings.seed, progress.step, self.ranks.rank])
                 torch.manual_seed(int(entropy.generate_state(1)[0]))
@@ -106,8 +114,18 @@ class Trainer:
                 progress.step += 1
                 if checks_each_step or len(unchecked) == CUDA_STEPS_PER_CHECK:
                     bar.set_postfix_str(f"loss {self._check_losses(unchecked):.3f}", refresh=False)
+                    if time.monotonic() - self._saved_at > SECONDS_PER_SAVE:
+                        self._save_last()
         if unchecked:
             self._check_losses(unchecked)
+
+    def _next_step(self) -> list[Batch]:
+        """Nothing if the run is to stop. A fault in loading is raised once every rank knows and the run is saved."""
+        try:
+            return [] if self.stop.signal else self.feeder.next_step()
+        except Exception as error:
+            self.stop.fault = error
+            return []
 
     def _check_losses(self, unchecked: list[Tensor]) -> float:
         """Move these steps' losses, by task and then by term, into the epoch's sums. Returns their mean total."""
@@ -136,7 +154,7 @@ class Trainer:
         try:
             return self._validate()
         except Exception:
-            self._save_and_stop()
+            self._save_last("Stopped")
             raise
 
     def _validate(self) -> Validation | None:
@@ -153,8 +171,8 @@ class Trainer:
         scores = score_tasks(self.run.data, predictions, kinds=kinds) if self.ranks.is_first else None
         return self.ranks.from_first(scores), predictions
 
-    def _record(self, epoch: int, scores: dict[str, Scores] | None, seconds: float) -> None:
-        progress = self.progress
+    def _record(self, epoch: int, validation: Validation | None, seconds: float) -> None:
+        progress, scores = self.progress, validation[0] if validation else None
         row = {"epoch": epoch, "lr": learning_rate(progress.step - 1, self.total_steps, self.settings)}
         parts = []
         for task, total in zip(self.tasks, progress.loss_sums, strict=True):
@@ -164,6 +182,7 @@ class Trainer:
             parts += [
                 f"{task} {name} {value:{'.1f' if abs(value) >= 1 or not value else '.2g'}}"
                 for name, value in list(overall.items())[:1]
+                if not math.isnan(value)
             ]
         row |= {column: total / self.steps_per_epoch for column, total in progress.term_sums.items()}
         parts = parts if len(parts) <= 6 else [*parts[:5], "..."]
@@ -171,18 +190,25 @@ class Trainer:
         log.info("Epoch %d/%d  %.0f s  loss %.3f  %s", epoch, self.settings.epochs, seconds, loss, "  ".join(parts))
         progress.history.append(row)
         progress.loss_sums, progress.term_sums = [], {}
-        # A NaN score, from a validation set without labels, counts as better: the latest weights are then the best.
-        if scores and not fitness(scores.values()) <= progress.best_score:
-            progress.best_score, progress.best_epoch = fitness(scores.values()), epoch
+        if validation:
+            self._rank(epoch, validation)
         for message in sorted(set().union(*self.ranks.gather(self.skipped))):
             log.warning("Skipped %s", message)
         self.skipped.clear()
         if self.logbook:
-            self.logbook.end_epoch(self.learner)
+            self.logbook.end_epoch(self.learner, bool(validation))
+        self._saved_at = time.monotonic()
         if scores:
             self.hooks.call("on_validation", self, scores)
-        self._announce_saved(*["best.pt"] * (progress.best_epoch == epoch), "last.pt")
+        self._announce_saved(*["best.pt"] * (bool(validation) and progress.is_at_best), "last.pt")
         self.hooks.call("on_epoch", self, dict(row))
+
+    def _rank(self, epoch: int, validation: Validation) -> None:
+        progress, scores = self.progress, {task: validation[0][task] for task in self._scored}
+        if reason := why_unranked(self.run.data, scores, validation[1]):
+            log.warning("Epoch %d cannot be the best, since %s.", epoch, reason)
+        elif scores and not fitness(scores.values()) <= progress.best_score:  # An older run's may be NaN.
+            progress.best_score, progress.best_epoch = fitness(scores.values()), epoch
 
     def _announce_saved(self, *names: str) -> None:
         for name in names:
@@ -195,19 +221,35 @@ class Trainer:
 
     def _out_of_patience(self) -> bool:
         epochs, patience = len(self.progress.history), self.settings.patience
-        return 0 < patience <= epochs - self.progress.best_epoch and epochs % self.settings.val_every == 0
+        waited = epochs - self.progress.best_epoch if self.progress.best_epoch else 0
+        return 0 < patience <= waited and epochs % self.settings.val_every == 0
 
-    def _save_and_stop(self) -> int:
+    def _save_last(self, stopped: str = "") -> None:
+        """`stopped` starts the line that tells of it. Other ranks need not call it."""
         if self.logbook:
             self.logbook.save_last(self.learner)
-            log.info("Stopped at step %d and saved. Go on with --resume %s", self.progress.step, self.logbook.folder)
+            if stopped:
+                step, folder = self.progress.step, self.logbook.folder
+                log.info("%s at step %d and saved. Go on with --resume %s", stopped, step, folder)
+        self._saved_at = time.monotonic()
         self._announce_saved("last.pt")
-        return 128 + self.stop.signal
+
+    def _save_and_stop(self) -> int:
+        name = self.stop.settle()
+        if name or self.progress.step:  # A run that fails at once leaves its folder free for the next try.
+            self._save_last(f"Stopped by {name}" if name else "Stopped")
+        self.ranks.gather(None)  # A rank that fails before the save is done would get the first one killed.
+        if self.stop.fault and not name:  # With a signal, the fault is only that the workers had it too.
+            raise self.stop.fault
+        return 128 + (self.stop.signal or signal.SIGTERM)
 
     def _finish(self, logbook: Logbook, best: Validation | None) -> None:
         if self._out_of_patience():
             log.info("Stopped early: no better score in %d epochs.", self.settings.patience)
         self.scores, predictions = best or logbook.validate_best(self.ranks.device)
-        log.info("\nBest epoch: %d\n\n%s\n", self.progress.best_epoch, format_scores(self.scores))
+        if self.progress.best_epoch:
+            log.info("\nBest epoch: %d\n\n%s\n", self.progress.best_epoch, format_scores(self.scores))
+        else:
+            log.info("\nNo epoch could be scored, so best.pt holds the last.")
         logbook.finish(self.scores, predictions)
         log.info("Results are in %s", logbook.folder)

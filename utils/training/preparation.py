@@ -1,7 +1,7 @@
 """The model that a run starts from: a head for each dataset, fitted to its labels, and whatever weights carry over."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,6 +56,10 @@ class Base(NamedTuple):
     graph: Graph
     source: Pretrained | None = None
     untrained: Collection[int] = ()
+
+    def read_data(self, arguments: Sequence[str]) -> Catalogue:
+        class_names = self.source.model.class_names if self.source else None
+        return Catalogue(arguments, number_counts=self.graph.number_counts, class_names=class_names)
 
 
 def load_base(choice: ModelChoice) -> Base:

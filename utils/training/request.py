@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from models.darknet import Darknet
-from models.errors import UserError
+from models.errors import UserError, explaining_memory
 from models.weights.loading import load_model
 from utils.evaluation.metrics import Scores
 from utils.training.check import check
@@ -16,7 +17,8 @@ from utils.training.loop import Trainer
 from utils.training.preparation import ModelChoice
 from utils.training.provenance import describe_launch
 from utils.training.ranks import Ranks
-from utils.training.run import Run, resume_run, start_run
+from utils.training.run import Run, last_checkpoint, resume_run, start_run
+from utils.training.run_lock import locked
 from utils.training.settings import OPTIMIZER_DEFAULTS, Settings
 from utils.training.starting_rates import choose_rate, choose_trunk_factor
 
@@ -53,6 +55,7 @@ class TrainedRun:
 
     Attributes:
         scores: the best epoch's, by task: `scores["fish"]["AP50"]`.
+        best_epoch: 0 if no epoch could be scored. best.pt then holds the last.
         history: the rows of metrics.csv.
     """
 
@@ -80,11 +83,14 @@ def train_on_rank(request: Request, ranks: Ranks) -> tuple[int, TrainedRun | Non
     if request.check:
         settings, data = Settings(**request.given), request.data or ()
         return check(request.choice, data, settings, request.out) if ranks.is_first else 0, None
-    run = resume_run(request.resume, request.data, request.given, ranks) if request.resume else _start(request, ranks)
-    _record_launch(run, request.command, ranks)
-    trainer = Trainer(run, ranks, request.callbacks)
-    if status := trainer.train():
-        return status, None
+    resume = request.resume
+    with locked(last_checkpoint(resume).parent) if resume and ranks.is_first else nullcontext():
+        run = resume_run(resume, request.data, request.given, ranks) if resume else _start(request, ranks)
+        _record_launch(run, request.command, ranks)
+        with _explaining_memory(run):
+            trainer = Trainer(run, ranks, request.callbacks)
+            if status := trainer.train():
+                return status, None
     folder, scores = ranks.from_first((trainer.logbook.folder.absolute(), trainer.scores) if trainer.logbook else None)
     return 0, TrainedRun(folder, scores, run.progress.best_epoch, run.progress.history)
 
@@ -98,13 +104,21 @@ def _start(request: Request, ranks: Ranks) -> Run:
     run = start_run(request.choice, request.data or (), Settings(**given), request.out)
     for setting, choose in (("lr", choose_rate), ("trunk_lr_factor", choose_trunk_factor)):
         if setting not in given:
-            given[setting] = ranks.from_first(choose(run) if ranks.is_first else None)
+            with _explaining_memory(run):
+                given[setting] = ranks.from_first(choose(run) if ranks.is_first else None)
     run.settings = Settings(**given)
     return run
 
 
+def _explaining_memory(run: Run) -> AbstractContextManager[None]:
+    advice = "Lower --batch-size, with --accumulate to keep the step's size, or --img-size."
+    return explaining_memory(run.settings.batch_size, run.model.graph.size, advice)
+
+
 def _record_launch(run: Run, command: str, ranks: Ranks) -> None:
     launch = describe_launch(command, run.data, ranks)
+    if launch:
+        log.info("Training on %s.", ", ".join(launch["devices"]))
     if launch and run.launches:
         before = run.launches[-1]["data"]
         if changed := [task for task, fingerprint in launch["data"].items() if fingerprint != before[task]]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from models.description import class_key
+from models.description import class_keys
 from models.heads.supervision import OTHER, UNKNOWN, UNSEEN, HeadTargets
 from utils.datasets.targets import Targets
 
@@ -51,6 +51,7 @@ class Routing:
     def _table(self, head: str, tasks: Sequence[str]) -> Tensor:
         """(tasks, classes) roles."""
         table = torch.full((len(tasks), max(len(self.class_names[task]) for task in tasks)), UNSEEN)
+        class_key = class_keys(*self.class_names.values())
         # Numbered classes have no names: class 0 of one dataset is not class 0 of another.
         known = {class_key(name): index for index, name in enumerate(self.class_names[head]) if name != str(index)}
         for row, task in enumerate(tasks):

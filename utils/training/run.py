@@ -15,10 +15,12 @@ from models.registry import Registry, require_registered
 from models.weights.checkpoint import parse_checkpoint
 from utils.datasets.arguments import split_argument
 from utils.datasets.augmentation import AUGMENTATIONS
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.catalogue import UNREADABLE, Catalogue
 from utils.datasets.overlaps import warn_of_overlaps
 from utils.datasets.records import Data
-from utils.datasets.summary import summarise
+from utils.datasets.roster import follow_roster, write_roster
+from utils.datasets.summary import is_labelled, summarise, warn_of_unscored
+from utils.evaluation.validation import warn_of_crowds
 from utils.training.head_plan import adopt_class_order
 from utils.training.loss_terms import LOSS_TERMS
 from utils.training.optimizer import OPTIMIZERS
@@ -58,12 +60,18 @@ class Progress:
     best_epoch: int = 0
     term_sums: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def is_at_best(self) -> bool:
+        """Whether best.pt is to hold the latest epoch. Until one has a score, `best_epoch` is 0 and it does."""
+        return self.best_epoch in (0, len(self.history))
+
 
 @dataclass
 class Run:
     """All that the training loop needs. `learner_state` is set when the run resumes.
 
-    `launches` describe its start and each time that it has resumed.
+    `launches` describe its start and each time that it has resumed. A run that `is_from_first_release` keeps
+    that release's splits and sampling.
     """
 
     model: Darknet
@@ -75,6 +83,7 @@ class Run:
     progress: Progress = field(default_factory=Progress)
     learner_state: dict[str, Any] | None = None
     launches: list[dict[str, Any]] = field(default_factory=list)
+    is_from_first_release: bool = False
 
     def state(self, learner_state: dict[str, Any]) -> dict[str, Any]:
         """What last.pt holds for `resume_run`."""
@@ -87,6 +96,8 @@ class Run:
             "progress": asdict(self.progress),
             "learner": learner_state,
             "launches": self.launches,
+            "roster": write_roster(self.data.train),
+            "is_from_first_release": self.is_from_first_release,
         }
 
 
@@ -95,7 +106,7 @@ def start_run(choice: ModelChoice, data: Sequence[str], settings: Settings, out:
         for name in names:
             registry.pick(name)
     base = load_base(choice)
-    catalogue = Catalogue(data, number_counts=base.graph.number_counts)
+    catalogue = base.read_data(data)
     catalogue.checked()
     log.info(summarise(catalogue))
     model, bound, pretrained = prepare_model(choice, catalogue, settings, base)
@@ -104,15 +115,21 @@ def start_run(choice: ModelChoice, data: Sequence[str], settings: Settings, out:
     if settings.overfit:
         bound = few_images(bound, settings.overfit)
         log.info("Training and scoring on the same %d images, without augmentation.", len(bound.train))
+    warn_of_unscored(bound)
+    warn_of_crowds(bound)
     absolute = [
         f"{name}={path.absolute()}" if name else str(path.absolute()) for name, path in map(split_argument, data)
     ]
     return Run(model, bound, absolute, settings, pretrained, out)
 
 
+def last_checkpoint(run: Path) -> Path:
+    return run if run.suffix == ".pt" else run / "last.pt"
+
+
 def resume_run(folder: Path, data: Sequence[str] | None, changes: dict[str, Any], ranks: Ranks) -> Run:
     """`data` is for datasets that have moved. Only the first rank needs to see the folder."""
-    path = folder if folder.suffix == ".pt" else folder / "last.pt"
+    path = last_checkpoint(folder)
     model, state = parse_checkpoint(ranks.from_first(read_bytes(path) if ranks.is_first else None), path)
     if state is None:
         raise UserError(f"{path} holds no training state. Resume from a run's last.pt, or start anew with --weights.")
@@ -124,23 +141,54 @@ def resume_run(folder: Path, data: Sequence[str] | None, changes: dict[str, Any]
     require_registered({registry.what: names for registry, names in _picked(settings)}, path)
 
     arguments = list(data or state["data"])
-    found = Catalogue(arguments, number_counts=model.graph.number_counts).checked()
-    found = few_images(found, settings.overfit) if settings.overfit else found
-    is_same = len(found.train) == state["images"] and len(found.tasks) == len(state["tasks"])
-    for index, name in enumerate(state["tasks"] if is_same else ()):
-        is_same &= found.tasks[index].name == name or found.tasks[index].name not in state["tasks"]
-        found.tasks[index].name = name
-        adopt_class_order(found, index, model.class_names[name])
-        is_same &= found.tasks[index].names == model.class_names[name]
-    if not is_same:
+    is_old = state.get("is_from_first_release", True)
+    catalogue = Catalogue.for_model(arguments, model.description, as_first_release=is_old)
+    found = few_images(catalogue.checked(), settings.overfit) if settings.overfit else catalogue.checked()
+    if change := _change_of_classes(found, model, state["tasks"]) or _change_of_images(found, state):
+        unreadable = [image for report in catalogue.reports.values() for image in report.examples[UNREADABLE]]
         raise UserError(
-            f"The datasets no longer have the tasks, classes and {state['images']} training images of {path}. "
-            f"Start a new run with --weights {path}."
+            f"The datasets no longer have the tasks, classes and {state['images']} training images of {path}: "
+            + f"{change}. "
+            + "".join(f"{image.rstrip('.')}. " for image in unreadable[:1])
+            + f"Put them back, or start a new run with --weights {path}."
         )
     progress = Progress(**state["progress"])
     log.info("Resuming %s after %d epochs, at step %d.", path.parent, len(progress.history), progress.step)
     saved_parts = set(state["pretrained"]), path.parent, progress, state["learner"], state.get("launches", [])
-    return Run(model, found, arguments, settings, *saved_parts)
+    return Run(model, found, arguments, settings, *saved_parts, is_old)
+
+
+def _change_of_classes(data: Data, model: Darknet, tasks: list[str]) -> str | None:
+    """Gives the datasets the run's names and order of classes, or says what keeps it from that."""
+    if len(data.tasks) != len(tasks):
+        return f"there are {len(data.tasks)} tasks"
+    for index, (task, name) in enumerate(zip(data.tasks, tasks, strict=True)):
+        if task.name != name and task.name in tasks:
+            return f"task {task.name} is in the place of {name}"
+        task.name = name
+        adopt_class_order(data, index, model.class_names[name])
+        if task.names != model.class_names[name]:
+            return f"task {name} has other classes"
+    return None
+
+
+def _change_of_images(data: Data, state: dict[str, Any]) -> str | None:
+    """Lost images keep their places and are skipped, as in an unbroken run. Says if more than that has changed."""
+    if "roster" not in state:
+        return None if len(data.train) == state["images"] else f"there are {len(data.train)}"
+    samples, added = follow_roster(state["roster"], data.train)
+    lost = [sample for sample in samples if sample.is_lost]
+    if len(added) == len(lost):  # As many as before, under other names.
+        return None
+    if added:
+        return f"{added[0].path} is new"
+    for index, task in enumerate(data.tasks):
+        if 2 * sum(is_labelled(one, index) for one in lost) > sum(is_labelled(one, index) for one in samples):
+            return f"most images of task {task.name} are missing or unreadable"
+    for sample in lost[:10]:
+        log.warning("%s is missing or unreadable now, and will be skipped.", sample.path)
+    data.train = samples
+    return None
 
 
 def _picked(settings: Settings) -> list[tuple[Registry[Any], Collection[str]]]:

@@ -1,4 +1,4 @@
-"""Turning Ctrl-C and SIGTERM into a stop between steps, at the same step on every rank."""
+"""Turning a signal, or a fault on one rank, into a stop between steps, at the same step on every rank."""
 
 import signal
 import threading
@@ -9,6 +9,13 @@ from typing import Any, Self
 import torch
 
 from utils.training.ranks import Ranks
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+
+def stop_signals() -> list[int]:
+    """Without a hang-up that `nohup` has had ignored."""
+    return [one for one in STOP_SIGNALS if one.name != "SIGHUP" or signal.getsignal(one) != signal.SIG_IGN]
 
 
 @contextmanager
@@ -24,14 +31,19 @@ def handling(handler: Any, *numbers: int) -> Iterator[None]:
 
 
 class StopRequest:
-    """While entered, the first signal is only noted. In one process, a second Ctrl-C interrupts at once."""
+    """While entered, the first signal is only noted. In one process, a second Ctrl-C interrupts at once.
+
+    Attributes:
+        fault: what this rank is to raise, once the run is saved.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.signal = ranks, 0
+        self.fault: Exception | None = None
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
-        self._stack.enter_context(handling(self._note, signal.SIGTERM, signal.SIGINT))
+        self._stack.enter_context(handling(self._note, *stop_signals()))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -39,10 +51,12 @@ class StopRequest:
 
     def agreed(self) -> bool:
         """Whether any rank has been asked to stop. All ranks must ask together."""
-        asked = bool(self.ranks.sum(torch.tensor([self.signal])))
-        if asked and not self.signal:
-            self.signal = signal.SIGTERM
-        return asked
+        return bool(self.ranks.sum(torch.tensor([int(bool(self.signal or self.fault))])))
+
+    def settle(self) -> str:
+        """Give every rank the signal that any has had, and return its name. All ranks must call it together."""
+        self.signal = next(filter(None, self.ranks.gather(int(self.signal))), 0)
+        return signal.Signals(self.signal).name if self.signal else ""
 
     def _note(self, number: int, _: object) -> None:
         if number == signal.SIGINT and self.signal and self.ranks.count == 1:

@@ -114,7 +114,9 @@ def match(model: "Darknet", task: str, layers: Sequence[Tensor], targets: HeadTa
     # Of several boxes that claim a prediction, one of the head's own classes wins, then the one it overlaps most.
     claims = torch.where(claimed & may_claim, iou + is_own, -1)
     won = (claims >= 0) & (claims == per_image(claims, -1)[targets.image])
-    row = per_image(torch.where(won, torch.arange(len(boxes), device=boxes.device)[:, None], -1), -1)
+    # As floats, since MPS has no scatter `amax` for int64.
+    numbers = torch.arange(len(boxes), dtype=torch.float32, device=boxes.device)
+    row = per_image(torch.where(won, numbers[:, None], -1), -1).long()
 
     on_object = (roles >= OTHER) & covers
     in_unknown = (roles == UNKNOWN) & (shared > IGNORE_OVERLAP * predicted_area)

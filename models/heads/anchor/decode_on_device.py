@@ -6,7 +6,7 @@ from torch import Tensor
 from torchvision.ops import batched_nms, box_convert
 
 from models.heads.anchor.decode import MIN_VOTER_LOGIT, NOTHING
-from models.heads.answers import MAX_CANDIDATES, Thresholds
+from models.heads.answers import Thresholds
 from models.instances import Instances
 
 
@@ -21,7 +21,7 @@ def select_batch(output: Tensor, thresholds: Thresholds) -> list[Instances]:
     scores = likely[:, 4:5].sigmoid() * likely[:, 5:].sigmoid()
     row, label = torch.nonzero(scores > thresholds.score, as_tuple=True)
     image, scores = image[row], scores[row, label]
-    kept = _best_per_image(image, scores.argsort(descending=True, stable=True), MAX_CANDIDATES)
+    kept = _best_per_image(image, scores.argsort(descending=True, stable=True), thresholds.candidates)
 
     boxes = box_convert(likely[row, :4], "cxcywh", "xyxy")
     # NMS keeps groups apart by shifting their boxes, which in float32 would round a result by its place in the batch.

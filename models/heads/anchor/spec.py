@@ -35,7 +35,9 @@ class AnchorHead(HeadKind):
     # Darknet's loss and NMS settings.
     unused_keys = """jitter resize random max ignore_thresh truth_thresh iou_thresh iou_thresh_kind iou_loss
         iou_normalizer obj_normalizer cls_normalizer delta_normalizer uc_normalizer max_delta counters_per_class
-        objectness_smooth label_smooth_eps focal_loss nms_kind beta_nms beta1 show_details"""
+        objectness_smooth label_smooth_eps focal_loss nms_kind beta_nms beta1 show_details track_history_size sim_thresh
+        dets_for_track dets_for_show track_ciou_norm rescore bias_match object_scale noobject_scale class_scale
+        coord_scale mask_scale absolute thresh"""
     source_key = ""
     module = "YOLOLayer"
     default_classes = 20

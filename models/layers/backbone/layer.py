@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from models.errors import UserError, require
+from models.errors import UserError, is_out_of_memory, require
 
 
 class Backbone(nn.Module):
@@ -34,5 +34,15 @@ class Backbone(nn.Module):
         self.network.load_state_dict(pretrained.state_dict())
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        stages = self.network((images - self.mean) / self.std)
+        try:
+            stages = self.network((images - self.mean) / self.std)
+        except (AssertionError, RuntimeError) as error:
+            made_for = self.network.pretrained_cfg
+            _, height, width = made_for["input_size"]
+            if not made_for.get("fixed_input_size") or images.shape[2:] == (height, width) or is_out_of_memory(error):
+                raise
+            raise UserError(
+                f"The backbone {self._create.args[0]} is made for inputs of {width} x {height}, and cannot take "
+                f"{images.shape[3]} x {images.shape[2]}. Use that size, without --multi-scale."
+            ) from error
         return [stage.permute(0, 3, 1, 2) if self.channels_last else stage for stage in stages]

@@ -1,42 +1,54 @@
 """COCO json."""
 
-import json
-import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from models.errors import UserError
-from models.files import read_text
+from models.files import read_start, read_text
+from utils.datasets.formats.documents import bad_entry, has_key, lower_keys, read_json
+from utils.datasets.formats.shapes import Corners, around_points, around_turned
+from utils.datasets.formats.split import Split
+from utils.datasets.image_paths import image_folders, locate_images
 from utils.datasets.paths import Finder
 from utils.datasets.records import Listing, RawBox, Record, parse_number
 from utils.datasets.report import Report
+from utils.folders import files_in
+
+
+def coco_files(folder: Path) -> list[Path]:
+    """The json files in a folder that list `annotations` of `images`."""
+    found = [file for file in files_in(folder, ".json") if not file.name.startswith(("captions_", "person_keypoints_"))]
+    texts = ((file, read_text(file)) for file in found if read_start(file).lstrip().startswith("{"))
+    return [file for file, text in texts if has_key(text, "annotations") and has_key(text, "images|categories")]
+
+
+def claim(split: Split) -> str | None:
+    return next(map(str, split.whole_files(coco_files, _is_coco)), None)
+
+
+def read(split: Split) -> Listing:
+    return read_coco(split.one_file(split.whole_files(coco_files, _is_coco), "COCO"), split.finder, split.report)
 
 
 def read_coco(path: Path, finder: Finder, report: Report) -> Listing:
-    text = read_text(path)
-    try:
-        document = _lower(json.loads(text))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}:{error.lineno}: not valid json: {error.msg} at column {error.colno}.") from error
-    except (RecursionError, ValueError) as error:
-        raise UserError(f"{path}: the json is nested too deeply, or holds a number of thousands of digits.") from error
+    document = read_json(path)
     if not all(isinstance(document.get(key), list) for key in ("images", "annotations", "categories")):
         raise UserError(f"{path}: COCO json needs the lists `images`, `annotations` and `categories`.")
 
     entry: Any = None
     try:
         categories, records = {}, {}
-        for entry in map(_lower, document["categories"]):
+        for entry in map(lower_keys, document["categories"]):
             categories[_key(entry["id"])] = entry
             entry["name"] = str(entry["id"] if entry["name"] in (None, "") else entry["name"]).strip()
-        folders = _image_folders(path)
-        for entry in map(_lower, document["images"]):
+        for entry in map(lower_keys, document["images"]):
             if _key(entry["id"]) in records:
                 report.errors.append(f"{path}: image id {entry['id']} stands twice, so its boxes cannot be placed.")
-            image = finder.search(folders, entry["file_name"]) or os.path.join(path.parent, entry["file_name"])
+            image = entry["file_name"].strip()
             frame = parse_number(entry.get("width") or 0), parse_number(entry.get("height") or 0)
             records[_key(entry["id"])] = Record(image, frame=frame, image_id=entry["id"], origin=str(path))
-        for entry in map(_lower, document["annotations"]):
+        for entry in map(lower_keys, document["annotations"]):
             record, category = records.get(_key(entry["image_id"])), categories.get(_key(entry["category_id"]))
             if record is None or category is None:
                 missing = "image" if record is None else "category"
@@ -45,8 +57,10 @@ def read_coco(path: Path, finder: Finder, report: Report) -> Listing:
             crowd = any(str(entry.get(key)).lower() in ("1", "1.0", "true") for key in ("iscrowd", "ignore"))
             record.boxes.append(RawBox(category["name"], _corners(entry), crowd))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        problem = f"has no {error}" if isinstance(error, KeyError) else f"cannot be read ({error})"
-        raise UserError(f"{path}: this entry {problem}: {str(entry)[:200]}") from error
+        raise bad_entry(path, entry, error) from error
+    images = locate_images([record.image for record in records.values()], image_folders(path), finder)
+    for record, image in zip(records.values(), images, strict=True):
+        record.image = image
 
     used = {box.label for record in records.values() for box in record.boxes}
     parents = {str(entry.get("supercategory")) for entry in categories.values()} - used
@@ -59,27 +73,25 @@ def read_coco(path: Path, finder: Finder, report: Report) -> Listing:
     return Listing(list(records.values()), list(ids), ids)
 
 
-def _image_folders(path: Path) -> list[Path]:
-    """Beside the json, or where the COCO download and CVAT put them: `instances_val2017.json` -> `../val2017`."""
-    split = path.stem.rpartition("_")[2]
-    roots = (path.absolute().parent, path.absolute().parent.parent)
-    folders = [root / name for root in roots for name in (split, f"images/{split}", "", "images", "data")]
-    return [path.parent, *filter(Path.is_dir, folders)]
+def _is_coco(file: Path) -> bool:
+    """By its start alone, since the file may be large. `read_coco` says what else it lacks."""
+    start = read_start(file).lstrip() if file.suffix.lower() == ".json" else ""
+    return start.startswith("{") and has_key(start, "images|annotations|categories|licenses|info")
 
 
-def _corners(annotation: dict[str, Any]) -> tuple[float, float, float, float]:
+def _corners(annotation: dict[str, Any]) -> Corners:
     if not annotation.get("bbox") and isinstance(annotation.get("segmentation"), list):
-        points = [parse_number(value) for polygon in annotation["segmentation"] for value in polygon]
-        return min(points[::2]), min(points[1::2]), max(points[::2]), max(points[1::2])
+        return around_points([parse_number(value) for polygon in annotation["segmentation"] for value in polygon])
     x, y, width, height = map(parse_number, annotation["bbox"])
-    return x, y, x + width, y + height
+    rotation = 0.0
+    # CVAT gives a box as it was before it was turned. That of a mask is around the turned shape already.
+    if (attributes := annotation.get("attributes")) and not annotation.get("segmentation"):
+        with suppress(ValueError):  # A user's own attribute of that name may be a word.
+            rotation = parse_number(lower_keys(attributes).get("rotation", 0))
+    return around_turned((x, y, x + width, y + height), rotation)
 
 
 def _key(identifier: object) -> int | str:
     """7, 7.0 and "7" are one id."""
     text = str(identifier).removesuffix(".0")
     return int(text) if text.isdecimal() else text
-
-
-def _lower(entry: object) -> dict[str, Any]:
-    return {key.lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}

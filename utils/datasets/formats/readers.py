@@ -1,79 +1,44 @@
-"""One split of one task: telling its format, and handing it to that reader."""
+"""Telling a split's format by asking every reader whether it is its own, and handing it to the one that says so."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from models.errors import UserError
-from models.files import read_text
 from models.registry import Registry, Thing
-from utils.datasets.formats.attribute_table import TABLE_SUFFIXES, read_attribute_table
-from utils.datasets.formats.class_folders import read_class_folders
-from utils.datasets.formats.coco import read_coco
-from utils.datasets.formats.voc import find_xml, read_voc
-from utils.datasets.formats.yolo import find_label_file, read_yolo
-from utils.datasets.layouts import SPLIT_WORDS, TaskSpec, coco_files, split_word
+from utils.datasets.formats import attribute_table, box_table, class_folders, coco, cvat, kitti, labelme, voc, yolo
+from utils.datasets.formats.per_image import MISSING, read_each
+from utils.datasets.formats.split import Split
 from utils.datasets.paths import Finder
-from utils.datasets.records import Listing
+from utils.datasets.records import Listing, Record
 from utils.datasets.report import Report
-from utils.folders import walk_files
-from utils.images import is_image
+from utils.datasets.task_spec import TaskSpec
 
 
-class Split(NamedTuple):
-    """What a reader is given: one path of one split, its task, a way to find files, and a place for notes."""
+class Format(NamedTuple):
+    """`claim` gives a file that shows a split to be of this format, or None."""
 
-    path: Path
-    task: TaskSpec
-    finder: Finder
-    report: Report
-
-    def images(self) -> list[str]:
-        """The image files below the path, or those that it lists."""
-        path = self.path
-        images = list(filter(is_image, walk_files(path))) if path.is_dir() else _read_image_list(path, self.finder)
-        if not images:
-            raise UserError(f"{path}: no images found.")
-        if path.is_dir() and _holds_splits(path, images):
-            self.report.note("folder with training and validation or test images, all read as one split", str(path))
-        return images
+    title: str
+    claim: Callable[[Split], str | None]
+    read: Callable[[Split], Listing]
 
 
-def _coco_files(path: Path) -> list[Path]:
-    return coco_files(path) if path.is_dir() else [path] * (path.suffix.lower() == ".json")
-
-
-def _coco(split: Split, found: list[Path] | None = None) -> Listing:
-    found = found or _coco_files(split.path)
-    if len(found) != 1:
-        listed = f"several COCO files ({', '.join(file.name for file in found)})" if found else "no COCO file"
-        raise UserError(f"{split.path} holds {listed}. Name one.")
-    return read_coco(found[0], split.finder, split.report)
-
-
-def _attribute_table(split: Split) -> Listing:
-    column = split.task.column
-    return read_attribute_table(split.path, column or split.task.name, column is not None, split.finder, split.report)
-
-
-def _yolo(split: Split, images: list[str] | None = None) -> Listing:
-    names = split.task.id_names
-    listing = read_yolo(images or split.images(), len(names) if names else None, split.finder, split.report)
-    listing.names = names
-    return listing
-
-
+# A task that `takes_first_format` goes by this order.
+FORMATS = {
+    "coco": Format("COCO json", coco.claim, coco.read),
+    "attributes": Format("a CSV of whole-image labels", attribute_table.claim, attribute_table.read),
+    "yolo": Format("YOLO txt", yolo.claim, yolo.read),
+    "voc": Format("Pascal VOC XML", voc.claim, voc.read),
+    "kitti": Format("KITTI txt", kitti.claim, kitti.read),
+    "csv": Format("a CSV of boxes", box_table.claim, box_table.read),
+    "cvat": Format("CVAT for images", cvat.claim, cvat.read),
+    "labelme": Format("LabelMe json", labelme.claim, labelme.read),
+    "folders": Format("a folder for each class", class_folders.claim, class_folders.read),
+}
 READERS: Registry[Callable[[Split], Listing]] = Registry(
-    "reader",
-    __name__,
-    {
-        "yolo": _yolo,
-        "coco": _coco,
-        "voc": lambda split: read_voc(split.images(), split.finder, split.report),
-        "attributes": _attribute_table,
-        "folders": lambda split: read_class_folders(split.path),
-    },
+    "reader", __name__, {name: format.read for name, format in FORMATS.items()}
 )
 
 
@@ -83,58 +48,80 @@ def register_reader(name: str) -> Callable[[Thing], Thing]:
 
 
 def read_source(path: Path, spec: TaskSpec, finder: Finder, report: Report) -> Listing:
-    """Unless the task states its format, `path` is a COCO json, a CSV, a list of images, or a folder."""
-    split = Split(path, spec, finder, report)
-    if spec.format:
-        if not isinstance(listing := READERS.pick(spec.format)(split), Listing):
-            raise UserError(f"The reader '{spec.format}' must return Listing(records), not a {type(listing).__name__}.")
-        return listing
-    if found := _coco_files(path):
-        return _coco(split, found)
-    if path.suffix.lower() in TABLE_SUFFIXES and path.is_file():
-        return _attribute_table(split)
-
-    images = split.images()
-    for image in images:
-        if find_label_file(image, finder):
-            return _yolo(split, images)
-        if find_xml(image, finder):
-            return read_voc(images, finder, report)
-    if path.is_dir() and _has_class_folders(path, images):
-        return read_class_folders(path)
-    if not any(map(os.path.exists, images)):
-        raise UserError(f"{path}: none of the listed images exists. The first was looked for at {images[0]}.")
-    report.note("split without any label file", str(path))
-    return read_yolo(images, None, finder, report)
+    """`path` is a file of labels, a list of images, or a folder. Images without any labels have no `format`."""
+    split, missing = Split(path, spec, finder, report), report.counts[MISSING]
+    name = spec.format or _one_format(path, _claims(split), spec)
+    listing = READERS.pick(name)(split) if name else _read_unlabelled(split)
+    if not isinstance(listing, Listing):
+        raise UserError(f"The reader '{name}' must return Listing(records), not a {type(listing).__name__}.")
+    listing.format = (name or "").lower()
+    if report.counts[MISSING] > missing or name == "folders":
+        for file in split.unread(record.origin for record in listing.records if record.origin):
+            report.note("file not read, though it may hold labels", file)
+    return listing
 
 
-def _holds_splits(path: Path, images: list[str]) -> bool:
-    folders = set(map(os.path.dirname, images))
-    names = {split_word(name) for folder in folders for name in Path(folder).relative_to(path).parts}
-    return bool(names & set(SPLIT_WORDS["train"]) and names & {"test", *SPLIT_WORDS["val"]})
+def choose_layout(spec: TaskSpec, finder: Finder) -> TaskSpec:
+    """Of the ways to cut a folder into splits, the first that has labels in the task's format."""
+    if not spec.other_layouts:
+        return spec
+    cuts = [spec, *spec.other_layouts]
+    layouts = [replace(spec, train=cut.train, val=cut.val, test=cut.test, other_layouts=[]) for cut in cuts]
+    claims, refusals = list[dict[str, str]](), Report()
+    for layout in layouts:
+        claims.append({})
+        with refusals.gathering():  # If this layout is the one, reading it will say so again.
+            claims[-1] = _claims(Split(layout.first_split, layout, finder, Report()))
+    every = {name: file for own in reversed(claims) for name, file in own.items()}
+    if len(every) > 1:
+        every.pop("folders", None)  # Images may be sorted into folders whatever labels them.
+    if spec.takes_first_format:
+        every = next(filter(None, claims), {})
+    folder = Path(os.path.commonpath([layout.first_split for layout in layouts]))
+    name = spec.format.lower() if spec.format else _one_format(folder, every, spec)
+    return next((layout for layout, own in zip(layouts, claims, strict=True) if name in own), layouts[0])
 
 
-def _has_class_folders(path: Path, images: list[str]) -> bool:
-    parts = [Path(image).relative_to(path).parts for image in images]
-    if any(len(part) < 2 for part in parts) or path.name.lower() in ("images", "jpegimages"):
-        return False
-    return not {part[0].lower() for part in parts} & {"images", "jpegimages"}
+def unknown_format(split: Split, problem: str = "no labels of a known format were found") -> UserError:
+    files = split.label_like()
+    named = ", ".join(files[:3]) + f" and {len(files) - 3} more" * (len(files) > 3)
+    count = len(split.found_images)
+    return UserError(
+        f"{split.path}: {problem}. Seen: {count} image{'s' * (count != 1)}, and "
+        f"{f'{named}, which no reader takes as its own' if files else 'no file that could hold labels'}. "
+        f"{_known_formats()} If it is one of these, state it with `format:` in a data yaml."
+    )
 
 
-def _read_image_list(path: Path, finder: Finder) -> list[str]:
-    """Lines are paths, or in VOC's ImageSets bare names."""
-    parents = path.absolute().parents
-    folders = [*parents[:2], Path.cwd(), *parents[2:3]]
-    by_stem = [
-        found for parent in parents[:3] for name in ("JPEGImages", "images") if (found := finder.find(parent, name))
-    ]
-    images = []
-    for line in filter(None, (line.strip().strip('"') for line in read_text(path).split("\n"))):
-        if line.startswith("#"):
-            continue
-        if is_image(line):
-            image = finder.search(folders, line)
-        else:
-            image = next(filter(None, (finder.image_by_stem(folder, line) for folder in by_stem)), None)
-        images.append(image or os.path.join(path.parent, line))
-    return images
+def _claims(split: Split) -> dict[str, str]:
+    return {name: file for name, format in FORMATS.items() if (file := format.claim(split))}
+
+
+def _one_format(path: Path, claims: Mapping[str, str], spec: TaskSpec) -> str | None:
+    names = [name for name in claims if name != "folders"] or list(claims)
+    if len(names) > 1 and not spec.takes_first_format:
+        found = "".join(f"\n  {name}: {claims[name]}" for name in names)
+        raise UserError(
+            f"{path} has labels in {len(names)} formats:{found}\nSay which to read, with a line such as "
+            f"`format: {names[0]}` in the dataset's data.yaml, or under its task in a yaml of tasks. {_known_formats()}"
+        )
+    return next(iter(names), None)
+
+
+def _read_unlabelled(split: Split) -> Listing:
+    """Images with empty label files or none are background, unless something shows that they are labelled."""
+    images, empty = split.found_images, split.label_files.paired(".txt") | split.label_files.paired(".xml")
+    if images and not any(map(os.path.exists, images)):
+        raise UserError(f"{split.path}: none of the listed images exists. The first was looked for at {images[0]}.")
+    if not images or any(split.sniffed(".txt")) or any(split.sniffed(".xml")) or (not empty and split.object_labels()):
+        raise unknown_format(
+            split, "no images found" if split.path.is_dir() and not images else "its format is not known"
+        )
+    if not empty:
+        split.report.note("split without any label file", str(split.path))
+    return read_each(split.images(), empty, lambda file, image: Record(image, origin=file), split.report)
+
+
+def _known_formats() -> str:
+    known = [f"{name} ({FORMATS[name].title})" if name in FORMATS else name for name in READERS]
+    return f"The formats are {', '.join(known)}."

@@ -1,11 +1,17 @@
 """YOLO txt: a label file for each image, with rows of `class cx cy w h` or `class x1 y1 x2 y2 x3 y3 ...`."""
 
-import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
 
 from models.errors import UserError
 from models.files import read_text
+from utils.datasets.formats import kitti
+from utils.datasets.formats.per_image import read_each
+from utils.datasets.formats.shapes import around_points
+from utils.datasets.formats.split import Split
+from utils.datasets.label_files import LabelFiles
 from utils.datasets.paths import Finder
 from utils.datasets.records import Listing, RawBox, Record, parse_number
 from utils.datasets.report import Report
@@ -14,49 +20,67 @@ from utils.datasets.report import Report
 MAX_FRACTION = 1.5
 MAX_CLASSES = 100_000
 
-
-def read_yolo(images: Iterable[str], class_count: int | None, finder: Finder, report: Report) -> Listing:
-    records = []
-    for image in images:
-        label_file = find_label_file(image, finder)
-        with report.gathering():
-            boxes = parse_labels(read_text(label_file), label_file, class_count, report) if label_file else []
-            if not boxes:
-                report.note(f"{'empty' if label_file else 'missing'} label file, taken as background", image)
-            records.append(Record(image, boxes, origin=label_file or ""))
-    return Listing(records)
+_POSE_HINT = " If these are keypoints, give their `kpt_shape` in the data yaml."
 
 
-def find_label_file(image: str, finder: Finder, suffix: str = ".txt", folder_name: str = "labels") -> str | None:
-    """In `labels` where the image is in `images`, or else beside it."""
-    folder, name = os.path.split(image)
-    name = os.path.splitext(name)[0] + suffix
-    parts = os.path.abspath(folder).split(os.sep)
-    for depth in reversed(range(len(parts))):
-        if parts[depth].lower() in ("images", "jpegimages"):
-            if found := finder.find(
-                os.sep.join(parts[:depth]) or os.sep, "/".join([folder_name, *parts[depth + 1 :], name])
-            ):
-                return found
-            break
-    return finder.find(folder, name) or finder.find(folder, f"{folder_name}/{name}")
+class RowForm(NamedTuple):
+    """What follows the box in a dataset's rows, where a row alone could be taken for a polygon."""
+
+    keypoint_shape: tuple[int, int] | None = None
+    has_score_and_track: bool = False
 
 
-def parse_labels(text: str, source: str, class_count: int | None, report: Report) -> list[RawBox]:
+PLAIN_ROWS = RowForm()
+
+
+def claim(split: Split) -> str | None:
+    def is_row(line: str) -> bool:
+        return len(re.findall(r"\d[\d.]*", line)) >= 4 and not re.search(r"[{<]", line)
+
+    files = ((file, text.split("\n", 20)[:20]) for file, text in split.sniffed(".txt"))
+    return next((file for file, lines in files if any(map(is_row, lines)) and not any(map(kitti.is_row, lines))), None)
+
+
+def read(split: Split) -> Listing:
+    names, form = split.task.id_names, RowForm(split.task.keypoint_shape, _has_score_and_track(split))
+    listing = read_yolo(split.images(), len(names or ()) or None, split.finder, split.report, split.label_files, form)
+    listing.names = names
+    return listing
+
+
+def read_yolo(
+    images: Iterable[str],
+    class_count: int | None,
+    finder: Finder,
+    report: Report,
+    files: LabelFiles | None = None,
+    form: RowForm = PLAIN_ROWS,
+) -> Listing:
+    def read_file(file: str, image: str) -> Record:
+        return Record(image, parse_labels(read_text(file), file, class_count, report, form), origin=file)
+
+    images = list(images)
+    return read_each(images, (files or LabelFiles(images, finder)).paired(".txt"), read_file, report)
+
+
+def parse_labels(
+    text: str, source: str, class_count: int | None, report: Report, form: RowForm = PLAIN_ROWS
+) -> list[RawBox]:
     """Corners are fractions of the image. Every bad row goes to the report's errors."""
     boxes: list[RawBox] = []
     rows = [(number, line.partition("#")[0].strip()) for number, line in enumerate(text.split("\n"), start=1)]
     rows = [(number, line) for number, line in rows if line.strip(',;"\t ')]
     # A title and a header may stand above the rows: they hold no decimal number and do not start with a digit.
-    while len(rows) > 1 and not re.search(r"^\W*\d|\d[.,]\d", rows[0][1]):
-        report.note("title or header row skipped", f"{source}:{rows.pop(0)[0]}")
-    for number, line in rows:
+    first = next((at for at, (_, line) in enumerate(rows) if re.search(r"^\W*\d|\d[.,]\d", line)), len(rows) - 1)
+    for number, _ in rows[:first]:
+        report.note("title or header row skipped", f"{source}:{number}")
+    for number, line in rows[first:]:
         with report.gathering():
-            boxes.append(_parse_row(line, f"{source}:{number}", class_count, report))
+            boxes.append(_parse_row(line, f"{source}:{number}", class_count, report, form))
     return boxes
 
 
-def _parse_row(line: str, where: str, class_count: int | None, report: Report) -> RawBox:
+def _parse_row(line: str, where: str, class_count: int | None, report: Report, form: RowForm) -> RawBox:
     try:
         label, *values = _numbers(line)
     except ValueError:
@@ -65,22 +89,56 @@ def _parse_row(line: str, where: str, class_count: int | None, report: Report) -
     if label != int(label) or not 0 <= label < limit:
         hint = " Ids count from 0: add the missing name, or lower each id by one." if label == class_count else ""
         raise UserError(f"{where}: class id {label:g} must be a whole number from 0 to {limit - 1}.{hint}")
-    if len(values) not in (4, 5) and (len(values) < 6 or len(values) % 2):
+    values = _without_extras(values, where, report, form)
+    if len(values) < 4 or len(values) % 2:
         hint = " If commas are both separators and decimal marks, separate with spaces." if "," in line else ""
+        hint += _POSE_HINT * _has_visibility_flags(values)
         raise UserError(f"{where}: expected `class cx cy w h` or a polygon, found {len(values) + 1} numbers.{hint}")
     if max(map(abs, values)) > MAX_FRACTION:
         hint = " Or commas are both separators and decimal marks." if " " not in line and "," in line else ""
         raise UserError(
             f"{where}: {max(values, key=abs):g} looks like pixels. YOLO coordinates are fractions from 0 to 1: "
-            f"divide by the image's width and height.{hint}"
+            f"divide by the image's width and height.{hint}{_POSE_HINT * _has_visibility_flags(values)}"
         )
-    if len(values) > 5:
-        report.note("polygon read as its bounding box", where)
-        return RawBox(int(label), (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])))
-    if len(values) == 5:
-        report.note("sixth column (a score) not used", where)
-    x, y, width, height = values[:4]
+    if len(values) > 4:
+        report.note("polygon read as its bounding box" + f".{_POSE_HINT}" * _has_visibility_flags(values), where)
+        return RawBox(int(label), around_points(values))
+    x, y, width, height = values
     return RawBox(int(label), (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
+
+
+def _without_extras(values: list[float], where: str, report: Report, form: RowForm) -> list[float]:
+    """A row's box or polygon, without the keypoints, score and track id that follow a box."""
+    if form.keypoint_shape and len(values) > 5:
+        points, depth = form.keypoint_shape
+        if len(values) - 4 - points * depth not in (0, 1):
+            raise UserError(
+                f"{where}: with kpt_shape [{points}, {depth}] a row has {5 + points * depth} numbers, "
+                f"not {len(values) + 1}."
+            )
+        report.note("pose row read as its box", where)
+    elif len(values) == 6 and form.has_score_and_track:
+        report.note("score and track id not used", where)
+    elif len(values) == 5 and (values[4].is_integer() or abs(values[4]) <= MAX_FRACTION):
+        report.note("sixth column (a score or a track id) not used", where)
+    else:
+        return values
+    return values[:4]
+
+
+def _has_visibility_flags(values: list[float]) -> bool:
+    return len(values) > 6 and len(values) % 3 == 1 and set(values[6::3]) <= {0, 1, 2}
+
+
+def _has_score_and_track(split: Split) -> bool:
+    """A tracker's rows are as long as a triangle's, but all end in a whole number, and some in one above 1."""
+    rows = []
+    for _, text in split.sniffed(".txt"):
+        for line in text.split("\n")[:20]:
+            with suppress(ValueError):
+                rows.append(_numbers(line))
+    tracks = [row[6] for row in rows if len(row) == 7]
+    return all(track.is_integer() for track in tracks) and max(tracks, default=0) > 1
 
 
 def _numbers(line: str) -> list[float]:

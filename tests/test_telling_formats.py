@@ -1,0 +1,142 @@
+"""Every reader says whether a dataset is its own, and no dataset is read by a reader that did not."""
+
+from itertools import combinations
+
+import pytest
+
+from models import UserError
+from tests.helpers import notes, read_labels, write, write_image
+from tests.label_writers import EXPECTED, FOR_EACH_IMAGE, WRITERS, write_images, write_voc, write_yolo
+from utils.datasets.catalogue import Catalogue
+from utils.datasets.summary import summarise
+
+
+@pytest.fixture
+def root(tmp_path):
+    return write(tmp_path / "set/classes.txt", "cat\ndog\n").parent
+
+
+@pytest.mark.parametrize("format", WRITERS)
+@pytest.mark.parametrize("layout", ["flat", "split folders"])
+def test_each_format_is_told_from_its_files_and_named_in_the_summary(root, format, layout):
+    for folder in [root] if layout == "flat" else [root / "train", root / "valid"]:
+        WRITERS[format](write_images(folder))
+    assert read_labels(root) == EXPECTED
+    assert f"Format: {format} (" in summarise(Catalogue([root]))
+
+
+@pytest.mark.parametrize("format", FOR_EACH_IMAGE)
+@pytest.mark.parametrize(
+    ("images", "labels"),
+    [
+        ("images", "xml"),
+        ("photos", "my boxes"),
+        (".", "ann"),
+        ("training/image_2", "training/label_2"),
+        ("images/val", "truth/val"),
+        ("val/pictures", "val/truth"),
+        ("images/val", "truth"),
+        ("val_images", "val_truth"),
+    ],
+)
+def test_label_files_in_a_folder_of_any_name_are_paired_by_stem(root, format, images, labels):
+    write_images(root / images)
+    FOR_EACH_IMAGE[format](root / labels)
+    assert read_labels(root) == EXPECTED
+
+
+@pytest.mark.parametrize(("train", "val"), [("train_xml", "val_xml"), ("train", "val"), ("xml/train", "xml/val")])
+def test_another_splits_labels_of_the_same_name_are_not_taken(root, train, val):
+    write_images(root / "train"), write_images(root / "val")
+    write_voc(root / train)
+    assert [sample.labels.size for sample in Catalogue([root]).checked().val] == [0, 0]
+    write_voc(root / val, "<difficult>1</difficult>")
+    data = Catalogue([root]).checked()
+    assert [sample.objects.ignored.all() for sample in data.train + data.val] == [False, False, True, True]
+
+
+def test_two_folders_that_fit_equally_are_refused(root):
+    write_images(root / "images"), write_voc(root / "first"), write_voc(root / "second")
+    with pytest.raises(UserError, match=r"several label files: .*first.a\.xml and .*second.a\.xml"):
+        read_labels(root)
+    (root / "second").rename(root / "labels")
+    assert read_labels(root) == EXPECTED
+
+
+@pytest.mark.parametrize("pair", [pair for pair in combinations(WRITERS, 2) if pair != ("yolo", "kitti")], ids="+".join)
+def test_two_formats_are_refused_until_one_is_stated(root, tmp_path, pair):
+    write_images(root / "images")
+    for format in pair:
+        WRITERS[format](root / f"{format} files" if format in FOR_EACH_IMAGE else root)
+    with pytest.raises(UserError, match="labels in 2 formats") as error:
+        read_labels(root)
+    assert all(f"\n  {format}: {root}" in str(error.value) for format in pair)
+    assert all(f"{format} (" in str(error.value) for format in WRITERS)
+    tasks = write(tmp_path / "tasks.yaml", f"tasks:\n  t:\n    path: set\n    format: {pair[0]}")
+    write(root / "data.yaml", f"format: {pair[1].upper()}")
+    for argument, format in zip((tasks, root), pair, strict=True):
+        assert read_labels(argument) == EXPECTED
+        assert Catalogue([argument]).data.tasks[0].formats == (format,)
+
+
+def test_a_darknet_data_file_means_yolo_txt(root):
+    write_yolo(write_images(root / "obj")), write_voc(root / "obj")
+    write(root / "list.txt", "obj/a.jpg\nobj/b.jpg")
+    assert Catalogue([write(root / "obj.data", "train = list.txt")]).checked().tasks[0].formats == ("yolo",)
+
+
+@pytest.mark.parametrize("folders", [("day", "night"), ("image_2", "image_2"), ("images", "images"), (".", ".")])
+@pytest.mark.parametrize(
+    ("place", "content"),
+    [
+        ("{folder}/{stem}.mat", b"\0\1"),
+        ("{folder}/{stem}.txt", "a photo of a cat"),
+        ("{folder}/{stem}.jpg.json", '{"objects": []}'),
+        ("truth/{folder}/{stem}.pts", "1 2"),
+        ("truth/{stem}.xml", "<doc/>"),
+        ("truth/gt_{stem}.txt", "1,2,3,4,cat"),
+        ("via.json", '{"a.jpg1": {"regions": []}}'),
+        ("boxes.txt", "a.jpg\n1\n10 5 20 20\n"),
+        ("boxes.csv", "a.jpg,10,5,30,25,cat\n"),
+    ],
+)
+def test_labels_of_an_unknown_format_are_named_and_make_no_classifier(root, folders, place, content):
+    for stem, folder in zip("ab", folders, strict=True):
+        write_image(root / folder / f"{stem}.jpg")
+        write(root / place.format(folder=folder, stem=stem), content)
+    with pytest.raises(UserError, match=r"Seen: 2 images, and .*The formats are coco .*labelme") as error:
+        Catalogue([root]).checked()
+    assert place.format(folder=".", stem="a").rpartition("/")[2] in str(error.value)
+
+
+@pytest.mark.parametrize("folders", [("photos",), ("img", "other"), ("rgb", "masks")])
+def test_folders_that_are_no_classes_make_no_classifier(root, folders):
+    for folder in folders:
+        write_images(root / folder)
+    with pytest.raises(UserError, match="no file that could hold labels"):
+        Catalogue([root]).checked()
+
+
+def test_class_folders_with_notes_or_a_stated_format_are_a_classifier(root):
+    write_images(root / "mask"), write_image(root / "no mask/c.jpg")
+    write(root / "README.txt", "a.jpg 1 2 3 4"), write(root / "sources.csv", "image,author\na.jpg,unknown")
+    assert Catalogue([root]).checked().tasks[0].names == ["mask", "no mask"]
+    assert notes(root) == {"file not read, though it may hold labels": 1}
+    write(root / "mask/a.txt", "a caption"), write(root / "data.yaml", "format: folders")
+    assert Catalogue([root]).checked().tasks[0].classifies
+
+
+def test_a_label_file_that_no_image_is_named_like_is_pointed_out(root):
+    write_images(root / "images"), write_yolo(root / "labels")
+    (root / "labels/b.txt").rename(root / "labels/b (copy).txt")
+    summary = summarise(Catalogue([root]))
+    assert "1 x missing label file" in summary
+    assert f"1 x file not read, though it may hold labels\n      {root / 'labels/b (copy).txt'}" in summary
+
+
+def test_a_split_in_an_unknown_format_is_not_background(root):
+    write_yolo(write_images(root / "train")), write_images(root / "val")
+    assert not Catalogue([root]).errors
+    write(root / "val/_annotations.txt", "a.jpg 10,5,30,25,0")
+    with pytest.raises(UserError, match=r"val: its format is not known.*_annotations\.txt"):
+        Catalogue([root]).checked()

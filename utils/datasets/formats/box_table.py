@@ -1,0 +1,204 @@
+"""A CSV with a row for each box, whose header says what each column is."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from models.description import class_key
+from models.errors import UserError, did_you_mean
+from models.files import read_start
+from utils.datasets.formats.shapes import Corners, around_points
+from utils.datasets.formats.split import Split
+from utils.datasets.formats.tables import TABLE_SUFFIXES, Table, read_table
+from utils.datasets.image_paths import image_folders, locate_images
+from utils.datasets.naming import split_named
+from utils.datasets.records import Listing, RawBox, Record, parse_number
+from utils.folders import files_in
+
+# Patterns for a heading in lower case, without its punctuation or a unit in brackets.
+_HEADINGS = {
+    "x1": "xmin|minx|x1|left|xleft|xtl|bboxx",
+    "y1": "ymin|miny|y1|top|ytop|ytl|bboxy",
+    "x2": "xmax|maxx|x2|right|xright|xbr",
+    "y2": "ymax|maxy|y2|bottom|ybottom|ybr",
+    "cx": "cx|xc|xcent(er|re)|cent(er|re)x",
+    "cy": "cy|yc|ycent(er|re)|cent(er|re)y",
+    "box width": "b?boxw(idth)?",
+    "box height": "b?boxh(eight)?",
+    "image width": "im(age|g)w(idth)?",
+    "image height": "im(age|g)h(eight)?",
+    "width": "w(idth)?",
+    "height": "h(eight)?",
+    "class name": "(class|label|category)name",
+    "class": "class(es)?|labels?|category",
+    "class id": "(class|label|category)id|name|object|type",
+    "subset": "split|subset|set",
+    "ignore": "difficult|iscrowd|isgroupof|ignore",
+}
+# Columns that place a box, in a way that their names leave open.
+_VAGUE = re.compile(r"(b|bounding)box(es)?(string)?|regionshapeattributes|predictionstring|[xy][0-4]?|(min|max)[xy]")
+_HEADER_LINES = 20
+
+
+class Columns(NamedTuple):
+    """Column numbers. `form` says what the four of `box` are: corners, a corner and a size, or a centre and a size."""
+
+    form: str
+    box: list[int]
+    frame: list[int]
+
+
+def is_box_table(file: Path) -> bool:
+    return any(map(_box_columns, _first_rows(file)))
+
+
+def box_tables(folder: Path) -> list[Path]:
+    return list(filter(is_box_table, files_in(folder, *TABLE_SUFFIXES)))
+
+
+def may_hold_boxes(header: list[str]) -> bool:
+    """Whether the columns place something in the image, even if they cannot be read as boxes."""
+    roles, vague = _roles(header), [key for key in map(_key, header) if _VAGUE.fullmatch(key)]
+    places = len(roles.keys() & {"x1", "y1", "x2", "y2", "cx", "cy"}) + len({*vague} - {"x1", "y1", "x2", "y2"})
+    has_size = bool(roles.keys() & {"width", "height", "box width", "box height"})
+    return any(len(key) > 3 for key in vague) or places >= (2 if has_size else 3)
+
+
+def names_another_column(split: Split, header: list[str]) -> bool:
+    """Whether the task asks for a whole-image label that a table of boxes has beside their classes."""
+    roles, wanted = _roles(header), class_key(split.task.column or split.task.name)
+    is_named = any(class_key(name) == wanted and index not in roles.values() for index, name in enumerate(header))
+    return is_named and _class_column(roles) is not None
+
+
+def claim(split: Split) -> str | None:
+    found = split.whole_files(box_tables, is_box_table)
+    if found == [split.path] and any(names_another_column(split, row) for row in _first_rows(split.path)):
+        return None
+    return next(map(str, found), None)
+
+
+def read(split: Split) -> Listing:
+    path = split.one_file(split.whole_files(box_tables, is_box_table), "CSV")
+    table = read_table(path, is_header=lambda row: bool(_box_columns(row)))
+    if (columns := _box_columns(table.header)) is None:
+        raise unclear_columns(path, table.header)
+    roles, label_column = _roles(table.header), _label_column(split, path, table)
+    records: dict[str, Record] = {}
+    sizes_are_boxes = True  # Some tables give each box's width and height beside its corners.
+    for line, row in table.rows:
+        if not (name := row[table.image_column]):
+            split.report.note("row without an image skipped", f"{path}:{line}")
+            continue
+        record = records.setdefault(name, Record(name, frame=(0, 0), origin=f"{path}:{line}", states_size=False))
+        record.subset = split_named(row[roles["subset"]]) if "subset" in roles else None
+        if not any(row[index] for index in columns.box):
+            split.report.note("row without a box, taken as background", f"{path}:{line}")
+            continue
+        with split.report.gathering():
+            if not (label := "object" if label_column is None else row[label_column]):
+                raise UserError(f"{path}:{line}: the box has no class.")
+            ignore = "ignore" in roles and row[roles["ignore"]].lower() in ("1", "1.0", "true", "yes")
+            corners = _corners(columns.form, *_numbers(table, row, columns.box, f"{path}:{line}"))
+            record.boxes.append(RawBox(label, corners, ignore))
+            if columns.frame and all(row[index] for index in columns.frame):
+                width, height = _numbers(table, row, columns.frame, f"{path}:{line}")
+                record.frame = width, height
+                sizes_are_boxes &= abs(corners[2] - corners[0] - width) + abs(corners[3] - corners[1] - height) <= 2
+
+    are_fractions = 0 < max((max(box.corners) for one in records.values() for box in one.boxes), default=0) < 2
+    if are_fractions:
+        split.report.note("table whose boxes are read as fractions of the image", str(path))
+    images = locate_images(list(records), image_folders(path), split.finder)
+    for record, image in zip(records.values(), images, strict=True):
+        record.image, record.frame = image, None if are_fractions else (0, 0) if sizes_are_boxes else record.frame
+    return Listing(list(records.values()))
+
+
+def unclear_columns(path: Path, header: list[str]) -> UserError:
+    return UserError(
+        f"{path}: the columns ({', '.join(header[:12])}) do not say where a box lies. "
+        "Name them xmin, ymin, xmax, ymax; or left, top, width, height; or x_center, y_center, width, height. "
+        "If they label the whole image, state `format: attributes` in a data yaml."
+    )
+
+
+def _first_rows(file: Path) -> list[list[str]]:
+    lines = read_start(file).split("\n") if file.suffix.lower() in TABLE_SUFFIXES else []
+    return [re.split(r"[,;\t|]", line.replace('"', "")) for line in list(filter(str.strip, lines))[:_HEADER_LINES]]
+
+
+def _key(heading: str) -> str:
+    return re.sub(r"[(\[].*|[\W_]", "", heading.lower())
+
+
+def _roles(header: list[str]) -> dict[str, int]:
+    """The first column of each role."""
+    keys = list(map(_key, header))
+    keys = [re.sub(r"^b?box(?=[xy](min|max|[12])|left|top|right|bottom)", "", key) for key in keys]
+    found = ((role, at) for at, key in enumerate(keys) for role, form in _HEADINGS.items() if re.fullmatch(form, key))
+    return dict(reversed(list(found)))
+
+
+def _box_columns(header: list[str]) -> Columns | None:
+    """A bare `width` is the image's beside two corners, and the box's beside one."""
+    roles = _roles(header)
+    if any(_key(name) in ("x3", "x0") for name in header):
+        return None
+    for form, *names in (
+        ("corners", "x1", "y1", "x2", "y2"),
+        ("corner", "x1", "y1", "box width", "box height"),
+        ("centre", "cx", "cy", "box width", "box height"),
+        ("corner", "x1", "y1", "width", "height"),
+        ("centre", "cx", "cy", "width", "height"),
+    ):
+        if roles.keys() >= set(names):
+            frames = [("image width", "image height")] + [("width", "height")] * ("width" not in names)
+            frame = next((pair for pair in frames if roles.keys() >= set(pair)), ())
+            return Columns(form, [roles[name] for name in names], [roles[name] for name in frame])
+    return None
+
+
+def _class_column(roles: dict[str, int]) -> int | None:
+    return next((roles[role] for role in ("class name", "class", "class id") if role in roles), None)
+
+
+def _label_column(split: Split, path: Path, table: Table) -> int | None:
+    """None for a table of nothing but boxes, which are all of one class."""
+    roles = {role: index for role, index in _roles(table.header).items() if index != table.image_column}
+    by_key = {class_key(name): index for index, name in enumerate(table.header)}
+    if column := split.task.column:
+        if class_key(column) not in by_key:
+            raise UserError(f"{path} has no column '{column}'.{did_you_mean(column, table.header)}")
+        return by_key[class_key(column)]
+    if (found := _class_column(roles)) is not None:
+        return found
+    others = [name for at, name in enumerate(table.header) if name and at not in (*roles.values(), table.image_column)]
+    if class_key(split.task.name) in map(class_key, others):
+        return by_key[class_key(split.task.name)]
+    if others:
+        raise UserError(
+            f"{path}: no column is named `class` or `label`. Name the one of {', '.join(others)} that holds the "
+            "classes so, or set `column:` in a data yaml."
+        )
+    return None
+
+
+def _numbers(table: Table, row: list[str], columns: list[int], where: str) -> list[float]:
+    values = []
+    for index in columns:
+        heading, cell = table.header[index], row[index]
+        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
+            raise UserError(f"{where}: {heading} {cell} may be a fraction or thousands. Write it without the comma.")
+        try:
+            values.append(parse_number(cell))
+        except ValueError:
+            raise UserError(f"{where}: {heading} must be a number, not '{cell[:40]}'.") from None
+    return values
+
+
+def _corners(form: str, x: float, y: float, across: float, down: float) -> Corners:
+    if form == "corners":
+        return around_points([x, y, across, down])
+    x, y = (x - across / 2, y - down / 2) if form == "centre" else (x, y)
+    return around_points([x, y, x + across, y + down])

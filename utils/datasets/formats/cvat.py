@@ -1,0 +1,108 @@
+"""CVAT for images: one XML file for all images, with shapes in pixels."""
+
+from collections import defaultdict
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from models.errors import UserError
+from models.files import read_start
+from utils.datasets.formats.documents import bad_entry, has_tag, read_xml
+from utils.datasets.formats.shapes import Corners, around_boxes, around_points, around_turned
+from utils.datasets.formats.split import Split
+from utils.datasets.image_paths import image_folders, locate_images
+from utils.datasets.naming import split_named
+from utils.datasets.records import Listing, RawBox, Record, parse_number
+from utils.datasets.report import Report
+from utils.folders import files_in
+from utils.images import is_image
+
+_WITH_AREA = ("box", "polygon", "ellipse", "mask")
+_TYPES_WITH_AREA = ("", "any", "rectangle", *_WITH_AREA)
+
+
+def is_cvat(file: Path) -> bool:
+    return file.suffix.lower() == ".xml" and has_tag(read_start(file, 4096), "annotations")
+
+
+def cvat_files(folder: Path) -> list[Path]:
+    return list(filter(is_cvat, files_in(folder, ".xml")))
+
+
+def claim(split: Split) -> str | None:
+    return next(map(str, split.whole_files(cvat_files, is_cvat)), None)
+
+
+def read(split: Split) -> Listing:
+    path = split.one_file(split.whole_files(cvat_files, is_cvat), "CVAT")
+    root = read_xml(path, "annotations", "CVAT")
+    if root.find("track") is not None:
+        raise UserError(f'{path} is "CVAT for video", which has tracks. Export "CVAT for images", with the images.')
+    records, by_subset = [], defaultdict(list)
+    for image in root.findall("image"):
+        for element in image.iter():
+            element.attrib = {key.lower(): value.strip() for key, value in element.attrib.items()}
+        with split.report.gathering():
+            records.append(_read_image(image, path, split.report))
+            by_subset[image.get("subset", "")].append(records[-1])
+    for subset, own in by_subset.items():
+        folders = [path.parent / "images" / subset, *image_folders(path)]
+        names = [_file_name(record.image, folders, split) for record in own]
+        for record, found in zip(own, locate_images(names, folders, split.finder), strict=True):
+            record.image, record.subset = found, split_named(subset)
+    return Listing(records, _class_names(root, records))
+
+
+def _read_image(image: Element, path: Path, report: Report) -> Record:
+    parts: dict[tuple[str, object], list[Corners]] = defaultdict(list)
+    element = image
+    try:
+        frame = parse_number(image.get("width") or 0), parse_number(image.get("height") or 0)
+        record = Record(image.attrib["name"], frame=frame, origin=f"{path}: {image.attrib['name']}")
+        for number, element in enumerate(image):
+            if element.tag not in _WITH_AREA:
+                report.note(f"{element.tag} skipped", record.origin)
+            elif not element.attrib["label"]:
+                raise KeyError("label")
+            else:  # Polygons and masks of one class and group are the visible parts of one object.
+                is_part = element.tag in ("polygon", "mask") and element.get("group_id", "") not in ("", "0")
+                parts[element.attrib["label"], element.get("group_id") if is_part else number].append(_corners(element))
+    except (KeyError, ValueError) as error:
+        raise bad_entry(f"{path}: {image.get('name')}", f"<{element.tag}> {element.attrib}", error) from error
+    record.boxes = [RawBox(label, around_boxes(own)) for (label, _), own in parts.items()]
+    return record
+
+
+def _corners(shape: Element) -> Corners:
+    def numbers(*keys: str) -> list[float]:
+        return [parse_number(shape.attrib[key]) for key in keys]
+
+    if shape.tag == "polygon":
+        points = (point.split(",") for point in shape.attrib["points"].strip(";").split(";"))
+        return around_points([parse_number(value) for x, y in points for value in (x, y)])
+    if shape.tag == "mask":
+        left, top, width, height = numbers("left", "top", "width", "height")
+        return left, top, left + width, top + height
+    rotation = parse_number(shape.get("rotation") or 0)
+    if shape.tag == "ellipse":
+        x, y, across, down = numbers("cx", "cy", "rx", "ry")
+        return around_turned((x - across, y - down, x + across, y + down), rotation, is_ellipse=True)
+    return around_turned(around_points(numbers("xtl", "ytl", "xbr", "ybr")), rotation)
+
+
+def _file_name(name: str, folders: list[Path], split: Split) -> str:
+    """A video's frames are named without their suffix."""
+    found = () if is_image(name) else (split.finder.image_by_stem(str(folder), name) for folder in folders)
+    return next((Path(image).name for image in found if image), name)
+
+
+def _class_names(root: Element, records: list[Record]) -> list[str]:
+    """Those declared, in order, unless they are only for points, lines or whole images. Then any others in use."""
+    used = dict.fromkeys(str(box.label) for record in records for box in record.boxes)
+    skipped = {shape.get("label") for shape in root.iterfind("image/*") if shape.tag not in _WITH_AREA}
+    declared = [
+        name
+        for label in root.iterfind("meta//labels/label")
+        if (name := label.findtext("name", "").strip())
+        if name in used or (name not in skipped and label.findtext("type", "").strip().lower() in _TYPES_WITH_AREA)
+    ]
+    return list(dict.fromkeys([*declared, *used]))

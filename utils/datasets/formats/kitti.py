@@ -1,0 +1,74 @@
+"""KITTI: a label file for each image, with rows of a class, three numbers, the corners in pixels, and 3D values."""
+
+import os
+import re
+from functools import partial
+
+from models.errors import UserError
+from models.files import read_text
+from utils.datasets.formats.per_image import read_each
+from utils.datasets.formats.shapes import around_points
+from utils.datasets.formats.split import Split
+from utils.datasets.records import Listing, RawBox, Record, parse_number
+from utils.datasets.report import Report
+
+# After the class: truncation, occlusion, an angle, four corners, seven 3D values, and in results a score.
+_VALUE_COUNTS = (14, 15)
+_CORNERS = slice(3, 7)
+
+
+def is_row(line: str) -> bool:
+    name, values = _fields(line)
+    return bool(name) and len(values) in _VALUE_COUNTS
+
+
+def claim(split: Split) -> str | None:
+    return next((file for file, text in split.sniffed(".txt") if any(map(is_row, text.split("\n", 20)[:20]))), None)
+
+
+def read(split: Split) -> Listing:
+    """The other cameras' images and `testing` show objects that nobody labelled, so they are no background."""
+    files, images = split.label_files.paired(".txt"), []
+    labelled = set(map(os.path.dirname, files))
+    for image in split.images():
+        folder = os.path.dirname(image)
+        if folder in labelled or not re.fullmatch(r"(?i)(image|prev)_\d+", os.path.basename(folder)):
+            images.append(image)
+        else:
+            split.report.note("image of a camera without labels left out", image)
+    return read_each(images, files, partial(_read_file, report=split.report), split.report)
+
+
+def _read_file(file: str, image: str, report: Report) -> Record:
+    record = Record(image, frame=(0, 0), origin=file, states_size=False)
+    rows = [(number, line) for number, line in enumerate(read_text(file).split("\n"), 1) if line.strip(',;"\t ')]
+    first = next((at for at, (_, line) in enumerate(rows) if len(_fields(line)[1]) > 3), len(rows) - 1)
+    for number, _ in rows[:first]:
+        report.note("title or header row skipped", f"{file}:{number}")
+    for number, line in rows[first:]:
+        with report.gathering():
+            record.boxes.append(_parse_row(line, f"{file}:{number}"))
+    return record
+
+
+def _parse_row(line: str, where: str) -> RawBox:
+    name, values = _fields(line)
+    if not name and values:  # Some tools number the classes.
+        name, values = f"{values[0]:g}", values[1:]
+    if len(values) not in _VALUE_COUNTS:
+        raise UserError(f"{where}: a KITTI row has a class and 14 numbers, separated by spaces, not '{line[:60]}'.")
+    corners = around_points(values[_CORNERS])
+    return RawBox.region(corners) if name.lower() == "dontcare" else RawBox(name, corners)
+
+
+def _fields(line: str) -> tuple[str, list[float]]:
+    """The class, which may have spaces in it, and the numbers that end the row."""
+    fields, values = re.findall(r'[^\s;"]+', line), list[float]()
+    fields = re.findall(r'[^\s;",]+', line) if len(fields) < _VALUE_COUNTS[0] else [f.strip(",") for f in fields]
+    while fields and len(values) <= _VALUE_COUNTS[-1]:
+        try:
+            values.append(parse_number(fields[-1]))
+        except ValueError:
+            break
+        fields.pop()
+    return " ".join(fields), values[::-1]

@@ -1,0 +1,68 @@
+"""LabelMe: a json for each image, with shapes in pixels."""
+
+import math
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from models.errors import UserError
+from models.files import read_text
+from utils.datasets.formats.documents import bad_entry, has_key, lower_keys, read_json
+from utils.datasets.formats.per_image import read_each, with_renamed
+from utils.datasets.formats.shapes import Corners, around_boxes, around_points
+from utils.datasets.formats.split import Split
+from utils.datasets.records import Listing, RawBox, Record, parse_number
+from utils.datasets.report import Report
+
+_WITH_AREA = ("rectangle", "polygon", "circle", "mask", "rotation", "oriented_rectangle")
+
+
+def claim(split: Split) -> str | None:
+    for file, start in split.sniffed(".json"):
+        with suppress(UserError):  # The embedded image may come first, and fill the file's start.
+            if has_key(read_text(file) if has_key(start, "imageData") else start, "shapes"):
+                return file
+    return None
+
+
+def read(split: Split) -> Listing:
+    images = split.images()
+    files = with_renamed(images, split.label_files.paired(".json"), lambda file: str(read_json(file).get("imagepath")))
+    return read_each(images, files, partial(_read_file, report=split.report), split.report)
+
+
+def _read_file(file: str, image: str, report: Report) -> Record:
+    document = read_json(file)
+    if not isinstance(document.get("shapes"), list):
+        raise UserError(f"{file}: LabelMe json needs the list `shapes`.")
+    parts: dict[tuple[str, object], list[Corners]] = defaultdict(list)
+    entry: Any = {key: document.get(key) for key in ("imagewidth", "imageheight")}
+    try:
+        width, height = (parse_number(side or 0) for side in entry.values())
+        for number, entry in enumerate(map(lower_keys, document["shapes"])):
+            kind = str(entry.get("shape_type") or "polygon").strip().lower()
+            if not (label := "" if entry["label"] is None else str(entry["label"]).strip()):
+                raise KeyError("label")
+            if kind not in _WITH_AREA or label == "_background_":
+                report.note(f"{label if kind in _WITH_AREA else kind} shape skipped", file)
+                continue
+            # Polygons of one class and group are the visible parts of one object.
+            is_part = kind != "rectangle" and entry.get("group_id") not in (None, "")
+            parts[label, str(entry["group_id"]) if is_part else number].append(_corners(kind, entry["points"]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise bad_entry(file, entry, error) from error
+    boxes = [
+        RawBox.region(around_boxes(own)) if label == "__ignore__" else RawBox(label, around_boxes(own))
+        for (label, _), own in parts.items()
+    ]
+    return Record(image, boxes, (width, height), origin=file)
+
+
+def _corners(kind: str, points: list[list[object]]) -> Corners:
+    values = [parse_number(value) for x, y in points for value in (x, y)]
+    if kind != "circle":
+        return around_points(values)
+    x, y, *on_the_edge = values
+    radius = math.dist((x, y), on_the_edge)
+    return x - radius, y - radius, x + radius, y + radius

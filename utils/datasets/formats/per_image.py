@@ -1,0 +1,41 @@
+"""What the formats with a label file for each image share."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from models.errors import UserError
+from utils.datasets.paths import fold, folder_and_name
+from utils.datasets.records import Listing, Record
+from utils.datasets.report import Report
+from utils.folders import files_in
+
+MISSING = "missing label file, taken as background"
+
+
+def read_each(
+    images: Iterable[str], files: Mapping[str, str], read: Callable[[str, str], Record], report: Report
+) -> Listing:
+    """`files` are by image, and `read` takes a file and its image."""
+    records = []
+    for image in images:
+        with report.gathering():
+            records.append(read(files[image], image) if image in files else Record(image))
+            if not records[-1].boxes:
+                report.note("empty label file, taken as background" if image in files else MISSING, image)
+    return Listing(records)
+
+
+def with_renamed(images: Sequence[str], files: dict[str, str], image_named: Callable[[str], str]) -> dict[str, str]:
+    """Add the files that no image is named like, by the image that each names. That name is often wrong."""
+    if not files or len(files) == len(images):
+        return files
+    taken, by_name = set(files.values()), {}
+    suffix = os.path.splitext(next(iter(taken)))[1].lower()
+    for folder in sorted(set(map(os.path.dirname, taken))):
+        for file in map(str, files_in(Path(folder), suffix)):
+            with suppress(UserError):  # It may belong to another split, which reports it.
+                if file not in taken:
+                    by_name[fold(folder_and_name(image_named(file))[1])] = file
+    return {image: own for image in images if (own := by_name.get(fold(os.path.basename(image))))} | files

@@ -1,0 +1,59 @@
+"""A CSV with a column of images, as a spreadsheet saves it."""
+
+import csv
+import io
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from models.errors import UserError
+from models.files import read_text
+from utils.images import is_image
+
+TABLE_SUFFIXES = (".csv", ".tsv")
+
+_IMAGE_HEADING = re.compile(r"(?i)(image|img|file|photo|picture|path)s?[ _-]?(name|path|id|file)?")
+
+
+class Table(NamedTuple):
+    """Rows come with their line numbers. `image_column` is the column that holds file names."""
+
+    header: list[str]
+    rows: list[tuple[int, list[str]]]
+    image_column: int
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for index, name in enumerate(self.header) if name and index != self.image_column]
+
+
+def read_table(path: Path, is_header: Callable[[list[str]], bool] = lambda _: False) -> Table:
+    """Of the rows above the first image, the header is the one that heads its column "image" or such; else the last.
+
+    One that `is_header` comes before those, and may have no rows below it.
+    """
+    text = read_text(path)
+    for delimiter in sorted(",;\t|", key=text.count, reverse=True):
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        try:
+            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+        except csv.Error as error:
+            raise UserError(f"{path}:{reader.line_num}: not valid CSV: {error}.") from error
+        first = next((index for index, (_, row) in enumerate(rows) if len(row) > 1 and any(map(is_image, row))), None)
+        if first is None and rows and is_header(rows[-1][1]):
+            return Table(rows[-1][1], [], 0)
+        if first is None or (first and len(rows[first - 1][1]) < 2):
+            continue
+        if first == 0:
+            raise UserError(f"{path}:{rows[0][0]}: the first row must name the columns, as in `image,weather`.")
+        image_column = next(index for index, cell in enumerate(rows[first][1]) if is_image(cell))
+        above = [row for _, row in reversed(rows[:first]) if len(row) > max(image_column, 1)] or [rows[first - 1][1]]
+        header = next((row for row in above if _IMAGE_HEADING.fullmatch("".join(row[image_column:][:1]))), above[0])
+        header = next(filter(is_header, above), header)
+        for line, row in rows[first:]:
+            if any(row[len(header) :]):
+                raise UserError(f"{path}:{line}: more cells than columns. Put quotes around values with '{delimiter}'.")
+        padded = [(line, row + [""] * (len(header) - len(row))) for line, row in rows[first:]]
+        return Table(header, padded, image_column)
+    raise UserError(f"{path}: expected a header, then rows with an image's file name (such as a.jpg) and its labels.")

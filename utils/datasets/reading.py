@@ -1,0 +1,121 @@
+"""One task's label files, read and sorted into splits. No image is opened yet."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TypeGuard
+
+from models.description import class_keys
+from models.errors import UserError
+from utils.datasets.formats.readers import read_source, unknown_format
+from utils.datasets.formats.split import Split
+from utils.datasets.number_labels import NumberParser
+from utils.datasets.paths import Finder
+from utils.datasets.records import ANY_CLASS, Listing, Record, Task
+from utils.datasets.report import Report
+from utils.datasets.task_spec import TaskSpec
+
+SCORED_SPLITS = ("val", "test", "train")
+
+
+@dataclass
+class Reading:
+    """`val` is the split that is scored. It is None if images are to be held out of `train`."""
+
+    spec: TaskSpec
+    task: Task
+    train: list[Record]
+    val: list[Record] | None
+    numbers: NumberParser | None = None
+
+
+def read_task(
+    spec: TaskSpec,
+    scored: str | None,
+    number_count: int | None,
+    known: Collection[Sequence[str]],
+    finder: Finder,
+    report: Report,
+) -> Reading:
+    """For training, or with `scored` that split alone.
+
+    Args:
+        number_count: how many numbers a whole-image label holds, if it is not a class.
+        known: a model's lists of classes. Spellings that one of them keeps apart are not joined.
+    """
+    if not spec.train and scored in (None, "train"):
+        raise UserError(f"Task '{spec.name}' has no training split, only {spec.first_split}.")
+    if not spec.train and not spec.val and scored == "val":
+        raise UserError(f"Task '{spec.name}' has only a test split. Score it with --split test.")
+    own_paths = getattr(spec, scored or "val")
+    paths = spec.train if scored is None or not own_paths else []
+    if scored == "test" and spec.test_problem:
+        raise UserError(spec.test_problem)
+    train, own = ([read_source(path, spec, finder, report) for path in split] for split in (paths, own_paths))
+    listings = train + own
+    if not any(listing.format or any(record.origin for record in listing.records) for listing in listings):
+        raise unknown_format(Split((paths + own_paths)[0], spec, finder, report))
+    if len({listing.classifies for listing in listings}) > 1:
+        raise UserError(f"Task '{spec.name}' mixes boxes and whole-image labels. Make them two tasks.")
+
+    formats = tuple(dict.fromkeys(listing.format for listing in listings if listing.format))
+    task, numbers = Task(spec.name, [], listings[0].classifies, spec.weight, formats=formats), None
+    if task.classifies and number_count:
+        task.names, task.numeric = list(map(str, range(number_count))), True
+        numbers = NumberParser(_named_records(listings), number_count)
+    else:
+        task.names = spec.names or _class_names(listings, known)
+    if formats == ("folders",) and len(task.names) == 1 and not (scored or spec.format or spec.names or number_count):
+        problem = f"all images lie in one folder, '{task.names[0]}', and one class makes no classifier"
+        raise unknown_format(Split(paths[0], spec, finder, report), problem)
+    for name, count in Counter(task.names).items():
+        if count > 1:
+            report.note("class name listed twice; its ids count as the first", name)
+    for listing in own or train:
+        task.category_ids |= listing.category_ids
+    return Reading(spec, task, *_splits(spec, scored, _named_records(train), _named_records(own)), numbers)
+
+
+def _splits(
+    spec: TaskSpec, scored: str | None, train: list[Record], own: list[Record]
+) -> tuple[list[Record], list[Record] | None]:
+    """A dataset of one path may mark each image's subset. If it does not, it is scored whole."""
+    if (spec.val and scored != "test") or (spec.test and scored == "test"):
+        return train, own
+    whole, subsets = train or own, {name: list[Record]() for name in SCORED_SPLITS}
+    for record in whole:
+        subsets[record.subset or "train"].append(record)
+    if scored == "test" and not subsets["test"]:
+        raise UserError(f"Task '{spec.name}' has no test split. Name one with `test:` in a data yaml.")
+    if scored:
+        return [], subsets[scored] or subsets["train"] or whole
+    return (subsets["train"], subsets["val"] or None) if subsets["train"] else (whole, None)
+
+
+def _named_records(listings: Sequence[Listing]) -> list[Record]:
+    """The records, with YOLO's class ids replaced by names."""
+    for listing in listings:
+        for record in listing.records if listing.names else ():
+            record.boxes = [
+                box._replace(label=listing.names[box.label]) if listing.names and _is_id(box.label) else box
+                for box in record.boxes
+            ]
+    return [record for listing in listings for record in listing.records]
+
+
+def _is_id(label: str | int) -> TypeGuard[int]:
+    return isinstance(label, int) and label != ANY_CLASS
+
+
+def _class_names(listings: Sequence[Listing], known: Collection[Sequence[str]]) -> list[str]:
+    """The declared classes in order, then those that only the labels name, each in its commonest spelling."""
+    names = list(next((listing.names for listing in listings if listing.names), []))
+    names += dict.fromkeys(name for listing in listings for name in listing.names or () if name not in names)
+    records = [record for listing in listings if not listing.names for record in listing.records]
+    labels = Counter(box.label for record in records for box in record.boxes)
+    labels.update(record.attribute for record in records if record.attribute is not None)
+    ids, class_key = list(filter(_is_id, labels)), class_keys(names, *known)
+    spellings = {class_key(label): label for label, _ in reversed(labels.most_common()) if isinstance(label, str)}
+    declared = set(map(class_key, names))
+    numbered = [str(number) for number in range(max(ids, default=-1) + 1)]
+    return names + numbered + [spellings[key] for key in sorted(spellings) if key not in declared]

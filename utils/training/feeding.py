@@ -1,0 +1,77 @@
+"""Handing the loop its batches, and telling a few bad images from data that is gone."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+from models.errors import UserError, is_out_of_memory
+from utils.datasets.batches import Batch, StepBatches
+from utils.datasets.summary import is_labelled
+from utils.images import UnreadableImageError, probe_image
+from utils.training.stopping import handling
+
+PROBES_PER_TASK = 16
+
+
+class Feeder:
+    """`skipped` has the messages about images that could not be read, until the loop clears them."""
+
+    def __init__(self, batches: StepBatches) -> None:
+        self.batches = batches
+        self.skipped: set[str] = set()
+        self._steps: Iterator[list[Batch]] = iter(())
+
+    @contextmanager
+    def loading(self, steps: range, workers: int, pin_memory: bool) -> Iterator[None]:
+        self._steps = self.batches.load(steps, workers, pin_memory)
+        # torch's handler would raise wherever a worker's death finds this process, even halfway through an update.
+        # Without it, the loader notices when it next waits for that worker.
+        with handling(signal.SIG_DFL, *([signal.SIGCHLD] if workers and hasattr(signal, "SIGCHLD") else [])):
+            try:
+                yield
+            finally:
+                self._steps = iter(())
+
+    def next_step(self) -> list[Batch]:
+        try:
+            batches = next(self._steps)
+        except (RuntimeError, ConnectionError, EOFError, FileNotFoundError) as error:
+            workers = getattr(self._steps, "_workers", ())
+            for worker in workers:
+                worker.join(0.1)
+            if is_out_of_memory(error) or all(worker.is_alive() for worker in workers):
+                raise
+            raise UserError(
+                "A worker that loads images was killed. If memory ran out, resume with fewer --workers."
+            ) from error
+        if new := {message for batch in batches for message in batch.skipped} - self.skipped:
+            self._require_data()
+            self.skipped |= new
+        return batches
+
+    def _require_data(self) -> None:
+        for task, paths in self._probes.items():
+            problems = list(filter(None, map(_problem, paths)))
+            if 2 * len(problems) > len(paths):
+                raise UserError(
+                    f"Most training images of task {task} can no longer be read. {problems[0].rstrip('.')}. "
+                    "Put the dataset back, or name its new place with --data when you resume."
+                )
+
+    @cached_property
+    def _probes(self) -> dict[str, list[str]]:
+        """By task, a few images from all over it."""
+        data, probes = self.batches.data, {}
+        for index, task in enumerate(data.tasks):
+            paths = [sample.path for sample in data.train if is_labelled(sample, index) and not sample.is_lost]
+            probes[task.name] = paths[:: len(paths) // PROBES_PER_TASK + 1]
+        return probes
+
+
+def _problem(path: str) -> str | None:
+    try:
+        probe_image(path)
+    except UnreadableImageError as error:
+        return str(error)
+    return None
