@@ -140,3 +140,11 @@ def test_a_split_in_an_unknown_format_is_not_background(root):
     write(root / "val/_annotations.txt", "a.jpg 10,5,30,25,0")
     with pytest.raises(UserError, match=r"val: its format is not known.*_annotations\.txt"):
         Catalogue([root]).checked()
+
+
+def test_a_folder_with_a_table_of_labels_is_read_once_that_is_stated(root):
+    write_images(root / "images"), write(root / "labels.csv", "image,label\na.jpg,sun\nb.jpg,rain")
+    with pytest.raises(UserError, match=r"labels\.csv, which no reader takes"):
+        Catalogue([root]).checked()
+    write(root / "data.yaml", "format: attributes")
+    assert Catalogue([root]).checked().tasks[0].names == ["rain", "sun"]

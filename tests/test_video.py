@@ -157,6 +157,15 @@ def test_a_video_cut_in_half_gives_what_it_has_and_a_warning(tmp_path, monkeypat
     assert f"ended early, after {count} frames" in capsys.readouterr().err
 
 
+def test_a_video_with_a_rare_colour_matrix_is_read(tmp_path):
+    with av.open(tmp_path / "in.mp4", "w") as container:
+        stream = container.add_stream("libx264", 25, width=96, height=96, pix_fmt="yuv420p")
+        stream.codec_context.colorspace = 10
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(PICTURE, "rgb24")), *stream.encode()])
+    assert run("in.mp4") == 0
+    assert len(read_jsonl(tmp_path / "out")[0]["detections"]) == 4
+
+
 def test_sound_that_outlasts_the_picture_is_no_early_end(tmp_path, capsys):
     with av.open(tmp_path / "in.mkv", "w") as container:
         picture = container.add_stream("mpeg4", 25, width=96, height=96, pix_fmt="yuv420p")

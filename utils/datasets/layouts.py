@@ -11,7 +11,7 @@ from utils.datasets.formats.box_table import box_tables
 from utils.datasets.formats.coco import coco_files
 from utils.datasets.formats.cvat import cvat_files
 from utils.datasets.formats.tables import TABLE_SUFFIXES
-from utils.datasets.naming import SPLIT_WORDS, is_split, is_structural, split_named
+from utils.datasets.naming import SPLIT_WORDS, is_split, is_structural, split_named, splits_mentioned
 from utils.datasets.paths import Finder
 from utils.datasets.records import parse_number
 from utils.datasets.task_spec import TaskSpec
@@ -138,37 +138,50 @@ def _describe_folder(name: str, folder: Path, finder: Finder) -> TaskSpec:
         found = finder.find(folder, child)
         return sorted(Path(found).iterdir()) if found and Path(found).is_dir() else []
 
-    def cut(candidates: list[Path]) -> TaskSpec | None:
-        train, val, test = (
-            [path for path in candidates if is_split(path, split)] for split in ("train", "val", "test")
-        )
-        if len(train) > 1 or len(val) > 1:
-            listed = ", ".join(path.name for path in train + val)
-            raise UserError(f"{folder} has several splits ({listed}). Name the right ones in a data yaml.")
-        return TaskSpec(name, train, val, test=test[:1]) if train or val else None
+    coco, boxes, cvat = _whole_split_files(folder, finder)
+    tables = [file for file in files_in(folder, *TABLE_SUFFIXES) if file not in boxes]
+    by_files = [layout for files in (coco, tables, boxes, cvat) if (layout := _cut(name, files))]
+    alone = [TaskSpec(name, files) for files in (coco, boxes, cvat) if len(files) == 1 and not _cut(name, files)]
 
-    annotations = inside("annotations")
-    places = [folder, *(child[0].parent for child in (annotations, inside("images"), inside("data")) if child)]
-    instances = [file for file in annotations if file.name.lower().startswith("instances_")]
-    whole_files = [
-        instances or coco_files(folder) or (coco_files(annotations[0].parent) if annotations else []),
-        next(filter(None, map(box_tables, places)), []),
-        cvat_files(folder),
-    ]
-    tables = [file for file in files_in(folder, *TABLE_SUFFIXES) if file not in whole_files[1]]
-    by_files = [layout for files in (whole_files[0], tables, *whole_files[1:]) if (layout := cut(files))]
-
-    listed = _cut_by_lists(name, inside("ImageSets/Main") or inside("ImageSets"))
-    lists = [file for file in files_in(folder, ".txt") if split_named(file.stem)]
     folders = [[child for child in inside(parent) if child.is_dir()] for parent in ("", "images")]
-    by_images = [] if listed else [layout for paths in (*folders, lists) if (layout := cut(paths))]
-    by_images = sorted(by_images, key=lambda layout: not (layout.train and layout.val))[:1]
-
-    alone = [TaskSpec(name, files) for files in whole_files if len(files) == 1 and not cut(files)]
-    layouts = [*filter(None, [listed]), *by_files, *by_images, *alone]
-    first, *others = layouts + [TaskSpec(name, [folder])] * (not listed and not by_images)
-    first.other_layouts = others
+    lists = [file for file in files_in(folder, ".txt") if split_named(file.stem)]
+    by_images = [layout for paths in (*folders, lists) if (layout := _cut(name, paths))]
+    by_images.sort(key=lambda layout: not (layout.train and layout.val))
+    if listed := _cut_by_lists(name, inside("ImageSets/Main") or inside("ImageSets")):
+        first, *others = [listed, *by_files, *alone]
+    else:
+        first, *others = [*by_files, *by_images[:1], *alone, *[TaskSpec(name, [folder])] * (not by_images)]
+    if len(first.train) > 1 or len(first.val) > 1:
+        listed_paths = ", ".join(path.name for path in first.train + first.val)
+        raise UserError(f"{folder} has several splits ({listed_paths}). Name the right ones in a data yaml.")
+    first.other_layouts = [layout for layout in others if len(layout.train) < 2 and len(layout.val) < 2]
     return first
+
+
+def _whole_split_files(folder: Path, finder: Finder) -> tuple[list[Path], list[Path], list[Path]]:
+    """A dataset's COCO files, CSVs of boxes and CVAT files."""
+    inner = {name: Path(found) for name in ("annotations", "images", "data") if (found := finder.find(folder, name))}
+    inner = {name: place for name, place in inner.items() if place.is_dir()}
+    coco = coco_files(folder)
+    if annotations := inner.get("annotations"):
+        instances = [file for file in files_in(annotations, ".json") if file.name.lower().startswith("instances_")]
+        coco = instances or coco or coco_files(annotations)
+    if boxes := next(filter(None, map(box_tables, (folder, *inner.values()))), []):
+        # The table of another split belongs with them even if it is faulty, and reading it will say why.
+        present = set().union(*(splits_mentioned(file.stem) for file in boxes))
+        beside = files_in(boxes[0].parent, *TABLE_SUFFIXES) if present else []
+        boxes += [file for file in beside if splits_mentioned(file.stem) - present]
+    return coco, boxes, cvat_files(folder)
+
+
+def _cut(name: str, candidates: list[Path]) -> TaskSpec | None:
+    """The candidates that are named as splits. `train` comes before `train_images`."""
+    found = [[path for path in candidates if is_split(path, split)] for split in ("train", "val", "test")]
+    train, val, test = ([path for path in own if path.is_dir() and split_named(path.name)] or own for own in found)
+    problem = (
+        f"{test[0].parent} has several test splits. Name one with `test:` in a data yaml." if len(test) > 1 else ""
+    )
+    return TaskSpec(name, train, val, test=test, test_problem=problem) if train or val else None
 
 
 def _cut_by_lists(name: str, files: list[Path]) -> TaskSpec | None:

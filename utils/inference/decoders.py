@@ -17,6 +17,8 @@ MAX_FAILED_READS = 100
 
 _RGB_MATRIX = 0
 _UNSPECIFIED = 2
+# FFmpeg's converter refuses the others, such as YCgCo.
+_CONVERTIBLE_MATRICES = (*range(8), 9)
 
 
 class Display(NamedTuple):
@@ -86,6 +88,7 @@ class PyAvDecoder:
 
         converter, shape = VideoReformatter(), self._stream.sample_aspect_ratio or Fraction(1)
         for frame in self._decoded():
+            frame.colorspace = frame.colorspace if frame.colorspace in _CONVERTIBLE_MATRICES else _UNSPECIFIED
             turns = round(frame.rotation / 90) % 4
             tags = (frame.colorspace, frame.color_primaries, frame.color_trc, frame.color_range)
             self.display = Display(

@@ -32,6 +32,7 @@ from utils.training.stopping import STOP_SIGNALS, handling, stop_signals
 Work = Callable[[Ranks], int]
 
 STOPPED = tuple(128 + number for number in STOP_SIGNALS)
+KILLED = -9  # The exit code after SIGKILL, which Windows has no name for.
 # How long a rank that lost its peers waits for the one that failed to say why.
 GRACE_SECONDS = 3
 
@@ -107,12 +108,12 @@ def spawn(work: Work, devices: list[torch.device], starting: AbstractContextMana
         cause = store.get("cause").decode() if store.check(["cause"]) else ""
         del store
     # A rank that is signalled before it trains has nothing to save, and ends as its system ends it.
-    if received and status and not cause and (status != -9 or len(received) > 1):
+    if received and status and not cause and (status != KILLED or len(received) > 1):
         return Ending(128 + received[0])
     if not status or status in STOPPED:
         return Ending(status)
     how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-    advice = " That is how Linux ends a process when memory runs out: try a lower --batch-size." * (status == -9)
+    advice = " That is how Linux ends a process when memory runs out: try a lower --batch-size." * (status == KILLED)
     return Ending(max(status, 1), cause or f"rank {rank} {how}, so the other ranks were ended.{advice}")
 
 

@@ -11,6 +11,7 @@ from utils.datasets.image_paths import image_folders, locate_images
 from utils.datasets.paths import Finder
 from utils.datasets.records import Listing, Record
 from utils.datasets.report import Report
+from utils.folders import files_in
 
 _ANY_TASK = ("label", "class", "category")
 
@@ -26,7 +27,8 @@ def claim(split: Split) -> str | None:
 
 def read(split: Split) -> Listing:
     column = split.task.column
-    return read_attribute_table(split.path, column or split.task.name, column is not None, split.finder, split.report)
+    path = split.one_file(files_in(split.path, *TABLE_SUFFIXES) if split.path.is_dir() else [], "CSV")
+    return read_attribute_table(path, column or split.task.name, column is not None, split.finder, split.report)
 
 
 def read_attribute_table(path: Path, column: str, strict: bool, finder: Finder, report: Report) -> Listing:

@@ -181,6 +181,7 @@ def _label_column(split: Split, path: Path, table: Table) -> int | None:
             f"{path}: no column is named `class` or `label`. Name the one of {', '.join(others)} that holds the "
             "classes so, or set `column:` in a data yaml."
         )
+    split.report.note("table without a class column, whose boxes are all of the class 'object'", str(path))
     return None
 
 

@@ -66,7 +66,10 @@ def choose_layout(spec: TaskSpec, finder: Finder) -> TaskSpec:
     if not spec.other_layouts:
         return spec
     cuts = [spec, *spec.other_layouts]
-    layouts = [replace(spec, train=cut.train, val=cut.val, test=cut.test, other_layouts=[]) for cut in cuts]
+    layouts = [
+        replace(spec, train=cut.train, val=cut.val, test=cut.test, test_problem=cut.test_problem, other_layouts=[])
+        for cut in cuts
+    ]
     claims, refusals = list[dict[str, str]](), Report()
     for layout in layouts:
         claims.append({})
