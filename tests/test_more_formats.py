@@ -45,6 +45,7 @@ def one(tmp_path):
     [
         (f"dog 0.00 0 -1.2 40.00 15.00 60.00 35.00 {THREE_D}\r\n", "dog"),
         (f"dog 0 0 0 40 15 60 35 {THREE_D} 0.93", "dog"),
+        (f"3 0 0 0 40 15 60 35 {THREE_D}", "3"),
         (f"guide dog 0 0 0 40 15 60 35 {THREE_D}", "guide dog"),
         (f"dog 0 0 0 40.0 15 60 35 {THREE_D}".replace(" ", ";").replace(".", ","), "dog"),
         ("type truncated occluded\n" + f"dog 0 0 0 40.0 15 60 35 {THREE_D}".replace(" ", ","), "dog"),
@@ -68,6 +69,9 @@ def test_kitti_as_downloaded(tmp_path):
     assert all("image_2" in sample.path for sample in Catalogue([tmp_path / "kitti"]).checked().train)
     write(tmp_path / "kitti/ImageSets/train.txt", "a\n"), write(tmp_path / "kitti/ImageSets/val.txt", "b\n")
     assert read_labels(tmp_path / "kitti") == {"b.jpg": EXPECTED["b.jpg"]}
+    write(tmp_path / "kitti/ImageSets/test.txt", "a\n")
+    with pytest.raises(UserError, match="test.txt: no labels"):
+        Catalogue([tmp_path / "kitti"], False, split="test").checked()
 
 
 def test_a_dont_care_region_is_no_class_and_excuses_every_class(one, tmp_path):
@@ -96,6 +100,7 @@ def test_a_dont_care_region_is_no_class_and_excuses_every_class(one, tmp_path):
         '"image","xmin","ymin","xmax","ymax","label"\r\n"a.jpg",40.0,15.0,60.0,35.0,"dog"',
         "Survey\n\nFile;Label;X1 (px);Y1 (px);X2 (px);Y2 (px)\na.jpg;dog;40,0;15;60;35".encode("utf-16"),
         "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name,image_width,image_height\ndog,40,15,20,20,a.jpg,100,50",
+        "Width;Height;Roi.X1;Roi.Y1;Roi.X2;Roi.Y2;ClassId;Path\n100;50;40;15;60;35;dog;a.jpg",
         "image,class,left,top,width,height\na.jpg,dog,40,15,20,20",
         "image,class,x_center,y_center,width,height\na.jpg,dog,0.5,0.5,0.2,0.4",
         "image,LabelName,XMin,XMax,YMin,YMax\na.jpg,dog,0.4,0.6,0.3,0.7",
@@ -140,6 +145,24 @@ def test_a_csv_for_each_split(tmp_path, tables, images):
 def test_a_csv_whose_boxes_are_unclear_is_refused(one, table, message, name):
     with pytest.raises(UserError, match=message):
         read_labels(f"{name}{one('boxes.csv', table) / 'boxes.csv'}")
+
+
+def test_the_advice_on_a_csv_works_in_its_folders_yaml(one):
+    one("boxes.csv", "image,species,x,y,w,h\na.jpg,dog,40,15,20,20")
+    with pytest.raises(UserError, match="do not say where a box lies"):
+        read_labels(one("data.yaml", "format: csv"))
+    one("boxes.csv", "image,species,left,top,w,h\na.jpg,dog,40,15,20,20")
+    assert read_labels(one("data.yaml", "column: species")) == {"a.jpg": [DOG]}
+
+
+@pytest.mark.parametrize(("column", "train", "val"), [("split", "TRAIN", "validation"), ("is_valid", "False", "True")])
+def test_a_csv_may_give_each_images_split(tmp_path, column, train, val):
+    table = f"image,class,xmin,ymin,xmax,ymax,{column}\nb.jpg,cat,1,1,9,9,{train}\na.jpg,dog,40,15,60,35,{val}"
+    write(write_images(tmp_path / "set") / "boxes.csv", table)
+    assert (read_labels(tmp_path / "set"), list(read_labels(tmp_path / "set", split="train"))) == (
+        {"a.jpg": [DOG]},
+        ["b.jpg"],
+    )
 
 
 def test_a_csv_of_boxes_may_also_label_the_whole_image(one):
@@ -248,6 +271,9 @@ def test_a_pose_row_gives_its_box(tmp_path, shape, points):
 def test_pose_rows_that_kpt_shape_does_not_explain(one):
     folder = one("a.txt", "0 0.5 0.5 0.2 0.4 0.1 0.1 1 0.9 0.9 1")
     assert any("polygon" in note and "kpt_shape" in note for note in notes(folder))
+    assert any("kpt_shape" in note for note in notes(one("a.txt", "0 0.5 0.5 0.2 0.4 0.45 0.4 0.55 0.6")))
+    with pytest.raises(UserError, match="-1 is no corner.*kpt_shape"):
+        read_labels(one("a.txt", "0 0.5 0.5 0.2 0.4 -1 -1 -1 -1"))
     with pytest.raises(UserError, match="2 looks like pixels.*give their `kpt_shape`"):
         read_labels(one("a.txt", "0 0.5 0.5 0.2 0.4 0.1 0.1 2 0.9 0.9 2"))
     with pytest.raises(UserError, match=r"a\.txt:1: with kpt_shape \[17, 3\] a row has 56 numbers, not 11"):
@@ -255,9 +281,10 @@ def test_pose_rows_that_kpt_shape_does_not_explain(one):
 
 
 @pytest.mark.parametrize("score", ["", "0.9 "])
-def test_a_track_id_is_not_a_coordinate(one, score):
+@pytest.mark.parametrize("track", [1, 1207])
+def test_a_track_id_is_not_a_coordinate(one, score, track):
     one("classes.txt", "cat\ndog")
-    folder = one("a.txt", f"1 0.5 0.5 0.2 0.4 {score}1\n0 0.2 0.3 0.2 0.4 {score}1207")
+    folder = one("a.txt", f"1 0.5 0.5 0.2 0.4 {score}1\n0 0.2 0.3 0.2 0.4 {score}{track}")
     assert read_labels(folder) == {"a.jpg": [DOG, ("cat", False, 10, 5, 30, 25)]}
     with pytest.raises(UserError, match="50 looks like pixels"):
         read_labels(one("a.txt", f"1 50 25 20 20 {score}7"))

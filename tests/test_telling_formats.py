@@ -37,6 +37,9 @@ def test_each_format_is_told_from_its_files_and_named_in_the_summary(root, forma
         ("val/pictures", "val/truth"),
         ("images/val", "truth"),
         ("val_images", "val_truth"),
+        ("images/one", "annotations"),
+        ("images", "annotations/xmls"),
+        ("object_image_2/training/image_2", "object_label_2/training/label_2"),
     ],
 )
 def test_label_files_in_a_folder_of_any_name_are_paired_by_stem(root, format, images, labels):
@@ -95,6 +98,7 @@ def test_a_darknet_data_file_means_yolo_txt(root):
         ("truth/{folder}/{stem}.pts", "1 2"),
         ("truth/{stem}.xml", "<doc/>"),
         ("truth/gt_{stem}.txt", "1,2,3,4,cat"),
+        ("{folder}/all.xml", '<all><image name="a.jpg"><box xtl="1"/></image></all>'),
         ("via.json", '{"a.jpg1": {"regions": []}}'),
         ("boxes.txt", "a.jpg\n1\n10 5 20 20\n"),
         ("boxes.csv", "a.jpg,10,5,30,25,cat\n"),
@@ -148,3 +152,30 @@ def test_a_folder_with_a_table_of_labels_is_read_once_that_is_stated(root):
         Catalogue([root]).checked()
     write(root / "data.yaml", "format: attributes")
     assert Catalogue([root]).checked().tasks[0].names == ["rain", "sun"]
+
+
+@pytest.mark.parametrize("format", FOR_EACH_IMAGE)
+def test_masks_are_not_taken_for_background(root, format):
+    for folder in ("images", "SegmentationClass", "semantic_rgb"):
+        write_images(root / folder)
+    FOR_EACH_IMAGE[format](root / "truth")
+    assert len(Catalogue([root], training=False).checked().val) == 2
+    assert (read_labels(root), notes(root)) == (EXPECTED, {"mask or depth map left out": 4})
+
+
+def test_a_dataset_is_found_within_the_folders_that_unpacking_made(tmp_path):
+    inner = tmp_path / "download/export v2/set"
+    write_yolo(write_images(inner / "first")), write_image(inner / "second/c.jpg")
+    (
+        write(inner / "data.yaml", "val: first\ntest: second\nnames: [cat, dog]"),
+        write(tmp_path / "download/README.md", ""),
+    )
+    assert read_labels(tmp_path / "download") == EXPECTED
+    write_image(tmp_path / "download/more/d.jpg")
+    assert notes(tmp_path / "download")["dataset within the folder, whose own splits and names are not used"] == 1
+
+
+def test_a_validation_list_that_is_not_used_is_named(root):
+    write_voc(write_images(root / "images")), write(root / "val_list.txt", "images/b.jpg images/b.xml")
+    assert "val_list.txt" in summarise(Catalogue([root]))
+    assert read_labels(root / "val_list.txt") == {"b.jpg": EXPECTED["b.jpg"]}

@@ -31,7 +31,8 @@ def load_darknet_weights(model: nn.Module, path: str | Path) -> int:
     if len(data) not in ends[1:]:
         raise UserError(
             f"{path} has {len(data):,} bytes, but {darknet.graph.net.source} needs {ends[-1]:,}, and the file does not "
-            "end between two layers. It is truncated, or was made for another cfg: name that one with --weights-cfg."
+            "end between two layers. It is truncated, or was made for another cfg: "
+            "name that one with --cfg, or in train.py with --weights-cfg."
         )
     values = torch.from_numpy(np.frombuffer(data, "<f4", offset=header).astype(np.float32))
     if not values.isfinite().all():

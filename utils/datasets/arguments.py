@@ -21,6 +21,7 @@ from utils.datasets.layouts import (
     find_names,
     parse_keypoint_shape,
     parse_names,
+    unwrapped,
 )
 from utils.datasets.paths import Finder
 from utils.datasets.records import parse_number
@@ -115,7 +116,7 @@ def _attribute_columns(task: TaskSpec) -> list[str]:
 
 def _describe_export(name: str, path: Path, finder: Finder) -> TaskSpec:
     """With the `format` and `column` of its own yaml, where `format` may be another tool's word."""
-    task, description = describe_dataset(name, path, finder), find_description(path)
+    task, description = describe_dataset(name, path, finder), find_description(unwrapped(path))
     if description and description.suffix.lower() in YAML_SUFFIXES:
         entries = read_yaml(description).folded()
         task.column = str(entries["column"]) if "column" in entries else None
@@ -123,7 +124,11 @@ def _describe_export(name: str, path: Path, finder: Finder) -> TaskSpec:
             task.format = stated
         elif stated:
             problem = f"no plugin reads '{entries['format']}', so the files tell the format."
-            log.warning(entries.error("format", problem + did_you_mean(stated, READERS)))
+            log.warning(
+                entries.error(
+                    "format", problem + (did_you_mean(stated, READERS) or f" There are: {', '.join(READERS)}.")
+                )
+            )
     return task
 
 

@@ -104,6 +104,8 @@ class Catalogue:
             if reading.val is None:
                 reading.val = left
                 report.note(f"no validation split: {len(paths(left))} images held out, the same in every run")
+                if unused := reading.spec.unused_val:
+                    report.note("file named as a validation split not used; a data yaml can name splits", str(unused))
                 continue
             for record in left:
                 report.note("training image left out, since another task holds it out", record.image)

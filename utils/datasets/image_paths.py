@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from utils.datasets.naming import is_structural, split_named, words_of
+from utils.datasets.naming import SPLIT_WORDS, is_structural, split_named, words_of
 from utils.datasets.paths import Finder, folder_and_name
 from utils.images import is_image
 
@@ -59,6 +59,7 @@ def image_folders(label_file: Path) -> list[Path]:
     """Where the images of a file of labels may be: `annotations/instances_val2017.json` has `val2017`."""
     stem, parent = label_file.stem, label_file.absolute().parent
     splits = dict.fromkeys([stem.rpartition("_")[2], *filter(split_named, words_of(stem))])
+    splits |= {word: None for split in splits for word in SPLIT_WORDS.get(split_named(split) or "", ())}
     own = [name for split in splits for name in (split, f"images/{split}", f"{split}/images", f"{split}_images")]
     names = (*own, "", "images", "data", "JPEGImages", "imgs", "img")
     return [

@@ -3,7 +3,8 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 from models.errors import UserError
@@ -11,23 +12,30 @@ from utils.datasets.naming import is_image_folder, split_named, splits_mentioned
 from utils.datasets.paths import Finder, fold
 from utils.images import is_image
 
+# Files by their folded stems.
+Index = dict[str, list[str]]
+
 
 class LabelFiles:
-    """A label file lies in a usual place, or else in any folder without images that lies beside the images' own.
+    """A label file lies in a usual place; or else in a folder without images, beside the images' own if possible.
 
     Args:
         root: the split's folder, which may have such a folder beside it too.
+        files: all that are below it.
     """
 
-    def __init__(self, images: Iterable[str], finder: Finder, root: Path | None = None) -> None:
+    def __init__(
+        self, images: Iterable[str], finder: Finder, root: Path | None = None, files: Iterable[str] = ()
+    ) -> None:
         self._finder, self._root = finder, root and os.path.abspath(root)
+        self._files = [os.path.abspath(file) for file in files if not is_image(file)]
         self._images: dict[str, list[str]] = defaultdict(list)
         for image in images:
             self._images[os.path.abspath(os.path.dirname(image))].append(image)
         self._paired: dict[str, dict[str, str]] = {}
         self._suffixes: dict[str, set[str]] = {}
-        self._children: dict[str, list[str]] = {}
-        self._beside: dict[tuple[str, tuple[str, ...]], dict[str, list[str]]] = {}
+        self._children: dict[str, dict[str, list[str]]] = {}
+        self._beside: dict[tuple[str, tuple[str, ...]], Index] = {}
 
     def paired(self, suffix: str) -> dict[str, str]:
         """By image, the files with this suffix. Images that have none are left out."""
@@ -38,13 +46,8 @@ class LabelFiles:
                 found = {image: file for image in images if (file := self._first(places, image, suffix))}
                 usual |= found
                 unusual += [] if found else [folder]
-            taken, guessed = set(usual.values()), defaultdict(list)
-            for image, files in (pair for folder in unusual for pair in self._fitting(folder, suffix)):
-                if taken.isdisjoint(files):
-                    guessed[_likeliest(image, files, f"{image} has several label files")].append(image)
-            self._paired[suffix] = usual | {
-                _likeliest(file, images, f"{file} fits several images"): file for file, images in guessed.items()
-            }
+            near = usual | self._guess(unusual, suffix, self._indices_beside, set(usual.values()))
+            self._paired[suffix] = near or self._guess(unusual, suffix, lambda _: [self._anywhere], set())
         return self._paired[suffix]
 
     def any_paired(self) -> Iterator[str]:
@@ -54,8 +57,8 @@ class LabelFiles:
             for name in self._finder.listing(folder).values():
                 if _stem(name) in stems and os.path.splitext(name)[1] and not is_image(name):
                     yield os.path.join(folder, name)
-            for index in self._indices_beside(folder):
-                yield from (file for stem in sorted(stems) for file in index.get(stem, ()) if _agree(folder, file))
+            for index in filter(None, (*self._indices_beside(folder), self._anywhere)):
+                yield from (file for stem in sorted(stems) for file in index.get(stem, ())[:3] if _agree(folder, file))
 
     def _usual_places(self, folder: str, suffix: str) -> list[str]:
         names = ("labels",) if suffix == ".txt" else ("Annotations", "labels")
@@ -73,19 +76,39 @@ class LabelFiles:
                     return os.path.join(place, wanted if is_twin else name)
         return None
 
-    def _fitting(self, folder: str, suffix: str) -> Iterator[tuple[str, list[str]]]:
-        """Each image with the files of its name in the nearest folders that have any."""
-        for index in filter(None, self._indices_beside(folder)):
-            named = (
-                (image, [file for stem in _stems(image) for file in index.get(stem, ()) if fold(file).endswith(suffix)])
-                for image in self._images[folder]
-            )
-            fitting = [(image, own) for image, files in named if (own := [f for f in files if _agree(folder, f)])]
-            if fitting:
-                yield from fitting
-                return
+    def _guess(
+        self, folders: list[str], suffix: str, indices: Callable[[str], Iterable[Index]], taken: set[str]
+    ) -> dict[str, str]:
+        """For each folder's images, the files of their names in its first index that has any."""
+        takers = defaultdict(list)
+        for folder in folders:
+            found = (dict(self._fitting(folder, suffix, index, taken)) for index in indices(folder) if index)
+            for image, file in next(filter(None, found), {}).items():
+                takers[file].append(image)
+        return {_likeliest(file, images, f"{file} fits several images"): file for file, images in takers.items()}
 
-    def _indices_beside(self, folder: str) -> Iterator[dict[str, list[str]]]:
+    def _fitting(self, folder: str, suffix: str, index: Index, taken: set[str]) -> Iterator[tuple[str, str]]:
+        chosen: list[str] = []  # Its other images are looked for there first, so that the choice is made once.
+        for image in self._images[folder]:
+            if not (file := self._first(chosen, image, suffix)):
+                named = (own for stem in _stems(image) for own in index.get(stem, ()) if own.lower().endswith(suffix))
+                files = [own for own in named if _agree(folder, own)]
+                if not files or not taken.isdisjoint(files):
+                    continue
+                file = _likeliest(image, files, f"{image} has several label files")
+                chosen = [os.path.dirname(file)]
+            yield image, file
+
+    @cached_property
+    def _anywhere(self) -> Index:
+        """The files in every folder without images below the root."""
+        index = defaultdict(list)
+        for file in self._files:
+            if os.path.dirname(file) not in self._images and os.path.splitext(file)[1]:
+                index[_stem(os.path.basename(file))].append(file)
+        return index
+
+    def _indices_beside(self, folder: str) -> Iterator[Index]:
         """For `images/train`, the files in `images/train/*`, `images/*`, `*/train`, `*` and then `images/*/train`."""
         parts = Path(folder).parts
         named = [depth for depth in range(1, len(parts)) if is_image_folder(parts[depth])][-1:]
@@ -99,11 +122,11 @@ class LabelFiles:
                 yield self._index(parent, ())
         yield self._index(os.path.dirname(folder), parts[-1:])
 
-    def _index(self, parent: str, tail: tuple[str, ...]) -> dict[str, list[str]]:
+    def _index(self, parent: str, tail: tuple[str, ...]) -> Index:
         """By stem, the files in `parent/*/tail`. A folder with images is left out: its labels are their own."""
         if (parent, tail) not in self._beside:
             index = self._beside[parent, tail] = defaultdict(list)
-            for place in self._without_images(parent):
+            for place in self._without_images(parent).get(fold(tail[0]) if tail else "", ()):
                 place = (self._finder.find(place, "/".join(tail)) or "") if tail else place
                 names = self._finder.listing(place).values()
                 for name in () if any(map(is_image, names)) else names:
@@ -111,12 +134,16 @@ class LabelFiles:
                         index[_stem(name)].append(os.path.join(place, name))
         return self._beside[parent, tail]
 
-    def _without_images(self, parent: str) -> list[str]:
+    def _without_images(self, parent: str) -> dict[str, list[str]]:
+        """Its folders that have no images of their own: all under "", and under each name that they hold."""
         if parent not in self._children:
-            names = (name for name in self._finder.listing(parent).values() if not name.startswith((".", "__MACOSX")))
-            children = (os.path.join(parent, name) for name in names if not is_image(name))
-            listed = ((child, self._finder.listing(child)) for child in children if os.path.isdir(child))
-            self._children[parent] = [child for child, own in listed if not any(map(is_image, own))]
+            holders = self._children[parent] = defaultdict(list)
+            for name in self._finder.listing(parent).values():
+                child = os.path.join(parent, name)
+                if not name.startswith((".", "__MACOSX")) and not is_image(name) and os.path.isdir(child):
+                    entries = self._finder.listing(child)
+                    for entry in () if any(map(is_image, entries)) else ("", *entries):
+                        holders[entry].append(child)
         return self._children[parent]
 
     def _suffixes_in(self, folder: str) -> set[str]:

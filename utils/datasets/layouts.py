@@ -11,7 +11,7 @@ from utils.datasets.formats.box_table import box_tables
 from utils.datasets.formats.coco import coco_files
 from utils.datasets.formats.cvat import cvat_files
 from utils.datasets.formats.tables import TABLE_SUFFIXES
-from utils.datasets.naming import SPLIT_WORDS, is_split, is_structural, split_named, splits_mentioned
+from utils.datasets.naming import SPLIT_WORDS, is_image_folder, is_split, is_structural, split_named, splits_mentioned
 from utils.datasets.paths import Finder
 from utils.datasets.records import parse_number
 from utils.datasets.task_spec import TaskSpec
@@ -21,9 +21,12 @@ from utils.plain_yaml import YamlMap, read_yaml
 YAML_SUFFIXES = (".yaml", ".yml")
 SPLIT_KEYS = (*SPLIT_WORDS["train"], *SPLIT_WORDS["val"], "test")
 
+_BESIDE_A_DATASET = re.compile(r"(?i)(\.|__MACOSX|readme|licen[cs]e).*|.*\.(zip|tar|gz|tgz)")
+
 
 def describe_dataset(name: str, path: Path, finder: Finder) -> TaskSpec:
     """`path` is a data.yaml, a Darknet .data file, a folder, or a single split."""
+    path = unwrapped(path)
     description = find_description(path)
     if description is None:
         task = _describe_folder(name, path, finder) if path.is_dir() else TaskSpec(name, [path])
@@ -33,6 +36,18 @@ def describe_dataset(name: str, path: Path, finder: Finder) -> TaskSpec:
         task.takes_first_format = True  # Darknet's txt files are often made from XML that stays beside them.
         return task
     return describe_mapping(name, read_yaml(description).folded(), finder)
+
+
+def unwrapped(path: Path) -> Path:
+    """The dataset within the folders that unpacking it made, such as `VOCdevkit`."""
+    while path.is_dir():
+        entries = [entry for entry in path.iterdir() if not _BESIDE_A_DATASET.fullmatch(entry.name)]
+        if len(entries) != 1 or not entries[0].is_dir() or entries[0].is_symlink() or is_structural(entries[0].name):
+            break
+        if not any(map(_is_part_of_a_dataset, entries[0].iterdir())):
+            break
+        path = entries[0]
+    return path
 
 
 def find_description(path: Path) -> Path | None:
@@ -68,7 +83,7 @@ def describe_mapping(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
         task.test = resolve("test") if "test" in entries else []
     except UserError as error:  # Exports often name a test split that they lack.
         task.test_problem = str(error)
-    if "format" in entries and folders[0].is_dir() and not entries.keys() & SPLIT_KEYS:
+    if entries.keys() & {"format", "column"} and folders[0].is_dir() and not entries.keys() & SPLIT_KEYS:
         task = _describe_folder(name, folders[0], finder)
     elif not train and not val and not task.test:
         raise entries.error("train", "expected `train:` and `val:`, each a folder, an image list or a file of labels.")
@@ -143,7 +158,8 @@ def _describe_folder(name: str, folder: Path, finder: Finder) -> TaskSpec:
     by_files = [layout for files in (coco, tables, boxes, cvat) if (layout := _cut(name, files))]
     alone = [TaskSpec(name, files) for files in (coco, boxes, cvat) if len(files) == 1 and not _cut(name, files)]
 
-    folders = [[child for child in inside(parent) if child.is_dir()] for parent in ("", "images")]
+    image_folders = sorted(filter(is_image_folder, finder.listing(str(folder))), key=lambda name: name != "images")
+    folders = [[child for child in inside(parent) if child.is_dir()] for parent in ("", *image_folders)]
     lists = [file for file in files_in(folder, ".txt") if split_named(file.stem)]
     by_images = [layout for paths in (*folders, lists) if (layout := _cut(name, paths))]
     by_images.sort(key=lambda layout: not (layout.train and layout.val))
@@ -155,7 +171,13 @@ def _describe_folder(name: str, folder: Path, finder: Finder) -> TaskSpec:
         listed_paths = ", ".join(path.name for path in first.train + first.val)
         raise UserError(f"{folder} has several splits ({listed_paths}). Name the right ones in a data yaml.")
     first.other_layouts = [layout for layout in others if len(layout.train) < 2 and len(layout.val) < 2]
+    near = [*files_in(folder, ".txt", ".json", *TABLE_SUFFIXES), *inside("ImageSets/Main")]
+    first.unused_val = next((file for file in near if is_split(file, "val")), None)
     return first
+
+
+def _is_part_of_a_dataset(entry: Path) -> bool:
+    return entry.suffix.lower() in (*YAML_SUFFIXES, ".data") or entry.is_dir()
 
 
 def _whole_split_files(folder: Path, finder: Finder) -> tuple[list[Path], list[Path], list[Path]]:
@@ -207,7 +229,7 @@ def _read_darknet_data(path: Path) -> YamlMap:
 
 
 def _is_description(file: Path) -> bool:
-    keys = r"(train|val)\w*" + "|format" * (file.stem.lower() in ("data", "dataset"))
+    keys = r"(train|val)\w*" + "|format|column" * (file.stem.lower() in ("data", "dataset"))
     return file.suffix.lower() == ".data" or bool(re.search(rf"(?im)^\W*({keys})\W*:", read_text(file)))
 
 

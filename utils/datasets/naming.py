@@ -41,3 +41,9 @@ def is_structural(name: str) -> bool:
 
 def words_of(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", name.lower())
+
+
+def is_mask_folder(name: str) -> bool:
+    """Whether its images may be masks or depth maps of others."""
+    kinds = r"mask|label|annotation|gt|ground.?truth|seg|segmentation|semantic|instance|depth"
+    return bool(re.fullmatch(rf"({kinds})[ _-]?(class|object|rgb|map|mask)?s?", name.lower()))

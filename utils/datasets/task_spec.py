@@ -16,6 +16,7 @@ class TaskSpec:
         test_problem: why a stated test split was not found. It matters only if that split is asked for.
         keypoint_shape: how many points follow the box in a YOLO pose row, and how many values each has.
         takes_first_format: labels in several formats are not refused.
+        unused_val: a file that is named as a validation split, to point out if images are held out instead.
         other_layouts: the other ways in which its folder can be cut into splits.
     """
 
@@ -31,6 +32,7 @@ class TaskSpec:
     test_problem: str = ""
     keypoint_shape: tuple[int, int] | None = None
     takes_first_format: bool = False
+    unused_val: Path | None = None
     other_layouts: list["TaskSpec"] = field(default_factory=list)
 
     @property

@@ -33,11 +33,13 @@ _HEADINGS = {
     "class": "class(es)?|labels?|category",
     "class id": "(class|label|category)id|name|object|type",
     "subset": "split|subset|set",
+    "is valid": "isval(id)?",
     "ignore": "difficult|iscrowd|isgroupof|ignore",
 }
 # Columns that place a box, in a way that their names leave open.
 _VAGUE = re.compile(r"(b|bounding)box(es)?(string)?|regionshapeattributes|predictionstring|[xy][0-4]?|(min|max)[xy]")
 _HEADER_LINES = 20
+_YES = ("1", "1.0", "true", "yes")
 
 
 class Columns(NamedTuple):
@@ -79,7 +81,7 @@ def claim(split: Split) -> str | None:
 
 
 def read(split: Split) -> Listing:
-    path = split.one_file(split.whole_files(box_tables, is_box_table), "CSV")
+    path = split.one_file(split.whole_files(box_tables, is_box_table) or _tables_in(split.path), "CSV")
     table = read_table(path, is_header=lambda row: bool(_box_columns(row)))
     if (columns := _box_columns(table.header)) is None:
         raise unclear_columns(path, table.header)
@@ -92,13 +94,15 @@ def read(split: Split) -> Listing:
             continue
         record = records.setdefault(name, Record(name, frame=(0, 0), origin=f"{path}:{line}", states_size=False))
         record.subset = split_named(row[roles["subset"]]) if "subset" in roles else None
+        if "is valid" in roles:
+            record.subset = "val" if row[roles["is valid"]].lower() in _YES else "train"
         if not any(row[index] for index in columns.box):
             split.report.note("row without a box, taken as background", f"{path}:{line}")
             continue
         with split.report.gathering():
             if not (label := "object" if label_column is None else row[label_column]):
                 raise UserError(f"{path}:{line}: the box has no class.")
-            ignore = "ignore" in roles and row[roles["ignore"]].lower() in ("1", "1.0", "true", "yes")
+            ignore = "ignore" in roles and row[roles["ignore"]].lower() in _YES
             corners = _corners(columns.form, *_numbers(table, row, columns.box, f"{path}:{line}"))
             record.boxes.append(RawBox(label, corners, ignore))
             if columns.frame and all(row[index] for index in columns.frame):
@@ -123,6 +127,10 @@ def unclear_columns(path: Path, header: list[str]) -> UserError:
     )
 
 
+def _tables_in(path: Path) -> list[Path]:
+    return files_in(path, *TABLE_SUFFIXES) if path.is_dir() else []
+
+
 def _first_rows(file: Path) -> list[list[str]]:
     lines = read_start(file).split("\n") if file.suffix.lower() in TABLE_SUFFIXES else []
     return [re.split(r"[,;\t|]", line.replace('"', "")) for line in list(filter(str.strip, lines))[:_HEADER_LINES]]
@@ -135,7 +143,7 @@ def _key(heading: str) -> str:
 def _roles(header: list[str]) -> dict[str, int]:
     """The first column of each role."""
     keys = list(map(_key, header))
-    keys = [re.sub(r"^b?box(?=[xy](min|max|[12])|left|top|right|bottom)", "", key) for key in keys]
+    keys = [re.sub(r"^(b?box|bndbox|roi|rect)(?=[xy](min|max|[12])|left|top|right|bottom)", "", key) for key in keys]
     found = ((role, at) for at, key in enumerate(keys) for role, form in _HEADINGS.items() if re.fullmatch(form, key))
     return dict(reversed(list(found)))
 
@@ -178,8 +186,8 @@ def _label_column(split: Split, path: Path, table: Table) -> int | None:
         return by_key[class_key(split.task.name)]
     if others:
         raise UserError(
-            f"{path}: no column is named `class` or `label`. Name the one of {', '.join(others)} that holds the "
-            "classes so, or set `column:` in a data yaml."
+            f"{path}: no column is named `class` or `label`. Its others are {', '.join(others)}. "
+            "Rename the one with the classes, or name it with `column:` in a data yaml."
         )
     split.report.note("table without a class column, whose boxes are all of the class 'object'", str(path))
     return None

@@ -1,16 +1,13 @@
 """Whole-image labels: a folder for each class."""
 
-import re
 from collections import defaultdict
 from pathlib import Path
 
 from utils.datasets.formats.split import Split
-from utils.datasets.naming import is_image_folder
+from utils.datasets.naming import is_image_folder, is_mask_folder
 from utils.datasets.records import Listing, Record
 from utils.folders import walk_files
 from utils.images import is_image
-
-_MASK_FOLDER = re.compile(r"(?i)(masks?|labels?|annotations?|gt|ground.?truth|segmentation\w*)")
 
 
 def claim(split: Split) -> str | None:
@@ -23,7 +20,7 @@ def claim(split: Split) -> str | None:
         if not below or is_image_folder(folder):
             return None
         stems[folder].add(Path(image).stem)
-    masks = [own for folder, own in stems.items() if _MASK_FOLDER.fullmatch(folder)]
+    masks = [own for folder, own in stems.items() if is_mask_folder(folder)]
     if not stems or any(list(stems.values()).count(own) > 1 for own in masks) or split.object_labels():
         return None
     return str(split.path / next(iter(stems)))

@@ -48,7 +48,9 @@ def read(split: Split) -> Listing:
         folders = [path.parent / "images" / subset, *image_folders(path)]
         names = [_file_name(record.image, folders, split) for record in own]
         for record, found in zip(own, locate_images(names, folders, split.finder), strict=True):
-            record.image, record.subset = found, split_named(subset)
+            # A project gives subsets. A task may have been made from split folders.
+            record.subset = split_named(subset) or split_named(record.image.partition("/")[0])
+            record.image = found
     return Listing(records, _class_names(root, records))
 
 

@@ -19,6 +19,9 @@ _CORNERS = slice(3, 7)
 
 def is_row(line: str) -> bool:
     name, values = _fields(line)
+    if not name and len(values) - 1 in _VALUE_COUNTS:  # A numbered class, or a polygon of YOLO's.
+        _, truncation, occlusion, _, *corners = values[:8]
+        return abs(truncation) <= 1 and occlusion in range(-1, 4) and min(corners[2:]) > 2
     return bool(name) and len(values) in _VALUE_COUNTS
 
 

@@ -1,11 +1,12 @@
 """What the formats with a label file for each image share."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from models.errors import UserError
+from utils.datasets.naming import is_mask_folder
 from utils.datasets.paths import fold, folder_and_name
 from utils.datasets.records import Listing, Record
 from utils.datasets.report import Report
@@ -19,10 +20,10 @@ def read_each(
 ) -> Listing:
     """`files` are by image, and `read` takes a file and its image."""
     records = []
-    for image in images:
+    for image in _without_masks(images, files, report):
         with report.gathering():
             records.append(read(files[image], image) if image in files else Record(image))
-            if not records[-1].boxes:
+            if not records[-1].boxes and os.path.exists(image):
                 report.note("empty label file, taken as background" if image in files else MISSING, image)
     return Listing(records)
 
@@ -39,3 +40,15 @@ def with_renamed(images: Sequence[str], files: dict[str, str], image_named: Call
                 if file not in taken:
                     by_name[fold(folder_and_name(image_named(file))[1])] = file
     return {image: own for image in images if (own := by_name.get(fold(os.path.basename(image))))} | files
+
+
+def _without_masks(images: Iterable[str], files: Mapping[str, str], report: Report) -> Iterator[str]:
+    """A mask or a depth map is named like its image, and is no example of background."""
+    stems: set[str] = set()
+    for image in images:
+        if image not in files and any(map(is_mask_folder, Path(image).parent.parts[-2:])):
+            stems = stems or {Path(labelled).stem for labelled in files}
+            if Path(image).stem in stems:
+                report.note("mask or depth map left out", image)
+                continue
+        yield image

@@ -116,10 +116,9 @@ def _read_unlabelled(split: Split) -> Listing:
     images, empty = split.found_images, split.label_files.paired(".txt") | split.label_files.paired(".xml")
     if images and not any(map(os.path.exists, images)):
         raise UserError(f"{split.path}: none of the listed images exists. The first was looked for at {images[0]}.")
+    is_empty = not images and (split.path.is_dir() or not split.path.stat().st_size)
     if not images or any(split.sniffed(".txt")) or any(split.sniffed(".xml")) or (not empty and split.object_labels()):
-        raise unknown_format(
-            split, "no images found" if split.path.is_dir() and not images else "its format is not known"
-        )
+        raise unknown_format(split, "no images found" if is_empty else "its format is not known")
     if not empty:
         split.report.note("split without any label file", str(split.path))
     return read_each(split.images(), empty, lambda file, image: Record(image, origin=file), split.report)

@@ -38,7 +38,9 @@ _LABEL_SUFFIXES = (
 )
 _NOT_LABELS = re.compile(r"(?i)\.|readme|licen[cs]e|copying|classes\.txt")
 _IMAGE_NAME = re.compile("(?i)" + "|".join(map(re.escape, IMAGE_SUFFIXES)))
-_BOXES = re.compile(r"(?i)bbox|b(ou)?nd(ing)?_?box|x_?min|polygon|coordinates|regions|(?:[ ,;\t\n\[]+[\d.]+){4}")
+_BOXES = re.compile(
+    r"(?i)bbox|b(ou)?nd(ing)?_?box|x_?min|xtl|points|polygon|coordinates|regions|(?:[ ,;\t\n\[]+[\d.]+){4}"
+)
 
 
 @dataclass
@@ -58,6 +60,10 @@ class Split:
             self.report.note(
                 "folder with training and validation or test images, all read as one split", str(self.path)
             )
+        for file in self._files:
+            inner = Path(file).relative_to(self.path).parts if file.endswith(("data.yaml", "train.txt")) else ()
+            if len(inner) > 1 and (inner[-1] == "data.yaml" or "ImageSets" in inner):
+                self.report.note("dataset within the folder, whose own splits and names are not used", file)
         return self.found_images
 
     @cached_property
@@ -69,7 +75,7 @@ class Split:
 
     @cached_property
     def label_files(self) -> LabelFiles:
-        return LabelFiles(self.found_images, self.finder, self.path if self.path.is_dir() else None)
+        return LabelFiles(self.found_images, self.finder, self.path if self.path.is_dir() else None, self._files)
 
     def sniffed(self, suffix: str) -> Iterator[tuple[str, str]]:
         """The first few of the images' own label files that are not empty, each with how it starts."""
@@ -88,9 +94,11 @@ class Split:
         """The path itself, or the only file `found` in it."""
         if self.path.is_dir() and len(found) != 1:
             listed = (
-                f"several {what} files ({', '.join(file.name for file in found[:5])})" if found else f"no {what} file"
+                f"several {what} files ({', '.join(file.name for file in found[:5])})"
+                if found
+                else f"no {what} file at its top"
             )
-            raise UserError(f"{self.path} holds {listed}. Name one.")
+            raise UserError(f"{self.path} holds {listed}. Name each split's file in a data yaml.")
         return found[0] if self.path.is_dir() else self.path
 
     def label_like(self) -> list[str]:
@@ -158,9 +166,11 @@ def _read_image_list(path: Path, finder: Finder) -> list[str]:
     parents = path.absolute().parents
     lines = [line.strip().strip('"') for line in read_text(path).split("\n")]
     lines = [line for line in lines if line and not line.startswith("#")]
+    lines = [re.sub(r"(?i)\s+\S+\.xml$", "", line) for line in lines]  # PaddleDetection's also name the label file.
     written = list(filter(is_image, lines))
     located = dict(zip(written, locate_images(written, [*parents[:2], Path.cwd(), *parents[2:3]], finder), strict=True))
-    roots = [str(root) for parent in parents[:3] for root in (parent, parent / "training")]
+    part = "testing" if split_named(path.stem) == "test" else "training"  # KITTI numbers each from 0.
+    roots = [str(root) for parent in parents[:3] for root in (parent, parent / part)]
     by_stem = [
         os.path.join(root, name) for root in roots for name in filter(is_image_folder, finder.listing(root).values())
     ]

@@ -46,7 +46,10 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool] = lambda _: Fa
         if first is None or (first and len(rows[first - 1][1]) < 2):
             continue
         if first == 0:
-            raise UserError(f"{path}:{rows[0][0]}: the first row must name the columns, as in `image,weather`.")
+            raise UserError(
+                f"{path}:{rows[0][0]}: the first row must name the columns, "
+                "as in `image,class,xmin,ymin,xmax,ymax` or `image,weather`."
+            )
         image_column = next(index for index, cell in enumerate(rows[first][1]) if is_image(cell))
         above = [row for _, row in reversed(rows[:first]) if len(row) > max(image_column, 1)] or [rows[first - 1][1]]
         header = next((row for row in above if _IMAGE_HEADING.fullmatch("".join(row[image_column:][:1]))), above[0])
@@ -56,4 +59,4 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool] = lambda _: Fa
                 raise UserError(f"{path}:{line}: more cells than columns. Put quotes around values with '{delimiter}'.")
         padded = [(line, row + [""] * (len(header) - len(row))) for line, row in rows[first:]]
         return Table(header, padded, image_column)
-    raise UserError(f"{path}: expected a header, then rows with an image's file name (such as a.jpg) and its labels.")
+    raise UserError(f"{path}: expected a header, then rows with an image's file name, with its suffix as in a.jpg.")

@@ -92,16 +92,18 @@ def _parse_row(line: str, where: str, class_count: int | None, report: Report, f
     values = _without_extras(values, where, report, form)
     if len(values) < 4 or len(values) % 2:
         hint = " If commas are both separators and decimal marks, separate with spaces." if "," in line else ""
-        hint += _POSE_HINT * _has_visibility_flags(values)
+        hint += _POSE_HINT * _may_be_pose(values)
         raise UserError(f"{where}: expected `class cx cy w h` or a polygon, found {len(values) + 1} numbers.{hint}")
     if max(map(abs, values)) > MAX_FRACTION:
         hint = " Or commas are both separators and decimal marks." if " " not in line and "," in line else ""
         raise UserError(
             f"{where}: {max(values, key=abs):g} looks like pixels. YOLO coordinates are fractions from 0 to 1: "
-            f"divide by the image's width and height.{hint}{_POSE_HINT * _has_visibility_flags(values)}"
+            f"divide by the image's width and height.{hint}{_POSE_HINT * _may_be_pose(values)}"
         )
+    if len(values) > 4 and min(values) == -1:
+        raise UserError(f"{where}: -1 is no corner of a polygon.{_POSE_HINT}")
     if len(values) > 4:
-        report.note("polygon read as its bounding box" + f".{_POSE_HINT}" * _has_visibility_flags(values), where)
+        report.note("polygon read as its bounding box" + f".{_POSE_HINT}" * _may_be_pose(values), where)
         return RawBox(int(label), around_points(values))
     x, y, width, height = values
     return RawBox(int(label), (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
@@ -126,19 +128,25 @@ def _without_extras(values: list[float], where: str, report: Report, form: RowFo
     return values[:4]
 
 
-def _has_visibility_flags(values: list[float]) -> bool:
-    return len(values) > 6 and len(values) % 3 == 1 and set(values[6::3]) <= {0, 1, 2}
+def _may_be_pose(values: list[float]) -> bool:
+    """Whether every third value after a box is a visibility, or several points all lie within that box."""
+    if len(values) < 7:
+        return False
+    x, y, width, height, *rest = values
+    points = zip(rest[::2], rest[1::2], strict=False)
+    has_flags = len(rest) % 3 == 0 and set(rest[2::3]) <= {0, 1, 2}
+    return has_flags or all(abs(across - x) <= width / 2 and abs(down - y) <= height / 2 for across, down in points)
 
 
 def _has_score_and_track(split: Split) -> bool:
-    """A tracker's rows are as long as a triangle's, but all end in a whole number, and some in one above 1."""
+    """A tracker's rows are as long as a triangle's, but all of them end in a whole number."""
     rows = []
     for _, text in split.sniffed(".txt"):
         for line in text.split("\n")[:20]:
             with suppress(ValueError):
                 rows.append(_numbers(line))
     tracks = [row[6] for row in rows if len(row) == 7]
-    return all(track.is_integer() for track in tracks) and max(tracks, default=0) > 1
+    return all(track.is_integer() for track in tracks) and (max(tracks, default=0) > 1 or len(tracks) == len(rows) > 1)
 
 
 def _numbers(line: str) -> list[float]:
