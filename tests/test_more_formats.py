@@ -284,7 +284,7 @@ def test_pose_rows_that_kpt_shape_does_not_explain(one):
 @pytest.mark.parametrize("track", [1, 1207])
 def test_a_track_id_is_not_a_coordinate(one, score, track):
     one("classes.txt", "cat\ndog")
-    folder = one("a.txt", f"1 0.5 0.5 0.2 0.4 {score}1\n0 0.2 0.3 0.2 0.4 {score}{track}")
+    folder = one("a.txt", f"1 0.5 0.5 0.2 0.4 {score}1\n0 0.2 0.3 0.2 0.4 {score}{track}\n")
     assert read_labels(folder) == {"a.jpg": [DOG, ("cat", False, 10, 5, 30, 25)]}
     with pytest.raises(UserError, match="50 looks like pixels"):
         read_labels(one("a.txt", f"1 50 25 20 20 {score}7"))

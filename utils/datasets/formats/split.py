@@ -62,7 +62,7 @@ class Split:
             )
         for file in self._files:
             inner = Path(file).relative_to(self.path).parts if file.endswith(("data.yaml", "train.txt")) else ()
-            if len(inner) > 1 and (inner[-1] == "data.yaml" or "ImageSets" in inner):
+            if len(inner) > 1 and (inner[-1] == "data.yaml" or "ImageSets" in inner[1:]):
                 self.report.note("dataset within the folder, whose own splits and names are not used", file)
         return self.found_images
 

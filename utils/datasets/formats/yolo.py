@@ -142,7 +142,7 @@ def _has_score_and_track(split: Split) -> bool:
     """A tracker's rows are as long as a triangle's, but all of them end in a whole number."""
     rows = []
     for _, text in split.sniffed(".txt"):
-        for line in text.split("\n")[:20]:
+        for line in filter(str.strip, text.split("\n")[:20]):
             with suppress(ValueError):
                 rows.append(_numbers(line))
     tracks = [row[6] for row in rows if len(row) == 7]
