@@ -123,9 +123,11 @@ def test_a_csv_for_each_split(tmp_path, tables, images):
         write_images(tmp_path / "set" / images.format(split))
         write_csv(tmp_path / "set" / tables, f"{split}_labels.csv")
     assert read_labels(tmp_path / "set") == read_labels(tmp_path / "set", split="train") == EXPECTED
-    write(tmp_path / "set" / tables / "val_labels.csv", "")
-    with pytest.raises(UserError, match=r"val_labels\.csv: expected a header"):
-        read_labels(tmp_path / "set", split="train")
+    for split in ("train", "val"):
+        write(tmp_path / "set" / tables / f"{split}_labels.csv", "")
+        with pytest.raises(UserError, match=rf"{split}_labels\.csv: expected a header"):
+            read_labels(tmp_path / "set", split="train")
+        write_csv(tmp_path / "set" / tables, f"{split}_labels.csv")
 
 
 @pytest.mark.parametrize(

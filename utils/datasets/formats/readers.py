@@ -70,11 +70,14 @@ def choose_layout(spec: TaskSpec, finder: Finder) -> TaskSpec:
         replace(spec, train=cut.train, val=cut.val, test=cut.test, test_problem=cut.test_problem, other_layouts=[])
         for cut in cuts
     ]
+    split_files = {path for cut in cuts for path in cut.train + cut.val + cut.test if path.is_file()}
     claims, refusals = list[dict[str, str]](), Report()
     for layout in layouts:
         claims.append({})
         with refusals.gathering():  # If this layout is the one, reading it will say so again.
             claims[-1] = _claims(Split(layout.first_split, layout, finder, Report()))
+        if layout.first_split.is_dir():  # One split's file must not pass for the labels of the folder that holds it.
+            claims[-1] = {name: file for name, file in claims[-1].items() if Path(file) not in split_files}
     every = {name: file for own in reversed(claims) for name, file in own.items()}
     if len(every) > 1:
         every.pop("folders", None)  # Images may be sorted into folders whatever labels them.
