@@ -28,6 +28,7 @@ class RowForm(NamedTuple):
 
     keypoint_shape: tuple[int, int] | None = None
     has_score_and_track: bool = False
+    is_one_length: bool = False
 
 
 PLAIN_ROWS = RowForm()
@@ -42,7 +43,7 @@ def claim(split: Split) -> str | None:
 
 
 def read(split: Split) -> Listing:
-    names, form = split.task.id_names, RowForm(split.task.keypoint_shape, _has_score_and_track(split))
+    names, form = split.task.id_names, _row_form(split)
     listing = read_yolo(split.images(), len(names or ()) or None, split.finder, split.report, split.label_files, form)
     listing.names = names
     return listing
@@ -103,7 +104,8 @@ def _parse_row(line: str, where: str, class_count: int | None, report: Report, f
     if len(values) > 4 and min(values) == -1:
         raise UserError(f"{where}: -1 is no corner of a polygon.{_POSE_HINT}")
     if len(values) > 4:
-        report.note("polygon read as its bounding box" + f".{_POSE_HINT}" * _may_be_pose(values), where)
+        is_suspect = form.is_one_length and _may_be_pose(values)
+        report.note("polygon read as its bounding box" + f".{_POSE_HINT}" * is_suspect, where)
         return RawBox(int(label), around_points(values))
     x, y, width, height = values
     return RawBox(int(label), (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
@@ -138,7 +140,7 @@ def _may_be_pose(values: list[float]) -> bool:
     return has_flags or all(abs(across - x) <= width / 2 and abs(down - y) <= height / 2 for across, down in points)
 
 
-def _has_score_and_track(split: Split) -> bool:
+def _row_form(split: Split) -> RowForm:
     """A tracker's rows are as long as a triangle's, but all of them end in a whole number."""
     rows = []
     for _, text in split.sniffed(".txt"):
@@ -146,7 +148,10 @@ def _has_score_and_track(split: Split) -> bool:
             with suppress(ValueError):
                 rows.append(_numbers(line))
     tracks = [row[6] for row in rows if len(row) == 7]
-    return all(track.is_integer() for track in tracks) and (max(tracks, default=0) > 1 or len(tracks) == len(rows) > 1)
+    is_tracked = all(track.is_integer() for track in tracks) and (
+        max(tracks, default=0) > 1 or len(tracks) == len(rows) > 1
+    )
+    return RowForm(split.task.keypoint_shape, is_tracked, len(set(map(len, rows))) == 1)
 
 
 def _numbers(line: str) -> list[float]:
