@@ -31,6 +31,8 @@ def graph(text):
         ("task=round", "task=", "`task=` needs a name"),
         ("pad=1", "task=round", "has no key 'task'"),
         ("pad=1", "xnor=1", "xnor=1 changes the result"),
+        ("pad=1", "share_index=0", "share_index=0 changes the result"),
+        ("pad=1", "weights_type=center", "weights_type=center changes the result"),
         ("[dropout]", "[region]", r"\[region\] is a Darknet section"),
         ("[dropout]", "[dropuot]", "Did you mean 'dropout'"),
         ("pad=1", "pad 1", "expected `key=value`"),

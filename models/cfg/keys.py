@@ -26,6 +26,7 @@ _UNUSED_ON_ANY_LAYER = """stopbackward learning_rate onlyforward dont_update tra
 _REFUSED_KEYS = """xnor binary bin_output antialiasing share_index flipped coordconv sway rotate stretch stretch_sway
     weights_type weights_normalization reverse maxpool_depth maxpool_zero_nonmax out_channels dontload dontloadscales
     numload embedding_layer map deform alpha beta yolo_point"""
+_OFF_VALUES = {"share_index": (), "yolo_point": ("0", "none", "center")}
 _REFUSED_SECTIONS = """region detection gaussian_yolo reorg local_avgpool local_avg connected conn softmax soft cost
     crnn rnn lstm gru conv_lstm contrastive batchnorm normalization lrn local crop activation implicit implicit_add
     implicit_mul history"""
@@ -43,7 +44,7 @@ def check_keys(section: Section) -> None:
         if key in used or key in unused:
             continue
         if key in refused:
-            if key == "share_index" or value.lower() not in ("0", "none", "center"):
+            if value.lower() not in _OFF_VALUES.get(key, ("0", "none")):
                 raise section.error(f"{key}={value} changes the result, and multiyolo does not build it.", key)
         elif meant := _meant(key, section, [*used, *refused], unused):
             raise section.error(f"has no key '{key}'. Did you mean '{meant}'?", key)
