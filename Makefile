@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	$(RUN) demo.py
 
 test: $(VENV)/installed-dev
-	$(RUN) -m pytest -n auto --maxprocesses 4
+	$(RUN) -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 check: $(VENV)/installed-dev
 	$(RUN) -m ruff check .
@@ -27,6 +27,7 @@ $(VENV)/installed: requirements.txt | $(RUN)
 		$(RUN) -m pip install -q "$$(sed -n 's/^opencv-python/opencv-python-headless/p' requirements.txt)"; }
 	touch $@
 
-$(VENV)/installed-dev: requirements-dev.txt $(VENV)/installed
+$(VENV)/installed-dev: requirements-dev.txt requirements-oracles.txt $(VENV)/installed
 	$(RUN) -m pip install -q -r requirements-dev.txt
+	$(RUN) -m pip install -q --no-deps -r requirements-oracles.txt
 	touch $@

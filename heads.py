@@ -1,4 +1,4 @@
-"""List, add, extract and merge a model's heads. Inputs are never changed."""
+"""Import a model, or list, add, extract and merge its heads. Inputs are never changed."""
 
 import argparse
 import sys
@@ -10,29 +10,33 @@ from typing import TYPE_CHECKING
 from models.errors import UserError
 from models.files import refuse_existing, write_text
 from models.weights import zoo
-from models.weights.model_files import CHECKPOINT_SUFFIXES
-from utils.cli import add_plugins_flag, run_command
+from models.weights.model_files import CHECKPOINT_SUFFIXES, locate_model
+from models.weights.onnx_import.conventions import PREPROCESSING
+from utils.cli import NAMES_HELP, add_plugins_flag, run_command
 from utils.folders import make_output_folder
 
 if TYPE_CHECKING:
     from models import Darknet
 
-MODEL_SUFFIXES = (*CHECKPOINT_SUFFIXES, ".weights")
+MODEL_SUFFIXES = (*CHECKPOINT_SUFFIXES, ".weights", ".onnx")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     subparsers, commands = parser.add_subparsers(required=True), {}
-    for name, run in (("list", list_heads), ("add", add), ("extract", extract), ("merge", merge)):
+    runs = {"import": import_file, "list": list_heads, "add": add, "extract": extract, "merge": merge}
+    for name, run in runs.items():
         command = commands[name] = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
         command.set_defaults(run=run)
-        command.add_argument("files", nargs="*", metavar="WEIGHTS", help="checkpoints, Darknet .weights or zoo names")
+        command.add_argument("files", nargs="*", metavar="WEIGHTS", help="checkpoints, .onnx, .weights or zoo names")
         command.add_argument("--weights", nargs="+", default=[], help="the same, as a flag")
         command.add_argument("--cfg", help="for Darknet .weights; by default the cfg of the same name beside them")
-        command.add_argument("--names", help="for Darknet .weights; by default the only .names file beside them")
+        command.add_argument("--names", help=NAMES_HELP)
         add_plugins_flag(command)
         if name != "list":
             command.add_argument("--out", type=Path, metavar="FILE.pt", help="default: a new folder in runs/")
+    about = "the input that the model expects; default: yolox for a head with objectness, else ultralytics"
+    commands["import"].add_argument("--preprocessing", choices=PREPROCESSING, help=about)
     commands["list"].add_argument("--draw", type=Path, metavar="FILE.png", help="draw the graph")
     commands["add"].add_argument("--data", nargs="+", required=True, help="as for train.py")
     commands["add"].add_argument("--branch-at", metavar="LAYER", help="the last layer that new heads share")
@@ -44,6 +48,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments.plugins = [file for file in arguments.plugins if file not in models]
     arguments.weights += arguments.files + models
     return arguments
+
+
+def import_file(arguments: argparse.Namespace) -> None:
+    """Turn a YOLOX or Ultralytics detector's ONNX file into a checkpoint and a cfg."""
+    from models.weights.loading import import_model
+
+    if len(arguments.weights) != 1:
+        raise UserError("Name one .onnx file.")
+    files = locate_model(arguments.weights[0], arguments.cfg, arguments.names)
+    if not files.is_foreign:
+        raise UserError(f"{files.weights} is no other tool's .onnx file, so there is nothing to import.")
+    save(import_model(files, arguments.preprocessing), arguments.out)
 
 
 def list_heads(arguments: argparse.Namespace) -> None:
@@ -128,12 +144,12 @@ def load_one(arguments: argparse.Namespace) -> "Darknet":
     from models import load_model
 
     if len(arguments.weights) != 1:
-        raise UserError("Name one model: a checkpoint, Darknet .weights or a zoo name.")
+        raise UserError("Name one model: a checkpoint, an .onnx file, Darknet .weights or a zoo name.")
     return load_model(arguments.weights[0], arguments.cfg, arguments.names)
 
 
 def show(model: "Darknet") -> None:
-    from models.part_costs import describe_parts
+    from models.part_costs import describe_parts, fork_costs
     from models.surgery.transfer import format_ranges
     from utils.tables import format_table
 
@@ -145,6 +161,10 @@ def show(model: "Darknet") -> None:
     print(format_table(["part", "layers", "classes", "parameters", f"MFLOPs at {size}"], rows), end="\n\n")
     for task, names in model.class_names.items():
         print(f"{task}: {', '.join(names)}")
+    if model.graph.licences:
+        print(f"\nLicence of the weights: {'; '.join(model.graph.licences)}")
+    if forks := [[name, f"{cost:.2f} x"] for name, cost in reversed(fork_costs(model).items())]:
+        print("\n" + format_table(["--branch-at", "FLOPs with one more head"], forks))
 
 
 def save(model: "Darknet", out: Path | None) -> Path:

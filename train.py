@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from utils.cli import add_plugins_flag, run_command
+from utils.cli import NAMES_HELP, WEIGHTS_HELP, add_plugins_flag, run_command
 from utils.training.settings import add_flags, given_flags, read_hyp
 
 if TYPE_CHECKING:
@@ -22,9 +22,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", nargs="+", action="extend", help="a yaml of tasks, one dataset, or NAME=DATASET ...")
     parser.add_argument("--cfg", help="the model; by default that of --weights")
-    parser.add_argument("--weights", help="a checkpoint, Darknet .weights, yolo-fastest-1.1 or yolo-fastest-1.1-xl")
+    parser.add_argument("--weights", help=WEIGHTS_HELP)
     parser.add_argument("--weights-cfg", metavar="CFG", help="the cfg that the .weights file was made for")
-    parser.add_argument("--names", metavar="FILE", help="the class names of the .weights file")
+    parser.add_argument("--names", metavar="FILE", help=NAMES_HELP)
     parser.add_argument("--branch-at", metavar="LAYER", help="the last layer that heads share, by name or number")
     parser.add_argument("--keep-base", metavar="NAME", help="keep the pretrained head as a task of this name")
     parser.add_argument("--device", help="cpu, mps, 0, 0,1, or cpu,cpu (default: CUDA if there is one)")

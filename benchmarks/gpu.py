@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.common import describe_machine, median_seconds, run
 from models import Darknet
-from models.heads.anchor.decode_on_device import select_batch
 from models.heads.answers import Thresholds
+from models.heads.boxes.decode_on_device import select_batch
 from utils.datasets.generated import TASKS, write_datasets
 from utils.devices import parse_devices
 from utils.inference.torch_backend import TorchBackend

@@ -19,6 +19,7 @@ from models.heads.kind import HeadKind
 from models.layers.backbone.layer import Backbone
 from models.layers.convolution.layer import Convolution
 from models.layers.kind import SECTIONS
+from models.layers.pixel_values import PixelValues
 from models.layers.trial import folded, require_as_laid_out
 
 
@@ -43,6 +44,7 @@ class Darknet(nn.Module):
         self.class_names = {
             task: list(class_names.get(task) or map(str, range(graph.classes(task)))) for task in graph.tasks
         }
+        self.pixels = PixelValues(graph.pixels)
         self.layers = nn.ModuleList(node.spec.build(**node.layout.arguments) for node in graph.nodes)
         for task, outputs in graph.outputs.items():
             for index in outputs:
@@ -70,13 +72,14 @@ class Darknet(nn.Module):
         """Run the layers that `tasks` need on (batch, channels, height, width) RGB images in [0, 1].
 
         A task gives a tensor for each of its sections: for [yolo] (batch, anchors, rows, columns, 5 + classes), as
-        `YOLOLayer` describes, and for [classify] (batch, classes) logits.
+        `YOLOLayer` describes, for [anchor_free] as `AnchorFreeLayer` does, and for [classify]
+        (batch, classes) logits.
         """
         chosen = self.graph.check_tasks(tasks)
         size = (images.shape[3], images.shape[2])
         if not torch.jit.is_tracing():
             self.check_size(size)
-        maps = {IMAGE: images}
+        maps = {IMAGE: self.pixels(images)}
         for index, takes_size, finished in self._schedule(tuple(chosen)):
             node, layer = self.graph.nodes[index], self.layers[index]
             inputs = [maps[source] for source in node.inputs]

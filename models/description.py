@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from models.cfg.graph import MAX_SIDE, Graph
+from models.cfg.input_form import Margin
 from models.errors import UserError
 from models.heads.answers import Answer
 from models.heads.kind import HeadKind, head_kind
@@ -29,10 +30,11 @@ class Preprocessing:
     stride: int
     letterbox: bool
     channels: int
+    margin: Margin = Margin()
 
     @classmethod
     def of(cls, graph: Graph) -> "Preprocessing":
-        return cls(graph.size, graph.stride, graph.letterbox, graph.channels)
+        return cls(graph.size, graph.stride, graph.letterbox, graph.channels, graph.margin)
 
     def resized(self, longer_side: int | None) -> "Preprocessing":
         """With this longer side, and the other in proportion. None or 0 changes nothing."""
@@ -111,6 +113,7 @@ class Description:
     def from_metadata(cls, metadata: dict[str, str]) -> "Description":
         preprocessing = json.loads(metadata["preprocessing"])
         preprocessing["size"] = tuple(preprocessing["size"])
+        preprocessing["margin"] = Margin(**preprocessing.get("margin", {}))
         names, classifiers = json.loads(metadata["class_names"]), json.loads(metadata["classifiers"])
         rest = {key: json.loads(metadata[key]) for key in ("voting", "kinds", "options") if key in metadata}
         return cls(Preprocessing(**preprocessing), names, classifiers, **rest)

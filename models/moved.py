@@ -106,7 +106,7 @@ MOVED: dict[str, str | dict[str, str]] = {
     "utils.inference.selection": {"utils.released": "select select_boxes"},
     "utils.inference.torch_backend": {"utils.released": "select_boxes=select_batch"},
     "utils.inference.voting": {
-        "models.heads.anchor.decode": "MIN_VOTER_LOGIT FADE_IN sigmoid",
+        "models.heads.boxes.decode": "MIN_VOTER_LOGIT FADE_IN sigmoid",
         "utils.released": "vote",
     },
     "utils.inference.writers": {"utils.yolo_text": "format_yolo"},
@@ -118,8 +118,11 @@ MOVED: dict[str, str | dict[str, str]] = {
     "utils.training.familiarity": "utils.training.starting_rates",
     "utils.training.iou": "models.heads.iou",
     "utils.training.loop": {"utils.training.builders": "build_learner build_sampler build_batches default_workers"},
-    "utils.training.loss": {"models.heads.anchor.loss": "product_logit"},
-    "utils.training.matching": {"models.heads.anchor.assignment": "ANCHOR_IOU IGNORE_OVERLAP Matches"},
+    "utils.training.loss": {"models.heads.boxes.loss": "product_logit"},
+    "utils.training.matching": {
+        "models.heads.boxes.matching": "IGNORE_OVERLAP Matches",
+        "models.heads.boxes.rules": "ANCHOR_IOU",
+    },
 }
 
 

@@ -19,14 +19,32 @@ class Part(NamedTuple):
 
 
 def describe_parts(model: Darknet) -> list[Part]:
+    graph, flops = model.graph, _flops_by_layer(model)
+
+    def part(task: str | None, layers: Collection[int]) -> Part:
+        parameters = sum(parameter.numel() for index in layers for parameter in model.layers[index].parameters())
+        return Part(task, layers, parameters, sum(flops[index] for index in layers))
+
+    return [part(None, graph.trunk), *(part(task, graph.head(task)) for task in graph.tasks)]
+
+
+def fork_costs(model: Darknet) -> dict[str, float]:
+    """By each named layer of the trunk: the FLOPs with one more head that branches there, over those without."""
+    graph, flops = model.graph, _flops_by_layer(model)
+    template = next((graph.paths[task] for task in graph.tasks if graph.is_detection(task)), frozenset())
+    named = {
+        node.section.options.get("name"): node.index for node in graph.nodes if node.index in graph.trunk & template
+    }
+    return {
+        name: 1 + sum(flops[index] for index in template if index > fork) / max(sum(flops), 1)
+        for name, fork in named.items()
+        if name
+    }
+
+
+def _flops_by_layer(model: Darknet) -> list[int]:
     graph, counter = model.graph, FlopCounterMode(display=False)
     with torch.no_grad(), counter:
         model(torch.zeros(1, graph.channels, graph.size[1], graph.size[0]))
     by_module = counter.get_flop_counts()
-
-    def part(task: str | None, layers: Collection[int]) -> Part:
-        parameters = sum(parameter.numel() for index in layers for parameter in model.layers[index].parameters())
-        flops = sum(sum(by_module.get(f"Darknet.layers.{index}", {}).values()) for index in layers)
-        return Part(task, layers, parameters, flops)
-
-    return [part(None, graph.trunk), *(part(task, graph.head(task)) for task in graph.tasks)]
+    return [sum(by_module.get(f"Darknet.layers.{node.index}", {}).values()) for node in graph.nodes]

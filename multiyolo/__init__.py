@@ -11,12 +11,9 @@ if TYPE_CHECKING:
     from models.cfg.shapes import Layout as Layout, Shape as Shape
     from models.darknet import Darknet as Darknet
     from models.errors import UserError as UserError
-    from models.heads.anchor.assignment import (
-        Matches as Matches,
-        Pairs as Pairs,
-        register_assignment as register_assignment,
-    )
     from models.heads.answers import Thresholds as Thresholds
+    from models.heads.boxes.matching import Matches as Matches, Pairs as Pairs
+    from models.heads.boxes.rules import register_assignment as register_assignment
     from models.heads.grid import GridLayer as GridLayer
     from models.heads.kind import HeadKind as HeadKind, register_head as register_head
     from models.heads.labels import Labels as Labels
@@ -25,6 +22,7 @@ if TYPE_CHECKING:
     from models.instances import Instances as Instances
     from models.layers.activations import register_activation as register_activation
     from models.layers.convolution.layer import Convolution as Convolution
+    from models.layers.convolution.unfolding import restore_batch_norm as restore_batch_norm
     from models.layers.kind import LayerKind as LayerKind, register_layer as register_layer
     from models.plugins import load_plugins as load_plugins
     from models.weights.checkpoint import save_checkpoint as save_checkpoint
@@ -57,8 +55,9 @@ _NAMES = {
     "models.cfg.shapes": "Layout Shape",
     "models.darknet": "Darknet",
     "models.errors": "UserError",
-    "models.heads.anchor.assignment": "Matches Pairs register_assignment",
     "models.heads.answers": "Thresholds",
+    "models.heads.boxes.matching": "Matches Pairs",
+    "models.heads.boxes.rules": "register_assignment",
     "models.heads.grid": "GridLayer",
     "models.heads.kind": "HeadKind register_head",
     "models.heads.labels": "Labels",
@@ -67,6 +66,7 @@ _NAMES = {
     "models.instances": "Instances",
     "models.layers.activations": "register_activation",
     "models.layers.convolution.layer": "Convolution",
+    "models.layers.convolution.unfolding": "restore_batch_norm",
     "models.layers.kind": "LayerKind register_layer",
     "models.plugins": "load_plugins",
     "models.weights.checkpoint": "save_checkpoint",

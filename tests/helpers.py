@@ -33,10 +33,20 @@ def head(task, source="top", classes=2, anchors="12,12, 22,22"):
     return f"[route]\nlayers={source}\n{conv(16)}[convolutional]\nfilters=auto\nactivation=linear\n{yolo}"
 
 
+def free_head(task, keys):
+    return f"[anchor_free]\ntask={task}\nlayers=middle,top\nclasses=2\n{keys}\n"
+
+
 TRUNK = "[net]\nwidth=64\nheight=64\n" + conv(8, 2) + conv(16, 2, "middle") + conv(24, 2, "top") + "[dropout]\n"
 TWO_HEADS = TRUNK + head("round") + head("angular")
 ONE_HEAD = TRUNK + head("")
 WITH_CLASSIFIER = TWO_HEADS + "[route]\nlayers=top\n[classify]\ntask=light\nclasses=3\n"
+ANCHOR_FREE = (
+    TRUNK
+    + free_head("round", "stem=8x1\ntowers=dw3,8x1\nboxes=centre")
+    + free_head("angular", "towers=8x3\nboxes=distributions\nbins=8\nobjectness=0")
+    + "[classify]\ntask=light\nlayers=top\nclasses=3\n"
+)
 NAMES = {"round": ["circle", "ring"], "angular": ["square", "triangle"], "light": ["dim", "fair", "bright"]}
 
 

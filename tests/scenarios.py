@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from models.plugins import load_plugins
-from tests.helpers import EXAMPLES, NAMES, TWO_HEADS, WITH_CLASSIFIER, build
+from tests.helpers import ANCHOR_FREE, EXAMPLES, NAMES, TWO_HEADS, WITH_CLASSIFIER, build
 from utils.datasets.batches import Batch
 from utils.training import Targets
 from utils.training.freezing import prepare_for_training
@@ -63,8 +63,8 @@ def share(words, accumulate, ranks):
     return batches
 
 
-def make_learner(ranks, cross_task=True, freeze=("bn",), sync_bn=False):
-    model, settings = build(WITH_CLASSIFIER).double().to(ranks.device), Settings(freeze=freeze, amp=False)
+def make_learner(ranks, cross_task=True, freeze=("bn",), sync_bn=False, text=WITH_CLASSIFIER):
+    model, settings = build(text).double().to(ranks.device), Settings(freeze=freeze, amp=False)
     if sync_bn:
         synchronise_batch_norm(model)
     prepare_for_training(model, model.tasks, settings)
@@ -89,9 +89,9 @@ def snapshot(learner):
     return {name: tensor.cpu().clone() for name, tensor in (learner.model.state_dict() | tensors).items()}
 
 
-def states(ranks):
+def states(ranks, **options):
     """With batch norm learning: the state after a step with both detection tasks, then after one without `angular`."""
-    learner, found = make_learner(ranks, cross_task=False, freeze=()), []
+    learner, found = make_learner(ranks, cross_task=False, freeze=(), **options), []
     for step, words in enumerate(["r a r a r a", "r r r r r r"]):
         learner.step(share(words, 1, ranks), step, 1e-2)
         found.append(snapshot(learner))
@@ -129,6 +129,8 @@ def gradients_with_plugins(ranks, name, accumulate):
 
 def work(folder, ranks):
     results = {"gradients": {case: gradients(ranks, *case) for case in CASES}, "states": states(ranks)}
+    results["anchor-free"] = {name: gradients(ranks, name, 2, True, text=ANCHOR_FREE) for name in SCENARIOS}
+    results["anchor-free states"] = states(ranks, text=ANCHOR_FREE)
     results["plugins"] = {name: gradients_with_plugins(ranks, name, 2) for name in SCENARIOS}
     if ranks.device.type == "cuda":
         results["synced"] = gradients(ranks, "a task on one rank", 1, False, freeze=(), sync_bn=True)

@@ -7,7 +7,18 @@ import torch
 import train
 from models import load_checkpoint
 from models.darknet import DataParallel
-from tests.helpers import FIXTURES, NAMES, TRAINED, WITH_CLASSIFIER, build, call, pictures, python, write_clip
+from tests.helpers import (
+    ANCHOR_FREE,
+    FIXTURES,
+    NAMES,
+    TRAINED,
+    WITH_CLASSIFIER,
+    build,
+    call,
+    pictures,
+    python,
+    write_clip,
+)
 from tests.scenarios import CASES, gradients, relative_gap, share
 from utils.inference.detector import Detector
 from utils.training.loss import Loss
@@ -33,6 +44,8 @@ def test_gradients_on_two_ranks_equal_the_cpus_also_with_sync_bn(tmp_path, devic
     results = torch.load(tmp_path / "1.pt")
     for (name, _, cross), found in results["gradients"].items():
         assert relative_gap(found, gradients(Ranks(), name, 1, cross)) < 1e-9
+    for name, found in results["anchor-free"].items():
+        assert relative_gap(found, gradients(Ranks(), name, 1, True, text=ANCHOR_FREE)) < 1e-9
     # SyncBatchNorm passes its counts and statistics in the input's type, but sums in an order of its own.
     assert relative_gap(results["synced"], gradients(Ranks(), "a task on one rank", 1, False, freeze=())) < 1e-6
 
@@ -44,8 +57,9 @@ def test_grids_are_built_on_the_master():
     assert (grid.shape, grid.device) == ((4, 12, 2), CARD)
 
 
-def test_the_loss_never_makes_the_host_wait():
-    model = build(WITH_CLASSIFIER).to(CARD)
+@pytest.mark.parametrize("text", [WITH_CLASSIFIER, ANCHOR_FREE], ids=["anchors", "anchor-free"])
+def test_the_loss_never_makes_the_host_wait(text):
+    model = build(text).to(CARD)
     loss, targets = Loss(model, Routing(NAMES)), share("r a rl", 1, Ranks())[0].targets.to(CARD)
     predictions, counts = model(pictures(3).to(CARD)), dict.fromkeys(NAMES, 1)
     first = loss(predictions, targets, counts)  # This one copies the routing tables to the card.

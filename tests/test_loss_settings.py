@@ -5,7 +5,7 @@ import torch
 from torchvision import ops
 
 import multiyolo
-from models.heads.anchor.loss import cross_entropy
+from models.heads.boxes.loss import cross_entropy
 from models.heads.iou import OVERLAPS
 from tests.helpers import WITH_CLASSIFIER, build, same_weights, saved
 from tests.scenarios import share

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torchvision.ops
 
-from models.heads.anchor.loss import product_logit
+from models.heads.boxes.loss import product_logit
 from models.heads.iou import distance_iou
 from tests.helpers import NAMES, WITH_CLASSIFIER, build, pictures
 from utils.training import Targets, build_targets

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import python
+from tests.helpers import ANCHOR_FREE, python
 from tests.scenarios import (
     CASES,
     SCENARIOS,
@@ -54,6 +54,22 @@ def test_gradients_agree_under_data_parallel_and_accumulation(monkeypatch, expec
         found = gradients(Ranks([torch.device("cpu")] * devices), name, accumulate, cross)
         assert relative_gap(found, expected[name, cross]) < 1e-9, (name, accumulate, cross)
     assert max(map(len, replicas), default=1) == devices
+
+
+def test_anchor_free_gradients_agree_on_ranks_and_under_data_parallel(by_rank, monkeypatch):
+    simulate_devices(monkeypatch)
+    for name in SCENARIOS:
+        expected = gradients(Ranks(), name, 1, True, text=ANCHOR_FREE)
+        replicated = gradients(Ranks([torch.device("cpu")] * len(by_rank)), name, 1, True, text=ANCHOR_FREE)
+        for found in (replicated, *(results["anchor-free"][name] for results in by_rank)):
+            assert relative_gap(found, expected) < 1e-9, name
+
+
+def test_an_idle_anchor_free_head_stands_still(by_rank):
+    for before, after in [states(Ranks(), text=ANCHOR_FREE), *(results["anchor-free states"] for results in by_rank)]:
+        moved = {name.split(".")[1] for name in before if not torch.equal(before[name], after[name])}
+        assert moved == {"0", "1", "2", "4"}
+        assert any(name.startswith("layers.5.") and "exp_avg" in name for name in before)
 
 
 def assert_only_the_idle_head_stands_still(before, after):

@@ -11,7 +11,7 @@ import train
 from models import load_model, save_checkpoint
 from models.darknet import Darknet
 from models.errors import UserError
-from models.heads.anchor.decode import vote
+from models.heads.boxes.decode import vote
 from models.instances import Instances
 from models.surgery.extracting import extract_tasks
 from models.surgery.merging import merge_models

@@ -8,11 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from models.errors import UserError
 from models.plugins import load_plugins
+from models.weights import zoo
 from utils.console import INTERRUPTED, USER_ERROR, start_log
 from utils.inference import BACKENDS
 
 if TYPE_CHECKING:
     from utils.inference.detector import Detector
+
+WEIGHTS_HELP = f"a checkpoint, an .onnx file, Darknet .weights, or one of {', '.join(zoo.MODELS)}"
+NAMES_HELP = "a class on each line, for another tool's .onnx or for .weights, which take the .names file beside them"
 
 
 def run_command(command: Callable[[], int | None], plugins: Iterable[str] = ()) -> int:
@@ -34,11 +38,9 @@ def add_plugins_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--weights", required=True, help="a checkpoint, .onnx, Darknet .weights, or yolo-fastest-1.1[-xl]"
-    )
+    parser.add_argument("--weights", required=True, help=WEIGHTS_HELP)
     parser.add_argument("--cfg", help="for Darknet .weights; by default the cfg of the same name beside them")
-    parser.add_argument("--names", help="for Darknet .weights; by default the only .names file beside them")
+    parser.add_argument("--names", help=NAMES_HELP)
     parser.add_argument("--img-size", type=int, metavar="N", help="the input's longer side; by default the model's")
     add_plugins_flag(parser)
 

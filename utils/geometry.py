@@ -5,9 +5,11 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from models.cfg.input_form import Margin
+from models.description import Preprocessing
 from models.instances import Instances
 
-PADDING = 128
+PADDING = Margin.fill
 
 
 class Fit(NamedTuple):
@@ -19,20 +21,21 @@ class Fit(NamedTuple):
     canvas: tuple[int, int]
 
     @classmethod
-    def of(cls, source: tuple[int, int], canvas: tuple[int, int], letterbox: bool) -> "Fit":
+    def of(cls, source: tuple[int, int], canvas: tuple[int, int], letterbox: bool, in_corner: bool = False) -> "Fit":
         (width, height), scaled = source, canvas
         if letterbox and canvas[0] * height < canvas[1] * width:
             scaled = (canvas[0], max(height * canvas[0] // width, 1))
         elif letterbox:
             scaled = (max(width * canvas[1] // height, 1), canvas[1])
-        return cls(source, scaled, ((canvas[0] - scaled[0]) // 2, (canvas[1] - scaled[1]) // 2), canvas)
+        offset = (0, 0) if in_corner else ((canvas[0] - scaled[0]) // 2, (canvas[1] - scaled[1]) // 2)
+        return cls(source, scaled, offset, canvas)
 
-    def image(self, image: np.ndarray) -> np.ndarray:
+    def image(self, image: np.ndarray, fill: int = PADDING) -> np.ndarray:
         """(height, width, 3) in, (canvas height, canvas width, 3) out."""
         resized = cv2.resize(image, self.scaled, interpolation=cv2.INTER_LINEAR)
         if self.scaled == self.canvas:
             return resized
-        canvas = np.full((self.canvas[1], self.canvas[0], 3), PADDING, np.uint8)
+        canvas = np.full((self.canvas[1], self.canvas[0], 3), fill, np.uint8)
         (left, top), (width, height) = self.offset, self.scaled
         canvas[top : top + height, left : left + width] = resized
         return canvas
@@ -55,6 +58,12 @@ class Fit(NamedTuple):
 
     def _gain(self) -> np.ndarray:
         return np.divide(self.scaled * 2, self.source * 2)
+
+
+def as_input(image: np.ndarray, form: Preprocessing, bgr: bool = False) -> tuple[Fit, np.ndarray]:
+    """From (height, width, 3) uint8 to one image of a model's batch."""
+    fit = Fit.of((image.shape[1], image.shape[0]), form.size, form.letterbox, form.margin.in_corner)
+    return fit, to_channels(fit.image(image, form.margin.fill), form.channels, bgr)
 
 
 def to_channels(image: np.ndarray, channels: int, bgr: bool = False) -> np.ndarray:

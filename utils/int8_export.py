@@ -16,7 +16,7 @@ from models.weights.quantisation import quantise
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.records import Sample
 from utils.evaluation.class_matching import score_detector
-from utils.geometry import Fit, to_channels
+from utils.geometry import as_input
 from utils.images import UnreadableImageError, read_image
 from utils.inference.detector import Detector
 from utils.inference.onnx_backends import to_network_input
@@ -51,5 +51,4 @@ def export_int8(
 def _calibration_inputs(samples: Sequence[Sample], form: Preprocessing) -> Iterator[np.ndarray]:
     for index in np.random.default_rng(0).permutation(len(samples))[:CALIBRATION_IMAGES]:
         with suppress(UnreadableImageError):
-            image = Fit.of(samples[index].size, form.size, form.letterbox).image(read_image(samples[index].path))
-            yield to_network_input(to_channels(image, form.channels)[None])
+            yield to_network_input(as_input(read_image(samples[index].path), form)[1][None])

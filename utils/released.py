@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from models.description import Preprocessing
-from models.heads.anchor import decode
 from models.heads.anchor.spec import AnchorHead
 from models.heads.answers import Thresholds
+from models.heads.boxes import decode
 from models.heads.classify.decode import softmax
 from models.instances import Instances
 from models.layers.kind import SECTIONS

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from models.cfg.input_form import Margin, Pixels
 from models.cfg.keys import check_keys
 from models.cfg.section import Section, format_cfg
 from models.cfg.shapes import Layout, Shape
@@ -45,6 +46,7 @@ class Graph:
 
     Attributes:
         size: the input's (width, height) in pixels.
+        margin, pixels: how an image is padded, and how its values are given to the first layer.
         stride: what the input's sides must be multiples of.
         outputs: for each task, the layers of its head's kind, such as [yolo].
         paths: for each task, every layer that it needs.
@@ -60,6 +62,7 @@ class Graph:
         if self.channels not in (1, 3):
             raise self.net.error("channels must be 3 (colour) or 1 (grey).", "channels")
         self.letterbox = self.net.flag("letter_box")
+        self.margin, self.pixels = Margin.of(self.net), Pixels.of(self.net, self.channels)
 
         layers = _resolve_filters(sections[1:])
         has_backbone = bool(layers) and layers[0].kind == "backbone"
@@ -80,6 +83,11 @@ class Graph:
     @property
     def sections(self) -> list[Section]:
         return [self.net, *(node.section for node in self.nodes)]
+
+    @property
+    def licences(self) -> list[str]:
+        """Those of the weights that it came from."""
+        return [name.strip() for name in self.net.options.get("license", "").split(";") if name.strip()]
 
     @property
     def tasks(self) -> list[str]:
@@ -296,6 +304,11 @@ class Graph:
         else:
             feeding = frozenset.intersection(*(self.ancestors([index]) for index in outputs))
         return self.shareable(feeding)
+
+
+def joint_licence(graphs: Iterable[Graph]) -> str | None:
+    """The `license` key of a model with weights from all of these."""
+    return "; ".join(dict.fromkeys(name for graph in graphs for name in graph.licences)) or None
 
 
 def _is_output(section: Section) -> bool:

@@ -127,6 +127,10 @@ class HeadKind(LayerKind):
         (output,) = outputs
         return output
 
+    def for_decoding(self, outputs: Sequence["Tensor"], classes: int) -> "Tensor":
+        """`join`, less whatever only the loss needs."""
+        return self.join(outputs)
+
     def output_axes(self, classes: int) -> tuple[int | str, ...] | None:
         """The joined output's axes after the batch, as sizes or names. None leaves them to the exporter."""
         return None

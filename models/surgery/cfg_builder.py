@@ -1,10 +1,14 @@
 """Building a cfg out of the layers of others, with every reference kept right."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from models.cfg.graph import Graph, Node
 from models.cfg.section import Section
 from models.darknet import Darknet, require_as_in_cfg
+from models.layers.kind import SECTIONS
+
+# A reference counts back up to this many layers. Further ones are easier to find by name or number.
+NEAR = 10
 
 
 class CfgBuilder:
@@ -26,6 +30,15 @@ class CfgBuilder:
             section = section.edited(name=f"{section.options['name']}_{len(self.layers)}")
         self.layers.append(section)
         return len(self.layers) - 1
+
+    def append_reading(self, section: Section, inputs: Sequence[int]) -> int:
+        """Add a layer with these inputs, in whatever way its kind names them. Returns its index."""
+        kind = SECTIONS[section.kind]
+        first = int(kind.reads_previous(section))
+        index = self.append(section, inputs[0] if first else None)
+        if listed := [str(source - index if index - source <= NEAR else source) for source in inputs[first:]]:
+            self.layers[index] = self.layers[index].edited(**{kind.source_key: ",".join(listed)})
+        return index
 
     def copy(
         self,
@@ -62,7 +75,7 @@ class CfgBuilder:
         references = []
         for old, source in zip(written, inputs[-len(written) :], strict=True):
             distance = len(self.layers) - 1 - source
-            is_near = old.startswith("-") and distance <= 10
+            is_near = old.startswith("-") and distance <= NEAR
             references.append(old if source < -1 else str(-distance) if is_near else self._reference(source))
         return self.layers[-1].edited(**{key: ",".join(references)})
 

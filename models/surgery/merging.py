@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from models.cfg.graph import IMAGE
+from models.cfg.graph import IMAGE, joint_licence
 from models.cfg.section import Section
 from models.darknet import Darknet
 from models.errors import UserError
@@ -21,9 +21,11 @@ def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
     """
     first = models[0]
     for model in models[1:]:
-        if model.graph.channels != first.graph.channels or model.graph.letterbox != first.graph.letterbox:
+        if (model.graph.channels, model.graph.letterbox) != (first.graph.channels, first.graph.letterbox):
             raise UserError(f"{model.graph.net.source} and {first.graph.net.source} differ in channels or letter_box.")
-    builder = CfgBuilder(first.graph.net)
+        if (model.graph.margin, model.graph.pixels) != (first.graph.margin, first.graph.pixels):
+            raise UserError(f"{model.graph.net.source} and {first.graph.net.source} prepare their input differently.")
+    builder = CfgBuilder(first.graph.net.edited(license=joint_licence(model.graph for model in models)))
     # A [route] cannot name the input image, so models that differ from their first layer fork at an [empty] one.
     start: dict[int, int] = {}
     fingerprints = list(map(_fingerprints, models))

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from models.cfg.graph import Graph, Node
+from models.cfg.input_form import Margin, Pixels
 from models.cfg.section import Section, format_cfg
 from models.darknet import Darknet
 from models.errors import UserError
@@ -22,7 +23,11 @@ def export_darknet(model: Darknet, path: Path, task: str, img_size: int | None =
     model = extract_tasks(model, [task])
     width, height = model.description.preprocessing.resized(img_size).size
     net = model.graph.net.edited(width=width, height=height, channels=model.graph.channels, branch_at=None)
-    text = format_cfg([net, *(_stock_section(model.graph, node) for node in model.graph.nodes)])
+    licences = [f"Licence of the weights: {'; '.join(model.graph.licences)}"] if model.graph.licences else []
+    layers = [_stock_section(model.graph, node) for node in model.graph.nodes]
+    if (model.graph.pixels, model.graph.margin) != (Pixels(), Margin()):
+        raise UserError("Darknet cannot prepare an input as this model's [net] section does. Export ONNX.")
+    text = format_cfg([net.edited(license=None), *layers], licences)
     cfg, weights, names = darknet_paths(path)
     write_text(cfg, text)
     write_text(names, format_names(model.class_names[task]))

@@ -1,4 +1,4 @@
-"""A trained model from a checkpoint, a Darknet pair or a name in the zoo."""
+"""A trained model from a checkpoint, a Darknet pair, another tool's ONNX file or a name in the zoo."""
 
 import logging
 from pathlib import Path
@@ -7,8 +7,9 @@ from typing import NamedTuple
 from models.cfg.graph import Graph
 from models.cfg.section import read_cfg
 from models.darknet import Darknet
-from models.errors import UserError
+from models.errors import UserError, require
 from models.files import read_names
+from models.weights import zoo
 from models.weights.checkpoint import load_checkpoint
 from models.weights.darknet_weights import layers_left_out, load_darknet_weights
 from models.weights.model_files import ModelFiles, locate_model
@@ -24,7 +25,7 @@ class Pretrained(NamedTuple):
 
 
 def load_model(weights: str | Path, cfg: str | Path | None = None, names: str | Path | None = None) -> Darknet:
-    """The whole model, on the CPU and in evaluation mode. `cfg` and `names` are for Darknet weights."""
+    """The whole model, on the CPU and in evaluation mode. `cfg` is for Darknet weights, `names` also for ONNX."""
     return load_whole(locate_model(weights, cfg, names))
 
 
@@ -43,6 +44,9 @@ def load_whole(files: ModelFiles) -> Darknet:
 
 
 def load_pretrained(files: ModelFiles) -> Pretrained:
+    if files.is_foreign:
+        model = import_model(files)
+        return Pretrained(model, len(model.layers))
     if files.is_onnx:
         raise UserError(f"{files.weights} is an ONNX export, which can only be run. Use the file it was made from.")
     if files.cfg is None:
@@ -51,6 +55,15 @@ def load_pretrained(files: ModelFiles) -> Pretrained:
     graph = Graph(read_cfg(files.cfg))
     model = Darknet(graph, _class_names(graph, files), pretrained=False).eval()
     return Pretrained(model, load_darknet_weights(model, files.weights))
+
+
+def import_model(files: ModelFiles, preprocessing: str | None = None) -> Darknet:
+    """From another tool's ONNX file."""
+    require("onnx", "Importing an ONNX model")
+    from models.weights.onnx_import.importing import import_onnx
+
+    names = read_names(files.names) if files.names else zoo.COCO_NAMES if files.zoo_name else None
+    return import_onnx(files.weights, names, preprocessing, zoo.YOLOX_LICENCE if files.zoo_name else None)
 
 
 def _class_names(graph: Graph, files: ModelFiles) -> dict[str, list[str]]:

@@ -5,23 +5,36 @@ from pathlib import Path
 
 from models.cfg.section import find_cfg
 from models.errors import UserError, did_you_mean
+from models.files import read_bytes
 from models.weights import zoo
 
 CHECKPOINT_SUFFIXES = (".pt", ".pth")
+# How protobuf writes one key of export.py's metadata. Looking for it spares each start the parsing of the file.
+_EXPORT_MARK = b"\n\x0bclassifiers\x12"
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A checkpoint or an ONNX file alone, or Darknet weights with their cfg and, if known, names."""
+    """A checkpoint or an export alone, Darknet weights with their cfg and names, or another tool's ONNX file.
+
+    That one `is_foreign`. It may have `names`, and `zoo_name` says if it is one of the zoo's.
+    """
 
     weights: Path
     cfg: Path | None = None
     names: Path | None = None
     names_guessed: bool = False
+    is_foreign: bool = False
+    zoo_name: str | None = None
 
     @property
     def is_onnx(self) -> bool:
         return self.weights.suffix.lower() == ".onnx"
+
+    @property
+    def is_export(self) -> bool:
+        """Whether export.py wrote it, so that it runs as it is."""
+        return self.is_onnx and not self.is_foreign
 
 
 def locate_model(
@@ -32,13 +45,17 @@ def locate_model(
 ) -> ModelFiles:
     """Darknet weights are read through `cfg`, else the cfg of the same name beside them, else `fallback_cfg`."""
     path = Path(weights).expanduser()
-    if str(weights) in zoo.MODELS and not path.is_file():
-        path = zoo.fetch(str(weights))
+    if zoo_name := str(weights) if str(weights) in zoo.MODELS and not path.is_file() else None:
+        path = zoo.fetch(zoo_name)
     if path.is_dir() and (path / "best.pt").is_file():
         path = path / "best.pt"
     if not path.is_file():
         hint = did_you_mean(str(weights), zoo.MODELS) if path.name == str(weights) else ""
         raise UserError(f"{path}: no such weights file.{hint}")
+    if path.suffix.lower() == ".onnx" and _EXPORT_MARK not in read_bytes(path):
+        if cfg:
+            raise UserError(f"{path} is imported with a cfg of its own. Give a cfg only with Darknet .weights.")
+        return ModelFiles(path, names=Path(names) if names else None, is_foreign=True, zoo_name=zoo_name)
     if path.suffix.lower() in (*CHECKPOINT_SUFFIXES, ".onnx"):
         if cfg or names:
             raise UserError(f"{path} holds its own cfg and class names. Give those only with Darknet .weights.")

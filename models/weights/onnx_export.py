@@ -26,7 +26,8 @@ class _Flattened(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.model.graph.kind(task).join(outputs) for task, outputs in self.model(images).items())
+        graph, outputs = self.model.graph, self.model(images)
+        return tuple(graph.kind(task).for_decoding(own, graph.classes(task)) for task, own in outputs.items())
 
 
 def export_onnx(
@@ -34,7 +35,7 @@ def export_onnx(
 ) -> None:
     """Batch, height and width are dynamic; `img_size` sets the size that the metadata recommends.
 
-    Each output is named after its task, and is what its head's kind joins: for [yolo] (batch, predictions,
+    Each output is named after its task, and is what its head's kind joins: for boxes (batch, predictions,
     5 + classes) rows as in `YOLOLayer`, and for [classify] (batch, classes) logits.
     """
     onnx = require("onnx", "Exporting to ONNX")
@@ -60,7 +61,8 @@ def export_onnx(
         for axis, size in zip(output.type.tensor_type.shape.dim[1:], shape, strict=False):
             if isinstance(size, int):
                 axis.dim_value = size
-    onnx.helper.set_model_props(exported, description.to_metadata())
+    licence = {"license": "; ".join(model.graph.licences)} if model.graph.licences else {}
+    onnx.helper.set_model_props(exported, description.to_metadata() | licence)
     with atomic_write(Path(path)) as file:
         file.write(exported.SerializeToString())
 

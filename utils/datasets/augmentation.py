@@ -7,10 +7,11 @@ import cv2
 import numpy as np
 
 from models.boxes import box_areas
+from models.cfg.input_form import Margin
 from models.errors import UserError
 from models.instances import Instances
 from models.registry import Registry, Thing
-from utils.geometry import PADDING, Fit
+from utils.geometry import Fit
 
 # A box of which less is left is kept as a region to ignore: it is no fair example, and no background either.
 MIN_VISIBLE = 0.25
@@ -51,6 +52,7 @@ def augment(
     letterbox: bool,
     settings: Augmentation,
     rng: np.random.Generator,
+    margin: Margin = Margin(),
 ) -> Example:
     """One input of (width, height) from one (image, objects) pair, or a mosaic from four.
 
@@ -64,8 +66,9 @@ def augment(
     canvas, parts = np.empty((height, width, 3), np.uint8), []
     for (image, objects), (left, top, right, bottom) in zip(sources, windows, strict=True):
         window = (right - left, bottom - top)
-        matrix = _random_matrix(Fit.of((image.shape[1], image.shape[0]), size, letterbox), window, settings, rng)
-        canvas[top:bottom, left:right] = _warp_image(image, matrix, window)
+        fit = Fit.of((image.shape[1], image.shape[0]), size, letterbox)
+        matrix = _random_matrix(fit, window, margin.in_corner, settings, rng)
+        canvas[top:bottom, left:right] = _warp_image(image, matrix, window, margin.fill)
         objects = _warp_objects(objects.scaled((image.shape[1], image.shape[0])), matrix, window)
         parts.append(objects.scaled(1, (left, top)))
     example = _shift_colours(canvas, settings, rng), Instances.join(parts)
@@ -86,7 +89,9 @@ def _is_like(example: object, canvas: np.ndarray) -> bool:
     return False
 
 
-def _random_matrix(fit: Fit, window: tuple[int, int], settings: Augmentation, rng: np.random.Generator) -> np.ndarray:
+def _random_matrix(
+    fit: Fit, window: tuple[int, int], in_corner: bool, settings: Augmentation, rng: np.random.Generator
+) -> np.ndarray:
     """The (2, 3) map from the source's pixel edges to the window's."""
     flip, zoom, angle, *shift = rng.uniform(-1, 1, 5)
     gain = np.divide(fit.scaled, fit.source) * (1 + settings.scale) ** zoom
@@ -95,14 +100,14 @@ def _random_matrix(fit: Fit, window: tuple[int, int], settings: Augmentation, rn
     linear = gain[:, None] * np.array([[cosine * mirror, -sine], [sine * mirror, cosine]])
     # A mosaic's window may show any part of its image.
     slack = np.multiply(fit.canvas, settings.translate) if window == fit.canvas else abs(gain * fit.source - window) / 2
-    centre = np.divide(window, 2) + slack * shift
+    centre = np.divide(fit.scaled if in_corner and window == fit.canvas else window, 2) + slack * shift
     return np.column_stack([linear, centre - linear @ np.divide(fit.source, 2)])
 
 
-def _warp_image(image: np.ndarray, matrix: np.ndarray, window: tuple[int, int]) -> np.ndarray:
+def _warp_image(image: np.ndarray, matrix: np.ndarray, window: tuple[int, int], fill: int) -> np.ndarray:
     by_centres = matrix.copy()  # OpenCV's coordinates are pixel centres; boxes are measured from pixel edges.
     by_centres[:, 2] += (matrix[:, :2].sum(axis=1) - 1) / 2
-    return cv2.warpAffine(image, by_centres, window, flags=cv2.INTER_LINEAR, borderValue=(PADDING,) * 3)
+    return cv2.warpAffine(image, by_centres, window, flags=cv2.INTER_LINEAR, borderValue=(fill,) * 3)
 
 
 def _warp_objects(objects: Instances, matrix: np.ndarray, window: tuple[int, int]) -> Instances:

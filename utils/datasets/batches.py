@@ -110,8 +110,9 @@ class StepBatches(Dataset[list[Batch]]):
             parts += [self.data.train[index] for index in rng.choice(self.sampler.groups[sample.labelled], 3)]
             sample = replace(sample, attributes={})
         sources = [(self._read(part), part.objects) for part in parts]
-        image, objects = augment(sources, size, self.preprocessing.letterbox, self.augmentation, rng)
-        return to_channels(image, self.preprocessing.channels), objects, sample
+        form = self.preprocessing
+        image, objects = augment(sources, size, form.letterbox, self.augmentation, rng, form.margin)
+        return to_channels(image, form.channels), objects, sample
 
     def _read(self, sample: Sample) -> np.ndarray:
         if sample.is_lost:

@@ -20,7 +20,7 @@ from models.instances import Instances
 from utils.datasets.records import ANY_CLASS, Data, Sample
 from utils.datasets.summary import is_labelled
 from utils.evaluation.metrics import COCO_MOST, Scores, mean, score_classes, score_detections
-from utils.geometry import Fit, to_channels
+from utils.geometry import Fit, as_input
 from utils.images import UnreadableImageError, read_image
 from utils.inference.backend import Answers, Backend, answer_sources, as_answers
 from utils.tables import format_table
@@ -51,8 +51,7 @@ def answer_samples(
         except UnreadableImageError as error:
             log.warning("Skipped %s", error)
             return None
-        fit = Fit.of((image.shape[1], image.shape[0]), preprocessing.size, preprocessing.letterbox)
-        return index, fit, to_channels(fit.image(image), preprocessing.channels)
+        return index, *as_input(image, preprocessing)
 
     answers: dict[int, Answers] = {}
     starts = range(0, len(samples), BATCH_SIZE)[shard[0] :: shard[1]]

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-from models.errors import UserError
+from models.errors import UserError, require
 from models.files import cache_folder, read_bytes
 from models.weights.model_files import ModelFiles
 from utils.hardware import cpu_count, has_nvidia_driver
@@ -42,7 +42,7 @@ def open_backend(
     """`files` may be a model in memory. `frames` is about how many images will be run."""
     if backend not in BACKENDS:
         raise UserError(f"The back end must be one of {', '.join(BACKENDS)}, not '{backend}'.")
-    onnx_file = files.weights if isinstance(files, ModelFiles) and files.is_onnx else None
+    onnx_file = files.weights if isinstance(files, ModelFiles) and files.is_export else None
     needs_torch = backend == "torch" or compile or device not in (None, "cpu")
     if needs_torch and (onnx_file or backend not in ("auto", "torch")):
         raise UserError("ONNX models run on the CPU, in the onnx or openvino back end. Other devices need torch.")
@@ -112,6 +112,16 @@ def _has_cuda() -> bool:
 def _cached_export_path(files: ModelFiles, tasks: Sequence[str] | None) -> Path:
     """Named by the contents of the model's files, so that an edited model is exported again."""
     digest = hashlib.sha256(repr((EXPORT_VERSION, tasks and sorted(tasks))).encode())
-    for file in (files.weights, files.cfg, files.names):
+    digest.update((files.zoo_name or "").encode())  # Its name gives it its classes.
+    for file in (files.weights, files.cfg, files.names, *_external_weights(files)):
         digest.update(hashlib.sha256(read_bytes(file) if file else b"").digest())
     return cache_folder() / "exports" / f"{digest.hexdigest()[:32]}.onnx"
+
+
+def _external_weights(files: ModelFiles) -> list[Path]:
+    if not files.is_foreign:
+        return []
+    require("onnx", "Importing an ONNX model")
+    from models.weights.onnx_import.file import external_files
+
+    return external_files(files.weights)

@@ -14,7 +14,7 @@ from models.errors import UserError
 from models.heads.answers import Thresholds
 from models.plugins import Plugin, load_plugins
 from models.weights.model_files import ModelFiles, locate_model
-from utils.geometry import Fit, to_channels
+from utils.geometry import as_input
 from utils.hardware import device_text
 from utils.inference.backend import Answers, answer_sources
 from utils.inference.backend_choice import FRAMES_WORTH_EXPORTING, FRAMES_WORTH_OPENVINO, open_backend
@@ -124,10 +124,8 @@ class Detector:
 
     def detect(self, images: Sequence[np.ndarray], bgr: bool = False) -> list[Result]:
         """One batch of (height, width, 3) uint8 arrays."""
-        form = self.preprocessing
         images = [image if getattr(image, "dtype", None) == np.uint8 else as_rgb(image, False) for image in images]
-        fits = [Fit.of((image.shape[1], image.shape[0]), form.size, form.letterbox) for image in images]
-        inputs = [to_channels(fit.image(image), form.channels, bgr) for fit, image in zip(fits, images, strict=True)]
+        fits, inputs = zip(*(as_input(image, self.preprocessing, bgr) for image in images), strict=True)
         batch = np.stack(inputs) if len(inputs) > 1 else inputs[0][None]
         answers = answer_sources(self.backend, batch, fits, self.tasks, self.thresholds)
         self._mention_cap(answers)

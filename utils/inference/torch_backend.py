@@ -48,6 +48,7 @@ class TorchBackend(Backend):
         by_task = {}
         for task, layers in outputs.items():
             kind = self.description.kind(task)
-            answers = kind.decode_batch(kind.join(layers), thresholds, self.description.options[task])
+            joined = kind.for_decoding(layers, len(self.description.class_names[task]))
+            answers = kind.decode_batch(joined, thresholds, self.description.options[task])
             by_task[task] = [self.description.checked(task, answer) for answer in answers]
         return [{task: answers[index] for task, answers in by_task.items()} for index in range(len(images))]

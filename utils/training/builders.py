@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 import torch
 
 from models.errors import UserError
+from models.layers.convolution.unfolding import restore_batch_norm, unmeasured
 from utils.datasets.augmentation import Augmentation
 from utils.datasets.batches import StepBatches
 from utils.datasets.sampler import TaskSampler
@@ -20,6 +21,9 @@ from utils.training.sync_batch_norm import synchronise_batch_norm
 
 log = logging.getLogger("multiyolo")
 
+# From these, the batch norms of an imported model are set.
+MEASURED_IMAGES = 32
+
 
 def build_learner(run: Run, ranks: Ranks) -> Learner:
     model, settings = run.model, run.settings
@@ -29,6 +33,8 @@ def build_learner(run: Run, ranks: Ranks) -> Learner:
         synchronise_batch_norm(model)
     model.to(ranks.device).to(memory_format=torch.channels_last)
     prepare_for_training(model, [task.name for task in run.data.tasks], settings)
+    if unmeasured(model):
+        restore_batch_norm(model, _plain_images(run).to(ranks.device))
     routing = Routing(model.class_names, run.data.overlaps, settings.cross_task)
     loss = Loss(model, routing, settings, task_weights(run.data.tasks, build_sampler(run), settings.weigh_by_size))
     learner = Learner(model, loss, ranks, run.pretrained)
@@ -63,6 +69,13 @@ def build_batches(run: Run, ranks: Ranks) -> StepBatches:
     if settings.cache:
         log.info("Cached %.0f MB of images.", batches.fill_cache() / 1e6)
     return batches
+
+
+def _plain_images(run: Run) -> torch.Tensor:
+    """Some training images without augmentation, in [0, 1]. They are the same on every rank."""
+    sampler = TaskSampler(run.data.train, MEASURED_IMAGES, run.settings.seed)
+    (batch,) = StepBatches(run.data, sampler, run.model.description.preprocessing, Augmentation())[0]
+    return batch.images.permute(0, 3, 1, 2) / 255
 
 
 def default_workers(ranks: Ranks) -> int:

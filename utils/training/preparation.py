@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from models.cfg.graph import Graph
+from models.cfg.graph import Graph, joint_licence
+from models.cfg.input_form import PIXEL_KEYS
 from models.cfg.section import read_cfg
 from models.cfg.task_names import check_task_name
 from models.darknet import Darknet
@@ -75,7 +76,8 @@ def load_base(choice: ModelChoice) -> Base:
     elif choice.keep_base or choice.weights_cfg or choice.names:
         raise UserError("--keep-base, --weights-cfg and --names describe --weights, which is missing.")
     if choice.cfg:
-        return Base(Graph(read_cfg(choice.cfg)), source, untrained)
+        graph = Graph(read_cfg(choice.cfg))
+        return Base(_for_weights(graph, source.model.graph) if source else graph, source, untrained)
     if source is None:
         raise UserError("Name a model: --cfg, --weights, or both.")
     return Base(source.model.graph, source, untrained)
@@ -128,6 +130,17 @@ def prepare_model(choice: ModelChoice, catalogue: Catalogue, settings: Settings,
     if "trunk" in settings.freeze and not pretrained:
         log.warning("--freeze trunk without --weights keeps the trunk at its random start.")
     return Prepared(model, data, pretrained)
+
+
+def _for_weights(graph: Graph, trained: Graph) -> Graph:
+    """The user's graph, under the licence of the weights that it starts from."""
+    if graph.pixels != trained.pixels:
+        keys = (f"{key}={value}" for key, value in trained.net.options.items() if key in PIXEL_KEYS)
+        log.warning(
+            "%s scales or orders its pixels otherwise than %s, whose [net] has %s. That costs accuracy.",
+            *(graph.net.source, trained.net.source, ", ".join(keys) or f"none of {', '.join(PIXEL_KEYS)}"),
+        )
+    return graph.edited({}, license=joint_licence([graph, trained])) if trained.licences else graph
 
 
 def _shape(graph: Graph, heads: list[Head], choice: ModelChoice) -> tuple[Graph, set[str]]:

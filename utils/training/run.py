@@ -10,7 +10,7 @@ from typing import Any
 from models.darknet import Darknet
 from models.errors import UserError
 from models.files import read_bytes
-from models.heads.anchor.assignment import ASSIGNMENTS
+from models.heads.boxes.rules import ASSIGNMENTS
 from models.registry import Registry, require_registered
 from models.weights.checkpoint import parse_checkpoint
 from utils.datasets.arguments import split_argument

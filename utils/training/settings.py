@@ -69,12 +69,14 @@ class Settings:
     score_gain: float = _setting(2.0, "weight of the loss on the score, which is objectness times class")
     weigh_by_size: bool = _setting(True, "a detection task's loss weighs as its share of an epoch's images")
 
+    distance_gain: float = _setting(0.5, "weight of the loss on an [anchor_free] head's box outputs themselves")
+
     overfit: int = _setting(0, "train and score on this many images, without augmentation; 0 is off", flag=True)
     iou_loss: str = _setting("diou", "the overlap in the box loss: iou, giou, diou or ciou", flag=True)
     focal_gamma: float = _setting(0.0, "focal weighting of each cross-entropy; 0 is off, 2 is usual", 0, 10, True)
     optimizer: str = _setting("adamw", "adamw, sgd, or a plugin's", flag=True)
     momentum: float = _setting(0.9, "SGD's momentum, or AdamW's first beta", 0, 0.9999)
-    assignment: str = _setting("anchor_shape", "which predictions a box claims; a plugin may add rules", flag=True)
+    assignment: str = _setting("auto", "the rule: auto, anchor_shape, simota, task_aligned or a plugin's", flag=True)
     loss_terms: tuple[str, ...] = _setting((), "plugins' terms to add to the loss, as NAME or NAME=GAIN", flag=True)
     augmentations: tuple[str, ...] = _setting((), "plugins' augmentations, after the others and in order", flag=True)
 

@@ -66,8 +66,3 @@ def prepare_output(convolution: Convolution, yolo: YOLOLayer) -> None:
         bias[:, 4] = math.log(OBJECT_PRIOR / (1 - OBJECT_PRIOR))
         bias[:, 5:] = -math.log(yolo.classes)
         convolution.conv.weight.mul_(0.1)
-
-
-def join_scales(outputs: Sequence[Tensor]) -> Tensor:
-    """(batch, predictions, fields), ordered by section, anchor, row and column."""
-    return torch.cat([output.flatten(1, 3) for output in outputs], dim=1)

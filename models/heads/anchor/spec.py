@@ -1,20 +1,17 @@
 """The [yolo] section, and where each of its jobs is done."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from models.cfg.section import Section
 from models.cfg.shapes import Layout, Shape
-from models.heads.anchor.decode import select_boxes, vote
 from models.heads.anchor.fitting import anchors_of, refit
-from models.heads.answers import Thresholds
-from models.heads.kind import Edits, HeadKind
-from models.heads.labels import Labels
+from models.heads.boxes.spec import SHARED_FIELDS, BoxHead
+from models.heads.kind import Edits
 from models.heads.supervision import HeadTargets, LossTerm
-from models.instances import Instances
 from models.layers.kind import built_in
 
 if TYPE_CHECKING:
@@ -22,15 +19,11 @@ if TYPE_CHECKING:
 
     from models.cfg.graph import Graph, Node
     from models.darknet import Darknet
-    from models.heads.anchor.assignment import Matches
-
-# Each prediction has a box and an objectness before its classes.
-SHARED_FIELDS = 5
+    from models.heads.boxes.matching import Matches
 
 
 @built_in("yolo")
-class AnchorHead(HeadKind):
-    labels = Labels.BOXES
+class AnchorHead(BoxHead):
     keys = "num mask anchors scale_x_y new_coords box_voting"
     # Darknet's loss and NMS settings.
     unused_keys = """jitter resize random max ignore_thresh truth_thresh iou_thresh iou_thresh_kind iou_loss
@@ -94,53 +87,26 @@ class AnchorHead(HeadKind):
     def fit(self, graph: "Graph", task: str, labels: np.ndarray, is_copy: bool) -> Edits:
         return refit(graph, task, labels, is_copy)
 
-    def configure(self, graph: "Graph", task: str, settings: Any) -> Edits:
-        """Voting is in the cfg, so that it stays with the head. A cfg's own `box_voting=0` stands."""
-        if settings.box_voting and any("box_voting" in node.section.options for node in graph.output_nodes(task)):
-            return {}
-        return {index: {"box_voting": 1 if settings.box_voting else None} for index in graph.outputs[task]}
-
     def reference_sizes(self, graph: "Graph", task: str) -> np.ndarray:
         return anchors_of(graph, task)
-
-    def proposals(self, outputs: Sequence["Tensor"]) -> tuple["Tensor", "Tensor"]:
-        from models.heads.iou import to_corners
-
-        joined = self.join([output[..., :SHARED_FIELDS] for output in outputs])
-        return to_corners(joined[..., :4]), joined[..., 4].sigmoid()
 
     def assign(
         self, model: "Darknet", task: str, outputs: Sequence["Tensor"], targets: HeadTargets, settings: Any
     ) -> list["Matches"]:
-        from models.heads.anchor.assignment import ASSIGNMENTS, match
+        from models.heads.anchor.assignment import assign
+        from models.heads.boxes.rules import ASSIGNMENTS
 
-        return match(model, task, outputs, targets, ASSIGNMENTS.pick(settings.assignment))
+        return assign(model, task, outputs, targets, ASSIGNMENTS.pick(settings.assignment))
 
     def loss_terms(self, settings: Any) -> dict[str, LossTerm]:
-        from models.heads.anchor.loss import loss_terms
+        from models.heads.boxes.loss import loss_terms
 
         return loss_terms(settings)
 
     def join(self, outputs: Sequence["Tensor"]) -> "Tensor":
-        from models.heads.anchor.layer import join_scales
+        from models.heads.boxes.matching import join_scales
 
         return join_scales(outputs)
-
-    def output_axes(self, classes: int) -> tuple[int | str, ...]:
-        return "predictions", SHARED_FIELDS + classes
-
-    def options(self, sections: Sequence[Section]) -> dict[str, Any]:
-        return {"voting": any(section.flag("box_voting") for section in sections)}
-
-    def decode(self, output: np.ndarray, thresholds: Thresholds, options: Mapping[str, Any]) -> Instances:
-        found = select_boxes(output, thresholds)
-        return vote(found, output) if options["voting"] else found
-
-    def decode_batch(self, output: "Tensor", thresholds: Thresholds, options: Mapping[str, Any]) -> list[Instances]:
-        from models.heads.anchor.decode_on_device import select_batch, voters
-
-        found = select_batch(output, thresholds)
-        return list(map(vote, found, voters(output))) if options["voting"] else found
 
 
 def anchor_mask(section: Section) -> list[int]:

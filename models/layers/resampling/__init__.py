@@ -1,1 +1,1 @@
-"""[upsample] and [reorg3d]."""
+"""[upsample], [reorg3d] and [focus]."""

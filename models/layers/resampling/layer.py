@@ -25,3 +25,11 @@ class Reorg(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         step = self.stride
         return torch.cat([x[..., dy::step, dx::step] for dy in range(step) for dx in range(step)], dim=1)
+
+
+class Focus(Reorg):
+    """Space to depth in YOLOX's channel order, which goes down before it goes across."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        step = self.stride
+        return torch.cat([x[..., dy::step, dx::step] for dx in range(step) for dy in range(step)], dim=1)

@@ -1,4 +1,4 @@
-"""The keys and shapes of [upsample] and [reorg3d]."""
+"""The keys and shapes of [upsample], [reorg3d] and [focus]."""
 
 from models.cfg.section import Section
 from models.cfg.shapes import Layout, Shape, slide
@@ -26,3 +26,9 @@ class ReorgKind(LayerKind):
     def layout(self, section: Section, inputs: list[Shape]) -> Layout:
         (x,), stride = inputs, section.integer("stride", 1)
         return Layout(slide(x, x.channels * stride**2, stride, 0, (stride, stride)), {"stride": stride})
+
+
+@built_in("focus")
+class FocusKind(ReorgKind):
+    module = "Focus"
+    in_darknet = False

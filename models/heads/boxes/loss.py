@@ -1,4 +1,4 @@
-"""The loss terms of [yolo]. Each takes one layer's (batch, anchors, rows, columns, 5 + classes) output."""
+"""The loss terms of a head with objectness. Each takes one section's (batch, ..., 5 + classes) output."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from models.heads.anchor.assignment import Matches
+from models.heads.boxes.matching import Matches
 from models.heads.iou import EPSILON, OVERLAPS, iou, to_corners
 from models.heads.supervision import LossTerm
 

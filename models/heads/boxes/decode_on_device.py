@@ -5,12 +5,12 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms, box_convert
 
-from models.heads.anchor.decode import MIN_VOTER_LOGIT, NOTHING
 from models.heads.answers import Thresholds
+from models.heads.boxes.decode import MIN_VOTER_LOGIT, NOTHING
 from models.instances import Instances
 
 
-def select_batch(output: Tensor, thresholds: Thresholds) -> list[Instances]:
+def select_batch(output: Tensor, thresholds: Thresholds, objectness: bool = True) -> list[Instances]:
     """From (batch, predictions, 5 + classes) to each image's objects."""
     output = output.cpu() if output.device.type == "mps" else output
     batch, classes = len(output), output.shape[2] - 5
@@ -18,7 +18,7 @@ def select_batch(output: Tensor, thresholds: Thresholds) -> list[Instances]:
     if not len(image):
         return [NOTHING] * batch
     likely = output[image, position]
-    scores = likely[:, 4:5].sigmoid() * likely[:, 5:].sigmoid()
+    scores = likely[:, 4:5].sigmoid() * likely[:, 5:].sigmoid() if objectness else likely[:, 5:].sigmoid()
     row, label = torch.nonzero(scores > thresholds.score, as_tuple=True)
     image, scores = image[row], scores[row, label]
     kept = _best_per_image(image, scores.argsort(descending=True, stable=True), thresholds.candidates)

@@ -15,18 +15,17 @@ FADE_IN = (0.5, 0.7)
 NOTHING = Instances.from_rows(np.zeros((0, 6), np.float32))
 
 
-def select_boxes(output: np.ndarray, thresholds: Thresholds) -> Instances:
+def select_boxes(output: np.ndarray, thresholds: Thresholds, objectness: bool = True) -> Instances:
     # No score exceeds its objectness, so nearly every row is dropped before its classes are looked at.
     likely = output[sigmoid(output[:, 4]) > thresholds.score]
     if not len(likely):
         return NOTHING
-    chances = sigmoid(likely[:, 4:])
-    scores = chances[:, :1] * chances[:, 1:]
+    scores = _scores(likely, objectness)
     rows, classes = np.nonzero(scores > thresholds.score)
     return suppress(Instances(_corners(likely)[rows], classes, scores[rows, classes]), thresholds)
 
 
-def vote(found: Instances, output: np.ndarray) -> Instances:
+def vote(found: Instances, output: np.ndarray, objectness: bool = True) -> Instances:
     """Move each box to the mean of the predictions that overlap it, weighted by their scores for its class.
 
     Several predictions find each object, and their mean fits it better than the one that NMS keeps.
@@ -34,7 +33,7 @@ def vote(found: Instances, output: np.ndarray) -> Instances:
     if not len(found):
         return found
     voters = output[output[:, 4] > MIN_VOTER_LOGIT]
-    boxes, scores = _corners(voters), sigmoid(voters[:, 4]) * sigmoid(voters[:, 5:]).T[found.classes]
+    boxes, scores = _corners(voters), _scores(voters, objectness).T[found.classes]
     start, end = FADE_IN
     weights = scores * ((pairwise_iou(found.boxes, boxes) - start) / (end - start)).clip(0, 1)
     own = np.float32(1e-6)  # A box without voters stays where it is.
@@ -43,6 +42,11 @@ def vote(found: Instances, output: np.ndarray) -> Instances:
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-np.maximum(logits, -80)))
+
+
+def _scores(predictions: np.ndarray, objectness: bool) -> np.ndarray:
+    chances = sigmoid(predictions[:, 4:])
+    return chances[:, :1] * chances[:, 1:] if objectness else chances[:, 1:]
 
 
 def _corners(predictions: np.ndarray) -> np.ndarray:

@@ -1,0 +1,61 @@
+"""How a cfg writes a tower of convolutions: `64x3` is 64 filters of size 3, and `dw3` a depthwise one of size 3."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from models.cfg.section import Section
+
+MOST_STEPS = 100
+
+
+class Step(NamedTuple):
+    """One convolution. A depthwise one has no `filters` of its own."""
+
+    filters: int | None
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.filters}x{self.size}" if self.filters else f"dw{self.size}"
+
+
+Tower = tuple[Step, ...]
+
+
+def read_towers(section: Section, key: str, default: str, scales: int) -> list[Tower]:
+    """One for each scale. The key holds one tower for all, or one for each with `/` between them."""
+    parts = section.options.get(key, default).lower().split("/")
+    if len(parts) not in (1, scales):
+        raise section.error(f"{key} has {len(parts)} towers for {scales} layers. Write one, or one for each.", key)
+    return [_read_tower(section, key, part) for part in parts] * (scales // len(parts))
+
+
+def format_towers(towers: Sequence[Tower]) -> str:
+    parts = [",".join(map(str, tower)) or "none" for tower in towers]
+    return parts[0] if len(set(parts)) == 1 else " / ".join(parts)
+
+
+def measure(tower: Tower, channels: int) -> tuple[int, int]:
+    """The channels that it gives from so many, and its parameters."""
+    parameters = 0
+    for filters, size in tower:
+        parameters += (filters or channels) * ((channels if filters else 1) * size**2 + 2)
+        channels = filters or channels
+    return channels, parameters
+
+
+def _read_tower(section: Section, key: str, text: str) -> Tower:
+    words = [] if text.strip() == "none" else text.replace(" ", "").rstrip(",").split(",")
+    if len(words) > MOST_STEPS:
+        raise section.error(f"a tower may have at most {MOST_STEPS} convolutions.", key)
+    steps = []
+    for word in words:
+        found = re.fullmatch(r"(?:([1-9]\d{0,5})x|dw)(\d?[13579])", word)
+        if not found:
+            raise section.error(
+                f"{key}: '{word}' is no convolution. Write 64x3 for 64 filters of size 3, dw3 for a depthwise one, "
+                "or none. Sizes are odd.",
+                key,
+            )
+        steps.append(Step(int(found[1]) if found[1] else None, int(found[2])))
+    return tuple(steps)

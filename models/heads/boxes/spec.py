@@ -1,0 +1,57 @@
+"""The jobs that every kind of head with such predictions does alike."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from models.cfg.section import Section
+from models.heads.answers import Thresholds
+from models.heads.boxes.decode import select_boxes, vote
+from models.heads.kind import Edits, HeadKind
+from models.heads.labels import Labels
+from models.instances import Instances
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from models.cfg.graph import Graph
+
+# Each prediction has a box and an objectness before its classes.
+SHARED_FIELDS = 5
+
+
+class BoxHead(HeadKind):
+    labels = Labels.BOXES
+
+    def configure(self, graph: "Graph", task: str, settings: Any) -> Edits:
+        """Voting is in the cfg, so that it stays with the head. A cfg's own `box_voting=0` stands."""
+        if settings.box_voting and any("box_voting" in node.section.options for node in graph.output_nodes(task)):
+            return {}
+        return {index: {"box_voting": 1 if settings.box_voting else None} for index in graph.outputs[task]}
+
+    def proposals(self, outputs: Sequence["Tensor"]) -> tuple["Tensor", "Tensor"]:
+        from models.heads.iou import to_corners
+
+        joined = self.join([output[..., :SHARED_FIELDS] for output in outputs])
+        return to_corners(joined[..., :4]), joined[..., 4].sigmoid()
+
+    def output_axes(self, classes: int) -> tuple[int | str, ...]:
+        return "predictions", SHARED_FIELDS + classes
+
+    def options(self, sections: Sequence[Section]) -> dict[str, Any]:
+        return {"voting": any(section.flag("box_voting") for section in sections)}
+
+    def decode(self, output: np.ndarray, thresholds: Thresholds, options: Mapping[str, Any]) -> Instances:
+        objectness = options.get("objectness", True)
+        found = select_boxes(output, thresholds, objectness)
+        return vote(found, output, objectness) if options["voting"] else found
+
+    def decode_batch(self, output: "Tensor", thresholds: Thresholds, options: Mapping[str, Any]) -> list[Instances]:
+        from models.heads.boxes.decode_on_device import select_batch, voters
+
+        objectness = options.get("objectness", True)
+        found = select_batch(output, thresholds, objectness)
+        if not options["voting"]:
+            return found
+        return [vote(objects, rows, objectness) for objects, rows in zip(found, voters(output), strict=True)]

@@ -1,0 +1,1 @@
+"""[attention]: self-attention over all the cells of a map."""

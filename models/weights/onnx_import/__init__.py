@@ -1,0 +1,4 @@
+"""Another tool's ONNX detector as a cfg and weights. `importing.py` has the steps in order.
+
+Only the graph's structure and numbers are read, never the names or the order of its nodes.
+"""

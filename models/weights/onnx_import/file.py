@@ -1,0 +1,117 @@
+"""Opening an ONNX file that anyone may have written, and reading its metadata as data."""
+
+import ast
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
+from onnx.inliner import inline_local_functions
+
+from models.errors import UserError
+from models.files import read_bytes
+
+log = logging.getLogger("multiyolo")
+
+# For a file whose size is dynamic, and whose metadata has none.
+DEFAULT_SIDE = 640
+
+
+def read_onnx(path: Path) -> onnx.ModelProto:
+    """With all its weights, and in float32, since float16 arithmetic is itself off by more than an import may be."""
+    model = _parse(path)
+    for tensor in _tensors(model):
+        if uses_external_data(tensor):
+            file = _external_file(tensor, path)
+            try:
+                load_external_data_for_tensor(tensor, str(path.parent))
+            except (OSError, ValueError, onnx.checker.ValidationError) as error:
+                raise UserError(f"{path} keeps its weights in {file}, which cannot be read: {error}") from error
+            tensor.data_location = TensorProto.DEFAULT
+            del tensor.external_data[:]
+        if tensor.data_type == TensorProto.FLOAT16:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+    for attribute in (attribute for node in model.graph.node if node.op_type == "Cast" for attribute in node.attribute):
+        if attribute.name == "to" and attribute.i == TensorProto.FLOAT16:
+            attribute.i = TensorProto.FLOAT
+    return inline_local_functions(model) if model.functions else model
+
+
+def external_files(path: Path) -> list[Path]:
+    """Those that hold its weights."""
+    return sorted({_external_file(tensor, path) for tensor in _tensors(_parse(path)) if uses_external_data(tensor)})
+
+
+def metadata(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def input_of(model: onnx.ModelProto, path: Path) -> tuple[str, tuple[int, ...]]:
+    """Its name, and its (batch, channels, height, width) with any dynamic axis fixed."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name not in weights]
+    form = inputs[0].type.tensor_type if len(inputs) == 1 else onnx.TypeProto.Tensor()
+    sizes = [max(axis.dim_value, 0) for axis in form.shape.dim]
+    if form.elem_type not in (TensorProto.FLOAT, TensorProto.FLOAT16) or len(sizes) != 4 or sizes[1] not in (0, 1, 3):
+        raise UserError(
+            f"{path} does not take one input of (batch, 3, height, width) floats, as a YOLO does. "
+            "Export it again without built-in preprocessing."
+        )
+    match _literal(metadata(model).get("imgsz", "")):
+        case [int(height), int(width)] if min(height, width) > 0:
+            defaults = (1, 3, height, width)
+        case _:
+            defaults = (1, 3, DEFAULT_SIDE, DEFAULT_SIDE)
+    return inputs[0].name, tuple(size or default for size, default in zip(sizes, defaults, strict=True))
+
+
+def stated_names(model: onnx.ModelProto, classes: int, path: Path) -> list[str] | None:
+    """Ultralytics writes them as a Python dict."""
+    if (text := metadata(model).get("names")) is None:
+        return None
+    names = _literal(text)
+    if isinstance(names, dict) and len(names) == classes:
+        names = [names.get(index, names.get(str(index))) for index in range(classes)]
+    if isinstance(names, list) and len(names) == classes and all(isinstance(name, str | int) for name in names):
+        return list(map(str, names))
+    log.warning("The metadata of %s does not list its %d classes, so they are numbered. See --names.", path, classes)
+    return None
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return None
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    data = read_bytes(path)
+    try:
+        model = onnx.load_model_from_string(data)
+    except Exception as error:  # Each of protobuf's back ends raises its own.
+        raise UserError(f"{path} is damaged, or is not an ONNX model.") from error
+    if not model.graph.node or not model.opset_import:
+        raise UserError(f"{path} is damaged, or is not an ONNX model.")
+    return model
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    """Those of subgraphs aside, which are never run."""
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    yield from model.graph.initializer
+    for attribute in attributes:
+        yield from (attribute.t, attribute.sparse_tensor.values, attribute.sparse_tensor.indices, *attribute.tensors)
+
+
+def _external_file(tensor: TensorProto, path: Path) -> Path:
+    location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+    file = path.parent / location
+    if "\0" in location or not file.resolve().is_relative_to(path.parent.resolve()):
+        raise UserError(f"{path} keeps weights in {location!r}, outside its own folder. They are not read.")
+    return file
