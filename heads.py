@@ -58,7 +58,10 @@ def import_file(arguments: argparse.Namespace) -> None:
         raise UserError("Name one .onnx file.")
     files = locate_model(arguments.weights[0], arguments.cfg, arguments.names)
     if not files.is_foreign:
-        raise UserError(f"{files.weights} is no other tool's .onnx file, so there is nothing to import.")
+        raise UserError(
+            f"Only another tool's .onnx file can be imported, not {files.weights}. "
+            "For a model of Ultralytics, run: yolo export model=MODEL.pt format=onnx"
+        )
     save(import_model(files, arguments.preprocessing), arguments.out)
 
 

@@ -1,6 +1,7 @@
 """[anchor_free]: its cfg, what it is taught, and that it does all that an anchor head does."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 import torchvision.ops
 
 import multiyolo
+import train
 from models import Darknet, UserError
 from models.darknet import DataParallel
 from models.heads.anchor_free.box_forms import box_form
@@ -23,6 +25,7 @@ from tests.helpers import (
     ROOT,
     TRUNK,
     build,
+    call,
     free_head,
     head,
     pictures,
@@ -238,6 +241,21 @@ def test_a_copy_keeps_the_boxes_and_the_rows_of_known_classes(task):
     with torch.no_grad():
         before, after = (model(pictures(1))[task][0] for model in (old, new))
     torch.testing.assert_close(after[..., [0, 1, 2, 3, 7]], before[..., [0, 1, 2, 3, 5]])
+
+
+def test_a_head_without_a_dataset_that_will_not_work_as_it_did_gets_a_warning(shapes, capsys):
+    multiyolo.save_checkpoint("round.pt", extract_tasks(build(ANCHOR_FREE), ["round"]))
+    flags = ["--weights", "round.pt", "--cfg", write(Path("both.cfg"), ANCHOR_FREE), "--check", "--data"]
+    for task, size, warnings in (("angular", 64, []), ("angular", 96, ["size changes"]), ("round", 64, ["no use"])):
+        assert call(train, *flags, f"{task}={shapes.parent / task}", "--img-size", size) == 0
+        said = "".join(capsys.readouterr())
+        assert [words for words in ("size changes", "no use") if words in said] == warnings
+
+
+def test_models_that_prepare_their_input_differently_do_not_merge():
+    other = build(TRUNK.replace("[net]", "[net]\npixel_max=255") + head("angular"))
+    with pytest.raises(UserError, match="differ in pixel_max"):
+        merge_models([build(TRUNK + free_head("round", "")), other])
 
 
 def test_both_forms_learn_from_nothing_and_agree_in_every_back_end(tmp_path):

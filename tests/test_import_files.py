@@ -202,7 +202,8 @@ def test_bad_files_and_names_get_one_message(nano, capsys):
         ([write(Path("empty.onnx"), b"")], "is damaged"),
         ([saved(diverged)], "not finite"),
         ([nano, "--names", write(Path("two.names"), "a\nb\n")], "has 80 classes, but 2 names"),
-        ([write(Path("model.pt"), b"")], "nothing to import"),
+        ([write(Path("model.pt"), b"")], "yolo export"),
+        ([nano, "--names", write(Path("data.yaml"), "nc: 80\n\nnames: []")], "a class on each line"),
     ):
         assert call(heads, "import", *arguments, "--out", "out.pt") == 2
         assert message in capsys.readouterr().err
@@ -224,6 +225,12 @@ def test_batch_norms_come_back_without_changing_the_outputs(nano, imported, phot
         torch.testing.assert_close(model(images)["default"][0][..., 4:85].sigmoid(), expected, atol=1e-3, rtol=0)
         model.train().layers[1].eval()
         torch.testing.assert_close(model(images)["default"][0][..., 4:85].sigmoid(), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("images", [(pictures() * 255).byte(), list(pictures()), pictures()[0], pictures(0)])
+def test_batch_norms_are_set_only_from_a_batch_of_floats(imported, images):
+    with pytest.raises(UserError, match="tensor of floats"):
+        restore_batch_norm(imported, images)
 
 
 def test_a_yolox_name_is_fetched_checked_and_imported(nano, shared, monkeypatch):

@@ -244,9 +244,8 @@ class Graph:
             inputs.append(source)
         for source in inputs:
             if source >= 0 and _is_output(layers[source]):
-                raise section.error(
-                    f"reads layer {source}, which is a [{layers[source].kind}] output. Route to an earlier layer.", key
-                )
+                way = "Name earlier ones with layers=." if key == "layers" else "Route to an earlier layer."
+                raise section.error(f"reads layer {source}, which is a [{layers[source].kind}] output. {way}", key)
         return tuple(inputs)
 
     def _lay_out(

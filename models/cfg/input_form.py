@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from models.cfg.section import Section
 
+MARGIN_KEYS = ("letter_box_align", "letter_box_fill")
 PIXEL_KEYS = ("channel_order", "pixel_max", "pixel_mean", "pixel_std")
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from models.cfg.graph import IMAGE, joint_licence
+from models.cfg.input_form import MARGIN_KEYS, PIXEL_KEYS
 from models.cfg.section import Section
 from models.darknet import Darknet
 from models.errors import UserError
@@ -24,7 +25,9 @@ def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
         if (model.graph.channels, model.graph.letterbox) != (first.graph.channels, first.graph.letterbox):
             raise UserError(f"{model.graph.net.source} and {first.graph.net.source} differ in channels or letter_box.")
         if (model.graph.margin, model.graph.pixels) != (first.graph.margin, first.graph.pixels):
-            raise UserError(f"{model.graph.net.source} and {first.graph.net.source} prepare their input differently.")
+            ours, theirs = model.graph.net, first.graph.net
+            keys = (key for key in (*MARGIN_KEYS, *PIXEL_KEYS) if ours.options.get(key) != theirs.options.get(key))
+            raise UserError(f"{ours.source} and {theirs.source} differ in {', '.join(keys)}.")
     builder = CfgBuilder(first.graph.net.edited(license=joint_licence(model.graph for model in models)))
     # A [route] cannot name the input image, so models that differ from their first layer fork at an [empty] one.
     start: dict[int, int] = {}

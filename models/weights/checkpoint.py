@@ -63,7 +63,8 @@ def parse_checkpoint(data: bytes, source: str | Path) -> Checkpoint:
     except Exception as error:  # The unpickler and the zip reader raise many kinds.
         raise UserError(
             f"{source} is damaged, or is not a multiyolo checkpoint. "
-            "Files that hold pickled code, as other YOLO projects write, are never loaded."
+            "Files that hold pickled code, as other YOLO projects write, are never loaded. "
+            f"Give their ONNX export instead; with Ultralytics: yolo export model={source} format=onnx"
         ) from error
     version = contents.get("format_version") if isinstance(contents, dict) else None
     if not isinstance(version, int):

@@ -62,6 +62,8 @@ def import_model(files: ModelFiles, preprocessing: str | None = None) -> Darknet
     require("onnx", "Importing an ONNX model")
     from models.weights.onnx_import.importing import import_onnx
 
+    if files.names and files.names.suffix.lower() in (".yaml", ".yml", ".json"):
+        raise UserError(f"--names takes a text file with a class on each line, not {files.names}.")
     names = read_names(files.names) if files.names else zoo.COCO_NAMES if files.zoo_name else None
     return import_onnx(files.weights, names, preprocessing, zoo.YOLOX_LICENCE if files.zoo_name else None)
 

@@ -44,6 +44,8 @@ def locate_model(
     fallback_cfg: str | Path | None = None,
 ) -> ModelFiles:
     """Darknet weights are read through `cfg`, else the cfg of the same name beside them, else `fallback_cfg`."""
+    if isinstance(names, list | tuple | dict):
+        raise UserError("`names` is the path of a file with a class on each line.")
     path = Path(weights).expanduser()
     if zoo_name := str(weights) if str(weights) in zoo.MODELS and not path.is_file() else None:
         path = zoo.fetch(zoo_name)
@@ -58,7 +60,10 @@ def locate_model(
         return ModelFiles(path, names=Path(names) if names else None, is_foreign=True, zoo_name=zoo_name)
     if path.suffix.lower() in (*CHECKPOINT_SUFFIXES, ".onnx"):
         if cfg or names:
-            raise UserError(f"{path} holds its own cfg and class names. Give those only with Darknet .weights.")
+            raise UserError(
+                f"{path} holds its own cfg and class names. "
+                "Give those only with Darknet .weights, or the names when importing another tool's .onnx."
+            )
         return ModelFiles(path)
 
     beside = sorted(path.parent.iterdir())

@@ -18,7 +18,7 @@ from models.errors import UserError
 from models.heads.kind import Edits
 from models.surgery.adding import Head, arrange_heads
 from models.surgery.extracting import rename_tasks
-from models.surgery.transfer import transfer_weights
+from models.surgery.transfer import Transfer, transfer_weights
 from models.weights.darknet_weights import layers_left_out
 from models.weights.loading import Pretrained, load_pretrained
 from models.weights.model_files import locate_model
@@ -121,6 +121,7 @@ def prepare_model(choice: ModelChoice, catalogue: Catalogue, settings: Settings,
             name = "the model" if isinstance(choice.weights, Darknet) else choice.weights
             raise UserError(f"No layer of {name} fits {graph.net.source}: they are different networks.")
         log.info(transfer.summary(model))
+        _warn_of_kept_heads([head.task for head in heads if head.kept], model, source.model, transfer)
         pretrained = transfer.loaded
         if isinstance(choice.weights, Darknet) and _is_new(choice.weights):
             pretrained = pretrained & {0} if graph.stages else set()
@@ -130,6 +131,16 @@ def prepare_model(choice: ModelChoice, catalogue: Catalogue, settings: Settings,
     if "trunk" in settings.freeze and not pretrained:
         log.warning("--freeze trunk without --weights keeps the trunk at its random start.")
     return Prepared(model, data, pretrained)
+
+
+def _warn_of_kept_heads(tasks: Sequence[str], model: Darknet, source: Darknet, transfer: Transfer) -> None:
+    """A head without a dataset is there to work as it did."""
+    for task in tasks:
+        if not transfer.known_classes.get(task):
+            log.warning("%s: no dataset in this run and no trained outputs, so this head will be of no use.", task)
+        elif model.graph.size != source.graph.size:
+            size = " x ".join(map(str, source.graph.size))
+            log.warning("%s: the input size changes for this head too. Its old results need %s.", task, size)
 
 
 def _for_weights(graph: Graph, trained: Graph) -> Graph:

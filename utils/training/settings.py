@@ -69,7 +69,7 @@ class Settings:
     score_gain: float = _setting(2.0, "weight of the loss on the score, which is objectness times class")
     weigh_by_size: bool = _setting(True, "a detection task's loss weighs as its share of an epoch's images")
 
-    distance_gain: float = _setting(0.5, "weight of the loss on an [anchor_free] head's box outputs themselves")
+    distance_gain: float = _setting(2.0, "weight of the loss on an [anchor_free] head's box outputs themselves")
 
     overfit: int = _setting(0, "train and score on this many images, without augmentation; 0 is off", flag=True)
     iou_loss: str = _setting("diou", "the overlap in the box loss: iou, giou, diou or ciou", flag=True)

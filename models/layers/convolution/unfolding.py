@@ -9,6 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from models.errors import UserError
 from models.layers.convolution.layer import Convolution
 
 # Folding leaves filters of very different sizes, and under batch norm a filter's size only sets how fast it learns.
@@ -41,6 +42,8 @@ def restore_batch_norm(model: nn.Module, images: Tensor, batch_size: int = 4) ->
 
     Its outputs stay the same, within rounding. Layers with `requires_grad` off, and measured ones, are not touched.
     """
+    if not (torch.is_tensor(images) and images.is_floating_point() and images.ndim == 4 and len(images)):
+        raise UserError("restore_batch_norm takes one (images, channels, height, width) tensor of floats from 0 to 1.")
     moments: dict[Convolution, list[Tensor]] = {layer: [] for layer in unmeasured(model)}
     if not moments:
         return

@@ -72,6 +72,7 @@ def input_of(model: onnx.ModelProto, path: Path) -> tuple[str, tuple[int, ...]]:
 def stated_names(model: onnx.ModelProto, classes: int, path: Path) -> list[str] | None:
     """Ultralytics writes them as a Python dict."""
     if (text := metadata(model).get("names")) is None:
+        log.info("%s does not name its classes, so they are numbered. See --names.", path)
         return None
     names = _literal(text)
     if isinstance(names, dict) and len(names) == classes:

@@ -119,7 +119,7 @@ class Trace:
             raise refusal(self.path, [node for node in self.nodes if self.cut.isdisjoint(node.input)])
 
 
-def refusal(path: Path, nodes: Iterable[NodeProto]) -> UserError:
+def refusal(path: Path, nodes: Sequence[NodeProto]) -> UserError:
     """For operations that lie inside the network."""
     operations = sorted({node.op_type for node in nodes})
     is_quantised = any(word in name for name in operations for word in ("Quant", "QLinear", "Integer"))
@@ -128,8 +128,9 @@ def refusal(path: Path, nodes: Iterable[NodeProto]) -> UserError:
         if is_quantised
         else "Export a YOLOX, YOLOv5u, v8, 11 or 26 detector, with standard operations and no built-in preprocessing."
     )
+    place = f" (first at tensor '{nodes[0].output[0]}')" if nodes else ""
     return UserError(
-        f"{path} cannot be imported: no layer does what its {', '.join(operations) or 'graph'} does. {advice}"
+        f"{path} cannot be imported: no layer does what its {', '.join(operations) or 'graph'} does{place}. {advice}"
     )
 
 
