@@ -245,7 +245,8 @@ def test_a_copy_keeps_the_boxes_and_the_rows_of_known_classes(task):
 
 def test_a_head_without_a_dataset_that_will_not_work_as_it_did_gets_a_warning(shapes, capsys):
     multiyolo.save_checkpoint("round.pt", extract_tasks(build(ANCHOR_FREE), ["round"]))
-    flags = ["--weights", "round.pt", "--cfg", write(Path("both.cfg"), ANCHOR_FREE), "--check", "--data"]
+    cfg = write(Path("both.cfg"), ANCHOR_FREE.partition("[classify]")[0])
+    flags = ["--weights", "round.pt", "--cfg", cfg, "--check", "--data"]
     for task, size, warnings in (("angular", 64, []), ("angular", 96, ["size changes"]), ("round", 64, ["no use"])):
         assert call(train, *flags, f"{task}={shapes.parent / task}", "--img-size", size) == 0
         said = "".join(capsys.readouterr())

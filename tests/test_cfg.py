@@ -124,8 +124,8 @@ def test_a_written_cfg_reads_back_the_same():
 
 @pytest.mark.parametrize("path", sorted((ROOT / "cfg").glob("*.cfg")), ids=lambda path: path.stem)
 def test_bundled_cfgs_run_forward_and_backward(path):
-    model = Darknet(path.stem, {**NAMES, "first": ["a"], "second": ["b", "c"]}, pretrained=False)
+    model = Darknet(path.stem, {**NAMES, "first": ["a"], "second": ["b", "c"], "default": ["d"]}, pretrained=False)
     outputs = model(pictures(2, 96, 64))
     torch.stack([layer.mean() for layers in outputs.values() for layer in layers]).sum().backward()
-    assert len(outputs) == 2
+    assert len(outputs) == (2 if "task=" in path.read_text() else 1)
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())

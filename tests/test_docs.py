@@ -114,4 +114,5 @@ def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (path or page.name)
         assert target.exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower()
+        if anchor:
+            assert anchor in re.findall(r"(?m)^#+-(.*)", target.read_text().lower().replace(" ", "-"))

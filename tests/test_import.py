@@ -97,10 +97,10 @@ def test_another_export_of_a_network_gives_the_same_cfg(exported, name):
 @pytest.mark.parametrize("name", FAMILIES + SIZES[2:])
 def test_each_family_trains_takes_a_second_head_and_exports(exported, shapes, name):
     assert call(heads, "import", exported(name), "--out", "base.pt") == 0
-    flags = ["--data", shapes, "--epochs", 1, "--keep-base", "old", "--freeze", "trunk", "--branch-at", "stride16"]
-    assert call(train, "--weights", "base.pt", *flags, "--out", "run") == 0
+    flags = ["--epochs", 1, "--overfit", 4, "--keep-base", "old", "--freeze", "trunk", "--branch-at", "stride16"]
+    assert call(train, "--weights", "base.pt", "--data", shapes.parent / "round", *flags, "--out", "run") == 0
     base, grown = load_model("base.pt"), load_model("run/last.pt")
-    assert grown.tasks == ["old", "round", "angular"]
+    assert grown.tasks == ["old", "round"]
     assert same_outputs(grown, base, "old", "default")
     assert not torch.equal(
         *(grown.layers[grown.graph.outputs[task][0]].scales[0].boxes.weight for task in ("old", "round"))

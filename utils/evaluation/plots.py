@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from models.charts import add_legend, name_ticks, save, show_names
@@ -21,10 +22,10 @@ def plot_curves(history: Sequence[Mapping[str, float]], path: Path) -> None:
     metrics = list(dict.fromkeys(column.rpartition("/")[2] for column in columns))
     metrics.sort(key=lambda metric: not metric.endswith("loss"))
     across, down = min(len(metrics), PANELS_PER_ROW), math.ceil(len(metrics) / PANELS_PER_ROW)
-    figure = Figure((4.5 * across, 3.6 * down), layout="constrained")
+    figure = Figure((4.5 * across, 3.6 * down))
     tasks = list(dict.fromkeys(column.rpartition("/")[0] for column in columns))
-    for place, metric in enumerate(metrics, start=1):
-        axes = figure.add_subplot(down, across, place)
+    for place, metric in enumerate(metrics):
+        axes = _add_panel(figure, down, across, place)
         own = [column for column in columns if column.endswith(f"/{metric}")]
         for column in own:
             points = zip(*((row["epoch"], row[column]) for row in history if column in row), strict=True)
@@ -48,13 +49,19 @@ def plot_scores(scores: Mapping[str, Scores], folder: Path) -> None:
         if result.confusion.size:
             _plot_confusion(result, folder / confusion)
         if result.precision is not None:
-            figure = Figure((6.5, 4.5), layout="constrained")
-            axes, present = figure.subplots(), np.flatnonzero(result.counts)
+            figure = Figure((6.5, 4.5))
+            axes, present = _add_panel(figure, 1, 1, 0), np.flatnonzero(result.counts)
             for index in present:
                 axes.plot(np.linspace(0, 100, 101), result.precision[index])
             axes.set(xlabel="recall", ylabel="precision", title=f"AP50 {result.overall['AP50']:.1f}", ylim=(0, 101))
             add_legend(axes, [result.names[index] for index in present])
             save(figure, folder / precision_recall)
+
+
+def _add_panel(figure: Figure, down: int, across: int, place: int) -> Axes:
+    """With fixed margins, which fit any numbers. A layout engine would draw the figure twice."""
+    row, column = divmod(place, across)
+    return figure.add_axes(((column + 0.13) / across, (down - row - 0.86) / down, 0.84 / across, 0.77 / down))
 
 
 def _plot_confusion(scores: Scores, path: Path) -> None:
