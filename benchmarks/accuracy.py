@@ -6,6 +6,7 @@ choose nothing. Finished runs in --out are reused.
 
 import argparse
 import json
+import math
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ from matplotlib.figure import Figure
 from benchmarks.common import describe_machine, median_seconds, run
 from models.charts import save
 from models.errors import UserError
+from models.part_costs import describe_parts
+from models.weights.loading import load_model
 from utils.cli import run_command
 from utils.datasets.formats.attribute_table import read_table
 from utils.evaluation.metrics import score_classes
@@ -39,10 +42,10 @@ VOC_ARMS = {
     "merged": [{"merged": ("merged_train.json", "val.json")}],
     "fully labelled": [{"full": ("full_train.json", "val.json")}],
 }
-VOC_RECIPE = ("--img-size", "224", "--epochs", "8", "--fresh-classes")
 UNLIKE = ("aquarium", "chess", "bccd")
 VOC_SEEDS, UNLIKE_SEEDS = (0, 1), (0, 1, 2)  # The unlike datasets are small, so their seeds differ more.
-FORKS = (115, 108, 80)  # The whole trunk; before its pooling block; the end of stride 16.
+# Yolo-Fastest's whole trunk; before its pooling block; the end of stride 16.
+FORKS = ("115", "108", "80")
 
 
 class Job(NamedTuple):
@@ -92,10 +95,13 @@ def train(arguments: argparse.Namespace, job: Job) -> Outcome:
     return Outcome(*json.loads(record.read_text()))
 
 
-def voc_jobs(folder: Path, seeds: Sequence[int]) -> dict[tuple[str, int], list[Job]]:
+def voc_jobs(arguments: argparse.Namespace, seeds: Sequence[int]) -> dict[tuple[str, int], list[Job]]:
+    folder = arguments.data / "voc"
+    recipe = ("--img-size", str(arguments.voc_size), "--epochs", str(arguments.voc_epochs), "--fresh-classes")
+
     def job(tasks: dict[str, tuple[str, str]], seed: int) -> Job:
         paths = {task: {"train": str(folder / train), "val": str(folder / val)} for task, (train, val) in tasks.items()}
-        return Job(f"{'+'.join(tasks)}-seed{seed}", dict(paths), (*VOC_RECIPE, "--seed", str(seed)))
+        return Job(f"{'+'.join(tasks)}-seed{seed}", dict(paths), (*recipe, "--seed", str(seed)))
 
     return {(arm, seed): [job(tasks, seed) for tasks in models] for seed in seeds for arm, models in VOC_ARMS.items()}
 
@@ -108,7 +114,7 @@ def over_seeds(scores: Sequence[Sequence[float]]) -> tuple[float, float, str]:
 
 def report_voc(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
     arms, seeds = [arm for arm in VOC_ARMS if arm in arguments.arms], arguments.seeds or VOC_SEEDS
-    jobs = {key: own for key, own in voc_jobs(arguments.data / "voc", seeds).items() if key[0] in arms}
+    jobs = {key: own for key, own in voc_jobs(arguments, seeds).items() if key[0] in arms}
     runs = {key: [pool.submit(train, arguments, job) for job in own] for key, own in jobs.items()}
     rows, means = [], {}
     for arm in arms:
@@ -165,7 +171,7 @@ def report_unlike(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> No
 def report_added_head(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
     tasks: dict[str, object] = {"aquarium": str(arguments.data / "aquarium")}
     frozen = (*size_and_epochs(arguments), "--keep-base", "coco", "--freeze", "trunk", "--branch-at")
-    jobs = [Job(f"branch-at-{fork}", tasks, (*frozen, str(fork))) for fork in FORKS]
+    jobs = [Job(f"branch-at-{fork}", tasks, (*frozen, fork)) for fork in arguments.forks]
     jobs.append(unlike_job(arguments, ["aquarium"], 0))
     outcomes = list(pool.map(partial(train, arguments), jobs))
 
@@ -179,18 +185,23 @@ def report_added_head(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -
         results = Detector(files[name], tasks=[task], conf_thres=0.01, backend="torch", **options)(list(images))
         return [found[1:] for result in results for found in result.detections]
 
+    def flops(name: str) -> float:
+        model = load_model(files[name])
+        return sum(part.flops for part in describe_parts(model)) / math.prod(model.graph.size)
+
     rows = []
     for job, outcome in zip(jobs, outcomes, strict=True):
         is_added = job is not jobs[-1]  # The last is a second model, which runs beside the first.
         kept = ("identical" if coco(job.name, "coco") == coco("base", "default") else "CHANGED") if is_added else "-"
-        added = f"{times[job.name] / times['base'] - is_added:+.0%}"
-        rows.append([job.name, *outcome.scores["aquarium"], added, kept, outcome.cpu_minutes])
-    header = ["run", "AP50", "AP", "latency", "COCO detections", "CPU minutes"]
+        ratios = (flops(job.name) / flops("base"), times[job.name] / times["base"])
+        costs = (f"{ratio + (not is_added):.2f} x" for ratio in ratios)
+        rows.append([job.name, *outcome.scores["aquarium"], *costs, kept, outcome.cpu_minutes])
+    header = ["run", "AP50", "AP", "FLOPs", "latency", "COCO detections", "CPU minutes"]
     print("\nC. An aquarium head on COCO's trunk\n" + format_table(header, rows))
 
 
 def report_attributes(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
-    (detection,) = voc_jobs(arguments.data / "voc", [0])["multi-head", 0]
+    (detection,) = voc_jobs(arguments, [0])["multi-head", 0]
     paths = {split: arguments.data / f"voc/attributes_{split}.csv" for split in ("train", "val")}
     train_table, val_table = map(read_table, paths.values())
     tasks = {column: {split: str(path) for split, path in paths.items()} for column in train_table.columns}
@@ -226,6 +237,9 @@ def main() -> None:
     parser.add_argument("--hyp", type=Path, help="settings to try in place of the defaults")
     parser.add_argument("--arms", nargs="+", choices=VOC_ARMS, default=list(VOC_ARMS), help="for A")
     parser.add_argument("--seeds", nargs="+", type=int, help="default: 0 1 for A, and 0 1 2 for B")
+    parser.add_argument("--voc-size", type=int, default=224, help="for A and D")
+    parser.add_argument("--voc-epochs", type=int, default=8, help="for A")
+    parser.add_argument("--forks", nargs="+", default=FORKS, help="for C: values of --branch-at")
     parser.add_argument("--img-size", type=int, default=320, help="for B and C")
     parser.add_argument("--epochs", type=int, default=12, help="for B and C")
     parser.add_argument("--jobs", type=int, default=min(cpu_count(), 4), help="runs at a time")
