@@ -98,8 +98,6 @@ def test_another_export_of_a_network_gives_the_same_cfg(exported, name):
 def test_each_family_trains_takes_a_second_head_and_exports(exported, shapes, name):
     assert call(heads, "import", exported(name), "--out", "base.pt") == 0
     flags = ["--epochs", 1, "--overfit", 4, "--keep-base", "old", "--freeze", "trunk", "--branch-at", "stride16"]
-    if name in SIZES:  # A deep random network is chaotic: off its statistics, float32 cannot hold its outputs.
-        flags += ["--lr", 1e-7, "--freeze", "bn"]
     assert call(train, "--weights", "base.pt", "--data", shapes.parent / "round", *flags, "--out", "run") == 0
     base, grown = load_model("base.pt"), load_model("run/last.pt")
     assert grown.tasks == ["old", "round"]
