@@ -78,7 +78,7 @@ def _download(url: str, target: str, _: object, title: str) -> None:
         def update(self, n: float | None = 1) -> bool | None:
             if os.path.getsize(target) > (MAX_ONNX_BYTES if title.endswith(".onnx") else MAX_BYTES):
                 raise ValueError(f"{url} is too large to have the expected hash")
-            return super().update(n)
+            return super().update(n or 0)
 
     if url.startswith("file:"):  # pooch has no downloader for a mirror on a disk.
         urlretrieve(url, target)
