@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from utils.cli import NAMES_HELP, WEIGHTS_HELP, add_plugins_flag, run_command
+from utils.cli import NAMES_HELP, WEIGHTS_HELP, add_plugins_flag, add_rider_flags, run_command
 from utils.training.settings import add_flags, given_flags, read_hyp
 
 if TYPE_CHECKING:
     from utils.training.ranks import Ranks
     from utils.training.request import Request
 
-MODEL_FLAGS = ("cfg", "weights", "weights_cfg", "names", "branch_at", "keep_base")
+MODEL_FLAGS = ("cfg", "weights", "weights_cfg", "names", "branch_at", "keep_base", "masks", "keypoints")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -27,6 +27,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--names", metavar="FILE", help=NAMES_HELP)
     parser.add_argument("--branch-at", metavar="LAYER", help="the last layer that heads share, by name or number")
     parser.add_argument("--keep-base", metavar="NAME", help="keep the pretrained head as a task of this name")
+    add_rider_flags(parser)
     parser.add_argument("--device", help="cpu, mps, 0, 0,1, or cpu,cpu (default: CUDA if there is one)")
     parser.add_argument("--parallel", choices=("ddp", "dp"), default="ddp", help="how several devices share the work")
     parser.add_argument("--hyp", type=Path, metavar="YAML", help="settings; flags outrank it")
@@ -43,7 +44,7 @@ def request_of(arguments: argparse.Namespace) -> "Request":
     from utils.training.preparation import ModelChoice
     from utils.training.request import Request
 
-    choice = ModelChoice(**{flag: getattr(arguments, flag) for flag in MODEL_FLAGS})
+    choice = ModelChoice(**{flag: getattr(arguments, flag, None) for flag in MODEL_FLAGS})
     given = (read_hyp(arguments.hyp) if arguments.hyp else {}) | given_flags(arguments)
     command = getattr(arguments, "command", "")
     return Request(choice, arguments.data, given, arguments.out, arguments.resume, arguments.check, command=command)

@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from PIL import Image
 from tqdm import tqdm
 
-from models.description import class_key
+from models.class_names import class_key
 from models.errors import UserError
 from models.files import read_text, refuse_existing, write_text
 from utils.cli import run_command

@@ -68,19 +68,23 @@ class Darknet(nn.Module):
     def description(self) -> Description:
         return Description.of(self.graph, self.class_names)
 
-    def forward(self, images: Tensor, tasks: Iterable[str] | None = None) -> dict[str, list[Tensor]]:
+    def forward(
+        self, images: Tensor, tasks: Iterable[str] | None = None, riders: Iterable[str] | None = None
+    ) -> dict[str, list[Tensor]]:
         """Run the layers that `tasks` need on (batch, channels, height, width) RGB images in [0, 1].
 
         A task gives a tensor for each of its sections: for [yolo] (batch, anchors, rows, columns, 5 + classes), as
         `YOLOLayer` describes, for [anchor_free] as `AnchorFreeLayer` does, and for [classify]
-        (batch, classes) logits.
+        (batch, classes) logits. Its riders, or those of them in `riders`, follow under names such as `TASK/masks`.
         """
-        chosen = self.graph.check_tasks(tasks)
+        graph, chosen = self.graph, self.graph.check_tasks(tasks)
+        wanted = set(graph.riders if riders is None else riders)
+        riding = {name: own.layer for name, own in graph.riders.items() if own.task in chosen and name in wanted}
         size = (images.shape[3], images.shape[2])
         if not torch.jit.is_tracing():
             self.check_size(size)
-        maps = {IMAGE: self.pixels(images)}
-        for index, takes_size, finished in self._schedule(tuple(chosen)):
+        maps: dict[int, Any] = {IMAGE: self.pixels(images)}
+        for index, takes_size, finished in self._schedule((*chosen, *riding)):
             node, layer = self.graph.nodes[index], self.layers[index]
             inputs = [maps[source] for source in node.inputs]
             if takes_size:
@@ -93,7 +97,8 @@ class Darknet(nn.Module):
                 maps[index] = layer(*inputs)
             for source in finished:
                 del maps[source]
-        return {task: [maps[index] for index in self.graph.outputs[task]] for task in chosen}
+        outputs = {task: [maps[index] for index in graph.outputs[task]] for task in chosen}
+        return outputs | {name: maps[index] for name, index in riding.items()}
 
     def check_size(self, size: tuple[int, int]) -> None:
         stride = self.graph.stride
@@ -107,7 +112,7 @@ class Darknet(nn.Module):
         """Build every grid for an input of (width, height) now, so that replicas made next carry them."""
         self.check_size(size)
         shapes = self.graph.shapes(size)
-        for node in (node for task in self.tasks for node in self.graph.output_nodes(task)):
+        for node in (self.graph.nodes[index] for task in self.tasks for index in self.graph.sections_of(task)):
             grids = (module for module in self.layers[node.index].modules() if isinstance(module, GridLayer))
             for grid, source in zip(grids, node.inputs, strict=False):
                 grid.ensure_grid(shapes[source].height, shapes[source].width)
@@ -138,7 +143,7 @@ class Darknet(nn.Module):
     def _schedule(self, tasks: tuple[str, ...]) -> list[tuple[int, bool, list[int]]]:
         """The layers to run, each with whether it takes the input's size, and the maps that nothing reads after it."""
         if tasks not in self._schedules:
-            nodes = [self.graph.nodes[index] for index in sorted(self.graph.needed_by(tasks))]
+            nodes = [self.graph.nodes[index] for index in sorted(self.graph.run_for(tasks))]
             last_reader = {source: node for node in nodes for source in node.inputs}
             self._schedules[tasks] = [
                 (node.index, node.spec.takes_input_size, [i for i in set(node.inputs) if last_reader[i] is node])
@@ -154,16 +159,18 @@ class DataParallel(nn.DataParallel):
     used get no gradient, and replicas keep the caller's type of mixed precision.
     """
 
-    def forward(self, images: Tensor, tasks: Iterable[str] | None = None) -> dict[str, list[Tensor]]:
+    def forward(
+        self, images: Tensor, tasks: Iterable[str] | None = None, riders: Iterable[str] | None = None
+    ) -> dict[str, list[Tensor]]:
         model = unwrap(self)
         model.prepare_grids((images.shape[3], images.shape[2]))
-        chosen = frozenset(model.graph.check_tasks(tasks))
-        return super().forward(images, chosen) if len(images) else model(images, chosen)
+        chosen = frozenset(model.graph.check_tasks(tasks)), None if riders is None else frozenset(riders)
+        return super().forward(images, *chosen) if len(images) else model(images, *chosen)
 
     def scatter(self, inputs: tuple[Any, ...], kwargs: dict[str, Any] | None, device_ids: Sequence[Any]) -> Any:
         # Only the images are split, so a batch smaller than the device count uses fewer devices.
         shards, _ = super().scatter(inputs[:1], None, device_ids)
-        return tuple((*shard, inputs[1]) for shard in shards), tuple({} for _ in shards)
+        return tuple((*shard, *inputs[1:]) for shard in shards), tuple({} for _ in shards)
 
     def replicate(self, module: nn.Module, device_ids: Sequence[Any]) -> list[nn.Module]:
         replicas = super().replicate(module, device_ids)

@@ -1,10 +1,7 @@
 """What a program must know to use a model, in a form that needs no torch."""
 
 import json
-import re
-import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -16,7 +13,9 @@ from models.errors import UserError
 from models.heads.answers import Answer
 from models.heads.kind import HeadKind, head_kind
 from models.heads.labels import DEFAULT_SECTIONS, Labels
+from models.heads.riders.decode import output_names
 from models.instances import Instances
+from models.skeleton import Skeleton
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,7 @@ class Description:
     Attributes:
         classifiers, voting: the tasks that give one class for an image, and those that use box voting.
         kinds, options: the section of each task's head, and what its decoding must know.
+        riders: for each task that has masks or keypoints, the same for each of these.
     """
 
     preprocessing: Preprocessing
@@ -64,6 +64,7 @@ class Description:
     voting: list[str] = field(default_factory=list)
     kinds: dict[str, str] = field(default_factory=dict)
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    riders: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for task in self.tasks:
@@ -77,11 +78,28 @@ class Description:
         classifiers = [task for task in graph.tasks if graph.kind(task).labels is Labels.CLASS]
         kinds = {task: graph.output(task).kind for task in graph.tasks}
         options = {task: graph.options(task) for task in graph.tasks}
-        return cls(Preprocessing.of(graph), class_names, classifiers, graph.voting, kinds, options)
+        riders: dict[str, dict[str, dict[str, Any]]] = {}
+        for name, rider in graph.riders.items():
+            riders.setdefault(rider.task, {})[rider.field] = graph.rider_options(name)
+        return cls(Preprocessing.of(graph), class_names, classifiers, graph.voting, kinds, options, riders)
 
     @property
     def tasks(self) -> list[str]:
         return list(self.class_names)
+
+    @property
+    def skeletons(self) -> dict[str, Skeleton]:
+        """Of the tasks that have keypoints."""
+        posed = {task: own["keypoints"] for task, own in self.riders.items() if "keypoints" in own}
+        return {task: Skeleton.from_json(options["skeleton"]) for task, options in posed.items()}
+
+    def output_names(self, tasks: Iterable[str]) -> list[str]:
+        """Of an ONNX file's outputs for these tasks: each one's own, then those of its riders."""
+        names = []
+        for task in tasks:
+            riders = self.riders.get(task, {}).items()
+            names += [task, *(name for rider in riders for name in output_names(task, *rider))]
+        return names
 
     def kind(self, task: str) -> HeadKind:
         return head_kind(self.kinds[task])
@@ -115,17 +133,5 @@ class Description:
         preprocessing["size"] = tuple(preprocessing["size"])
         preprocessing["margin"] = Margin(**preprocessing.get("margin", {}))
         names, classifiers = json.loads(metadata["class_names"]), json.loads(metadata["classifiers"])
-        rest = {key: json.loads(metadata[key]) for key in ("voting", "kinds", "options") if key in metadata}
+        rest = {key: json.loads(metadata[key]) for key in ("voting", "kinds", "options", "riders") if key in metadata}
         return cls(Preprocessing(**preprocessing), names, classifiers, **rest)
-
-
-def class_key(name: str) -> str:
-    """Names with the same key are one class: `Traffic_Light` is `traffic light`."""
-    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold()) or name
-
-
-def class_keys(*lists: Iterable[str]) -> Callable[[str], str]:
-    """`class_key` for matching these lists of classes. Names that one list keeps apart, as `A` and `a`, stay apart."""
-    spellings = [Counter(map(class_key, {unicodedata.normalize("NFC", name) for name in names})) for names in lists]
-    shared = {key for counts in spellings for key, count in counts.items() if count > 1}
-    return lambda name: unicodedata.normalize("NFC", name) if class_key(name) in shared else class_key(name)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 # What an object gets for a field that it lacks, when it is joined to objects that have it.
-_BLANKS = {"scores": np.nan, "masks": None}
+_BLANKS = {"scores": np.nan, "masks": None, "outlines": None, "areas": np.nan}
 _IDENTITY = np.eye(2, 3)
 
 
@@ -24,9 +24,13 @@ class Instances:
         scores: (n,) from 0 to 1, for what a model found.
         tasks: (n,) indices into a run's tasks, for labels.
         ignore: (n,) bool, for labels. A crowd or difficult box, which is neither an object nor background.
-        masks: (n,) objects, each None or a (rows, columns) uint8 array that is stretched over its own box.
+        masks: (n,) objects, each None or a (rows, columns) uint8 array that is stretched over its own box. Values
+            of 128 and more are the object's. `models.masks.Mask` gives its pixels in the image.
         keypoints: (n, points, 3) x, y, and a visibility or score that is 0 for a point that is not there.
         track_ids: (n,) integers from 1; 0 for none.
+        predictions: (n,) for what a model found, the row of its head's output that each came from.
+        outlines, areas: (n,) for labels as a dataset holds them, which no transform moves: each None or an `Outline`
+            to draw its mask from, and the share of the image that the label says it covers, or NaN.
     """
 
     boxes: np.ndarray
@@ -37,6 +41,9 @@ class Instances:
     masks: np.ndarray | None = None
     keypoints: np.ndarray | None = None
     track_ids: np.ndarray | None = None
+    predictions: np.ndarray | None = None
+    outlines: np.ndarray | None = None
+    areas: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if self.boxes.shape[1:] != (4,) or len({len(values) for values in _VALUES(self) if values is not None}) > 1:
@@ -65,8 +72,13 @@ class Instances:
 
     @classmethod
     def join(cls, parts: Sequence["Instances"]) -> "Instances":
-        """The objects of one or more parts, in order."""
+        """The objects of one or more parts, in order. Those with fewer keypoints get more that are not there."""
         by_part = [part.fields() for part in parts]
+        posed = [fields for fields in by_part if "keypoints" in fields]
+        most = max((fields["keypoints"].shape[1] for fields in posed), default=0)
+        for fields in posed:
+            if lacking := most - fields["keypoints"].shape[1]:
+                fields["keypoints"] = np.pad(fields["keypoints"], ((0, 0), (0, lacking), (0, 0)))
         joined = {}
         for name, like in {name: values for fields in by_part for name, values in fields.items()}.items():
             pieces = [
@@ -119,11 +131,14 @@ class Instances:
         """The masks as they cover these new boxes, once the image has gone through `matrix`."""
         if self.masks is None:
             return None
-        masks = self.masks.copy()
-        for row, (mask, old, new) in enumerate(zip(self.masks, self.boxes, boxes, strict=True)):
-            if mask is not None and (new[2:] > new[:2]).all():
-                steps = np.linalg.inv(_spread(mask, new)) @ np.vstack([matrix, (0, 0, 1)]) @ _spread(mask, old)
-                masks[row] = cv2.warpAffine(mask, steps[:2], mask.shape[::-1], flags=cv2.INTER_NEAREST)
+        masks, is_moved = self.masks.copy(), (boxes != self.boxes).any(1) | (matrix is not _IDENTITY)
+        # Only a turn brings in anything from outside the old box.
+        border = cv2.BORDER_CONSTANT if matrix[0, 1] or matrix[1, 0] else cv2.BORDER_REPLICATE
+        for row in np.flatnonzero(is_moved & (boxes[:, 2:] > boxes[:, :2]).all(1)):
+            if (mask := masks[row]) is not None:
+                steps = np.linalg.inv(_spread(mask, boxes[row])) @ np.vstack([matrix, (0, 0, 1)])
+                steps = steps @ _spread(mask, self.boxes[row])
+                masks[row] = cv2.warpAffine(mask, steps[:2], mask.shape[::-1], borderMode=border)
         return masks
 
 

@@ -23,6 +23,7 @@ MOVED: dict[str, str | dict[str, str]] = {
     },
     "models.checkpoint": "models.weights.checkpoint",
     "models.darknet": {"models.heads.anchor.layer": "OBJECT_PRIOR"},
+    "models.description": {"models.class_names": "class_key"},
     "models.export": {
         "models.weights.onnx_export": "OPSET export_onnx",
         "models.weights.darknet_export": "darknet_paths export_darknet",

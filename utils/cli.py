@@ -32,6 +32,12 @@ def run_command(command: Callable[[], int | None], plugins: Iterable[str] = ()) 
         return INTERRUPTED
 
 
+def add_rider_flags(parser: argparse.ArgumentParser) -> None:
+    for field in ("masks", "keypoints"):
+        about = f"also learn {field}, for these tasks or for all that have such labels"
+        parser.add_argument(f"--{field}", nargs="*", action="extend", metavar="TASK", help=about)
+
+
 def add_plugins_flag(parser: argparse.ArgumentParser) -> None:
     about = ".py files or modules that register layers, heads, loss terms and the like"
     parser.add_argument("--plugins", nargs="+", action="extend", default=[], metavar="FILE_OR_MODULE", help=about)

@@ -20,7 +20,7 @@ def draw_graph(graph: Graph, path: Path) -> None:
         places[index] = (ends[rows[index]], rows[index])
 
     figure = Figure((min(4 + max(ends.values()) * 0.12, 40), 1.5 + 0.6 * len(ends)), layout="constrained")
-    axes, outputs = figure.subplots(), graph.output_layers()
+    axes, outputs = figure.subplots(), {index for task in graph.tasks for index in graph.sections_of(task)}
     for index, place in places.items():
         node, colour = graph.nodes[index], f"C{place[1]}"
         for source in (max(source, 0) for source in node.inputs if source != -1):

@@ -7,12 +7,14 @@ from typing import Any
 
 from models.cfg.input_form import Margin, Pixels
 from models.cfg.keys import check_keys
+from models.cfg.riders import find_riders, seated
 from models.cfg.section import Section, format_cfg
 from models.cfg.shapes import Layout, Shape
 from models.cfg.task_names import DEFAULT_TASK, choose_tasks
 from models.errors import UserError, did_you_mean
 from models.heads.kind import HeadKind, head_kind
 from models.heads.labels import Labels
+from models.heads.riders.spec import RiderKind, rider_kind
 from models.layers.activations import ACTIVATIONS
 from models.layers.backbone.spec import Stage, describe_backbone
 from models.layers.kind import SECTIONS, LayerKind
@@ -49,11 +51,13 @@ class Graph:
         margin, pixels: how an image is padded, and how its values are given to the first layer.
         stride: what the input's sides must be multiples of.
         outputs: for each task, the layers of its head's kind, such as [yolo].
-        paths: for each task, every layer that it needs.
+        riders: the [masks] and [keypoints] sections, by names such as `TASK/masks`.
+        paths: for each task, every layer that it and its riders need.
         trunk: the shared layers. All others belong to one task's head.
     """
 
-    def __init__(self, sections: Sequence[Section]) -> None:
+    def __init__(self, sections: Sequence[Section], *, are_seated: bool = False) -> None:
+        """`are_seated` says that riders already have the keys that follow from their heads."""
         for section in sections:
             check_keys(section)
         self.net = sections[0]
@@ -65,6 +69,12 @@ class Graph:
         self.margin, self.pixels = Margin.of(self.net), Pixels.of(self.net, self.channels)
 
         layers = _resolve_filters(sections[1:])
+        for index, section in enumerate(() if are_seated else layers):
+            if _is_rider(section):
+                if not any(map(_is_output, layers[:index])):
+                    raise section.error("rides on a detection head, which must stand above it.")
+                before = Graph([self.net.edited(branch_at=None), *layers[:index]], are_seated=True)
+                layers[index] = seated(section, before)
         has_backbone = bool(layers) and layers[0].kind == "backbone"
         self.stages: tuple[Stage, ...] = describe_backbone(layers[0]) if has_backbone else ()
         self._names = self._name_layers(layers)
@@ -75,7 +85,8 @@ class Graph:
         self.stride = max([1, *(int(layout.shape.stride) for layout in layouts)])
 
         self.outputs = self._find_outputs()
-        self.paths = {task: self.ancestors(indices) for task, indices in self.outputs.items()}
+        self.riders = find_riders(self, [node for node in self.nodes if _is_rider(node.section)])
+        self.paths = {task: self.ancestors(self.sections_of(task)) for task in self.outputs}
         self.trunk = self._find_trunk()
         if self.size[0] % self.stride or self.size[1] % self.stride:
             raise self.net.error(f"width and height must be multiples of the largest stride, {self.stride}.", "width")
@@ -106,6 +117,18 @@ class Graph:
     def options(self, task: str) -> dict[str, Any]:
         """What the task's decoding must know of its sections."""
         return self.kind(task).options([node.section for node in self.output_nodes(task)])
+
+    def riders_of(self, task: str) -> dict[str, int]:
+        """The layers of its [masks] and [keypoints], by those words."""
+        return {rider.field: rider.layer for rider in self.riders.values() if rider.task == task}
+
+    def rider_options(self, name: str) -> dict[str, Any]:
+        node = self.nodes[self.riders[name].layer]
+        return rider_kind(node.kind).options(node.section, node.layout)
+
+    def sections_of(self, task: str) -> list[int]:
+        """The layers that have its `task=`: its outputs and its riders."""
+        return [*self.outputs[task], *self.riders_of(task).values()]
 
     def is_detection(self, task: str) -> bool:
         return self.kind(task).labels is Labels.BOXES
@@ -139,6 +162,11 @@ class Graph:
         """Every layer on the path of one of these tasks."""
         return frozenset().union(*(self.paths[task] for task in tasks))
 
+    def run_for(self, names: Iterable[str]) -> frozenset[int]:
+        """The layers that give these tasks' and riders' outputs, and no other's."""
+        ends = ([self.riders[name].layer] if name in self.riders else self.outputs[name] for name in names)
+        return self.ancestors(index for own in ends for index in own)
+
     def output_convolutions(self) -> dict[int, Node]:
         """Each output that sizes the convolution before it, by that convolution's index."""
         return {node.index - 1: node for node in self.nodes if _filters_for(node.section) is not None}
@@ -169,7 +197,7 @@ class Graph:
 
     def shareable(self, indices: Iterable[int]) -> frozenset[int]:
         """Those of these layers that do not depend on a task's classes."""
-        bound = self.sized_by_classes()
+        bound = self.sized_by_classes() | {rider.layer for rider in self.riders.values()}
         for node in self.nodes:
             if bound.intersection(node.inputs):
                 bound.add(node.index)
@@ -190,6 +218,10 @@ class Graph:
             f"{self.net.source} has no layer '{reference}': give a name, or a number from 0 to {len(self.nodes) - 1}."
             + did_you_mean(reference, self._names)
         )
+
+    def reference(self, index: int) -> str:
+        """A layer or a stage as `layers=` names it."""
+        return next((name for name, named in self._names.items() if named == index), str(index))
 
     def shapes(self, size: tuple[int, int]) -> dict[int, Shape]:
         """Each map's shape, by its layer's index, for an input of (width, height)."""
@@ -243,7 +275,7 @@ class Graph:
                 )
             inputs.append(source)
         for source in inputs:
-            if source >= 0 and _is_output(layers[source]):
+            if source >= 0 and (_is_output(layers[source]) or _is_rider(layers[source])):
                 way = "Name earlier ones with layers=." if key == "layers" else "Route to an earlier layer."
                 raise section.error(f"reads layer {source}, which is a [{layers[source].kind}] output. {way}", key)
         return tuple(inputs)
@@ -312,6 +344,10 @@ def joint_licence(graphs: Iterable[Graph]) -> str | None:
 
 def _is_output(section: Section) -> bool:
     return isinstance(SECTIONS.get(section.kind), HeadKind)
+
+
+def _is_rider(section: Section) -> bool:
+    return isinstance(SECTIONS.get(section.kind), RiderKind)
 
 
 def _filters_for(section: Section) -> int | None:

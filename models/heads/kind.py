@@ -72,6 +72,10 @@ class HeadKind(LayerKind):
     def explain_filters(self, section: Section) -> str:
         return f"{self.classes(section)} classes"
 
+    def predictions_per_cell(self, section: Section) -> int | None:
+        """How many each cell of its maps gives, if [masks] and [keypoints] can ride on it."""
+        return None
+
     # ---- Before training ----
 
     def initialise(self, model: "Darknet", index: int) -> None:

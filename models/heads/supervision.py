@@ -12,6 +12,8 @@ UNKNOWN = -2  # A region that teaches nothing: a crowd, or a box of an overlappi
 UNSEEN = -3  # A box that the head is not told about.
 
 NOT_LABELLED = -1
+# A mask is taught at this many points along each side of its box.
+MASK_SIDE = 28
 
 
 class HeadTargets(NamedTuple):
@@ -31,6 +33,18 @@ class HeadTargets(NamedTuple):
     boxes: "Tensor"
     image: "Tensor"
     roles: "Tensor"
+
+
+class Details(NamedTuple):
+    """One task's masks or keypoints in a batch.
+
+    Attributes:
+        rows: (objects,) int64, which of the batch's boxes have one.
+        values: (objects, MASK_SIDE, MASK_SIDE) uint8 over each box, or (objects, points, 3) in input pixels.
+    """
+
+    rows: "Tensor"
+    values: "Tensor"
 
 
 class LossTerm(NamedTuple):

@@ -1,6 +1,6 @@
 """A cfg with a head for each of several tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from models.cfg.graph import IMAGE, Graph
@@ -20,8 +20,16 @@ class Head(NamedTuple):
     kept: bool = False
 
 
-def arrange_heads(graph: Graph, heads: Sequence[Head], branch_at: str | None = None) -> Graph:
-    """A graph with these heads. Copies share the layers up to `branch_at`, or else the trunk; they get classes=auto."""
+def arrange_heads(
+    graph: Graph,
+    heads: Sequence[Head],
+    branch_at: str | None = None,
+    riders: Mapping[str, Collection[str]] | None = None,
+) -> Graph:
+    """A graph with these heads. Copies share the layers up to `branch_at`, or else the trunk; they get classes=auto.
+
+    A head takes its template's riders along: those that `riders` lists for its task, or else all.
+    """
     trunk = graph.trunk if branch_at is None else graph.shareable(range(graph.find_layer(branch_at) + 1))
     paths = [graph.paths[head.template] for head in heads if head.template is not None]
     last = max(trunk or graph.shareable(graph.paths[graph.tasks[0]]), default=IMAGE)
@@ -41,8 +49,16 @@ def arrange_heads(graph: Graph, heads: Sequence[Head], branch_at: str | None = N
             continue
         changes = {"task": task} if kept else {"task": task, "classes": "auto"}
         edits = dict.fromkeys(graph.outputs[template], changes)
-        placed = builder.copy(graph, graph.paths[template], among_kept if kept else shared, edits)
+        own = graph.riders_of(template)
+        edits |= {own[field]: {"task": task} for field in own if field in (riders or {}).get(task, own)}
+        placed = builder.copy(graph, graph.ancestors(edits), among_kept if kept else shared, edits)
         among_kept = placed if kept else among_kept
     if len(heads) == 1 and fork >= 0:
         builder.net = builder.net.edited(branch_at=fork)
     return builder.graph()
+
+
+def add_rider(graph: Graph, task: str, field: str) -> Graph:
+    """With a [masks] or [keypoints] section of default keys on this task's head."""
+    head = graph.output(task)
+    return Graph([*graph.sections, Section(field, {"task": task}, head.source, head.line)])

@@ -21,7 +21,7 @@ def rename_tasks(model: Darknet, new_names: Mapping[str, str]) -> Darknet:
     names = {task: new_names.get(task, task) for task in model.tasks}
     if len(set(names.values())) < len(names):
         raise UserError(f"Two tasks cannot have the same name: {', '.join(names.values())}.")
-    edits = {index: {"task": names[task]} for task, outputs in model.graph.outputs.items() for index in outputs}
+    edits = {index: {"task": names[task]} for task in names for index in model.graph.sections_of(task)}
     renamed = Darknet(model.graph.edited(edits), {names[task]: model.class_names[task] for task in names}, False)
     renamed.load_state_dict(model.state_dict())
     return renamed.eval()

@@ -10,8 +10,8 @@ from difflib import SequenceMatcher
 from itertools import groupby
 from typing import NamedTuple
 
+from models.class_names import class_keys
 from models.darknet import Darknet
-from models.description import class_keys
 
 
 @dataclass
@@ -58,6 +58,13 @@ def transfer_weights(
             else:
                 continue
             result.loaded.add(index)
+        for kind, index in target.graph.riders_of(task).items():
+            known = source.graph.riders_of(origin).get(kind)
+            if known is None or known in untrained or (covered is not None and known >= covered):
+                continue
+            is_fed_alike = _reads_the_same(old_network, known, new_network, index, pairs)
+            if is_fed_alike and _transfer_rider(source, known, target, index):
+                result.loaded.add(index)
     result.new = new_network.weighted - result.loaded
     return result
 
@@ -97,16 +104,28 @@ def _pair_layers(source: _Network, origin: str, target: _Network, task: str) -> 
     pairs = {new_indices[a + step]: old_indices[b + step] for a, b, size in blocks for step in range(size)}
     # A trained output is meaningless on features other than those it was trained on.
     for index in target.class_bound & set(pairs):
-        if [pairs.get(feeder, min(feeder, -1)) for feeder in _feeders(target, index)] != _feeders(source, pairs[index]):
+        if not _reads_the_same(source, pairs[index], target, index, pairs):
             del pairs[index]
     return pairs
+
+
+def _reads_the_same(source: _Network, old: int, target: _Network, new: int, pairs: dict[int, int]) -> bool:
+    return [pairs.get(feeder, min(feeder, -1)) for feeder in _feeders(target, new)] == _feeders(source, old)
+
+
+def _transfer_rider(source: Darknet, old: int, target: Darknet, new: int) -> bool:
+    """Copy the tensors that fit, as the towers do for another number of points. Returns whether all did."""
+    theirs, ours = source.layers[old].state_dict(), target.layers[new].state_dict()
+    fitting = {name: tensor for name, tensor in theirs.items() if name in ours and ours[name].shape == tensor.shape}
+    target.layers[new].load_state_dict(fitting, strict=False)
+    return len(fitting) == len(ours)
 
 
 def _signatures(network: _Network, task: str) -> dict[int, str]:
     """What must be equal in two layers for one to start from the other: all but the activation and the classes."""
     graph, signatures = network.model.graph, {}
-    output_convolutions = graph.output_convolutions()
-    for node in (graph.nodes[index] for index in sorted(graph.paths[task] & network.weighted)):
+    output_convolutions, riders = graph.output_convolutions(), set(graph.riders_of(task).values())
+    for node in (graph.nodes[index] for index in sorted(graph.paths[task] & network.weighted - riders)):
         arguments = {**node.layout.arguments, "activation": None, "classes": None}
         if output := output_convolutions.get(node.index):
             arguments["filters"] = output.kind, graph.kind(task).output_filters(output.section.edited(classes=1))

@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from models.cfg.graph import Graph
 from models.darknet import Darknet
 from models.errors import UserError, require
 from models.files import atomic_write
+from models.heads.riders.spec import rider_name
 from models.surgery.extracting import extract_tasks
 
 OPSET = 17
 
 
 class _Flattened(nn.Module):
-    """One output for each task, with its sections joined."""
+    """One output for each task, with its sections joined; each followed by those of its riders."""
 
     def __init__(self, model: Darknet) -> None:
         super().__init__()
@@ -27,7 +29,11 @@ class _Flattened(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         graph, outputs = self.model.graph, self.model(images)
-        return tuple(graph.kind(task).for_decoding(own, graph.classes(task)) for task, own in outputs.items())
+        flat = []
+        for task in graph.tasks:
+            flat.append(graph.kind(task).for_decoding(outputs[task], graph.classes(task)))
+            flat += [own for field in graph.riders_of(task) for own in outputs[rider_name(task, field)]]
+        return tuple(flat)
 
 
 def export_onnx(
@@ -36,7 +42,8 @@ def export_onnx(
     """Batch, height and width are dynamic; `img_size` sets the size that the metadata recommends.
 
     Each output is named after its task, and is what its head's kind joins: for boxes (batch, predictions,
-    5 + classes) rows as in `YOLOLayer`, and for [classify] (batch, classes) logits.
+    5 + classes) rows as in `YOLOLayer`, and for [classify] (batch, classes) logits. A rider adds `TASK/masks` or
+    `TASK/keypoints`, and the same with `/maps`, as its module gives them.
     """
     onnx = require("onnx", "Exporting to ONNX")
     model = extract_tasks(model, model.graph.check_tasks(tasks)).fused()
@@ -44,19 +51,20 @@ def export_onnx(
     form, source = description.preprocessing, "images"
     while source in model.tasks:
         source += "_"
-    outputs = [f"output/{index}" for index in range(len(model.tasks))]
+    public = description.output_names(model.tasks)
+    outputs = [f"output/{index}" for index in range(len(public))]
     axes = {source: {0: "batch", 2: "height", 3: "width"}}
-    shapes = [model.graph.kind(task).output_axes(model.graph.classes(task)) or () for task in model.tasks]
+    shapes = [_axes_of(model.graph, name) for name in public]
     for name, shape in zip(outputs, shapes, strict=True):
         varying = {axis: f"{name}/{size}" for axis, size in enumerate(shape, start=1) if isinstance(size, str)}
         axes[name] = {0: "batch", **varying}
     example = torch.zeros(1, form.channels, form.size[1], form.size[0])
     exported = onnx.load_from_string(_trace(model, example, axes))
     # Renamed afterwards, because the exporter refuses a task that is named like a number.
-    names = dict(zip(outputs, model.tasks, strict=True))
+    names = dict(zip(outputs, public, strict=True))
     for node in exported.graph.node:
         node.output[:] = [names.get(name, name) for name in node.output]
-    for output, task, shape in zip(exported.graph.output, model.tasks, shapes, strict=True):
+    for output, task, shape in zip(exported.graph.output, public, shapes, strict=True):
         output.name = task
         for axis, size in zip(output.type.tensor_type.shape.dim[1:], shape, strict=False):
             if isinstance(size, int):
@@ -65,6 +73,15 @@ def export_onnx(
     onnx.helper.set_model_props(exported, description.to_metadata() | licence)
     with atomic_write(Path(path)) as file:
         file.write(exported.SerializeToString())
+
+
+def _axes_of(graph: Graph, output: str) -> tuple[int | str, ...]:
+    """After the batch."""
+    if output in graph.tasks:
+        return graph.kind(output).output_axes(graph.classes(output)) or ()
+    if output in graph.riders:
+        return "predictions", graph.nodes[graph.riders[output].layer].layout.shape.channels
+    return "channels", "rows", "columns"
 
 
 def _trace(model: Darknet, example: Tensor, axes: dict[str, dict[int, str]]) -> bytes:

@@ -25,13 +25,14 @@ from utils.datasets.layouts import (
 )
 from utils.datasets.paths import Finder
 from utils.datasets.records import parse_number
+from utils.datasets.skeletons import SKELETON_KEYS
 from utils.datasets.task_spec import TaskSpec
 from utils.plain_yaml import YamlMap, read_yaml
 
 DataPath = str | os.PathLike[str]
 DataArgument = DataPath | Sequence[DataPath] | Mapping[str, DataPath]
 
-_TASK_KEYS = (*SPLIT_KEYS, "path", "names", "nc", "kpt_shape", "weight", "column", "format")
+_TASK_KEYS = (*SPLIT_KEYS, "path", "names", "nc", "kpt_shape", *SKELETON_KEYS, "weight", "column", "format")
 
 log = logging.getLogger("multiyolo")
 
@@ -168,6 +169,7 @@ def _describe_task(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
         task = _describe_export(name, finder.require([entries.path.absolute().parent], entries["path"], where), finder)
         task.names = parse_names(entries)
         task.keypoint_shape = parse_keypoint_shape(entries) or task.keypoint_shape
+        task.descriptions.insert(0, entries)
     else:
         task = describe_mapping(name, entries, finder)
         task.names = task.id_names if "names" in entries else None

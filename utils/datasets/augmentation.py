@@ -10,7 +10,9 @@ from models.boxes import box_areas
 from models.cfg.input_form import Margin
 from models.errors import UserError
 from models.instances import Instances
+from models.masks import EDGE
 from models.registry import Registry, Thing
+from utils.datasets.mirroring import Mirror
 from utils.geometry import Fit
 
 # A box of which less is left is kept as a region to ignore: it is no fair example, and no background either.
@@ -53,6 +55,7 @@ def augment(
     settings: Augmentation,
     rng: np.random.Generator,
     margin: Margin = Margin(),
+    mirror: Mirror | None = None,
 ) -> Example:
     """One input of (width, height) from one (image, objects) pair, or a mosaic from four.
 
@@ -70,6 +73,7 @@ def augment(
         matrix = _random_matrix(fit, window, margin.in_corner, settings, rng)
         canvas[top:bottom, left:right] = _warp_image(image, matrix, window, margin.fill)
         objects = _warp_objects(objects.scaled((image.shape[1], image.shape[0])), matrix, window)
+        objects = mirror.swap(objects) if mirror and np.linalg.det(matrix[:, :2]) < 0 else objects
         parts.append(objects.scaled(1, (left, top)))
     example = _shift_colours(canvas, settings, rng), Instances.join(parts)
     for name in settings.augmentations:
@@ -114,8 +118,23 @@ def _warp_objects(objects: Instances, matrix: np.ndarray, window: tuple[int, int
     whole = objects.warped(matrix)
     visible = whole.clipped(window)
     is_sliver = box_areas(visible.boxes) < MIN_VISIBLE * box_areas(whole.boxes)
+    if visible.masks is not None:
+        is_changed = (visible.boxes != whole.boxes).any(1) | bool(matrix[0, 1])
+        visible = _around_masks(visible, np.flatnonzero(is_changed & (box_areas(visible.boxes) > 0)))
     is_kept = (visible.boxes[:, 2:] - visible.boxes[:, :2]).min(axis=1) >= MIN_SIDE
     return visible.replace(boxes=visible.boxes.astype(np.float32), ignore=visible.ignored | is_sliver)[is_kept]
+
+
+def _around_masks(objects: Instances, rows: np.ndarray) -> Instances:
+    """With these rows' boxes drawn in to their masks. After a cut or a turn, the old box is too large."""
+    boxes, masks = objects.boxes.copy(), np.array(objects.masks)
+    for row in rows:
+        if (mask := masks[row]) is not None:
+            left, top, width, height = cv2.boundingRect((mask >= EDGE).view(np.uint8))
+            start, sides = boxes[row, :2], boxes[row, 2:] - boxes[row, :2]
+            boxes[row] = (start + sides * [[left, top], [left + width, top + height]] / mask.shape[::-1]).ravel()
+            masks[row] = mask[top : top + height, left : left + width]
+    return objects.replace(boxes=boxes, masks=masks)
 
 
 def _shift_colours(image: np.ndarray, settings: Augmentation, rng: np.random.Generator) -> np.ndarray:

@@ -16,6 +16,8 @@ from models.description import Preprocessing
 from models.instances import Instances
 from models.plugins import Extensions
 from utils.datasets.augmentation import Augmentation, augment
+from utils.datasets.mirroring import Mirror
+from utils.datasets.outlines import with_masks
 from utils.datasets.records import Data, Sample
 from utils.datasets.sampler import TaskSampler
 from utils.datasets.targets import Targets
@@ -51,6 +53,7 @@ class StepBatches(Dataset[list[Batch]]):
     accumulate: int = 1
     rank: int = 0
     ranks: int = 1
+    mirror: Mirror | None = None
 
     def __post_init__(self) -> None:
         self._cached: dict[str, np.ndarray] = {}
@@ -109,9 +112,11 @@ class StepBatches(Dataset[list[Batch]]):
         if step < self.mosaic_until and rng.random() < self.mosaic and sample.labelled:
             parts += [self.data.train[index] for index in rng.choice(self.sampler.groups[sample.labelled], 3)]
             sample = replace(sample, attributes={})
-        sources = [(self._read(part), part.objects) for part in parts]
-        form = self.preprocessing
-        image, objects = augment(sources, size, form.letterbox, self.augmentation, rng, form.margin)
+        images, form, settings = list(map(self._read, parts)), self.preprocessing, self.augmentation
+        sources = [(own, with_masks(part.objects, own.shape[1::-1])) for own, part in zip(images, parts, strict=True)]
+        if self.mirror and not self.mirror.allows(sample):
+            settings = replace(settings, flip=0)
+        image, objects = augment(sources, size, form.letterbox, settings, rng, form.margin, self.mirror)
         return to_channels(image, form.channels), objects, sample
 
     def _read(self, sample: Sample) -> np.ndarray:

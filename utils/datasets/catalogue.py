@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from models.errors import UserError
 from models.instances import Instances
 from utils.datasets.arguments import DataSpec, parse_data_arguments
 from utils.datasets.cleaning import ClassIndex, clean_objects
+from utils.datasets.details import FIELDS, DetailReader
 from utils.datasets.holding_out import hold_out
 from utils.datasets.paths import Finder
 from utils.datasets.reading import SCORED_SPLITS, Reading, read_task
@@ -32,6 +33,7 @@ class Catalogue:
         data: the tasks and samples.
         reports: by task, what was skipped, repaired or refused.
         split: the name of the split that `data.val` holds.
+        details: by task, what read its masks and keypoints, and counted those that are not used.
     """
 
     def __init__(
@@ -43,6 +45,8 @@ class Catalogue:
         split: str = "val",
         class_names: Mapping[str, Sequence[str]] | None = None,
         as_first_release: bool = False,
+        details: Mapping[str, Collection[str]] | None = None,
+        shows_details: bool = False,
     ) -> None:
         """Without `training` only the images of `split` are opened, and a dataset of one split is validated whole.
 
@@ -51,6 +55,8 @@ class Catalogue:
             class_names: a model's. Classes that it keeps apart stay apart, though they differ only in case.
             as_first_release: for a run that release 0.1.0 started. Of two formats the first is read, and each task
                 holds out images on its own.
+            details: for `masks` and `keypoints`, the tasks that need them; none stands for all.
+            shows_details: read the other tasks' too, and only note the malformed ones.
         """
         if split not in SCORED_SPLITS:
             raise UserError(f"The split is one of {', '.join(SCORED_SPLITS)}, not '{split}'.")
@@ -60,6 +66,15 @@ class Catalogue:
         self._training, self._real = training, cache(os.path.realpath)
         self._probes: dict[str, ImageInfo | UnreadableImageError] = {}
         self._samples: dict[str, dict[str, Sample]] = {"train": {}, "val": {}}
+        self.details: dict[str, DetailReader] = {}
+        for name, report in self.reports.items():
+            # A name that no dataset has is one of the model's, which any of them may yet take.
+            used = [
+                field
+                for field, own in (details or {}).items()
+                if name in own or not set() < set(own) <= set(self.reports)
+            ]
+            self.details[name] = DetailReader(report, used, FIELDS if shows_details else ())
         readings = []
         for spec in self.spec.tasks:
             with (report := self.reports[spec.name]).gathering():
@@ -76,6 +91,7 @@ class Catalogue:
 
     @classmethod
     def for_model(cls, arguments: Sequence[str | Path], model: Description, **options: Any) -> "Catalogue":
+        options.setdefault("details", {field: () for own in model.riders.values() for field in own})
         return cls(arguments, number_counts=model.number_counts, class_names=model.class_names, **options)
 
     @property
@@ -117,6 +133,9 @@ class Catalogue:
     def _add_task(self, index: int, reading: Reading) -> None:
         spec, task, report = reading.spec, reading.task, self.reports[reading.spec.name]
         classes = ClassIndex(task.names, report, "image" if task.classifies else "box", loose=spec.names is None)
+        details = self.details[spec.name]
+        task.skeleton = details.adopt(reading.find_skeleton)
+        task.details = tuple(field for field in FIELDS if details.wants(field) and (task.skeleton or field == "masks"))
         counts: Counter[str] = Counter()
         for split, records in (("train", reading.train), ("val", reading.val or [])):
             for record in records:
@@ -147,7 +166,7 @@ class Catalogue:
             return 1
         if split == "val" and record.image_id is not None:
             task.image_ids[path] = record.image_id
-        objects = clean_objects(record, image, classes, index)
+        objects = clean_objects(record, image, classes, index, self.details[reading.spec.name])
         sample.objects = Instances.join([sample.objects, objects]) if sample.labelled else objects
         if index in sample.labelled:
             report.note("image listed twice, its boxes joined", record.image)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from models.description import class_key
+from models.class_names import class_key
 from models.errors import did_you_mean
 from models.instances import Instances
-from utils.datasets.formats.shapes import Corners
-from utils.datasets.records import ANY_CLASS, Record, unpack_objects
+from utils.datasets.details import DetailReader
+from utils.datasets.formats.shapes import Corners, turn_upright
+from utils.datasets.records import ANY_CLASS, RawBox, Record, unpack_objects
 from utils.datasets.report import Report
 from utils.images import ImageInfo
 
@@ -39,18 +40,27 @@ class ClassIndex:
         return index
 
 
-def clean_objects(record: Record, image: ImageInfo, classes: ClassIndex, task: int) -> Instances:
+def clean_objects(
+    record: Record, image: ImageInfo, classes: ClassIndex, task: int, details: DetailReader | None = None
+) -> Instances:
     """With corners as fractions of the upright image."""
-    rows = [(task, *row) for row in clean_boxes(record, image, classes, classes.report)]
-    return unpack_objects(np.array(rows, np.float32).reshape(-1, 7))
+    placing = _frame(record, image, classes.report) if record.boxes else ((1, 1), 1)
+    kept = _kept_boxes(record, *placing, classes, classes.report)
+    objects = unpack_objects(np.array([(task, *row) for row in kept], np.float32).reshape(-1, 7))
+    fields = details and details.read(list(kept.values()), *placing)
+    return objects.replace(**fields) if fields else objects
 
 
 def clean_boxes(record: Record, image: ImageInfo, classes: ClassIndex, report: Report) -> list[tuple[float, ...]]:
     """Rows of class, ignore flag and corners."""
-    if not record.boxes:
-        return []
-    frame, orientation = _frame(record, image, report)
-    rows: dict[tuple[float, ...], None] = {}
+    return list(_kept_boxes(record, *_frame(record, image, report), classes, report)) if record.boxes else []
+
+
+def _kept_boxes(
+    record: Record, frame: tuple[float, float], orientation: int, classes: ClassIndex, report: Report
+) -> dict[tuple[float, ...], RawBox]:
+    """By their rows."""
+    rows: dict[tuple[float, ...], RawBox] = {}
     for box in record.boxes:
         index = ANY_CLASS if box.label == ANY_CLASS else classes.find(str(box.label), record.origin)
         if index is None:
@@ -63,10 +73,10 @@ def clean_boxes(record: Record, image: ImageInfo, classes: ClassIndex, report: R
         elif row in rows:
             report.note("repeated box dropped", record.origin)
         else:
-            rows[row] = None
+            rows[row] = box
             if any(abs(before - after) > _ROUNDING for before, after in zip(corners, clipped, strict=True)):
                 report.note("box clipped to the image", record.origin)
-    return list(rows)
+    return rows
 
 
 def _frame(record: Record, image: ImageInfo, report: Report) -> tuple[tuple[float, float], int]:
@@ -92,12 +102,7 @@ def _frame(record: Record, image: ImageInfo, report: Report) -> tuple[tuple[floa
 
 
 def _turn_upright(corners: Corners, orientation: int) -> Corners:
-    """For the EXIF orientations that swap the axes, 5 to 8."""
     if orientation < 5:
         return corners
-    y1, x1, y2, x2 = corners
-    if orientation in (6, 7):
-        x1, x2 = 1 - x2, 1 - x1
-    if orientation in (7, 8):
-        y1, y2 = 1 - y2, 1 - y1
+    x1, y1, x2, y2 = np.sort(turn_upright(np.reshape(corners, (2, 2)), orientation), axis=0).ravel().tolist()
     return x1, y1, x2, y2

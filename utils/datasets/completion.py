@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from models.boxes import pairwise_iou
-from models.description import class_keys
+from models.class_names import class_keys
 from models.files import format_names, write_text
 from models.instances import Instances
 from utils.datasets.records import ANY_CLASS, Data, Sample

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from models.instances import Instances
 from utils.datasets.records import Data, Sample, pack_objects
 from utils.datasets.summary import is_labelled
 
@@ -27,7 +28,17 @@ def _digest(sample: Sample, task: int) -> bytes:
     with suppress(OSError):  # The step that needs a lost file reports it.
         file_size = os.path.getsize(sample.path)
     objects = pack_objects(sample.objects_of(task).replace(tasks=None)).tobytes()
+    if sample.details:
+        objects += _of_details(sample.objects_of(task))
     label = np.asarray(sample.attributes.get(task, ())).tolist()
     return hashlib.sha256(
         repr((os.path.basename(sample.path), sample.size, file_size, label)).encode() + objects
     ).digest()
+
+
+def _of_details(objects: Instances) -> bytes:
+    """Empty for a task that has neither masks nor keypoints."""
+    parts = [] if objects.keypoints is None else [objects.keypoints[objects.keypoints[..., 2] > 0].tobytes()]
+    for outline in filter(None, () if objects.outlines is None else objects.outlines):
+        parts += [*(polygon.tobytes() for polygon in outline.polygons), *(rle["counts"] for rle, _ in outline.patches)]
+    return b"".join(parts)

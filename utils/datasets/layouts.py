@@ -90,7 +90,7 @@ def describe_mapping(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
     names = read_names(resolve("names")[0]) if isinstance(entries.get("names"), str) else parse_names(entries)
     if "nc" in entries and names and not _is_count(entries["nc"], len(names)):
         raise entries.error("nc", f"the class count is {entries['nc']}, but there are {len(names)} names.")
-    task.id_names, task.keypoint_shape = names, parse_keypoint_shape(entries)
+    task.id_names, task.keypoint_shape, task.descriptions = names, parse_keypoint_shape(entries), [entries]
     return _with_export_facts(task, task.train + task.val + task.test)
 
 
@@ -130,8 +130,10 @@ def find_names(splits: Iterable[Path]) -> list[str] | None:
 def _with_export_facts(task: TaskSpec, splits: list[Path]) -> TaskSpec:
     """With the names and the keypoints' shape from the files around these splits, where it has none of its own."""
     task.id_names = task.id_names or find_names(splits)
-    shapes = (parse_keypoint_shape(_export_yaml(place)) for place in _places_around(splits))
-    task.keypoint_shape = task.keypoint_shape or next(filter(None, shapes), None)
+    exports = (entries for entries in map(_export_yaml, _places_around(splits)) if "kpt_shape" in entries)
+    if not task.keypoint_shape and (entries := next(exports, None)):
+        task.keypoint_shape = parse_keypoint_shape(entries)
+        task.descriptions.append(entries)
     return task
 
 

@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from models.boxes import pairwise_iou
-from models.description import class_key
+from models.class_names import class_key
 from utils.datasets.records import Data
 
 log = logging.getLogger("multiyolo")

@@ -1,18 +1,21 @@
 """One task's label files, read and sorted into splits. No image is opened yet."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeGuard
 
-from models.description import class_keys
+from models.class_names import class_keys
 from models.errors import UserError
+from models.skeleton import Skeleton
 from utils.datasets.formats.readers import read_source, unknown_format
 from utils.datasets.formats.split import Split
 from utils.datasets.number_labels import NumberParser
 from utils.datasets.paths import Finder
 from utils.datasets.records import ANY_CLASS, Listing, Record, Task
 from utils.datasets.report import Report
+from utils.datasets.skeletons import find_skeleton
 from utils.datasets.task_spec import TaskSpec
 
 SCORED_SPLITS = ("val", "test", "train")
@@ -27,6 +30,7 @@ class Reading:
     train: list[Record]
     val: list[Record] | None
     numbers: NumberParser | None = None
+    find_skeleton: Callable[[], Skeleton | None] = lambda: None
 
 
 def read_task(
@@ -73,7 +77,8 @@ def read_task(
             report.note("class name listed twice; its ids count as the first", name)
     for listing in own or train:
         task.category_ids |= listing.category_ids
-    return Reading(spec, task, *_splits(spec, scored, _named_records(train), _named_records(own)), numbers)
+    splits = _splits(spec, scored, _named_records(train), _named_records(own))
+    return Reading(spec, task, *splits, numbers, partial(find_skeleton, spec, listings))
 
 
 def _splits(

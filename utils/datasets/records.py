@@ -2,29 +2,53 @@
 
 import math
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from models.extended import Extended
 from models.heads.labels import Labels
 from models.instances import Instances
+from models.skeleton import Skeleton
+from utils.datasets.formats.shapes import Corners, around_boxes
 
 # The class of a region that was left unlabelled, and so may hold objects of any.
 ANY_CLASS = -1
 
 
-class RawBox(NamedTuple):
-    """A box as its file has it. `label` is a class name, or in YOLO txt a class id."""
-
+class _RawBox(NamedTuple):
     label: str | int
     corners: tuple[float, float, float, float]
     ignore: bool = False
+
+
+class RawBox(Extended, _RawBox):
+    """A box as its file has it. `label` is a class name, or in YOLO txt a class id.
+
+    `having(...)` adds the rest, in the units of the corners:
+        mask: as COCO's `segmentation`, a list of polygons or an RLE.
+        keypoints: x, y and a visibility for each point, or a function that gives them.
+        area: what the object covers, by which its keypoints are scored.
+        where: its file and line, for messages.
+    """
+
+    mask: Any = None
+    keypoints: Any = None
+    area: float = math.nan
+    where: str = ""
 
     @classmethod
     def region(cls, corners: tuple[float, float, float, float]) -> "RawBox":
         """One that is neither object nor background, for every class."""
         return cls(ANY_CLASS, corners, ignore=True)
+
+
+def joined_parts(label: str, parts: Sequence[tuple[Corners, object]], where: str) -> RawBox:
+    """One object from its shapes, each a box and a part of the mask or None."""
+    box = RawBox(label, around_boxes(corners for corners, _ in parts))
+    return box.having(mask=[part for _, part in parts if part is not None], where=f"{where}: '{label}'")
 
 
 @dataclass(slots=True)
@@ -53,7 +77,8 @@ class Record:
 class Listing:
     """What one source holds. `names` are the classes that it declares, in order; `category_ids` are COCO's.
 
-    It `classifies` if its records label whole images. `read_source` sets `format`.
+    It `classifies` if its records label whole images. `read_source` sets `format`. If its boxes have keypoints,
+    `skeleton` is called to describe them.
     """
 
     records: list[Record]
@@ -61,6 +86,7 @@ class Listing:
     category_ids: dict[str, int | str] = field(default_factory=dict)
     classifies: bool = False
     format: str = ""
+    skeleton: Callable[[], Skeleton] | None = None
 
 
 @dataclass(slots=True)
@@ -126,7 +152,7 @@ class Task:
     """`image_ids` (by path) and `category_ids` (by class name) are the validation set's own, where it has them.
 
     A task that `classifies` labels whole images: with one of its `names`, or if it is `numeric` with a number for each.
-    `formats` name the readers of its splits.
+    `formats` name the readers of its splits. `details` say which of `masks` and `keypoints` were read.
     """
 
     name: str
@@ -137,6 +163,8 @@ class Task:
     category_ids: dict[str, int | str] = field(default_factory=dict)
     numeric: bool = False
     formats: tuple[str, ...] = ()
+    details: tuple[str, ...] = ()
+    skeleton: Skeleton | None = None
 
     @property
     def labels(self) -> Labels:

@@ -7,6 +7,7 @@ import numpy as np
 
 from models.instances import Instances
 from utils.datasets.catalogue import Catalogue
+from utils.datasets.details import count_having
 from utils.datasets.formats.readers import FORMATS
 from utils.datasets.records import Data, Sample, unpack_objects
 from utils.geometry import Fit
@@ -22,8 +23,13 @@ def summarise(catalogue: Catalogue, examples: int = 1) -> str:
         columns = [_column(data, samples, index) for samples in splits.values()]
         rows = [[cells[0][0], *(value for _, value in cells)] for cells in zip(*columns, strict=True)]
         rows = rows if task.numeric or any(rows[-1][1:]) else rows[:-1]
+        rows += _detail_rows(data, list(splits.values()), index)
+        unused = catalogue.details[task.name].unused.items()
         formats = [
             f"Format: {name}" + (f" ({FORMATS[name].title})" if name in FORMATS else "") for name in task.formats
+        ]
+        formats += [
+            f"{count} objects have {name}, which are not used: see train.py --{name}" for name, count in unused if count
         ]
         notes = [f"  {line}" for line in formats + catalogue.reports[task.name].lines(examples)]
         blocks.append("\n".join([format_table([f"Task {task.name}", *splits], rows), *notes]))
@@ -67,6 +73,18 @@ def _column(data: Data, samples: list[Sample], index: int) -> list[tuple[str, ob
         return cells + [(name, f"{measure(values):.4g}" if len(values) else "-") for name, measure in measures.items()]
     cells += zip(task.names, class_counts(data, samples, index).tolist(), strict=True)
     return [*cells, ("(crowd or difficult)", int(_all_objects(samples, index).ignored.sum()))]
+
+
+def _detail_rows(data: Data, splits: list[list[Sample]], index: int) -> list[list[object]]:
+    """How many objects have masks and keypoints, and how many teach only their box."""
+    rows: list[list[object]] = []
+    for name in data.tasks[index].details:
+        if any(counts := [count_having(samples, index, name) for samples in splits]):
+            others = [
+                int(class_counts(data, own, index).sum()) - count for own, count in zip(splits, counts, strict=True)
+            ]
+            rows += [[f"(with {name})", *counts], *[[f"(without {name})", *others]] * any(others)]
+    return rows
 
 
 def _all_objects(samples: list[Sample], task: int) -> Instances:

@@ -4,12 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
 
-from models.heads.supervision import NOT_LABELLED
+from models.heads.riders.spec import rider_name
+from models.heads.supervision import MASK_SIDE, NOT_LABELLED, Details
 from models.instances import Instances
+from models.masks import over_box
+from utils.datasets.details import FIELDS, having
 from utils.datasets.records import NO_OBJECTS, Sample, Task
 
 
@@ -25,6 +29,7 @@ class Targets:
         labelled: (batch, tasks) bool.
         attributes: (batch, tasks) int64 class in a classification task, else NOT_LABELLED.
         numbers: for each task whose labels are numbers, (batch, numbers) float32; zeros where it has none.
+        details: the tasks' masks and keypoints, by names such as `TASK/masks`.
     """
 
     tasks: tuple[str, ...]
@@ -36,6 +41,7 @@ class Targets:
     labelled: Tensor
     attributes: Tensor
     numbers: Mapping[str, Tensor] = field(default_factory=dict)
+    details: Mapping[str, Details] = field(default_factory=dict)
 
     @classmethod
     def from_samples(cls, samples: Sequence[Sample], objects: Sequence[Instances], tasks: Sequence[Task]) -> "Targets":
@@ -51,6 +57,13 @@ class Targets:
                 else:
                     classes[image, task] = label
         joined = Instances.join([NO_OBJECTS, *objects])
+        details = {
+            rider_name(task.name, name): _details(
+                joined, joined.tasks == index, name, task.skeleton and task.skeleton.points
+            )
+            for index, task in enumerate(tasks)
+            for name in task.details
+        }
         return cls(
             tasks=tuple(task.name for task in tasks),
             image=torch.from_numpy(np.repeat(np.arange(len(samples)), list(map(len, objects)))),
@@ -61,6 +74,7 @@ class Targets:
             labelled=torch.from_numpy(labelled),
             attributes=torch.from_numpy(classes),
             numbers=numbers,
+            details=details,
         )
 
     @classmethod
@@ -70,12 +84,14 @@ class Targets:
         """From a dict per image, with an entry for each task that labels it.
 
         An entry is torchvision's `{"boxes": (n, 4), "labels": (n,), "iscrowd": (n,)}`, with classes counted from 0
-        and `iscrowd` optional; or for the whole image, its class or a list of its numbers.
+        and `iscrowd` optional; or for the whole image, its class or a list of its numbers. Objects may also have
+        `masks`, (n, height, width) of the input's size, and `keypoints`, (n, points, 3) or (n, points, 2).
         """
         labelled = torch.zeros(len(images), len(tasks), dtype=torch.bool)
         attributes = torch.full(labelled.shape, NOT_LABELLED)
         indices, boxes = [torch.zeros(0, 4, dtype=torch.int64)], [torch.zeros(0, 4)]
         numbers: dict[str, Tensor] = {}
+        parts: dict[str, list[Details]] = {}
         for image, entries in enumerate(images):
             for name, entry in entries.items():
                 if name not in tasks:
@@ -91,12 +107,17 @@ class Targets:
                         )
                     )
                     boxes.append(torch.as_tensor(entry["boxes"]).cpu().reshape(-1, 4))
+                    first = sum(map(len, boxes[:-1]))
+                    for kind, (rows, values) in _torchvision_details(entry, boxes[-1], crowd > 0, image).items():
+                        parts.setdefault(rider_name(name, kind), []).append(Details(rows + first, values))
                 elif isinstance(entry, Sequence):
                     numbers.setdefault(name, torch.zeros(len(images), len(entry)))[image] = torch.tensor(entry)
                 else:
                     attributes[image, task] = entry
         in_image, of_task, label, crowd = torch.cat(indices).unbind(1)
-        return cls(tuple(tasks), in_image, of_task, label, torch.cat(boxes), crowd > 0, labelled, attributes, numbers)
+        details = {name: Details(*map(torch.cat, zip(*own, strict=True))) for name, own in parts.items()}
+        objects = in_image, of_task, label, torch.cat(boxes), crowd > 0
+        return cls(tuple(tasks), *objects, labelled, attributes, numbers, details)
 
     @classmethod
     def from_torchvision(cls, images: Sequence[Mapping[str, Tensor]], task: str | Sequence[str]) -> "Targets":
@@ -119,8 +140,50 @@ class Targets:
         boxes, classes, tasks, ignore = (
             part[own].cpu().numpy() for part in (self.boxes, self.label, self.task, self.ignore)
         )
-        return Instances(boxes, classes, tasks=tasks, ignore=ignore)
+        posed = [values for name, (_, values) in self.details.items() if name.endswith("keypoints")]
+        masks = np.empty(len(own), object)
+        points = np.zeros((len(own), max((values.shape[1] for values in posed), default=0), 3), np.float32)
+        for name, (rows, values) in self.details.items():
+            for row, value in zip(rows.tolist(), values.cpu().numpy(), strict=True):
+                if name.endswith("keypoints"):
+                    points[row, : len(value)] = value
+                else:
+                    masks[row] = value
+        objects, chosen = Instances(boxes, classes, tasks=tasks, ignore=ignore), own.cpu().numpy()
+        return objects.replace(masks=masks[chosen], keypoints=points[chosen]) if self.details else objects
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Targets":
         tensors: dict[str, Any] = {name: change(value) for name, value in vars(self).items() if torch.is_tensor(value)}
-        return replace(self, **tensors, numbers={task: change(values) for task, values in self.numbers.items()})
+        numbers = {task: change(values) for task, values in self.numbers.items()}
+        details = {name: Details(*map(change, own)) for name, own in self.details.items()}
+        return replace(self, **tensors, numbers=numbers, details=details)
+
+
+def _details(objects: Instances, is_own: np.ndarray, name: str, points: int | None) -> Details:
+    (rows,) = np.nonzero(is_own & having(objects, name))
+    if name == "keypoints":
+        values = np.array([objects.keypoints[row, :points] for row in rows], np.float32)  # type: ignore[index]
+        return Details(torch.from_numpy(rows), torch.from_numpy(values.reshape(len(rows), points or 0, 3)))
+    masks = [cv2.resize(objects.masks[row], (MASK_SIDE, MASK_SIDE)) for row in rows]  # type: ignore[index]
+    return Details(
+        torch.from_numpy(rows), torch.from_numpy(np.array(masks, np.uint8).reshape(-1, MASK_SIDE, MASK_SIDE))
+    )
+
+
+def _torchvision_details(entry: Mapping[str, Any], boxes: Tensor, crowd: Tensor, image: int) -> dict[str, Details]:
+    """By field, with rows that count within this entry."""
+    objects = Instances(boxes.double().numpy(), np.zeros(len(boxes), int), ignore=crowd.numpy())
+    found = {}
+    for name in (name for name in FIELDS if entry.get(name) is not None and len(boxes)):
+        values = torch.as_tensor(entry[name]).cpu().numpy()
+        if values.ndim != 3 or len(values) != len(boxes) or (name == "keypoints" and values.shape[2] not in (2, 3)):
+            form = "height, width" if name == "masks" else "points, 3"
+            raise ValueError(f"Image {image} needs `{name}` of ({len(boxes)}, {form}), not {values.shape}.")
+        if name == "masks":
+            own = np.empty(len(boxes), object)
+            for row, (mask, box) in enumerate(zip(values, objects.boxes, strict=True)):
+                own[row] = over_box(mask > 0.5, box, MASK_SIDE) if mask.any() else None
+        else:
+            own = values if values.shape[2] == 3 else np.dstack([values, (values > 0).any(2)])
+        found[name] = _details(objects.replace(**{name: own}), np.ones(len(boxes), bool), name, values.shape[1])
+    return found

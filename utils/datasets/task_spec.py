@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from utils.plain_yaml import YamlMap
+
 
 @dataclass
 class TaskSpec:
@@ -18,6 +20,7 @@ class TaskSpec:
         takes_first_format: labels in several formats are not refused.
         unused_val: a file that is named as a validation split, to point out if images are held out instead.
         other_layouts: the other ways in which its folder can be cut into splits.
+        descriptions: the yamls that may describe its keypoints, each outranking the next.
     """
 
     name: str
@@ -34,6 +37,7 @@ class TaskSpec:
     takes_first_format: bool = False
     unused_val: Path | None = None
     other_layouts: list["TaskSpec"] = field(default_factory=list)
+    descriptions: list[YamlMap] = field(default_factory=list)
 
     @property
     def first_split(self) -> Path:

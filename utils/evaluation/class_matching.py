@@ -6,7 +6,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from models.description import Description, class_keys
+from models.class_names import class_keys
+from models.description import Description
 from models.errors import UserError, did_you_mean
 from models.heads.answers import Answer, Thresholds
 from models.instances import Instances
@@ -33,6 +34,8 @@ def score_detector(
     tasks = [task for task in data.tasks if task.name not in skip]
     sources = {task.name: find_sources(task, detector.backend.description) for task in tasks}
     heads = list(dict.fromkeys(source.head for found in sources.values() for source in found))
+    for task in tasks:
+        _require_same_points(task, sources[task.name], detector.backend.description)
     raw = answer_samples(detector.backend, data.val, heads, detector.preprocessing, thresholds)
     answers = {
         index: {task.name: _translate(by_head, task, sources[task.name]) for task in tasks}
@@ -74,6 +77,19 @@ def find_sources(task: Task, description: Description) -> list[Source]:
     for name in (name for index, name in enumerate(task.names) if index not in taken):
         log.warning("Task %s: the model has no class '%s'.%s", task.name, name, did_you_mean(name, every_name))
     return sources
+
+
+def _require_same_points(task: Task, sources: list[Source], description: Description) -> None:
+    """Otherwise its keypoints are not scored."""
+    for head in (source.head for source in sources if source.head in description.skeletons):
+        if task.skeleton and task.skeleton.points != (points := description.skeletons[head].points):
+            log.warning(
+                "Task %s has %d keypoints and the model %d, so they are not scored.",
+                task.name,
+                task.skeleton.points,
+                points,
+            )
+            task.details = tuple(field for field in task.details if field != "keypoints")
 
 
 def _translate(answers: Answers, task: Task, sources: list[Source]) -> Answer:

@@ -12,6 +12,8 @@ from PIL import Image
 from models.files import atomic_write
 from models.heads.answers import Answer, Thresholds
 from models.instances import Instances
+from models.skeleton import Skeleton
+from utils.datasets.outlines import with_masks
 from utils.datasets.records import Data, Sample
 from utils.geometry import Fit
 from utils.images import UnreadableImageError, read_image
@@ -45,7 +47,9 @@ def draw_labels(data: Data, path: Path) -> None:
     results = {}
     for index in _choose(data.train, range(len(data.train))):
         sample = data.train[index]
-        results[sample.path] = _labels_as_result(data, sample.objects.scaled(sample.size), sample.attributes)
+        results[sample.path] = _labels_as_result(
+            data, with_masks(sample.objects, sample.size).scaled(sample.size), sample.attributes
+        )
     _save_files(results, path)
 
 
@@ -55,7 +59,7 @@ def draw_predictions(data: Data, predictions: Mapping[int, Mapping[str, Answer]]
     for index in _choose(data.val, sorted(predictions)):
         result = Result.of(predictions[index], names, data.val[index].size, labels)
         confident = [found for found in result.detections if found.score > Thresholds.score]
-        results[data.val[index].path] = result._replace(detections=confident)
+        results[data.val[index].path] = result._replace(detections=confident).having(skeletons=_skeletons(data))
     _save_files(results, path)
 
 
@@ -70,12 +74,12 @@ def _choose(samples: Sequence[Sample], indices: Sequence[int]) -> list[int]:
 
 def _labels_as_result(data: Data, objects: Instances, attributes: Mapping[int, Any]) -> Result:
     """Labels have no score, which is drawn as none."""
-    result = Result(0, 0, [], {})
+    result = Result(0, 0, [], {}).having(skeletons=_skeletons(data))
     for index, task in enumerate(data.tasks):
         own = objects[objects.tasks == index]
-        result.detections.extend(to_detections(own[~own.ignored], task.name, task.names))
+        result.detections.extend(to_detections(own[~own.ignored], task.name, task.names, TILE))
         bracketed = [f"({name})" for name in (*task.names, "any class")]  # ANY_CLASS is the last.
-        result.detections.extend(to_detections(own[own.ignored], task.name, bracketed))
+        result.detections.extend(to_detections(own[own.ignored], task.name, bracketed, TILE))
         if (label := attributes.get(index)) is not None:
             result.attributes[task.name] = (
                 Attribute.of_numbers(label) if task.numeric else Attribute(task.names[label], math.nan)
@@ -83,9 +87,17 @@ def _labels_as_result(data: Data, objects: Instances, attributes: Mapping[int, A
     return result
 
 
+def _skeletons(data: Data) -> dict[str, Skeleton]:
+    return {task.name: task.skeleton.filled() for task in data.tasks if task.skeleton}
+
+
 def _tile(image: np.ndarray, result: Result) -> np.ndarray:
     fit = Fit.of((image.shape[1], image.shape[0]), TILE, letterbox=True)
     moved = [found._replace(box=tuple(fit.to_input(np.array(found.box)))) for found in result.detections]
+    for found in (found for found in moved if found.keypoints is not None):
+        points = np.array(found.keypoints)
+        points[:, :2] = points[:, :2] * np.divide(fit.scaled, fit.source) + fit.offset
+        found.having(keypoints=points)
     return draw_result(fit.image(image), result._replace(detections=moved))
 
 

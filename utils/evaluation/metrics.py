@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
@@ -12,14 +13,17 @@ from models.boxes import pairwise_iou
 CONFUSION_SCORE = 0.25
 COCO_MOST = 100
 
+Annotations = list[dict[str, Any]]
+
 
 @dataclass(frozen=True, repr=False)
 class Scores(Mapping[str, float]):
     """One task's result. It reads like `overall`: `scores["AP50"]`.
 
     Attributes:
-        overall: AP50 and AP, or accuracy and F1; then any scores of the head's own.
-        by_class: the first two, each as a (classes,) array; NaN for a class that has no labels.
+        overall: AP50 and AP, or accuracy and F1; then mask_AP50, mask_AP, keypoint_AP50 and keypoint_AP where they
+            apply, and any scores of the head's own.
+        by_class: all but the head's own, each as a (classes,) array; NaN for a class that has no labels.
         counts: (classes,) labels.
         confusion: truth by prediction. For detection the last row and column are "nothing". Empty for numbers.
         precision: (classes, 101) at IoU 0.5 and recall 0, 0.01, ... 1. None for whole images.
@@ -56,21 +60,11 @@ def score_detections(
     """
     labels = np.concatenate([np.zeros((0, 6)), *truths])
     counts = np.bincount(labels[labels[:, 4] == 0, 5].astype(int), minlength=len(names))
-    precision = np.zeros((10, 101, len(names)))  # IoU thresholds, recall, classes
-    if counts.any() and any(map(len, found)):
-        evaluation = COCOeval_faster(
-            _as_coco(truths, len(names), "iscrowd"),
-            _as_coco(found, len(names), "score"),
-            "bbox",
-            print_function=lambda *_: None,
-        )
-        parameters = evaluation.params
-        parameters.maxDets, parameters.areaRng, parameters.areaRngLbl = [most], [[0, 1e10]], ["all"]
-        evaluation.evaluate()
-        evaluation.accumulate()
-        precision = evaluation.eval["precision"][..., 0, 0]
-    precision = np.where(counts > 0, precision, np.nan) * 100
-    by_class = {"AP50": precision[0].mean(axis=0), "AP": precision.mean(axis=(0, 1))}
+    annotated = (
+        [_box_annotations(rows, fifth) for rows in images] for images, fifth in ((truths, "iscrowd"), (found, "score"))
+    )
+    precision = coco_precision(next(annotated), next(annotated), counts, "bbox", most)
+    by_class = average_precisions(precision)
     overall = {name: mean(values) for name, values in by_class.items()}
     return Scores(names, overall, by_class, counts, _confusion(truths, found, len(names)), precision[0].T)
 
@@ -92,15 +86,64 @@ def mean(values: Sequence[float] | np.ndarray) -> float:
     return float(np.mean(known)) if known else math.nan
 
 
-def _as_coco(images: Sequence[np.ndarray], classes: int, fifth: str) -> COCO:
-    annotations: list[dict[str, object]] = []
-    for image, rows in enumerate(images, start=1):
-        for x1, y1, x2, y2, value, label in rows.tolist():
-            annotation = {"id": len(annotations) + 1, "image_id": image, "category_id": int(label) + 1, "iscrowd": 0}
-            shape = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1)}
-            annotations.append({**annotation, **shape, fifth: value if fifth == "score" else int(value)})
+def coco_precision(
+    truths: Sequence[Annotations],
+    found: Sequence[Annotations],
+    counts: np.ndarray,
+    shape: str,
+    most: int,
+    sizes: Sequence[tuple[int, int]] = (),
+    sigmas: Sequence[float] = (),
+) -> np.ndarray:
+    """(10 thresholds, 101 recalls, classes) from each image's annotations; NaN for a class of no `counts`.
+
+    `shape` is COCO's `bbox`, `segm` with the images' `sizes`, or `keypoints` with `sigmas`.
+    """
+    precision = np.zeros((10, 101, len(counts)))
+    if counts.any() and any(found):
+        datasets = (_as_coco(images, len(counts), sizes) for images in (truths, found))
+        evaluation = COCOeval_faster(
+            *datasets, shape, print_function=lambda *_: None, kpt_oks_sigmas=list(sigmas) or None
+        )
+        parameters = evaluation.params
+        parameters.maxDets, parameters.areaRng, parameters.areaRngLbl = [most], [[0, 1e10]], ["all"]
+        evaluation.evaluate()
+        evaluation.accumulate()
+        precision = evaluation.eval["precision"][..., 0, 0]
+    return np.where(counts > 0, precision, np.nan) * 100
+
+
+def average_precisions(precision: np.ndarray) -> dict[str, np.ndarray]:
+    return {"AP50": precision[0].mean(axis=0), "AP": precision.mean(axis=(0, 1))}
+
+
+def box_annotation(corners: Sequence[float], label: float) -> dict[str, Any]:
+    x1, y1, x2, y2 = corners
+    return {
+        "category_id": int(label) + 1,
+        "iscrowd": 0,
+        "bbox": [x1, y1, x2 - x1, y2 - y1],
+        "area": (x2 - x1) * (y2 - y1),
+    }
+
+
+def _box_annotations(rows: np.ndarray, fifth: str) -> Annotations:
+    return [
+        box_annotation(corners, label) | {fifth: value if fifth == "score" else int(value)}
+        for *corners, value, label in rows.tolist()
+    ]
+
+
+def _as_coco(images: Sequence[Annotations], classes: int, sizes: Sequence[tuple[int, int]]) -> COCO:
+    annotations: Annotations = []
+    for image, own in enumerate(images, start=1):
+        for annotation in own:
+            annotation.update(id=len(annotations) + 1, image_id=image)
+            annotations.append(annotation)
     listed = {"images": len(images), "categories": classes}
     dataset = {key: [{"id": index + 1} for index in range(count)] for key, count in listed.items()}
+    for entry, (width, height) in zip(dataset["images"], sizes, strict=False):
+        entry.update(width=width, height=height)
     return COCO({**dataset, "annotations": annotations}, print_function=lambda *_: None)
 
 

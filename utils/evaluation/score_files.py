@@ -2,18 +2,21 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
 from models.files import write_text
 from models.heads.answers import Answer
-from utils.datasets.records import Data
+from models.instances import Instances
+from models.masks import Mask
+from utils.datasets.records import Data, Task
 from utils.datasets.summary import is_labelled
 from utils.evaluation.metrics import Scores
 from utils.folders import safe_filename
-from utils.inference.backend import as_prediction
+from utils.inference.backend import as_answers
 from utils.tables import format_csv
 
 
@@ -35,20 +38,29 @@ def coco_results_name(task: str) -> str:
 
 def write_coco_results(data: Data, predictions: Mapping[int, Mapping[str, Answer]], folder: Path) -> None:
     """A dataset without ids of its own gets the file's stem and the class's index."""
-    plain = {number: as_prediction(answers) for number, answers in predictions.items()}
     for index, task in enumerate(data.tasks):
         if task.labels.per_image:
             continue
-        results = [
-            {
-                "image_id": task.image_ids.get(sample.path, os.path.splitext(os.path.basename(sample.path))[0]),
-                "category_id": task.category_ids.get(task.names[int(label)], int(label)),
-                "bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)],
-                "score": round(score, 7),
-            }
-            for number, sample in enumerate(data.val)
-            if number in predictions and is_labelled(sample, index)
-            for x1, y1, x2, y2, score, label in plain[number][task.name].tolist()
-            if not task.category_ids or task.names[int(label)] in task.category_ids
-        ]
+        results = []
+        for number, sample in enumerate(data.val):
+            if number in predictions and is_labelled(sample, index):
+                image = task.image_ids.get(sample.path, os.path.splitext(os.path.basename(sample.path))[0])
+                objects = cast(Instances, as_answers(predictions[number])[task.name])
+                results += [{"image_id": image} | own for own in _results(objects, task, sample.size)]
         write_text(folder / coco_results_name(task.name), json.dumps(results))
+
+
+def _results(objects: Instances, task: Task, size: tuple[int, int]) -> Iterator[dict[str, Any]]:
+    for row, (x1, y1, x2, y2, score, label) in enumerate(objects.to_rows().tolist()):
+        if task.category_ids and task.names[int(label)] not in task.category_ids:
+            continue
+        result = {
+            "category_id": task.category_ids.get(task.names[int(label)], int(label)),
+            "bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)],
+            "score": round(score, 7),
+        }
+        if objects.masks is not None and objects.masks[row] is not None:
+            result["segmentation"] = Mask(objects.masks[row], (x1, y1, x2, y2), size).to_rle()
+        if objects.keypoints is not None:
+            result["keypoints"] = [round(value, 3) for value in objects.keypoints[row].ravel().tolist()]
+        yield result

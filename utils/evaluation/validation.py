@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from tqdm import tqdm
@@ -20,6 +20,7 @@ from models.instances import Instances
 from utils.datasets.records import ANY_CLASS, Data, Sample
 from utils.datasets.summary import is_labelled
 from utils.evaluation.metrics import COCO_MOST, Scores, mean, score_classes, score_detections
+from utils.evaluation.rider_metrics import with_rider_scores
 from utils.geometry import Fit, as_input
 from utils.images import UnreadableImageError, read_image
 from utils.inference.backend import Answers, Backend, answer_sources, as_answers
@@ -91,6 +92,13 @@ def score_tasks(
         truths = [_truth(data.val[number], index) for number in chosen]
         found = [answers[number][task.name] for number in chosen]
         scores[task.name] = scorers[task.labels](truths, found, task.names)
+        if task.details and not task.labels.per_image:
+            labels, sizes = (
+                [_for_each_class(own, len(task.names)) for own in truths],
+                [data.val[n].size for n in chosen],
+            )
+            objects, most = cast(list[Instances], found), _most_of_a_class(thresholds)
+            scores[task.name] = with_rider_scores(scores[task.name], task, labels, objects, sizes, most)
         if kinds and chosen:
             scores[task.name] = _with_own(scores[task.name], kinds[task.name], truths, found)
     return scores
@@ -138,7 +146,7 @@ def format_scores(scores: Mapping[str, Scores]) -> str:
         blocks.append(format_table([f"Task {name}", "labels", *task], rows))
     detection = [task for task in scores.values() if task.precision is not None and task.counts.any()]
     if len(detection) > 1:
-        means = ", ".join(f"{key} {mean([task[key] for task in detection]):.1f}" for key in detection[0].by_class)
+        means = ", ".join(f"{key} {mean([task[key] for task in detection]):.1f}" for key in ("AP50", "AP"))
         blocks.append(f"Mean over {len(detection)} detection tasks: {means}")
     return "\n\n".join(blocks)
 

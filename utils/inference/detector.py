@@ -80,6 +80,8 @@ class Detector:
         self.tasks = choose_tasks(tasks, description.tasks)
         self.class_names = {task: description.class_names[task] for task in self.tasks}
         self.labels = {task: description.kind(task).labels for task in self.tasks}
+        self.riders = {task: list(description.riders.get(task, ())) for task in self.tasks}
+        self.skeletons = {task: own for task, own in description.skeletons.items() if task in self.tasks}
         self.preprocessing = description.preprocessing.resized(img_size)
 
     @property
@@ -129,9 +131,10 @@ class Detector:
         batch = np.stack(inputs) if len(inputs) > 1 else inputs[0][None]
         answers = answer_sources(self.backend, batch, fits, self.tasks, self.thresholds)
         self._mention_cap(answers)
-        return [
+        results = [
             Result.of(one, self.class_names, fit.source, self.labels) for one, fit in zip(answers, fits, strict=True)
         ]
+        return [result.having(skeletons=self.skeletons) for result in results] if self.skeletons else results
 
     def _mention_cap(self, answers: list[Answers]) -> None:
         cap = self.thresholds.detections

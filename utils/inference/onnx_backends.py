@@ -16,6 +16,7 @@ import numpy as np
 from models.description import Description
 from models.errors import UserError, is_out_of_memory, require
 from models.heads.answers import Thresholds
+from models.heads.riders.decode import output_names, with_field
 from models.layers.kind import SECTIONS
 from models.registry import require_registered
 from models.weights.onnx_runtime import import_onnxruntime
@@ -43,10 +44,11 @@ class OnnxBackend(Backend):
         self.streams, self._input = streams, self.session.get_inputs()[0].name
 
     def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
+        names = self.description.output_names(tasks)
         with _at_size(images, self.description):
-            outputs = self.session.run(list(tasks), {self._input: to_network_input(images)})
-        by_image = (dict(zip(tasks, rows, strict=True)) for rows in zip(*outputs, strict=True))
-        return [_decode(rows, self.description, thresholds) for rows in by_image]
+            outputs = self.session.run(names, {self._input: to_network_input(images)})
+        by_image = (dict(zip(names, rows, strict=True)) for rows in zip(*outputs, strict=True))
+        return [_decode(rows, tasks, self.description, thresholds) for rows in by_image]
 
 
 class OpenVinoBackend(Backend):
@@ -67,6 +69,7 @@ class OpenVinoBackend(Backend):
             _describe({key: value.astype(str) for key, value in found.items()}, path),
             streams,
         )
+        self._names = self.description.output_names(self.description.tasks)
         self._compiled: dict[tuple[int, ...], Any] = {}
         self._lock, self._local = threading.Lock(), threading.local()
 
@@ -80,9 +83,9 @@ class OpenVinoBackend(Backend):
             request.input_tensors[0].data[0] = image
             request.start_async()
             request.wait()
-            outputs = dict(zip(self.description.tasks, request.output_tensors, strict=True))
-            rows = {task: outputs[task].data[0].copy() for task in tasks}  # The next image overwrites them.
-            answers.append(_decode(rows, self.description, thresholds))
+            rows = {name: own.data[0] for name, own in zip(self._names, request.output_tensors, strict=True)}
+            rows |= {task: rows[task].copy() for task in tasks}  # A head may hand back what the next image overwrites.
+            answers.append(_decode(rows, tasks, self.description, thresholds))
         return answers
 
     def _compile(self, shape: tuple[int, ...]) -> Any:
@@ -130,8 +133,15 @@ def _describe(metadata: Mapping[str, str], path: Path) -> Description:
     return description
 
 
-def _decode(outputs: Mapping[str, np.ndarray], description: Description, thresholds: Thresholds) -> Answers:
-    return {
-        task: description.checked(task, description.kind(task).decode(output, thresholds, description.options[task]))
-        for task, output in outputs.items()
-    }
+def _decode(
+    outputs: Mapping[str, np.ndarray], tasks: Sequence[str], description: Description, thresholds: Thresholds
+) -> Answers:
+    answers = {}
+    for task in tasks:
+        found: Any = description.kind(task).decode(outputs[task], thresholds, description.options[task])
+        found = description.checked(task, found)
+        for field, options in description.riders.get(task, {}).items():
+            values, *maps = (outputs[name] for name in output_names(task, field, options))
+            found = with_field(found, field, options, [values[found.predictions], *maps])
+        answers[task] = found
+    return answers

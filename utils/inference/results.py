@@ -5,28 +5,21 @@ Each type unpacks into the fields of its base. What it adds to those is reached 
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from models.extended import Extended
 from models.heads.answers import Answer
 from models.heads.labels import Labels
 from models.instances import Instances
+from models.masks import Mask
+from models.skeleton import Skeleton
 from utils.inference.backend import as_answers
 
 # A detection's own fields, by the fields of `Instances` that they are a row of.
 _DETAILS = {"masks": "mask", "keypoints": "keypoints", "track_ids": "track"}
-
-
-class _Extended:
-    """Keeps the added fields through `_replace`."""
-
-    def _replace(self, **changes: Any) -> Self:
-        return super()._replace(**changes).having(**vars(self))  # type: ignore[misc]
-
-    def having(self, **added: Any) -> Self:
-        vars(self).update(added)
-        return self
 
 
 class _Detection(NamedTuple):
@@ -37,15 +30,26 @@ class _Detection(NamedTuple):
     class_id: int
 
 
-class Detection(_Extended, _Detection):
+class Detection(Extended, _Detection):
     """One row of `Instances`, with its names.
 
-    `box` is x1, y1, x2, y2 in the upright source's pixels. `class_id` counts within the task.
+    `box` is x1, y1, x2, y2 in the upright source's pixels. `class_id` counts within the task. From a task that
+    has them, it has a `mask`, and `keypoints` as (points, 3) x, y and score.
     """
 
-    mask: np.ndarray | None = None
+    mask: Mask | None = None
     keypoints: np.ndarray | None = None
     track: int | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        task, label, score, box, class_id = self
+        fields = {"task": task, "label": label, "score": round(score, 5), "box": [round(edge, 2) for edge in box]}
+        fields["class_id"] = class_id
+        if self.mask is not None:
+            fields["mask"] = self.mask.to_rle()
+        if self.keypoints is not None:
+            fields["keypoints"] = [[round(x, 2), round(y, 2), round(seen, 5)] for x, y, seen in self.keypoints.tolist()]
+        return fields
 
 
 class _Attribute(NamedTuple):
@@ -53,7 +57,7 @@ class _Attribute(NamedTuple):
     score: float
 
 
-class Attribute(_Extended, _Attribute):
+class Attribute(Extended, _Attribute):
     """A whole image's class. From a head that gives numbers: those as `value`, their text as `label`, and no score."""
 
     value: float | list[float] | None = None
@@ -77,17 +81,18 @@ class _Result(NamedTuple):
     attributes: dict[str, Attribute]
 
 
-class Result(_Extended, _Result):
+class Result(Extended, _Result):
     """`detections` are by task, best first. `attributes` are by whole-image task.
 
     `Detector.stream` adds the `source`'s name, the `frame`'s number from 0, its `time` in seconds, and on request its
-    RGB `image`.
+    RGB `image`. `skeletons` name and join the points of each task that has keypoints.
     """
 
     source: str | None = None
     frame: int = 0
     time: float = 0.0
     image: np.ndarray | None = None
+    skeletons: Mapping[str, Skeleton] = MappingProxyType({})
 
     @classmethod
     def of(
@@ -102,7 +107,7 @@ class Result(_Extended, _Result):
         for task, answer in as_answers(prediction).items():
             names = class_names[task]
             if isinstance(answer, Instances):
-                result.detections.extend(to_detections(answer, task, names))
+                result.detections.extend(to_detections(answer, task, names, size))
             elif labels and labels[task] is Labels.NUMBERS:
                 result.attributes[task] = Attribute.of_numbers(answer)
             else:
@@ -118,18 +123,19 @@ class Result(_Extended, _Result):
         return Instances.join([objects[row].replace(**_details(one)) for row, one in enumerate(found)])
 
     def to_json(self) -> dict[str, Any]:
-        detections = [
-            {"task": task, "label": label, "score": round(score, 5), "box": [round(edge, 2) for edge in box]}
-            for task, label, score, box, _ in self.detections
-        ]
+        detections = [Detection.to_json(found) for found in self.detections]
         attributes = {task: attribute.to_json() for task, attribute in self.attributes.items()}
         return {"width": self.width, "height": self.height, "detections": detections, "attributes": attributes}
 
 
-def to_detections(objects: Instances, task: str, names: Sequence[str]) -> list[Detection]:
+def to_detections(objects: Instances, task: str, names: Sequence[str], size: tuple[int, int]) -> list[Detection]:
+    """In an image of (width, height)."""
     if not len(objects):
         return []
-    details = {_DETAILS[name]: values for name, values in objects.fields().items() if name in _DETAILS}
+    details: dict[str, Any] = {_DETAILS[name]: own for name, own in objects.fields().items() if name in _DETAILS}
+    if "mask" in details:
+        masks = zip(details["mask"], objects.boxes.tolist(), strict=True)
+        details["mask"] = [None if values is None else Mask(values, tuple(box), size) for values, box in masks]
     scores = [math.nan] * len(objects) if objects.scores is None else objects.scores.tolist()
     rows = enumerate(zip(objects.boxes.tolist(), scores, objects.classes.tolist(), strict=True))
     return [
@@ -143,8 +149,9 @@ def to_detections(objects: Instances, task: str, names: Sequence[str]) -> list[D
 
 def _details(found: Detection) -> dict[str, np.ndarray]:
     """As fields of one row."""
-    details = {name: np.array([value]) for name, key in _DETAILS.items() if (value := getattr(found, key)) is not None}
+    plain = {"keypoints": found.keypoints, "track_ids": found.track}
+    details = {name: np.array([value]) for name, value in plain.items() if value is not None}
     if found.mask is not None:
         details["masks"] = np.empty(1, object)
-        details["masks"][0] = found.mask
+        details["masks"][0] = found.mask.values
     return details

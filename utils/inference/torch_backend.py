@@ -1,14 +1,17 @@
 """Inference in PyTorch."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from models.darknet import Darknet, DataParallel
 from models.heads.answers import Thresholds
+from models.heads.riders.decode import with_field
+from models.heads.riders.spec import rider_name
 from utils.devices import upload
 from utils.inference.backend import Answers, Backend
 
@@ -46,9 +49,21 @@ class TorchBackend(Backend):
         with torch.autocast("cuda", torch.float16, enabled=self.half):
             outputs = network(batch, list(tasks))
         by_task = {}
-        for task, layers in outputs.items():
-            kind = self.description.kind(task)
+        for task in (task for task in outputs if task in self.description.class_names):
+            kind, layers = self.description.kind(task), outputs[task]
             joined = kind.for_decoding(layers, len(self.description.class_names[task]))
             answers = kind.decode_batch(joined, thresholds, self.description.options[task])
             by_task[task] = [self.description.checked(task, answer) for answer in answers]
+            for field, options in self.description.riders.get(task, {}).items():
+                by_task[task] = _with_rider(by_task[task], field, options, outputs[rider_name(task, field)])
         return [{task: answers[index] for task, answers in by_task.items()} for index in range(len(images))]
+
+
+def _with_rider(found: list[Any], field: str, options: Mapping[str, Any], outputs: Sequence[Tensor]) -> list[Any]:
+    """Only the values of the predictions that were kept leave the device, and only the maps of images with objects."""
+    values, *maps = outputs
+    completed = []
+    for image, objects in enumerate(found):
+        own = [values[image, torch.from_numpy(objects.predictions)], *(one[image] for one in maps if len(objects))]
+        completed.append(with_field(objects, field, options, [one.float().contiguous().cpu().numpy() for one in own]))
+    return completed

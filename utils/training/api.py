@@ -41,6 +41,8 @@ def train(
     names: File | None = None,
     branch_at: str | int | None = None,
     keep_base: str | None = None,
+    masks: bool | str | Sequence[str] = False,
+    keypoints: bool | str | Sequence[str] = False,
     device: str | int | Sequence[str | int] | None = None,
     parallel: Literal["ddp", "dp"] = "ddp",
     hyp: File | Mapping[str, Any] | None = None,
@@ -58,6 +60,7 @@ def train(
     Args:
         weights, model: either may be a model in memory. A copy of it is trained, and the run's `model` is the result.
         data: a dataset or a yaml of tasks, a list of those, or a map from each task to its dataset.
+        masks, keypoints: True for every task that has such labels, or some tasks' names.
         callbacks: see `Callback`.
     """
     command = _as_call(locals())
@@ -70,7 +73,16 @@ def train(
     Hooks(callbacks)  # A misnamed one is refused before the data is read.
     start = _starting_point(weights if model is None else model, weights_cfg, names)
     request = Request(
-        ModelChoice(_text(cfg), start, *map(_text, (weights_cfg, names, branch_at, keep_base))),
+        ModelChoice(
+            _text(cfg),
+            start,
+            _text(weights_cfg),
+            _text(names),
+            _text(branch_at),
+            _text(keep_base),
+            masks=_tasks(masks),
+            keypoints=_tasks(keypoints),
+        ),
         None if data is None else as_arguments(data),
         _given_settings(hyp, settings),
         out=Path(out).expanduser() if out else None,
@@ -102,6 +114,12 @@ def _given_settings(hyp: File | Mapping[str, Any] | None, keywords: Mapping[str,
             raise UserError(f"train() has no keyword '{name}'.{did_you_mean(name, known)}")
     from_hyp = hyp if isinstance(hyp, Mapping) else read_hyp(Path(hyp).expanduser()) if hyp else {}
     return checked_settings({**from_hyp, **{name: value for name, value in keywords.items() if value is not None}})
+
+
+def _tasks(chosen: bool | str | Sequence[str] | None) -> list[str] | None:
+    if chosen is None or isinstance(chosen, int):
+        return [] if chosen else None
+    return [chosen] if isinstance(chosen, str) else list(map(str, chosen))
 
 
 def _text(value: object) -> str | None:

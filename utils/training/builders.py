@@ -9,6 +9,7 @@ from models.errors import UserError
 from models.layers.convolution.unfolding import restore_batch_norm, unmeasured
 from utils.datasets.augmentation import Augmentation
 from utils.datasets.batches import StepBatches
+from utils.datasets.mirroring import Mirror
 from utils.datasets.sampler import TaskSampler
 from utils.hardware import cpu_count
 from utils.training.freezing import prepare_for_training
@@ -54,6 +55,9 @@ def build_batches(run: Run, ranks: Ranks) -> StepBatches:
     augmentation = Augmentation(**{field.name: getattr(settings, field.name) for field in fields(Augmentation)})
     if settings.overfit:
         settings, augmentation = replace(settings, mosaic=0, multi_scale=False), Augmentation()
+    mirror = Mirror(run.data.tasks) if augmentation.flip and not run.is_from_first_release else None
+    if mirror:
+        mirror.explain()
     batches = StepBatches(
         run.data,
         sampler,
@@ -65,6 +69,7 @@ def build_batches(run: Run, ranks: Ranks) -> StepBatches:
         accumulate=settings.accumulate,
         rank=ranks.rank,
         ranks=ranks.count,
+        mirror=mirror,
     )
     if settings.cache:
         log.info("Cached %.0f MB of images.", batches.fill_cache() / 1e6)

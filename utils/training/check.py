@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from utils.evaluation.contact_sheets import draw_labels
 from utils.folders import make_output_folder, safe_filename
 from utils.images import UnreadableImageError, read_image
 from utils.training.preparation import ModelChoice, load_base, prepare_model
+from utils.training.rider_plan import asked_tasks
 from utils.training.settings import Settings
 
 log = logging.getLogger("multiyolo")
@@ -34,12 +36,14 @@ def check(choice: ModelChoice, arguments: Sequence[str], settings: Settings, out
     whole, base, graph = Report(), None, None
     with whole.gathering():
         base = load_base(choice) if choice.cfg or choice.weights else None
-    catalogue = base.read_data(arguments) if base else Catalogue(arguments)
+    catalogue = (base.read_data if base else partial(Catalogue, details=choice.riders))(arguments, shows_details=True)
     data = catalogue.data
     with whole.gathering():
         if base and not catalogue.errors:
             model, data, _ = prepare_model(choice, catalogue, settings, base)
             graph = model.graph
+        elif not catalogue.errors:
+            asked_tasks(choice.riders, data, data)
     _inspect_images(data, whole)
     errors = catalogue.errors + whole.errors
     text = "\n".join([summarise(catalogue, examples=100), *whole.lines(examples=100)])

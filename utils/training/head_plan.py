@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from models.cfg.graph import Graph
 from models.cfg.task_names import DEFAULT_TASK
-from models.description import class_key, class_keys
+from models.class_names import class_key, class_keys
 from models.errors import UserError, did_you_mean
 from models.surgery.adding import Head
 from utils.datasets.records import ANY_CLASS, CLASS, TASK, Data

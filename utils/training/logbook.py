@@ -20,7 +20,7 @@ from utils.evaluation.metrics import Scores
 from utils.evaluation.plots import plot_curves, plot_scores
 from utils.evaluation.validation import answer_samples, score_tasks
 from utils.folders import make_output_folder
-from utils.inference.backend import Prediction, as_prediction
+from utils.inference.backend import Answers, as_prediction
 from utils.inference.torch_backend import TorchBackend
 from utils.tables import format_csv
 from utils.training.run import Run
@@ -100,13 +100,15 @@ class Logbook:
                 (self.folder / name).unlink(missing_ok=True)
         self._held.close()
 
-    def validate_best(self, device: torch.device) -> tuple[dict[str, Scores], dict[int, Prediction]]:
+    def validate_best(self, device: torch.device) -> tuple[dict[str, Scores], dict[int, Answers]]:
         """For a resumed run whose best epoch came before the break."""
         model, data = load_checkpoint(self.folder / "best.pt").model, self.run.data
         backend, tasks = TorchBackend(model, [device]), [task.name for task in data.tasks]
         answers = answer_samples(backend, data.val, tasks, model.description.preprocessing)
         scores = score_tasks(data, answers, kinds={task: model.graph.kind(task) for task in tasks})
-        return scores, {index: as_prediction(one) for index, one in answers.items()}
+        return scores, {
+            index: own if model.graph.riders else dict(as_prediction(own)) for index, own in answers.items()
+        }
 
     def finish(self, scores: Mapping[str, Scores], predictions: Mapping[int, Mapping[str, Answer]]) -> None:
         self._write_metrics()

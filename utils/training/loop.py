@@ -61,7 +61,7 @@ class Trainer:
         self.feeder, self.stop = Feeder(self.batches), StopRequest(ranks)
         self.skipped = self.feeder.skipped
         self.scores: dict[str, Scores] = {}
-        self._terms = [(task, name) for task in self.tasks for name in self.learner.loss.terms[task]]
+        self._terms = [(task, name) for task in self.tasks for name in self.learner.loss.term_names(task)]
         self._asked_to_end, self._saved_at = False, time.monotonic()
         self._scored = scored_tasks(run.data)
         self.logbook = Logbook(run) if ranks.is_first else None
@@ -181,8 +181,8 @@ class Trainer:
             row |= {f"{task}/{name}": value for name, value in overall.items()}
             parts += [
                 f"{task} {name} {value:{'.1f' if abs(value) >= 1 or not value else '.2g'}}"
-                for name, value in list(overall.items())[:1]
-                if not math.isnan(value)
+                for name, value in overall.items()
+                if (name == next(iter(overall)) or name.endswith("_AP50")) and not math.isnan(value)
             ]
         row |= {column: total / self.steps_per_epoch for column, total in progress.term_sums.items()}
         parts = parts if len(parts) <= 6 else [*parts[:5], "..."]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from models.darknet import unwrap
 from models.errors import UserError
+from models.heads.riders.matching import ride
 from models.heads.supervision import OTHER, LossTerm
 from utils.datasets.records import Task
 from utils.datasets.sampler import TaskSampler
@@ -25,7 +26,7 @@ class Loss:
 
     Attributes:
         weights: by task; 1 if absent.
-        terms: by task and name.
+        terms: by task or rider, and name.
         latest: by (task, name), each term's part of the losses that were last returned, without a gradient.
     """
 
@@ -52,30 +53,59 @@ class Loss:
         parameters = nn.ModuleList(self.modules(tasks).values()).parameters()
         return [parameter for parameter in parameters if parameter.requires_grad]
 
+    def riders(self, tasks: Collection[str]) -> list[str]:
+        """The names of these tasks' riders."""
+        return [name for name, rider in unwrap(self.model).graph.riders.items() if rider.task in tasks]
+
+    def term_names(self, task: str) -> list[str]:
+        """With those of its riders."""
+        return [name for part in (task, *self.riders([task])) for name in self.terms[part]]
+
     def count(self, targets: Targets) -> Tensor:
-        """(tasks,) how much there is to learn from: labelled images plus boxes. Zero means no signal."""
+        """How much there is to learn from, for each task and then for each of their `riders`. Zero means no signal.
+
+        A task counts labelled images plus boxes, and a rider the objects that have its label.
+        """
         counts = targets.labelled.sum(0)
         for index, task in enumerate(targets.tasks):
             if unwrap(self.model).graph.is_detection(task):
                 counts[index] += (self.routing.roles(task, targets) >= OTHER).sum()
-        return counts
+        riding = [
+            len(targets.details[name].rows) if name in targets.details else 0 for name in self.riders(targets.tasks)
+        ]
+        return torch.cat([counts, counts.new_tensor(riding)])
 
     def __call__(
         self, predictions: Mapping[str, Sequence[Tensor]], targets: Targets, counts: Mapping[str, int]
     ) -> dict[str, Tensor]:
-        """The weighted loss of each predicted task. `counts` are those of the whole step, on all ranks."""
+        """The weighted loss of each predicted task, with its riders'. `counts` are the whole step's, on all ranks."""
         graph, outputs = unwrap(self.model).graph, {task: list(map(_widened, own)) for task, own in predictions.items()}
         matches = build_targets(self.model, outputs, targets, self.routing, self.settings, whole_images=True)
         # Together the whole-image tasks weigh as much as one detection task, however many there are.
         whole_image = [task for task in targets.tasks if not graph.is_detection(task)]
         losses, self.latest = {}, {}
         for task, sections in outputs.items():
+            if task in graph.riders:
+                continue
             terms = torch.stack([_total(*named, sections, matches[task]) for named in self.terms[task].items()])
             terms = terms / len(whole_image) if task in whole_image else terms
             terms = terms * (self.weights.get(task, 1.0) / counts[task])
             losses[task] = terms.sum()
             self.latest.update(zip(((task, name) for name in self.terms[task]), terms.detach(), strict=True))
+            for rider in (rider for rider in self.riders([task]) if counts.get(rider)):
+                terms = self._rider_terms(rider, outputs[rider], matches[task], targets)
+                terms = terms * (self.weights.get(task, 1.0) / counts[rider])
+                losses[task] = losses[task] + terms.sum()
+                self.latest.update(zip(((task, name) for name in self.terms[rider]), terms.detach(), strict=True))
         return losses
+
+    def _rider_terms(self, name: str, outputs: Sequence[Tensor], matches: Sequence[Any], targets: Targets) -> Tensor:
+        """(terms,) sums. A share of a step without such labels gives zeros, through which every rank's gradients flow."""
+        if name not in targets.details or not len(targets.details[name].rows):
+            return torch.stack([output[:0].sum() for output in outputs]).sum().expand(len(self.terms[name]))
+        targets, task = targets.to(outputs[0].device), unwrap(self.model).graph.riders[name].task
+        riding = ride(matches, self.routing.targets_for(task, targets), targets.details[name])
+        return torch.stack([_total(*named, [outputs], [riding]) for named in self.terms[name].items()])
 
 
 def task_weights(tasks: Sequence[Task], sampler: TaskSampler, by_size: bool) -> dict[str, float]:
@@ -92,7 +122,7 @@ def task_weights(tasks: Sequence[Task], sampler: TaskSampler, by_size: bool) -> 
     return weights
 
 
-def _total(name: str, term: LossTerm, outputs: Sequence[Tensor], matches: Sequence[Any]) -> Tensor:
+def _total(name: str, term: LossTerm, outputs: Sequence[Any], matches: Sequence[Any]) -> Tensor:
     parts = [term.compute(*pair) for pair in zip(outputs, matches, strict=True)]
     if not all(map(torch.is_tensor, parts)):
         raise UserError(f"The loss term '{name}' must return a tensor, also for a batch with nothing to learn from.")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from models.cfg.graph import Graph
 from models.errors import UserError
 from models.heads.labels import DEFAULT_SECTIONS, Labels
+from models.heads.riders.spec import rider_kind
 from models.heads.supervision import LossTerm
 from models.registry import Registry, Thing
 from utils.training.settings import Settings
@@ -30,7 +31,7 @@ def register_loss_term(name: str, head: str = DEFAULT_SECTIONS[Labels.BOXES]) ->
 
 
 def build_terms(graph: Graph, settings: Settings) -> dict[str, dict[str, LossTerm]]:
-    """By task, then by name."""
+    """By task or rider, then by name."""
     terms = {
         task: {
             name: term if isinstance(term, LossTerm) else LossTerm(term)
@@ -38,15 +39,22 @@ def build_terms(graph: Graph, settings: Settings) -> dict[str, dict[str, LossTer
         }
         for task in graph.tasks
     }
+    sections = {task: graph.output(task).kind for task in graph.tasks}
+    for name, rider in graph.riders.items():
+        terms[name], sections[name] = (
+            rider_kind(rider.field).loss_terms(settings, graph.rider_options(name)),
+            rider.field,
+        )
     for name, gain in settings.loss_gains.items():
         head, term = LOSS_TERMS.pick(name)
-        tasks = [task for task in graph.tasks if graph.output(task).kind == head]
+        tasks = [task for task, kind in sections.items() if kind == head]
         if not tasks:
             raise UserError(f"The loss term '{name}' is for [{head}] heads, and the model has none.")
         for task in tasks:
             if name in terms[task]:
                 raise UserError(f"[{head}] has a loss term '{name}' of its own. Register yours under another name.")
-            terms[task][name] = LossTerm(_built(name, term, graph.classes(task)), gain)
+            classes = graph.classes(graph.riders[task].task if task in graph.riders else task)
+            terms[task][name] = LossTerm(_built(name, term, classes), gain)
     return terms
 
 

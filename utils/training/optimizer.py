@@ -40,10 +40,12 @@ def register_optimizer(name: str) -> Callable[[Thing], Thing]:
 def build_optimizer(
     model: Darknet, pretrained: Collection[int], settings: Settings, of_loss: Iterable[nn.Parameter] = ()
 ) -> Optimizer:
-    """Trunk layers that are `pretrained` learn more slowly than the others. The loss's own parameters never decay."""
+    """A `pretrained` trunk and new riders have rates of their own. The loss's own parameters never decay."""
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    new_riders = {rider.layer for rider in model.graph.riders.values()} - set(pretrained)
     for index, layer in enumerate(model.layers):
         factor = settings.trunk_lr_factor if index in pretrained and index in model.graph.trunk else 1.0
+        factor = settings.rider_lr_factor if index in new_riders else factor
         for parameter in layer.parameters():
             if parameter.requires_grad:
                 groups.setdefault((factor, settings.weight_decay * (parameter.ndim > 1)), []).append(parameter)

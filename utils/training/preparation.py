@@ -1,9 +1,9 @@
 """The model that a run starts from: a head for each dataset, fitted to its labels, and whatever weights carry over."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,9 +23,11 @@ from models.weights.darknet_weights import layers_left_out
 from models.weights.loading import Pretrained, load_pretrained
 from models.weights.model_files import locate_model
 from utils.datasets.catalogue import Catalogue
+from utils.datasets.details import FIELDS
 from utils.datasets.records import Data
 from utils.datasets.summary import box_sizes, image_labels
 from utils.training.head_plan import adopt_class_order, name_tasks, plan_heads
+from utils.training.rider_plan import asked_tasks, carried_riders, settle_riders
 from utils.training.settings import Settings
 
 log = logging.getLogger("multiyolo")
@@ -33,7 +35,10 @@ log = logging.getLogger("multiyolo")
 
 @dataclass(frozen=True)
 class ModelChoice:
-    """The flags of train.py that say what model to train. `weights` may be a model in memory."""
+    """The flags of train.py that say what model to train. `weights` may be a model in memory.
+
+    `masks` and `keypoints` name tasks, or are empty for all that have such labels.
+    """
 
     cfg: str | None = None
     weights: str | Darknet | None = None
@@ -41,6 +46,13 @@ class ModelChoice:
     names: str | None = None
     branch_at: str | None = None
     keep_base: str | None = None
+    masks: Sequence[str] | None = None
+    keypoints: Sequence[str] | None = None
+
+    @property
+    def riders(self) -> dict[str, Sequence[str]]:
+        """Those of the two that were given."""
+        return {field: tasks for field in FIELDS if (tasks := getattr(self, field)) is not None}
 
 
 class Prepared(NamedTuple):
@@ -52,15 +64,22 @@ class Prepared(NamedTuple):
 
 
 class Base(NamedTuple):
-    """What a choice names: a graph, and any weights, of which the `untrained` layers have none to give."""
+    """What a choice names: a graph, and any weights, of which the `untrained` layers have none to give.
+
+    `asked` is the choice's `riders`.
+    """
 
     graph: Graph
     source: Pretrained | None = None
     untrained: Collection[int] = ()
+    asked: Mapping[str, Sequence[str]] = {}
 
-    def read_data(self, arguments: Sequence[str]) -> Catalogue:
+    def read_data(self, arguments: Sequence[str], **options: Any) -> Catalogue:
         class_names = self.source.model.class_names if self.source else None
-        return Catalogue(arguments, number_counts=self.graph.number_counts, class_names=class_names)
+        details = {**self.asked, **{rider.field: () for rider in self.graph.riders.values()}}
+        return Catalogue(
+            arguments, number_counts=self.graph.number_counts, class_names=class_names, details=details, **options
+        )
 
 
 def load_base(choice: ModelChoice) -> Base:
@@ -77,15 +96,15 @@ def load_base(choice: ModelChoice) -> Base:
         raise UserError("--keep-base, --weights-cfg and --names describe --weights, which is missing.")
     if choice.cfg:
         graph = Graph(read_cfg(choice.cfg))
-        return Base(_for_weights(graph, source.model.graph) if source else graph, source, untrained)
+        return Base(_for_weights(graph, source.model.graph) if source else graph, source, untrained, choice.riders)
     if source is None:
         raise UserError("Name a model: --cfg, --weights, or both.")
-    return Base(source.model.graph, source, untrained)
+    return Base(source.model.graph, source, untrained, choice.riders)
 
 
 def prepare_model(choice: ModelChoice, catalogue: Catalogue, settings: Settings, base: Base | None = None) -> Prepared:
     """`base` is `load_base(choice)`, if that is at hand."""
-    graph, source, untrained = base or load_base(choice)
+    graph, source, untrained, _ = base or load_base(choice)
     data = catalogue.checked()
     if choice.keep_base is None:
         trained = source.model.class_names if source and not choice.cfg else {}
@@ -103,7 +122,9 @@ def prepare_model(choice: ModelChoice, catalogue: Catalogue, settings: Settings,
     class_names = {head.task: known[head.task] for head in heads if head.kept and head.task in known}
     class_names |= {task.name: task.names for task in data.tasks}
 
-    graph, copies = _shape(graph, heads, choice)
+    asked = asked_tasks(choice.riders, data, catalogue.data)
+    graph, copies = _shape(graph, heads, choice, carried_riders(heads, data, asked))
+    graph = settle_riders(graph, data, asked, is_written=bool(choice.cfg))
     graph = _resize(graph, settings.img_size)
     for index, task in enumerate(data.tasks):
         kind = graph.kind(task.name)
@@ -154,12 +175,14 @@ def _for_weights(graph: Graph, trained: Graph) -> Graph:
     return graph.edited({}, license=joint_licence([graph, trained])) if trained.licences else graph
 
 
-def _shape(graph: Graph, heads: list[Head], choice: ModelChoice) -> tuple[Graph, set[str]]:
+def _shape(
+    graph: Graph, heads: list[Head], choice: ModelChoice, riders: dict[str, list[str]]
+) -> tuple[Graph, set[str]]:
     """The graph with these heads, and the tasks whose heads are copies."""
     copies = {head.task for head in heads if head.task not in (head.template, choice.keep_base)}
     if not copies and choice.branch_at is None and choice.keep_base is None and choice.cfg:
         return graph, copies  # Written by hand for these tasks, so its class counts are checked and not replaced.
-    return arrange_heads(graph, heads, choice.branch_at), copies
+    return arrange_heads(graph, heads, choice.branch_at, riders), copies
 
 
 def _resize(graph: Graph, longer_side: int) -> Graph:

@@ -43,7 +43,7 @@ class Request:
             raise UserError("Name the datasets with --data, or a run with --resume.")
         flags = {flag.name: getattr(self.choice, flag.name) for flag in fields(ModelChoice)}
         for flag, value in (flags | {"out": self.out, "check": self.check}).items():
-            if self.resume and value and value != self.resume:
+            if self.resume and (value or flag in self.choice.riders) and value != self.resume:
                 raise UserError(
                     f"--resume takes the model and folder from the run, so --{flag.replace('_', '-')} cannot be used."
                 )

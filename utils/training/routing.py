@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from models.description import class_keys
+from models.class_names import class_keys
 from models.heads.supervision import OTHER, UNKNOWN, UNSEEN, HeadTargets
 from utils.datasets.targets import Targets
 

@@ -27,6 +27,7 @@ from utils.training.optimizer import OPTIMIZERS
 from utils.training.overfitting import few_images
 from utils.training.preparation import ModelChoice, load_base, prepare_model
 from utils.training.ranks import Ranks
+from utils.training.rider_plan import keep_details_for
 from utils.training.settings import Settings
 
 log = logging.getLogger("multiyolo")
@@ -110,6 +111,7 @@ def start_run(choice: ModelChoice, data: Sequence[str], settings: Settings, out:
     catalogue.checked()
     log.info(summarise(catalogue))
     model, bound, pretrained = prepare_model(choice, catalogue, settings, base)
+    keep_details_for(model.graph, bound)
     if settings.cross_task:
         warn_of_overlaps(bound)
     if settings.overfit:
@@ -152,6 +154,7 @@ def resume_run(folder: Path, data: Sequence[str] | None, changes: dict[str, Any]
             + "".join(f"{image.rstrip('.')}. " for image in unreadable[:1])
             + f"Put them back, or start a new run with --weights {path}."
         )
+    keep_details_for(model.graph, found)
     progress = Progress(**state["progress"])
     log.info("Resuming %s after %d epochs, at step %d.", path.parent, len(progress.history), progress.step)
     saved_parts = set(state["pretrained"]), path.parent, progress, state["learner"], state.get("launches", [])

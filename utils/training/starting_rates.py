@@ -52,7 +52,11 @@ def choose_trunk_factor(run: Run) -> float:
 def _heads_can_judge_the_trunk(run: Run) -> bool:
     """A new layer misses boxes whatever the trunk, and a classifier or a head without a dataset cannot be asked."""
     detected = {task.name for task in run.data.tasks if not task.labels.per_image}
-    return detected == set(run.model.graph.tasks) and run.model.layers_with_weights() <= run.pretrained
+    return detected == set(run.model.graph.tasks) and run.model.layers_with_weights() <= run.pretrained | _riders(run)
+
+
+def _riders(run: Run) -> set[int]:
+    return {rider.layer for rider in run.model.graph.riders.values()}
 
 
 @torch.no_grad()
@@ -67,7 +71,7 @@ def found_share(model: Darknet, data: Data, task: int) -> float:
     found: list[bool] = []
     for step in range(min(sampler.steps_per_epoch, PROBE_IMAGES // PROBE_BATCH)):
         ((images, targets, _),) = batches[step]
-        proposals = model.graph.kind(name).proposals(model(images.permute(0, 3, 1, 2) / 255, [name])[name])
+        proposals = model.graph.kind(name).proposals(model(images.permute(0, 3, 1, 2) / 255, [name], ())[name])
         if proposals is None:
             return math.nan
         boxes, chances = (values[targets.image] for values in proposals)

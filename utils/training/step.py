@@ -61,14 +61,16 @@ class Learner:
         return losses
 
     def compute_gradients(self, batches: Sequence[Batch]) -> tuple[Tensor, list[str]]:
-        """Returns the losses, and the tasks that have a signal on some rank.
+        """Returns the losses, and the tasks and riders that have a signal on some rank.
 
         Every rank runs all of those heads, so collectives match. The other heads do not run at all: their gradients
         stay None, and neither momentum, weight decay nor batch norm moves them.
         """
         tasks, device = batches[0].targets.tasks, self.ranks.device
         totals = self.ranks.sum(torch.stack([self.loss.count(batch.targets) for batch in batches]).sum(0))
-        counts = {task: count for task, count in zip(tasks, totals.tolist(), strict=True) if count}
+        riders = self.loss.riders(tasks)
+        counts = {name: count for name, count in zip([*tasks, *riders], totals.tolist(), strict=True) if count}
+        running = [[name for name in names if name in counts] for names in (tasks, riders)]
         self.optimizer.zero_grad()
         losses, self.terms = torch.zeros(len(tasks), device=device), {}
         for batch in batches if counts else ():
@@ -76,7 +78,7 @@ class Learner:
             with nullcontext() if is_last else cast(DistributedDataParallel, self.network).no_sync():
                 images = upload(batch.images, device).permute(0, 3, 1, 2)
                 with torch.autocast("cuda", self._amp_type) if self._amp else nullcontext():
-                    predictions = self._forward(images.to(self._parameters[0].dtype) / 255, list(counts))
+                    predictions = self._forward(images.to(self._parameters[0].dtype) / 255, *running)
                 by_task = self.loss(predictions, batch.targets.to(device), counts)
                 parts = torch.stack([by_task.get(task, losses.new_zeros(())) for task in tasks])
                 # DistributedDataParallel averages over ranks, and these parts are to be summed.
@@ -118,7 +120,7 @@ class Learner:
         """Give every rank the mean of the statistics that have just moved, weighted by images."""
         if self.ranks.count == 1:
             return
-        ran = sorted(self.model.graph.needed_by(tasks))
+        ran = sorted(self.model.graph.run_for(tasks))
         modules = [module for index in ran for module in self.model.layers[index].modules() if module.training]
         norms = [module for module in modules if isinstance(module, NORMS) and module.track_running_stats]
         self._average([cast(Tensor, own) for norm in norms for own in (norm.running_mean, norm.running_var)], images)

@@ -48,6 +48,9 @@ class AnchorHead(BoxHead):
     def output_filters(self, section: Section) -> int:
         return len(anchor_mask(section)) * (SHARED_FIELDS + self.classes(section))
 
+    def predictions_per_cell(self, section: Section) -> int:
+        return len(anchor_mask(section))
+
     def explain_filters(self, section: Section) -> str:
         return f"{len(anchor_mask(section))} anchors x ({SHARED_FIELDS} + {self.classes(section)} classes)"
 

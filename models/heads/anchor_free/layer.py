@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from models.heads.anchor.layer import OBJECT_PRIOR
 from models.heads.anchor_free.box_forms import BoxForm, box_form
 from models.heads.anchor_free.spec import ScalePlan
-from models.heads.anchor_free.towers import Tower, measure
 from models.heads.boxes.spec import SHARED_FIELDS
 from models.heads.grid import GridLayer
 from models.heads.rows import copy_rows
-from models.layers.convolution.layer import Convolution
+from models.heads.tower_layers import build_output, build_tower, by_cell
 
 
 class Columns(NamedTuple):
@@ -70,21 +69,21 @@ class ScaleTowers(GridLayer):
     def __init__(self, plan: ScalePlan, columns: Columns, activation: str) -> None:
         super().__init__()
         self.stride, self.form = plan.stride, columns.form
-        self.stem, channels = _build_tower(plan.stem, plan.channels, activation)
-        self.box_tower, box_channels = _build_tower(plan.box_tower, channels, activation)
-        self.class_tower, class_channels = _build_tower(plan.class_tower, channels, activation)
+        self.stem, channels = build_tower(plan.stem, plan.channels, activation)
+        self.box_tower, box_channels = build_tower(plan.box_tower, channels, activation)
+        self.class_tower, class_channels = build_tower(plan.class_tower, channels, activation)
         # Start from "hardly anything is an object, and every class is equally likely".
         rare, even = math.log(OBJECT_PRIOR / (1 - OBJECT_PRIOR)), -math.log(columns.classes)
-        self.boxes = _build_output(box_channels, columns.form.start())
-        self.objectness = _build_output(box_channels, torch.tensor([rare])) if columns.objectness else None
+        self.boxes = build_output(box_channels, columns.form.start())
+        self.objectness = build_output(box_channels, torch.tensor([rare])) if columns.objectness else None
         prior = even if columns.objectness else even + rare
-        self.classes = _build_output(class_channels, torch.full((columns.classes,), prior))
+        self.classes = build_output(class_channels, torch.full((columns.classes,), prior))
 
     def forward(self, features: Tensor) -> Tensor:
         features = self.stem(features)
         for_boxes = self.box_tower(features)
-        box_outputs, classes = _by_cell(self.boxes(for_boxes)), _by_cell(self.classes(self.class_tower(features)))
-        any_object = _by_cell(self.objectness(for_boxes)) if self.objectness else classes.amax(-1, keepdim=True)
+        box_outputs, classes = by_cell(self.boxes(for_boxes)), by_cell(self.classes(self.class_tower(features)))
+        any_object = by_cell(self.objectness(for_boxes)) if self.objectness else classes.amax(-1, keepdim=True)
 
         centres = self.ensure_grid(*features.shape[2:]).flatten(0, 1).to(classes.dtype) + 0.5
         offsets, sizes = self.form.decode(box_outputs)
@@ -93,23 +92,3 @@ class ScaleTowers(GridLayer):
             cells = torch.cat([centres, torch.ones_like(centres[:, :1])], dim=1) * self.stride
             fields += [cells.expand(len(features), -1, -1), box_outputs]
         return torch.cat(fields, dim=-1)
-
-
-def _build_tower(tower: Tower, channels: int, activation: str) -> tuple[nn.Sequential, int]:
-    layers = []
-    for place, (filters, size) in enumerate(tower):
-        width, _ = measure(tower[:place], channels)
-        groups = 1 if filters else width
-        layers.append(Convolution(width, filters or width, size, (1, 1), size // 2, 1, groups, True, activation))
-    return nn.Sequential(*layers), measure(tower, channels)[0]
-
-
-def _build_output(channels: int, biases: Tensor) -> nn.Conv2d:
-    output = nn.Conv2d(channels, len(biases), 1)
-    output.load_state_dict({"weight": output.weight * 0.1, "bias": biases})
-    return output
-
-
-def _by_cell(outputs: Tensor) -> Tensor:
-    """(batch, cells, channels), in at least float32."""
-    return outputs.flatten(2).transpose(1, 2).to(torch.promote_types(outputs.dtype, torch.float32))

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from models.cfg.section import Section
 from models.cfg.shapes import Layout, Shape
-from models.heads.anchor_free.towers import Tower, measure, read_towers
 from models.heads.boxes.spec import SHARED_FIELDS, BoxHead
 from models.heads.supervision import HeadTargets, LossTerm
+from models.heads.towers import Tower, measure, read_towers
 from models.layers.activations import activation_of
 from models.layers.kind import built_in
 
@@ -63,6 +63,9 @@ class AnchorFreeHead(BoxHead):
         predictions = sum(shape.height * shape.width for shape in inputs)
         parameters = sum(scale.parameters(4 * bins + objectness, classes) for scale in scales)
         return Layout(Shape(SHARED_FIELDS + classes, predictions, 1), arguments, parameters)
+
+    def predictions_per_cell(self, section: Section) -> int:
+        return 1
 
     def transfer(
         self, old: "nn.Module", new: "nn.Module", rows: Sequence[tuple[int, int]], classes: tuple[int, int]

@@ -12,17 +12,19 @@ MIN_VOTER_LOGIT = -4.6
 # A vote fades in between these IoUs. With a hard limit, boxes would jump between frames and between back ends.
 FADE_IN = (0.5, 0.7)
 
-NOTHING = Instances.from_rows(np.zeros((0, 6), np.float32))
+NOTHING = Instances.from_rows(np.zeros((0, 6), np.float32)).replace(predictions=np.zeros(0, int))
 
 
 def select_boxes(output: np.ndarray, thresholds: Thresholds, objectness: bool = True) -> Instances:
     # No score exceeds its objectness, so nearly every row is dropped before its classes are looked at.
-    likely = output[sigmoid(output[:, 4]) > thresholds.score]
-    if not len(likely):
+    (places,) = (sigmoid(output[:, 4]) > thresholds.score).nonzero()
+    if not len(places):
         return NOTHING
+    likely = output[places]
     scores = _scores(likely, objectness)
     rows, classes = np.nonzero(scores > thresholds.score)
-    return suppress(Instances(_corners(likely)[rows], classes, scores[rows, classes]), thresholds)
+    candidates = Instances(_corners(likely)[rows], classes, scores[rows, classes], predictions=places[rows])
+    return suppress(candidates, thresholds)
 
 
 def vote(found: Instances, output: np.ndarray, objectness: bool = True) -> Instances:

@@ -30,8 +30,9 @@ def select_batch(output: Tensor, thresholds: Thresholds, objectness: bool = True
     ]
     kept = kept.sort().values
     kept = _best_per_image(image, kept[scores[kept].argsort(descending=True, stable=True)], thresholds.detections)
-    rows = torch.column_stack([boxes[kept], scores[kept], label[kept]]).cpu()
-    return [Instances.from_rows(part.numpy()) for part in rows.split(image[kept].bincount(minlength=batch).tolist())]
+    rows = torch.column_stack([boxes[kept], scores[kept], label[kept], position[row[kept]]]).cpu()
+    parts = (part.numpy() for part in rows.split(image[kept].bincount(minlength=batch).tolist()))
+    return [Instances.from_rows(part).replace(predictions=part[:, 6].astype(int)) for part in parts]
 
 
 def voters(output: Tensor) -> list[np.ndarray]:

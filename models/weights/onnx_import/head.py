@@ -7,7 +7,7 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from models.errors import UserError
-from models.heads.anchor_free.towers import Step
+from models.heads.towers import Step
 from models.weights.onnx_import.layers import Layer
 from models.weights.onnx_import.trace import KNOWN, Trace, post_order, refusal
 

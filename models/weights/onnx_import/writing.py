@@ -9,7 +9,7 @@ from torch import nn
 from models.cfg.graph import Graph
 from models.cfg.section import Section, parse_cfg
 from models.darknet import Darknet
-from models.heads.anchor_free.towers import format_towers
+from models.heads.towers import format_towers
 from models.layers.convolution.layer import Convolution
 from models.layers.convolution.unfolding import load_folded
 from models.surgery.cfg_builder import CfgBuilder

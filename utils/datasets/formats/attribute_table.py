@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from models.description import class_key
+from models.class_names import class_key
 from models.errors import UserError, did_you_mean
 from utils.datasets.formats import box_table
 from utils.datasets.formats.split import Split

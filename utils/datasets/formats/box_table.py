@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from models.description import class_key
+from models.class_names import class_key
 from models.errors import UserError, did_you_mean
 from models.files import read_start
 from utils.datasets.formats.shapes import Corners, around_points

@@ -1,15 +1,22 @@
 """COCO json."""
 
+import math
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cv2
+import numpy as np
+
 from models.errors import UserError
 from models.files import read_start, read_text
+from utils.datasets.formats.coco_keypoints import CocoPoints
 from utils.datasets.formats.documents import bad_entry, has_key, lower_keys, read_json
 from utils.datasets.formats.shapes import Corners, around_points, around_turned
 from utils.datasets.formats.split import Split
 from utils.datasets.image_paths import image_folders, locate_images
+from utils.datasets.outlines import decode_rle
 from utils.datasets.paths import Finder
 from utils.datasets.records import Listing, RawBox, Record, parse_number
 from utils.datasets.report import Report
@@ -48,6 +55,7 @@ def read_coco(path: Path, finder: Finder, report: Report) -> Listing:
             image = entry["file_name"].strip()
             frame = parse_number(entry.get("width") or 0), parse_number(entry.get("height") or 0)
             records[_key(entry["id"])] = Record(image, frame=frame, image_id=entry["id"], origin=str(path))
+        points = CocoPoints(path, categories.values())
         for entry in map(lower_keys, document["annotations"]):
             record, category = records.get(_key(entry["image_id"])), categories.get(_key(entry["category_id"]))
             if record is None or category is None:
@@ -55,7 +63,10 @@ def read_coco(path: Path, finder: Finder, report: Report) -> Listing:
                 report.note(f"box of an unlisted {missing} dropped", f"{path}: annotation {entry.get('id')}")
                 continue
             crowd = any(str(entry.get(key)).lower() in ("1", "1.0", "true") for key in ("iscrowd", "ignore"))
-            record.boxes.append(RawBox(category["name"], _corners(entry), crowd))
+            box = RawBox(category["name"], _corners(entry), crowd)
+            if entry.get("segmentation") or entry.get("keypoints"):
+                box = box.having(where=f"{path}: annotation {entry.get('id')}", **_details(entry, category, points))
+            record.boxes.append(box)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise bad_entry(path, entry, error) from error
     images = locate_images([record.image for record in records.values()], image_folders(path), finder)
@@ -70,7 +81,7 @@ def read_coco(path: Path, finder: Finder, report: Report) -> Listing:
             report.note("unused parent category left out", categories[key]["name"])
         else:
             ids[categories[key]["name"]] = categories[key]["id"]
-    return Listing(list(records.values()), list(ids), ids)
+    return Listing(list(records.values()), list(ids), ids, skeleton=points.skeleton if points else None)
 
 
 def _is_coco(file: Path) -> bool:
@@ -79,7 +90,20 @@ def _is_coco(file: Path) -> bool:
     return start.startswith("{") and has_key(start, "images|annotations|categories|licenses|info")
 
 
+def _details(annotation: dict[str, Any], category: dict[str, Any], points: CocoPoints) -> dict[str, Any]:
+    details = {"mask": annotation.get("segmentation")}
+    with suppress(ValueError):
+        details["area"] = parse_number(annotation.get("area")) if points or annotation.get("keypoints") else math.nan
+    if isinstance(values := annotation.get("keypoints"), list) and any(values):
+        points.unnamed_points = points.unnamed_points or len(values) // 3
+        details["keypoints"] = partial(points.spread, category, values)
+    return details
+
+
 def _corners(annotation: dict[str, Any]) -> Corners:
+    if not annotation.get("bbox") and isinstance(rle := annotation.get("segmentation"), dict):
+        x, y, width, height = cv2.boundingRect(np.ascontiguousarray(decode_rle(rle)))
+        return x, y, x + width, y + height
     if not annotation.get("bbox") and isinstance(annotation.get("segmentation"), list):
         return around_points([parse_number(value) for polygon in annotation["segmentation"] for value in polygon])
     x, y, width, height = map(parse_number, annotation["bbox"])

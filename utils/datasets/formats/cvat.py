@@ -7,11 +7,12 @@ from xml.etree.ElementTree import Element
 from models.errors import UserError
 from models.files import read_start
 from utils.datasets.formats.documents import bad_entry, has_tag, read_xml
-from utils.datasets.formats.shapes import Corners, around_boxes, around_points, around_turned
+from utils.datasets.formats.shapes import Corners, around_points, around_turned, ellipse
 from utils.datasets.formats.split import Split
 from utils.datasets.image_paths import image_folders, locate_images
 from utils.datasets.naming import split_named
-from utils.datasets.records import Listing, RawBox, Record, parse_number
+from utils.datasets.outlines import Pixels, decode_runs
+from utils.datasets.records import Listing, Record, joined_parts, parse_number
 from utils.datasets.report import Report
 from utils.folders import files_in
 from utils.images import is_image
@@ -55,7 +56,7 @@ def read(split: Split) -> Listing:
 
 
 def _read_image(image: Element, path: Path, report: Report) -> Record:
-    parts: dict[tuple[str, object], list[Corners]] = defaultdict(list)
+    parts: dict[tuple[str, object], list[tuple[Corners, object]]] = defaultdict(list)
     element = image
     try:
         frame = parse_number(image.get("width") or 0), parse_number(image.get("height") or 0)
@@ -67,28 +68,34 @@ def _read_image(image: Element, path: Path, report: Report) -> Record:
                 raise KeyError("label")
             else:  # Polygons and masks of one class and group are the visible parts of one object.
                 is_part = element.tag in ("polygon", "mask") and element.get("group_id", "") not in ("", "0")
-                parts[element.attrib["label"], element.get("group_id") if is_part else number].append(_corners(element))
+                parts[element.attrib["label"], element.get("group_id") if is_part else number].append(_shape(element))
     except (KeyError, ValueError) as error:
         raise bad_entry(f"{path}: {image.get('name')}", f"<{element.tag}> {element.attrib}", error) from error
-    record.boxes = [RawBox(label, around_boxes(own)) for (label, _), own in parts.items()]
+    record.boxes = [joined_parts(label, own, record.origin) for (label, _), own in parts.items()]
     return record
 
 
-def _corners(shape: Element) -> Corners:
+def _shape(shape: Element) -> tuple[Corners, object]:
+    """Its box, and its part of a mask. A box has none."""
+
     def numbers(*keys: str) -> list[float]:
         return [parse_number(shape.attrib[key]) for key in keys]
 
     if shape.tag == "polygon":
         points = (point.split(",") for point in shape.attrib["points"].strip(";").split(";"))
-        return around_points([parse_number(value) for x, y in points for value in (x, y)])
+        values = [parse_number(value) for x, y in points for value in (x, y)]
+        return around_points(values), values
     if shape.tag == "mask":
         left, top, width, height = numbers("left", "top", "width", "height")
-        return left, top, left + width, top + height
+        corners = left, top, left + width, top + height
+        # CVAT's runs go along the rows.
+        return corners, Pixels(lambda: decode_runs(shape.attrib["rle"].split(","), int(width), int(height)).T, corners)
     rotation = parse_number(shape.get("rotation") or 0)
     if shape.tag == "ellipse":
         x, y, across, down = numbers("cx", "cy", "rx", "ry")
-        return around_turned((x - across, y - down, x + across, y + down), rotation, is_ellipse=True)
-    return around_turned(around_points(numbers("xtl", "ytl", "xbr", "ybr")), rotation)
+        box = around_turned((x - across, y - down, x + across, y + down), rotation, is_ellipse=True)
+        return box, ellipse((x, y), (across, down), rotation)
+    return around_turned(around_points(numbers("xtl", "ytl", "xbr", "ybr")), rotation), None
 
 
 def _file_name(name: str, folders: list[Path], split: Split) -> str:

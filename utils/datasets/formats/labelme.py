@@ -1,18 +1,24 @@
 """LabelMe: a json for each image, with shapes in pixels."""
 
+import base64
+import io
 import math
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from models.errors import UserError
 from models.files import read_text
 from utils.datasets.formats.documents import bad_entry, has_key, lower_keys, read_json
 from utils.datasets.formats.per_image import read_each, with_renamed
-from utils.datasets.formats.shapes import Corners, around_boxes, around_points
+from utils.datasets.formats.shapes import Corners, around_points, ellipse
 from utils.datasets.formats.split import Split
-from utils.datasets.records import Listing, RawBox, Record, parse_number
+from utils.datasets.outlines import Pixels
+from utils.datasets.records import Listing, RawBox, Record, joined_parts, parse_number
 from utils.datasets.report import Report
 
 _WITH_AREA = ("rectangle", "polygon", "circle", "mask", "rotation", "oriented_rectangle")
@@ -36,7 +42,7 @@ def _read_file(file: str, image: str, report: Report) -> Record:
     document = read_json(file)
     if not isinstance(document.get("shapes"), list):
         raise UserError(f"{file}: LabelMe json needs the list `shapes`.")
-    parts: dict[tuple[str, object], list[Corners]] = defaultdict(list)
+    parts: dict[tuple[str, object], list[tuple[Corners, object]]] = defaultdict(list)
     entry: Any = {key: document.get(key) for key in ("imagewidth", "imageheight")}
     try:
         width, height = (parse_number(side or 0) for side in entry.values())
@@ -49,20 +55,33 @@ def _read_file(file: str, image: str, report: Report) -> Record:
                 continue
             # Polygons of one class and group are the visible parts of one object.
             is_part = kind != "rectangle" and entry.get("group_id") not in (None, "")
-            parts[label, str(entry["group_id"]) if is_part else number].append(_corners(kind, entry["points"]))
+            parts[label, str(entry["group_id"]) if is_part else number].append(_shape(kind, entry))
     except (KeyError, TypeError, ValueError) as error:
         raise bad_entry(file, entry, error) from error
     boxes = [
-        RawBox.region(around_boxes(own)) if label == "__ignore__" else RawBox(label, around_boxes(own))
+        RawBox.region(joined_parts(label, own, file).corners)
+        if label == "__ignore__"
+        else joined_parts(label, own, file)
         for (label, _), own in parts.items()
     ]
     return Record(image, boxes, (width, height), origin=file)
 
 
-def _corners(kind: str, points: list[list[object]]) -> Corners:
-    values = [parse_number(value) for x, y in points for value in (x, y)]
-    if kind != "circle":
-        return around_points(values)
-    x, y, *on_the_edge = values
-    radius = math.dist((x, y), on_the_edge)
-    return x - radius, y - radius, x + radius, y + radius
+def _shape(kind: str, entry: dict[str, Any]) -> tuple[Corners, object]:
+    """Its box, and its part of a mask. A rectangle has none."""
+    values = [parse_number(value) for x, y in entry["points"] for value in (x, y)]
+    if kind == "circle":
+        x, y, *on_the_edge = values
+        radius = math.dist((x, y), on_the_edge)
+        return (x - radius, y - radius, x + radius, y + radius), ellipse((x, y), (radius, radius))
+    left, top, right, bottom = corners = around_points(values)
+    if kind == "mask":  # Its points are its first and last pixels.
+        return corners, Pixels(partial(_read_png, entry), (left, top, right + 1, bottom + 1))
+    return corners, values if kind == "polygon" else None
+
+
+def _read_png(entry: dict[str, Any]) -> np.ndarray:
+    try:
+        return np.asarray(Image.open(io.BytesIO(base64.b64decode(entry["mask"])), formats=["PNG"]).convert("L"))
+    except (OSError, Image.DecompressionBombError) as error:
+        raise ValueError("its `mask` is not a PNG in base64") from error

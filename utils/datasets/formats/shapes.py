@@ -1,7 +1,9 @@
-"""The upright box around the shapes that labelling tools draw."""
+"""The shapes that labelling tools draw, and the upright box around each."""
 
 import math
 from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 Corners = tuple[float, float, float, float]
 
@@ -26,3 +28,17 @@ def around_turned(box: Corners, degrees: float, is_ellipse: bool = False) -> Cor
     reach = math.hypot if is_ellipse else lambda along, across: along + across
     width, height = reach((x2 - x1) * cos, (y2 - y1) * sin), reach((x2 - x1) * sin, (y2 - y1) * cos)
     return (x1 + x2 - width) / 2, (y1 + y2 - height) / 2, (x1 + x2 + width) / 2, (y1 + y2 + height) / 2
+
+
+def ellipse(centre: Sequence[float], radii: Sequence[float], degrees: float = 0) -> list[float]:
+    """As a polygon's x, y, x, y, ..."""
+    around, turn = np.linspace(0, 2 * np.pi, 64, endpoint=False), np.exp(1j * math.radians(degrees))
+    corners = (radii[0] * np.cos(around) + 1j * radii[1] * np.sin(around)) * turn + complex(*centre)
+    return corners.view(float).tolist()
+
+
+def turn_upright(points: np.ndarray, orientation: int) -> np.ndarray:
+    """(n, 2) fractions, for the EXIF orientations that swap the axes, 5 to 8."""
+    if orientation < 5:
+        return points
+    return np.where([orientation in (6, 7), orientation in (7, 8)], 1 - points[:, ::-1], points[:, ::-1])

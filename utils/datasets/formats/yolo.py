@@ -1,4 +1,7 @@
-"""YOLO txt: a label file for each image, with rows of `class cx cy w h` or `class x1 y1 x2 y2 x3 y3 ...`."""
+"""YOLO txt: a label file for each image, with rows of `class cx cy w h` or `class x1 y1 x2 y2 x3 y3 ...`.
+
+With `kpt_shape` in the data yaml, keypoints follow the box.
+"""
 
 import re
 from collections.abc import Iterable
@@ -90,7 +93,7 @@ def _parse_row(line: str, where: str, class_count: int | None, report: Report, f
     if label != int(label) or not 0 <= label < limit:
         hint = " Ids count from 0: add the missing name, or lower each id by one." if label == class_count else ""
         raise UserError(f"{where}: class id {label:g} must be a whole number from 0 to {limit - 1}.{hint}")
-    values = _without_extras(values, where, report, form)
+    values, points = _without_extras(values, where, report, form)
     if len(values) < 4 or len(values) % 2:
         hint = " If commas are both separators and decimal marks, separate with spaces." if "," in line else ""
         hint += _POSE_HINT * _may_be_pose(values)
@@ -104,15 +107,16 @@ def _parse_row(line: str, where: str, class_count: int | None, report: Report, f
     if len(values) > 4 and min(values) == -1:
         raise UserError(f"{where}: -1 is no corner of a polygon.{_POSE_HINT}")
     if len(values) > 4:
-        is_suspect = form.is_one_length and _may_be_pose(values)
-        report.note("polygon read as its bounding box" + f".{_POSE_HINT}" * is_suspect, where)
-        return RawBox(int(label), around_points(values))
+        if form.is_one_length and _may_be_pose(values):
+            report.note(f"row read as a polygon.{_POSE_HINT}", where)
+        return RawBox(int(label), around_points(values)).having(mask=[values], where=where)
     x, y, width, height = values
-    return RawBox(int(label), (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
+    box = RawBox(int(label), (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
+    return box.having(keypoints=points, where=where) if any(points[2::3]) else box
 
 
-def _without_extras(values: list[float], where: str, report: Report, form: RowForm) -> list[float]:
-    """A row's box or polygon, without the keypoints, score and track id that follow a box."""
+def _without_extras(values: list[float], where: str, report: Report, form: RowForm) -> tuple[list[float], list[float]]:
+    """A row's box or polygon, and the x, y and visibility of any keypoints. A score or a track id is left out."""
     if form.keypoint_shape and len(values) > 5:
         points, depth = form.keypoint_shape
         if len(values) - 4 - points * depth not in (0, 1):
@@ -120,14 +124,20 @@ def _without_extras(values: list[float], where: str, report: Report, form: RowFo
                 f"{where}: with kpt_shape [{points}, {depth}] a row has {5 + points * depth} numbers, "
                 f"not {len(values) + 1}."
             )
-        report.note("pose row read as its box", where)
-    elif len(values) == 6 and form.has_score_and_track:
+        return values[:4], _with_visibility(values[4 : 4 + points * depth], depth)
+    if len(values) == 6 and form.has_score_and_track:
         report.note("score and track id not used", where)
     elif len(values) == 5 and (values[4].is_integer() or abs(values[4]) <= MAX_FRACTION):
         report.note("sixth column (a score or a track id) not used", where)
     else:
-        return values
-    return values[:4]
+        return values, []
+    return values[:4], []
+
+
+def _with_visibility(values: list[float], depth: int) -> list[float]:
+    """Tools write a point that is not labelled as 0 0 or -1 -1, whatever its third number."""
+    points = (values[start : start + depth] for start in range(0, len(values), depth))
+    return [value for x, y, *seen in points for value in (x, y, 0 if max(x, y) <= 0 else seen[0] if seen else 2)]
 
 
 def _may_be_pose(values: list[float]) -> bool:

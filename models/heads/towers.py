@@ -1,4 +1,7 @@
-"""How a cfg writes a tower of convolutions: `64x3` is 64 filters of size 3, and `dw3` a depthwise one of size 3."""
+"""How a cfg writes a tower of convolutions: `64x3` is 64 filters of size 3, and `dw3` a depthwise one of size 3.
+
+In the tower of a rider's maps, `up` doubles the size by repeating cells, and `64up` by a transposed convolution.
+"""
 
 import re
 from collections.abc import Sequence
@@ -6,16 +9,22 @@ from typing import NamedTuple
 
 from models.cfg.section import Section
 
-MOST_STEPS = 100
+MOST_STEPS, MOST_DOUBLINGS = 100, 6
 
 
 class Step(NamedTuple):
-    """One convolution. A depthwise one has no `filters` of its own."""
+    """One convolution. A depthwise one has no `filters` of its own, and a size of 2 stands for `up`."""
 
     filters: int | None
     size: int
 
+    @property
+    def doubles(self) -> bool:
+        return self.size == 2
+
     def __str__(self) -> str:
+        if self.doubles:
+            return f"{self.filters or ''}up"
         return f"{self.filters}x{self.size}" if self.filters else f"dw{self.size}"
 
 
@@ -28,6 +37,10 @@ def read_towers(section: Section, key: str, default: str, scales: int) -> list[T
     if len(parts) not in (1, scales):
         raise section.error(f"{key} has {len(parts)} towers for {scales} layers. Write one, or one for each.", key)
     return [_read_tower(section, key, part) for part in parts] * (scales // len(parts))
+
+
+def read_map_tower(section: Section, key: str, default: str) -> Tower:
+    return _read_tower(section, key, section.options.get(key, default).lower(), may_double=True)
 
 
 def format_towers(towers: Sequence[Tower]) -> str:
@@ -44,12 +57,15 @@ def measure(tower: Tower, channels: int) -> tuple[int, int]:
     return channels, parameters
 
 
-def _read_tower(section: Section, key: str, text: str) -> Tower:
+def _read_tower(section: Section, key: str, text: str, may_double: bool = False) -> Tower:
     words = [] if text.strip() == "none" else text.replace(" ", "").rstrip(",").split(",")
     if len(words) > MOST_STEPS:
         raise section.error(f"a tower may have at most {MOST_STEPS} convolutions.", key)
     steps = []
     for word in words:
+        if may_double and (found := re.fullmatch(r"([1-9]\d{0,5})?up", word)):
+            steps.append(Step(int(found[1]) if found[1] else None, 2))
+            continue
         found = re.fullmatch(r"(?:([1-9]\d{0,5})x|dw)(\d?[13579])", word)
         if not found:
             raise section.error(
@@ -58,4 +74,6 @@ def _read_tower(section: Section, key: str, text: str) -> Tower:
                 key,
             )
         steps.append(Step(int(found[1]) if found[1] else None, int(found[2])))
+    if sum(step.doubles for step in steps) > MOST_DOUBLINGS:
+        raise section.error(f"a tower may have at most {MOST_DOUBLINGS} of `up`.", key)
     return tuple(steps)

@@ -1,0 +1,40 @@
+"""The module of [keypoints]."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from models.heads.riders.layer import ValueTower, build_maps
+from models.heads.riders.spec import MapPlan, RiderScale
+from models.heads.tower_layers import build_output
+
+
+class KeypointLayer(nn.Module):
+    def __init__(
+        self, scales: Sequence[RiderScale], maps: MapPlan | None, activation: str, points: int, offsets: str
+    ) -> None:
+        super().__init__()
+        tower = PlacesTower if offsets == "cell" else ValueTower
+        self.scales = nn.ModuleList(tower(scale, 3 * points, activation) for scale in scales)
+        self.maps = build_maps(maps, scales, activation) if maps else None
+        self.heatmaps = build_output(maps.channels, torch.zeros(points)) if maps else None
+
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        """(batch, predictions, 3 x points) guesses, and any (batch, points, rows, columns) heatmaps of logits.
+
+        A guess is x, y and the logit that the point is there. With `offsets=box` x and y count from the centre of the
+        object's box, in its widths and heights. With `offsets=cell` they are input pixels.
+        """
+        guesses = torch.cat([scale(features) for scale, features in zip(self.scales, inputs, strict=False)], dim=1)
+        return [guesses, self.heatmaps(self.maps(inputs))] if self.maps and self.heatmaps else [guesses]
+
+
+class PlacesTower(ValueTower):
+    """Ultralytics' form: each output counts two cells, from the cell's top left corner."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        rows = super().forward(features)
+        points = rows.reshape(rows.shape[0], rows.shape[1], self.values // 3, 3)
+        corners = self.ensure_grid(*features.shape[2:]).flatten(0, 1).repeat(self.per_cell, 1)[:, None]
+        return torch.cat([(2 * points[..., :2] + corners) * self.stride, points[..., 2:]], dim=-1).flatten(2)

@@ -1,0 +1,43 @@
+"""The [keypoints] section, and where each of its jobs is done."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from models.cfg.section import Section
+from models.cfg.shapes import Layout
+from models.heads.keypoints.decode import decode_keypoints
+from models.heads.keypoints.skeleton_keys import read_skeleton, write_skeleton
+from models.heads.riders.spec import MapPlan, RiderKind
+from models.heads.supervision import LossTerm
+from models.layers.kind import built_in
+from models.skeleton import Skeleton
+
+
+@built_in("keypoints")
+class KeypointsKind(RiderKind):
+    keys = "points point_names skeleton sigmas offsets"
+    module = "KeypointLayer"
+    default_tower = "32x1,dw3"
+    default_maps = ("dw5,48x1,dw5,32x1,dw5", "up,dw3")
+
+    def sizes(self, section: Section, maps: MapPlan | None) -> tuple[int, dict[str, Any]]:
+        points = read_skeleton(section).points
+        return 3 * points, {"points": points, "offsets": section.choice("offsets", "box", ("box", "cell"))}
+
+    def fit(self, section: Section, skeleton: Skeleton | None) -> dict[str, object]:
+        return write_skeleton(skeleton.completed_by(read_skeleton(section, filled=False))) if skeleton else {}
+
+    def options(self, section: Section, layout: Layout) -> dict[str, Any]:
+        own = {"offsets": layout.arguments["offsets"], "skeleton": asdict(read_skeleton(section))}
+        return super().options(section, layout) | own
+
+    def loss_terms(self, settings: Any, options: Mapping[str, Any]) -> dict[str, LossTerm]:
+        from models.heads.keypoints.loss import loss_terms
+
+        return loss_terms(settings, options)
+
+    def decode(self, boxes: np.ndarray, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
+        return decode_keypoints(boxes, values, maps, options["stride"], options["offsets"])

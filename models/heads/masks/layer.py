@@ -1,0 +1,21 @@
+"""The module of [masks]."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from models.heads.riders.layer import ValueTower, build_maps
+from models.heads.riders.spec import MapPlan, RiderScale
+
+
+class MaskLayer(nn.Module):
+    def __init__(self, scales: Sequence[RiderScale], maps: MapPlan, activation: str) -> None:
+        super().__init__()
+        self.scales = nn.ModuleList(ValueTower(scale, maps.channels, activation) for scale in scales)
+        self.maps = build_maps(maps, scales, activation)
+
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        """(batch, predictions, prototypes) weights, and the (batch, prototypes, rows, columns) prototypes."""
+        weights = [scale(features) for scale, features in zip(self.scales, inputs, strict=False)]
+        return [torch.cat(weights, dim=1), self.maps(inputs)]

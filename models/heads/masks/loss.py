@@ -1,0 +1,20 @@
+"""The loss of [masks]."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.ops import roi_align
+
+from models.heads.riders.matching import Riding
+
+
+def mask_loss(outputs: Sequence[Tensor], riding: Riding, stride: float) -> Tensor:
+    """(objects, slots) cross-entropy at a lattice of points in the true box, so that objects of any size weigh alike."""
+    weights, prototypes = outputs
+    regions = torch.column_stack([riding.image.to(riding.boxes.dtype), riding.boxes])
+    sampled = roi_align(prototypes, regions, riding.labels.shape[1:], 1 / stride, sampling_ratio=1, aligned=True)
+    logits = riding.values(weights) @ sampled.flatten(2)
+    wanted = riding.labels.flatten(1)[:, None].expand_as(logits) / 255
+    return F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(-1) * riding.is_matched

@@ -1,0 +1,33 @@
+"""The [masks] section, and where each of its jobs is done."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from models.cfg.section import Section
+from models.heads.masks.decode import decode_masks
+from models.heads.riders.spec import MapPlan, RiderKind
+from models.heads.supervision import LossTerm
+from models.layers.kind import built_in
+
+
+@built_in("masks")
+class MasksKind(RiderKind):
+    module = "MaskLayer"
+    default_tower = "dw3,48x1"
+    default_maps = ("dw5,64x1,dw5,32x1", "up,dw3,32x1")
+
+    def sizes(self, section: Section, maps: MapPlan | None) -> tuple[int, dict[str, Any]]:
+        if maps is None:
+            raise section.error("needs maps, since they are its prototypes.", "maps")
+        return maps.channels, {}
+
+    def loss_terms(self, settings: Any, options: Mapping[str, Any]) -> dict[str, LossTerm]:
+        from models.heads.masks.loss import mask_loss
+
+        return {"mask": LossTerm(partial(mask_loss, stride=options["stride"]), settings.mask_gain)}
+
+    def decode(self, boxes: np.ndarray, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
+        return decode_masks(boxes, values, maps, options["stride"])

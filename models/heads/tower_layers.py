@@ -1,0 +1,34 @@
+"""The modules of a tower, and of the outputs at its end."""
+
+import torch
+from torch import Tensor, nn
+
+from models.heads.towers import Step, Tower, measure
+from models.layers.convolution.layer import Convolution
+
+
+def build_tower(tower: Tower, channels: int, activation: str) -> tuple[nn.Sequential, int]:
+    """With the channels that it gives."""
+    layers = [_build_step(step, measure(tower[:place], channels)[0], activation) for place, step in enumerate(tower)]
+    return nn.Sequential(*layers), measure(tower, channels)[0]
+
+
+def build_output(channels: int, biases: Tensor) -> nn.Conv2d:
+    """A pointwise convolution that starts near these biases."""
+    output = nn.Conv2d(channels, len(biases), 1)
+    output.load_state_dict({"weight": output.weight * 0.1, "bias": biases})
+    return output
+
+
+def by_cell(outputs: Tensor) -> Tensor:
+    """From (batch, channels, rows, columns) to (batch, cells, channels), in at least float32."""
+    return outputs.flatten(2).transpose(1, 2).to(torch.promote_types(outputs.dtype, torch.float32))
+
+
+def _build_step(step: Step, channels: int, activation: str) -> nn.Module:
+    filters, size = step
+    if step.doubles:
+        return nn.ConvTranspose2d(channels, filters, 2, 2) if filters else nn.Upsample(scale_factor=2)
+    return Convolution(
+        channels, filters or channels, size, (1, 1), size // 2, 1, 1 if filters else channels, True, activation
+    )

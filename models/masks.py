@@ -1,0 +1,91 @@
+"""An object's mask in its image. It is held over its own box, so memory follows the box and not the image."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+
+# In a row of `Instances.masks`, values from this one up are the object's.
+EDGE = 128
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mask:
+    """`np.asarray(mask)` is the whole image's (height, width) bools.
+
+    Attributes:
+        values: a row of `Instances.masks`,
+        box: which is stretched over these corners,
+        size: in an image of this (width, height).
+    """
+
+    values: np.ndarray
+    box: tuple[float, ...]
+    size: tuple[int, int]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        whole, (pixels, (left, top)) = np.zeros(self.size[::-1], dtype or bool), self.crop()
+        whole[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+        return whole
+
+    def __repr__(self) -> str:
+        return f"Mask({self.area} pixels of {self.size[0]} x {self.size[1]})"
+
+    @property
+    def area(self) -> int:
+        return int(np.count_nonzero(self.crop()[0]))
+
+    def crop(self) -> tuple[np.ndarray, tuple[int, int]]:
+        """Bools for the pixels whose centres lie in the box, and the (x, y) of the first."""
+        (x1, y1, x2, y2), (rows, columns) = self.box, self.values.shape
+        edges = zip(self.box, self.size * 2, strict=True)
+        left, top, right, bottom = (min(max(math.ceil(edge - 0.5), 0), side) for edge, side in edges)
+        if right <= left or bottom <= top:
+            return np.zeros((0, 0), bool), (left, top)
+        across, down = columns / (x2 - x1), rows / (y2 - y1)
+        matrix = np.array([[across, 0, (left + 0.5 - x1) * across - 0.5], [0, down, (top + 0.5 - y1) * down - 0.5]])
+        flags, shape = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, (right - left, bottom - top)
+        return cv2.warpAffine(self.values, matrix, shape, flags=flags, borderMode=cv2.BORDER_REPLICATE) >= EDGE, (
+            left,
+            top,
+        )
+
+    def to_rle(self) -> dict[str, Any]:
+        """COCO's compressed run-length encoding of the whole image, as JSON values."""
+        from faster_coco_eval.core import mask as coco
+
+        (pixels, (left, top)), (width, height) = self.crop(), self.size
+        # A blank row above and below makes every run start and end within its own column.
+        columns, rows = np.diff(pixels.T, axis=1, prepend=False, append=False).nonzero()
+        changes, times = np.unique((columns + left) * height + rows + top, return_counts=True)
+        changes = changes[(times == 1) & (changes < width * height)]  # A run may go on in the next column.
+        counts = np.diff(changes, prepend=0, append=width * height).tolist()
+        packed = coco.frPyObjects({"size": [height, width], "counts": counts}, height, width)["counts"]
+        return {"size": [height, width], "counts": packed.decode() if isinstance(packed, bytes) else packed}
+
+    def to_polygon(self) -> np.ndarray:
+        """(corners, 2) pixel edges of one outline. Parts and holes are tied in by lines of no width."""
+        pixels, corner = self.crop()
+        if not pixels.any():
+            return np.zeros((0, 2))
+        # Contours run through pixels' centres. At twice the size, rounding up takes those to the edges.
+        doubled = cv2.resize(pixels.astype(np.uint8), None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST)
+        contours, _ = cv2.findContours(doubled, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+        rings = [cv2.approxPolyDP((contour + 1) // 2, 0.4, True)[:, 0] for contour in contours]
+        outline, *others = sorted(rings, key=len, reverse=True)
+        ties: dict[int, list[np.ndarray]] = {}
+        for ring in others:
+            nearest = int(np.square(outline - ring[0]).sum(1).argmin())
+            ties.setdefault(nearest, []).extend([ring, ring[:1], outline[nearest, None]])
+        pieces = [part for place, point in enumerate(outline) for part in (point[None], *ties.get(place, ()))]
+        return np.concatenate(pieces) + np.array(corner, float)
+
+
+def over_box(pixels: np.ndarray, box: np.ndarray, side: int) -> np.ndarray:
+    """A (side, side) row of `Instances.masks`, from the whole image's bools."""
+    across, down = (box[2:] - box[:2]) / side
+    matrix = np.array([[across, 0, box[0] + (across - 1) / 2], [0, down, box[1] + (down - 1) / 2]])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    return cv2.warpAffine(pixels * np.uint8(255), matrix, (side, side), flags=flags, borderMode=cv2.BORDER_REPLICATE)

@@ -1,0 +1,78 @@
+"""What is known about the points of a task's objects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from models.class_names import class_key
+
+MAX_POINTS = 1000
+# The mean of COCO's, for points that have none of their own.
+TYPICAL_SIGMA = 0.067
+# The share of its box that an object is taken to cover, where its label does not say.
+AREA_OF_BOX = 0.53
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """Each field but the first is empty if it is not known. Raises ValueError if they do not fit together.
+
+    Attributes:
+        links: the pairs of points that are drawn joined, counted from 0.
+        sigmas: how loosely each point is scored, as in COCO's object keypoint similarity (OKS).
+        mirrored: for each point, the one that it becomes in a left-right flip.
+    """
+
+    points: int
+    names: tuple[str, ...] = ()
+    links: tuple[tuple[int, int], ...] = ()
+    sigmas: tuple[float, ...] = ()
+    mirrored: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.points <= MAX_POINTS:
+            raise ValueError(f"an object may have 1 to {MAX_POINTS:,} points, not {self.points:,}")
+        for what, values in (("names", self.names), ("sigmas", self.sigmas)):
+            if len(values) not in (0, self.points):
+                raise ValueError(f"there are {self.points} points, but {len(values)} {what}")
+        if min(self.sigmas, default=1) <= 0:
+            raise ValueError("sigmas must be above 0")
+        if not all(0 <= point < self.points for link in self.links for point in link):
+            raise ValueError(f"the skeleton joins a point that is not among the {self.points}")
+        if self.mirrored and sorted(self.mirrored) != list(range(self.points)):
+            raise ValueError(f"flip_idx must list each point from 0 to {self.points - 1} once")
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Skeleton":
+        lists = {name: tuple(fields[name]) for name in ("names", "sigmas", "mirrored")}
+        return cls(fields["points"], links=tuple(map(tuple, fields["links"])), **lists)
+
+    def completed_by(self, other: "Skeleton") -> "Skeleton":
+        """With the other's names, links and sigmas where it has none, unless they are about different points."""
+        ours, theirs = (list(map(class_key, names)) for names in (self.names, other.names))
+        if self.points != other.points or (ours and theirs and ours != theirs):
+            return self
+        if self.mirrored and other.mirrored and self.mirrored != other.mirrored:
+            return self
+        own = {name: getattr(self, name) or getattr(other, name) for name in ("names", "links", "sigmas")}
+        return replace(self, **own)
+
+    def filled(self) -> "Skeleton":
+        """With names and sigmas. Seventeen points are COCO's, unless their names or their mirror images differ."""
+        known = self.completed_by(COCO)
+        names = known.names or tuple(map(str, range(self.points)))
+        return replace(known, names=names, sigmas=known.sigmas or (TYPICAL_SIGMA,) * self.points)
+
+
+_PAIRED = {"eye": 0.025, "ear": 0.035, "shoulder": 0.079, "elbow": 0.072, "wrist": 0.062}
+_PAIRED |= {"hip": 0.107, "knee": 0.087, "ankle": 0.089}
+_LEFT_LINKS = ((0, 1), (1, 3), (3, 5), (5, 7), (7, 9), (5, 11), (11, 13), (13, 15))
+_MIRRORED = (0, *(point + (1 if point % 2 else -1) for point in range(1, 17)))
+
+COCO = Skeleton(
+    17,
+    ("nose", *(f"{side}_{part}" for part in _PAIRED for side in ("left", "right"))),
+    (*_LEFT_LINKS, *((_MIRRORED[a], _MIRRORED[b]) for a, b in _LEFT_LINKS), (1, 2), (5, 6), (11, 12)),
+    (0.026, *(sigma for sigma in _PAIRED.values() for _ in range(2))),
+    _MIRRORED,
+)
