@@ -57,10 +57,13 @@ def detect(arguments: argparse.Namespace) -> None:
 def complete(arguments: argparse.Namespace) -> None:
     from utils.datasets.catalogue import Catalogue
     from utils.datasets.completion import COMPLETED_FILES, complete_labels
+    from utils.datasets.details import FIELDS
     from utils.datasets.summary import summarise
 
     detector = open_detector(arguments, frames=1)
-    catalogue = Catalogue.for_model(arguments.complete, detector.backend.description)
+    # A model that adds masks or keypoints must not cost a dataset its own, of either kind.
+    details = dict.fromkeys(FIELDS if any(detector.riders.values()) else (), ())
+    catalogue = Catalogue.for_model(arguments.complete, detector.backend.description, details=details)
     data = catalogue.checked()
     print(summarise(catalogue))
     folder = make_output_folder(arguments.out, "complete", COMPLETED_FILES)

@@ -55,7 +55,7 @@ class Job(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """(AP50, AP) by task; (accuracy, macro-F1) for a classifier."""
+    """(AP50, AP) by task; (accuracy, macro-F1) for a classifier. Those of any masks or keypoints follow."""
 
     scores: dict[str, tuple[float, float]]
     cpu_minutes: float
@@ -88,7 +88,7 @@ def train(arguments: argparse.Namespace, job: Job) -> Outcome:
         finished = run(["train.py", "--device", arguments.device, *flags, folder], OMP_NUM_THREADS=threads)
         header, *_, last = (line.split(",") for line in (folder / "metrics.csv").read_text().splitlines())
         row = dict(zip(header, last, strict=True))
-        keys = ("AP50", "AP", "accuracy", "F1")
+        keys = ("AP50", "AP", "accuracy", "F1", "mask_AP50", "mask_AP", "keypoint_AP50", "keypoint_AP")
         scores = {task: [float(row[f"{task}/{key}"]) for key in keys if f"{task}/{key}" in row] for task in job.tasks}
         record.write_text(json.dumps([scores, finished.cpu_seconds / 60]))
         print(f"{job.name}: {scores}", flush=True)

@@ -121,7 +121,11 @@ class Instances:
         if points is not None:
             points = points.copy()
             points[((points[..., :2] < 0) | (points[..., :2] > size)).any(-1), 2] = 0
-        return self.replace(boxes=boxes, masks=self._masks_over(boxes, _IDENTITY), keypoints=points)
+        return self.over(boxes).replace(keypoints=points)
+
+    def over(self, boxes: np.ndarray) -> "Instances":
+        """With other boxes. The masks stay where they are in the image, and are cut to these."""
+        return self.replace(boxes=boxes, masks=self._masks_over(boxes, _IDENTITY))
 
     def _with_places(self, places: np.ndarray) -> np.ndarray:
         assert self.keypoints is not None

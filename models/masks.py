@@ -56,12 +56,19 @@ class Mask:
         """COCO's compressed run-length encoding of the whole image, as JSON values."""
         from faster_coco_eval.core import mask as coco
 
-        (pixels, (left, top)), (width, height) = self.crop(), self.size
-        # A blank row above and below makes every run start and end within its own column.
-        columns, rows = np.diff(pixels.T, axis=1, prepend=False, append=False).nonzero()
-        changes, times = np.unique((columns + left) * height + rows + top, return_counts=True)
-        changes = changes[(times == 1) & (changes < width * height)]  # A run may go on in the next column.
-        counts = np.diff(changes, prepend=0, append=width * height).tolist()
+        # Runs go down the columns, so the mask is drawn with its axes swapped.
+        (x1, y1, x2, y2), (width, height) = self.box, self.size
+        columns, (top, left) = Mask(cv2.transpose(self.values), (y1, x1, y2, x2), (height, width)).crop()
+        padded = np.zeros((len(columns), columns.shape[1] + 2), bool)
+        padded[:, 1:-1] = columns
+        flat = padded.ravel()
+        across, down = np.divmod(np.flatnonzero(flat[1:] != flat[:-1]), padded.shape[1])
+        changes = across * height + down + (left * height + top)
+        if columns.shape[1] == height:  # A run may go on in the next column.
+            places, times = np.unique(changes, return_counts=True)
+            changes = places[times == 1]
+        ends = np.concatenate([[0], changes[changes < width * height], [width * height]])
+        counts = (ends[1:] - ends[:-1]).tolist()
         packed = coco.frPyObjects({"size": [height, width], "counts": counts}, height, width)["counts"]
         return {"size": [height, width], "counts": packed.decode() if isinstance(packed, bytes) else packed}
 

@@ -11,6 +11,8 @@ MAX_POINTS = 1000
 TYPICAL_SIGMA = 0.067
 # The share of its box that an object is taken to cover, where its label does not say.
 AREA_OF_BOX = 0.53
+# From this score, a point that a model gives is drawn, or written as a label.
+MIN_POINT_SCORE = 0.5
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from models.layers.convolution.layer import Convolution as Convolution
     from models.layers.convolution.unfolding import restore_batch_norm as restore_batch_norm
     from models.layers.kind import LayerKind as LayerKind, register_layer as register_layer
+    from models.masks import Mask as Mask
     from models.plugins import load_plugins as load_plugins
+    from models.skeleton import Skeleton as Skeleton
     from models.weights.checkpoint import save_checkpoint as save_checkpoint
     from models.weights.darknet_weights import load_darknet_weights as load_darknet_weights
     from models.weights.loading import load_model as load_model
@@ -68,7 +70,9 @@ _NAMES = {
     "models.layers.convolution.layer": "Convolution",
     "models.layers.convolution.unfolding": "restore_batch_norm",
     "models.layers.kind": "LayerKind register_layer",
+    "models.masks": "Mask",
     "models.plugins": "load_plugins",
+    "models.skeleton": "Skeleton",
     "models.weights.checkpoint": "save_checkpoint",
     "models.weights.darknet_weights": "load_darknet_weights",
     "models.weights.loading": "load_model",

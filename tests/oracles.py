@@ -41,11 +41,14 @@ def calibrate(model, forward, scale=1):
 
 def export_ultralytics(name, variant, path):
     from ultralytics import YOLO
-    from ultralytics.nn.tasks import DetectionModel
+    from ultralytics.nn.tasks import DetectionModel, PoseModel
 
     yolo = YOLO(f"{name}.yaml")
     if variant.startswith("classes"):
         model = DetectionModel(f"{name}.yaml", nc=int(variant.removeprefix("classes")), verbose=False)
+        model.args, model.task, yolo.model = yolo.model.args, yolo.model.task, model
+    if variant == "flat":  # Five points without a visibility.
+        model = PoseModel(f"{name}.yaml", nc=2, data_kpt_shape=(5, 2), verbose=False)
         model.args, model.task, yolo.model = yolo.model.args, yolo.model.task, model
     yolo.model.names = {index: f"thing {index}" for index in range(len(yolo.model.names))}
     calibrate(yolo.model, yolo.model)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from models.plugins import load_plugins
-from tests.helpers import ANCHOR_FREE, EXAMPLES, NAMES, TWO_HEADS, WITH_CLASSIFIER, build
+from tests.helpers import ANCHOR_FREE, EXAMPLES, NAMES, RIDERS, TWO_HEADS, WITH_CLASSIFIER, build
 from utils.datasets.batches import Batch
 from utils.training import Targets
 from utils.training.freezing import prepare_for_training
@@ -37,7 +37,7 @@ SCENARIOS = {
 CASES = [(name, accumulate, cross) for name in SCENARIOS for accumulate in (1, 2) for cross in (True, False)]
 
 
-def example(word, seed):
+def example(word, seed, details=False):
     rng, labels = np.random.default_rng(seed), {}
     for letter, task in (("r", "round"), ("a", "angular")):
         count = rng.integers(1, 4) * (letter in word)
@@ -45,13 +45,20 @@ def example(word, seed):
         if letter in word.lower():
             boxes, classes = np.hstack([corners, corners + sides]), rng.integers(0, 2, count)
             labels[task] = {"boxes": torch.tensor(boxes), "labels": classes, "iscrowd": np.arange(count) == 2}
+        if letter in word and details:
+            own = np.random.default_rng(seed)
+            if task == "round":
+                labels[task]["masks"] = own.random((count, 64, 96)) > np.arange(count)[:, None, None] * 0.6 + 0.5
+            else:
+                places = corners[:, None] + sides[:, None] * own.random((count, 3, 2))
+                labels[task]["keypoints"] = np.dstack([places, own.integers(0, 3, (count, 3))])
     labels |= {"light": int(rng.integers(3))} if "l" in word else {}
     return rng.integers(0, 256, (64, 96 if "+" in word else 64, 3), np.uint8), labels
 
 
-def share(words, accumulate, ranks):
+def share(words, accumulate, ranks, details=False):
     """This rank's batches. Images of another size need a batch of their own, which on some ranks is empty."""
-    examples = [example(word, seed) for seed, word in enumerate(words.split())]
+    examples = [example(word, seed, details) for seed, word in enumerate(words.split())]
     own = np.array_split(np.arange(len(examples)), ranks.count)[ranks.rank]
     widths = sorted({image.shape[1] for image, _ in examples}, reverse=ranks.rank % 2 == 1)
     batches = []
@@ -73,7 +80,7 @@ def make_learner(ranks, cross_task=True, freeze=("bn",), sync_bn=False, text=WIT
 
 def gradients(ranks, name, accumulate, cross_task, **options):
     learner = make_learner(ranks, cross_task, **options)
-    learner.compute_gradients(share(SCENARIOS[name], accumulate, ranks))
+    learner.compute_gradients(share(SCENARIOS[name], accumulate, ranks, bool(learner.model.graph.riders)))
     return {key: value.grad.cpu() for key, value in learner.model.named_parameters() if value.grad is not None}
 
 
@@ -94,6 +101,15 @@ def states(ranks, **options):
     learner, found = make_learner(ranks, cross_task=False, freeze=(), **options), []
     for step, words in enumerate(["r a r a r a", "r r r r r r"]):
         learner.step(share(words, 1, ranks), step, 1e-2)
+        found.append(snapshot(learner))
+    return found
+
+
+def rider_states(ranks):
+    """After a step with masks and keypoints, then after one in which both heads learn from boxes alone."""
+    learner, found = make_learner(ranks, freeze=(), text=RIDERS), []
+    for step, details in enumerate([True, False]):
+        learner.step(share("r a r a r a", 1, ranks, details), step, 1e-2)
         found.append(snapshot(learner))
     return found
 
@@ -131,6 +147,8 @@ def work(folder, ranks):
     results = {"gradients": {case: gradients(ranks, *case) for case in CASES}, "states": states(ranks)}
     results["anchor-free"] = {name: gradients(ranks, name, 2, True, text=ANCHOR_FREE) for name in SCENARIOS}
     results["anchor-free states"] = states(ranks, text=ANCHOR_FREE)
+    results["riders"] = {name: gradients(ranks, name, 2, True, text=RIDERS) for name in SCENARIOS}
+    results["rider states"] = rider_states(ranks)
     results["plugins"] = {name: gradients_with_plugins(ranks, name, 2) for name in SCENARIOS}
     if ranks.device.type == "cuda":
         results["synced"] = gradients(ranks, "a task on one rank", 1, False, freeze=(), sync_bn=True)

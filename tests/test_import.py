@@ -11,12 +11,15 @@ from onnx import helper, numpy_helper
 
 import export
 import heads
+import multiyolo
 import train
 from models import UserError, load_model
 from models.heads.iou import to_corners
 from models.weights.onnx_runtime import import_onnxruntime
+from multiyolo import Detector, Mask
 from tests.helpers import call, pictures, python, same_outputs
 from tests.oracles import SIDE
+from tests.wedges import write_rich
 
 FAMILIES = ["yolox_nano", "yolov5n", "yolov8n", "yolo11n", "yolo26n"]
 SIZES = ["yolox_tiny", "yolo11m"]
@@ -31,6 +34,7 @@ VARIANTS = [
 ]
 # As many classes as box or objectness channels.
 AMBIGUOUS = ["yolo26n+classes4", "yolov8n+classes64", "yolox_nano+classes1", "yolox_nano+classes4"]
+RIDING = ["yolov8n-seg", "yolo11n-seg", "yolov8n-pose+flat", "yolo11n-pose"]
 
 
 @pytest.fixture(scope="module")
@@ -39,14 +43,14 @@ def exported(tmp_path_factory):
         missing = pytest.fail if os.environ.get("MULTIYOLO_REQUIRE_SHARED") else pytest.skip
         missing("needs: pip install --no-deps -r requirements-oracles.txt")
     folder = tmp_path_factory.mktemp("oracles")
-    finished = python("-m", "tests.oracles", folder, *FAMILIES, *SIZES, *VARIANTS, *AMBIGUOUS, timeout=1200)
+    finished = python("-m", "tests.oracles", folder, *FAMILIES, *SIZES, *VARIANTS, *AMBIGUOUS, *RIDING, timeout=1200)
     assert finished.returncode == 0, finished.stderr
     return lambda name: folder / f"{name}.onnx"
 
 
-def run_onnx(path, images):
+def run_onnx(path, images, output=0):
     session = import_onnxruntime().InferenceSession(str(path))
-    return torch.tensor(session.run(None, {session.get_inputs()[0].name: images.contiguous().numpy()})[0])
+    return torch.tensor(session.run(None, {session.get_inputs()[0].name: images.contiguous().numpy()})[output])
 
 
 def original_result(path, image):
@@ -178,3 +182,45 @@ def test_an_end_to_end_model_keeps_its_best_detection(exported):
     cell, label = divmod(int(scores.argmax()), scores.shape[1])
     ours = torch.cat([to_corners(boxes[cell]), torch.tensor([scores.max(), label])])
     torch.testing.assert_close(ours, run_onnx(exported("yolo26n+end2end"), image)[0, 0], atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("name", RIDING)
+def test_an_import_gives_the_originals_masks_or_keypoints(exported, name):
+    model, image = load_model(exported(name)), pictures(1, SIDE, SIDE, seed=5)
+    detector = Detector(model, conf_thres=0.001, max_detections=5, backend="onnx")
+    pixels = (image[0].permute(1, 2, 0) * 255).byte().numpy()
+    (found,) = detector.backend.answer(pixels[None], ["default"], detector.thresholds)[0].values()
+    image = torch.tensor(pixels).permute(2, 0, 1)[None] / 255
+    theirs = run_onnx(exported(name), image)[0].T[found.predictions, 4 + model.graph.classes("default") :]
+    assert len(found) == 5
+    if "pose" in name:
+        points = theirs.view(5, -1, 2 if "flat" in name else 3)
+        np.testing.assert_allclose(found.keypoints[..., : points.shape[2]], points, atol=0.02)
+        assert "flat" not in name or (found.keypoints[..., 2] > 0.99).all()
+        return
+    logits = torch.einsum("np,pyx->nyx", theirs, run_onnx(exported(name), image, 1)[0])
+    expected = torch.nn.functional.interpolate(logits[None], (SIDE, SIDE), mode="bilinear")[0].numpy()
+    for values, box, truth in zip(found.masks, found.boxes.tolist(), expected, strict=True):
+        ours, (left, top) = Mask(values, box, (SIDE, SIDE)).crop()
+        truth = truth[top : top + ours.shape[0], left : left + ours.shape[1]]
+        assert np.array_equal(ours[abs(truth) > 0.15], truth[abs(truth) > 0.15] > 0)
+    assert (abs(expected) > 0.15).mean() > 0.5
+
+
+def test_keypoints_that_are_decoded_in_an_unknown_way_are_refused(exported):
+    def drop_the_sigmoid(graph):
+        [node for node in graph.node if node.op_type == "Sigmoid"][-1].op_type = "Identity"
+
+    with pytest.raises(UserError, match="not decoded as the masks or keypoints of YOLOv8"):
+        load_model(edited(exported("yolo11n-pose"), drop_the_sigmoid))
+
+
+@pytest.mark.parametrize(("name", "field"), [("yolov8n-seg", "masks"), ("yolo11n-pose", "keypoints")])
+def test_an_imported_rider_goes_to_the_datasets_that_have_its_labels(exported, shapes, tmp_path, name, field):
+    data = {"plain": shapes.parent / "round", "rich": write_rich(tmp_path / "rich", field, 2)}
+    run = multiyolo.train(exported(name), data, epochs=1, overfit=4, keep_base="old", freeze="trunk")
+    assert list(run.model.graph.riders) == [f"old/{field}", f"rich/{field}"]
+    with torch.no_grad():
+        before, after = (model(pictures(1, SIDE, SIDE)) for model in (load_model(exported(name)), run.model))
+    assert all(map(torch.equal, before[f"default/{field}"], after[f"old/{field}"]))
+    assert f"{field[:-1]}_AP" in run.scores["rich"]

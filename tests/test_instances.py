@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from models.masks import EDGE
 from multiyolo import Instances, Result
 from utils.datasets.augmentation import Augmentation, augment
 from utils.datasets.records import Sample
@@ -10,7 +11,7 @@ from utils.datasets.records import Sample
 
 def objects():
     masks = np.empty(2, object)
-    masks[0], masks[1] = np.uint8([[1, 1, 0, 0]] * 2), None
+    masks[0], masks[1] = np.uint8([[255, 255, 0, 0]] * 2), None
     boxes, points = np.float32([[10, 10, 50, 30], [0, 0, 8, 8]]), np.float32([[[15, 20, 2]], [[4, 4, 1]]])
     return Instances(
         boxes, np.array([1, 0]), np.float32([0.5, 0.25]), masks=masks, keypoints=points, track_ids=np.array([7, 9])
@@ -28,13 +29,13 @@ def test_a_flip_moves_the_box_its_mask_and_its_points():
     flipped = objects().warped([[-1, 0, 100], [0, 1, 0]])
     assert flipped.boxes[0].tolist() == [50, 10, 90, 30]
     assert flipped.keypoints[0].tolist() == [[85, 20, 2]]
-    assert flipped.masks[0].tolist() == [[0, 0, 1, 1]] * 2
+    assert flipped.masks[0].tolist() == [[0, 0, 255, 255]] * 2
 
 
 def test_clipping_cuts_the_mask_with_the_box_and_drops_points_outside():
     clipped = objects().scaled(1, (-30, 0)).clipped((100, 100))
     assert clipped.boxes[0].tolist() == [0, 10, 20, 30]
-    assert not clipped.masks[0].any()
+    assert clipped.masks[0].max() < EDGE
     assert clipped.keypoints[0, 0, 2] == 0
 
 
@@ -58,5 +59,5 @@ def test_every_field_passes_from_a_sample_through_augmentation_to_a_result():
     width, height, (first, _), attributes = result = Result.of({"a": moved}, {"a": ["cat", "dog"]}, (200, 100))
     assert (width, height, attributes) == (200, 100, {})
     assert tuple(first) == ("a", "dog", 0.5, pytest.approx((100, 20, 180, 60)), 1)
-    assert (first.track, first.mask.tolist()) == (7, [[0, 0, 1, 1]] * 2)
+    assert (first.track, first.mask.values.tolist()) == (7, [[0, 0, 255, 255]] * 2)
     np.testing.assert_allclose(result.objects().keypoints[0], [[170, 40, 2]], rtol=1e-6)

@@ -275,7 +275,7 @@ def test_pose_rows_that_kpt_shape_does_not_explain(one):
     assert any("polygon" in note and "kpt_shape" in note for note in notes(folder))
     assert any("kpt_shape" in note for note in notes(one("a.txt", "0 0.5 0.5 0.2 0.4 0.45 0.4 0.55 0.6")))
     polygons = "0 0.5 0.5 0.2 0.4 0.45 0.4 0.55 0.6\n0 0.1 0.1 0.9 0.1 0.5 0.5"
-    assert notes(one("a.txt", polygons)) == {"polygon read as its bounding box": 2}
+    assert notes(one("a.txt", polygons)) == {}
     with pytest.raises(UserError, match="-1 is no corner.*kpt_shape"):
         read_labels(one("a.txt", "0 0.5 0.5 0.2 0.4 -1 -1 -1 -1"))
     with pytest.raises(UserError, match="2 looks like pixels.*give their `kpt_shape`"):

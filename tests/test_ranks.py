@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import ANCHOR_FREE, python
+from tests.helpers import ANCHOR_FREE, RIDERS, python
 from tests.scenarios import (
     CASES,
     SCENARIOS,
@@ -11,6 +11,7 @@ from tests.scenarios import (
     gradients_with_plugins,
     make_learner,
     relative_gap,
+    rider_states,
     share,
     snapshot,
     states,
@@ -56,12 +57,13 @@ def test_gradients_agree_under_data_parallel_and_accumulation(monkeypatch, expec
     assert max(map(len, replicas), default=1) == devices
 
 
-def test_anchor_free_gradients_agree_on_ranks_and_under_data_parallel(by_rank, monkeypatch):
+@pytest.mark.parametrize(("kind", "text"), [("anchor-free", ANCHOR_FREE), ("riders", RIDERS)], ids=["free", "riders"])
+def test_other_kinds_gradients_agree_on_ranks_and_under_data_parallel(by_rank, monkeypatch, kind, text):
     simulate_devices(monkeypatch)
     for name in SCENARIOS:
-        expected = gradients(Ranks(), name, 1, True, text=ANCHOR_FREE)
-        replicated = gradients(Ranks([torch.device("cpu")] * len(by_rank)), name, 1, True, text=ANCHOR_FREE)
-        for found in (replicated, *(results["anchor-free"][name] for results in by_rank)):
+        expected = gradients(Ranks(), name, 1, True, text=text)
+        replicated = gradients(Ranks([torch.device("cpu")] * len(by_rank)), name, 1, True, text=text)
+        for found in (replicated, *(results[kind][name] for results in by_rank)):
             assert relative_gap(found, expected) < 1e-9, name
 
 
@@ -70,6 +72,18 @@ def test_an_idle_anchor_free_head_stands_still(by_rank):
         moved = {name.split(".")[1] for name in before if not torch.equal(before[name], after[name])}
         assert moved == {"0", "1", "2", "4"}
         assert any(name.startswith("layers.5.") and "exp_avg" in name for name in before)
+
+
+def test_riders_learn_from_their_own_labels_and_stand_still_without_them(by_rank):
+    def taught(name):
+        found = gradients(Ranks(), name, 1, True, text=RIDERS)
+        return {key.split(".")[1] for key, value in found.items() if value.any()} & {"10", "11"}
+
+    assert (taught("mixed"), taught("a task on none")) == ({"10", "11"}, {"10"})
+    for before, after in [rider_states(Ranks()), *(results["rider states"] for results in by_rank)]:
+        moved = {name.split(".")[1] for name in before if not torch.equal(before[name], after[name])}
+        assert moved == {"0", "1", "2", "5", "6", "8"}
+        assert all(any(name.startswith(f"layers.{n}.") and "exp_avg" in name for name in before) for n in (10, 11))
 
 
 def assert_only_the_idle_head_stands_still(before, after):

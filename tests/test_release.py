@@ -21,7 +21,9 @@ COMMANDS = [
     "heads.py merge",
 ]
 ADDED = {
-    "train.py": "--overfit --iou-loss --focal-gamma --optimizer --assignment --loss-terms --augmentations",
+    "train.py": "--overfit --iou-loss --focal-gamma --optimizer --assignment --loss-terms --augmentations "
+    "--masks --keypoints",
+    "heads.py add": "--masks --keypoints",
     "detect.py": "--max-detections",
     "val.py": "--max-detections --split",
 }

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from models.instances import Instances
+from models.masks import Mask
 
 
 def format_yolo(rows: Iterable[tuple[int, Sequence[float]]]) -> str:
@@ -13,6 +14,19 @@ def format_yolo(rows: Iterable[tuple[int, Sequence[float]]]) -> str:
     )
 
 
-def format_objects(objects: Instances) -> str:
-    """From objects whose corners are fractions."""
-    return format_yolo(zip(objects.classes.tolist(), objects.boxes.tolist(), strict=True))
+def format_objects(objects: Instances, size: tuple[int, int] | None = None) -> str:
+    """From objects whose corners are fractions. With keypoints, the rows are poses.
+
+    Otherwise, given the image's (width, height), an object with a mask is a polygon.
+    """
+    rows = format_yolo(zip(objects.classes.tolist(), objects.boxes.tolist(), strict=True)).splitlines()
+    for index in range(len(rows)):
+        if objects.keypoints is not None:
+            rows[index] += "".join(f" {x:.6f} {y:.6f} {seen:.6g}" for x, y, seen in objects.keypoints[index].tolist())
+        elif size and objects.masks is not None and objects.masks[index] is not None:
+            box = tuple((objects.boxes[index] * (size * 2)).tolist())
+            if len(polygon := Mask(objects.masks[index], box, size).to_polygon()) > 2:
+                rows[index] = " ".join(
+                    [str(objects.classes[index]), *(f"{value:.6f}" for value in (polygon / size).flat)]
+                )
+    return "".join(f"{row}\n" for row in rows)

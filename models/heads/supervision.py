@@ -54,5 +54,5 @@ class LossTerm(NamedTuple):
     is what makes the gradient the same on any number of ranks. If it is an `nn.Module`, its parameters learn.
     """
 
-    compute: "Callable[[Tensor, Any], Tensor]"
+    compute: "Callable[[Any, Any], Tensor]"
     gain: float = 1.0

@@ -44,10 +44,10 @@ def clean_objects(
     record: Record, image: ImageInfo, classes: ClassIndex, task: int, details: DetailReader | None = None
 ) -> Instances:
     """With corners as fractions of the upright image."""
-    placing = _frame(record, image, classes.report) if record.boxes else ((1, 1), 1)
-    kept = _kept_boxes(record, *placing, classes, classes.report)
+    frame, orientation = _frame(record, image, classes.report) if record.boxes else ((1.0, 1.0), 1)
+    kept = _kept_boxes(record, frame, orientation, classes, classes.report)
     objects = unpack_objects(np.array([(task, *row) for row in kept], np.float32).reshape(-1, 7))
-    fields = details and details.read(list(kept.values()), *placing)
+    fields = details and details.read(list(kept.values()), frame, orientation)
     return objects.replace(**fields) if fields else objects
 
 

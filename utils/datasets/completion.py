@@ -1,10 +1,9 @@
 """Completing datasets: each image keeps its own labels, and gets the model's for the tasks that do not label it."""
 
-import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,21 +12,25 @@ from tqdm import tqdm
 
 from models.boxes import pairwise_iou
 from models.class_names import class_keys
-from models.files import format_names, write_text
+from models.files import write_text
 from models.instances import Instances
+from models.skeleton import MIN_POINT_SCORE, Skeleton
+from utils.datasets.completed_files import Completed, write_labels
+from utils.datasets.details import count_having, having
 from utils.datasets.records import ANY_CLASS, Data, Sample
 from utils.images import UnreadableImageError
 from utils.tables import format_csv
-from utils.yolo_text import format_objects
 
 log = logging.getLogger("multiyolo")
 
-COMPLETED_FILES = ("data.yaml", "classes.txt", "review.csv", "images", "labels")
+COMPLETED_FILES = ("data.yaml", "classes.txt", "review.csv", "images", "labels", "annotations")
 SAME_OBJECT_IOU = 0.7
+# The fields, as review.csv names them.
+_WORDS = {"mask": "masks", "keypoints": "keypoints"}
 
 
 class Labeller(Protocol):
-    """The part of `Detector` that completing needs."""
+    """The part of `Detector` that completing needs. If it gives keypoints, it also has `skeletons`."""
 
     @property
     def detection_classes(self) -> dict[str, list[str]]: ...
@@ -35,54 +38,102 @@ class Labeller(Protocol):
 
 
 def complete_labels(detector: Labeller, data: Data, folder: Path) -> int:
-    """Write one YOLO dataset of all classes, and review.csv of the boxes to look at. Returns the boxes added."""
+    """Write one dataset of all classes, and review.csv of the labels to look at. Returns the boxes added."""
     lists = [task.names for task in data.tasks if not task.labels.per_image] + [*detector.detection_classes.values()]
     class_key = class_keys(*lists)
-    names: dict[str, str] = {}
+    by_key: dict[str, str] = {}
     for name in (name for own in lists for name in own):
-        names.setdefault(class_key(name), name)
-    ids = {key: index for index, key in enumerate(names)}
+        by_key.setdefault(class_key(name), name)
+    ids, names = {key: index for index, key in enumerate(by_key)}, list(by_key.values())
 
+    def class_id(name: str) -> int:
+        return ids[class_key(name)]
+
+    skeletons = _skeletons(detector, data, class_id)
+    splits: dict[str, list[Completed]] = {"train": [], "val": []}
     review: list[Sequence[object]] = [("image", "row", "class", "origin", "score")]
     for split, samples in (("train", data.train), ("val", data.val)):
         (folder / "images" / split).mkdir(parents=True)
         for sample, name in zip(tqdm(samples, split, disable=None), _unique_names(samples), strict=True):
             try:
-                objects, labels = _completed(detector, data, sample, class_key)
+                objects, added = _completed(detector(sample.path), data, sample, class_id, skeletons)
             except UnreadableImageError as error:
                 log.warning("Skipped %s", error)
                 continue
             shutil.copyfile(sample.path, folder / "images" / split / name)
-            text = format_objects(objects.replace(classes=np.array([ids[class_key(label)] for label in labels], int)))
-            write_text(folder / "labels" / split / f"{os.path.splitext(name)[0]}.txt", text)
-            for row, (label, score) in enumerate(zip(labels, objects.to_rows()[:, 4].tolist(), strict=True)):
-                if not np.isnan(score):
-                    review.append((f"images/{split}/{name}", row + 1, label, "model-labelled", round(score, 3)))
+            splits[split].append(Completed(name, sample.size, objects, added))
+            for row, (*_, score, label) in enumerate(objects.to_rows().tolist()):
+                place = f"images/{split}/{name}", row + 1, names[int(label)]
+                if added[row]:
+                    part = "" if "box" in added[row] else " " + " and ".join(added[row])
+                    review.append((*place, f"model-labelled{part}", round(score, 3)))
                 elif objects.ignored[row]:
-                    review.append((f"images/{split}/{name}", row + 1, label, "crowd or difficult", ""))
-    listed = json.dumps(list(names.values()), ensure_ascii=False)
-    write_text(folder / "data.yaml", f"train: images/train\nval: images/val\nnames: {listed}\n")
-    write_text(folder / "classes.txt", format_names(names.values()))
+                    review.append((*place, "crowd or difficult", ""))
+    write_labels(splits, names, skeletons, folder)
     write_text(folder / "review.csv", format_csv(review))
     return sum(row[3] == "model-labelled" for row in review)
 
 
+def _skeletons(detector: Labeller, data: Data, class_id: Callable[[str], int]) -> dict[int, Skeleton]:
+    """By class. A dataset's own outranks the model's."""
+    posed = [(detector.detection_classes[task], own) for task, own in getattr(detector, "skeletons", {}).items()]
+    for index, task in enumerate(data.tasks):
+        if task.skeleton and count_having(data.train + data.val, index, "keypoints"):
+            posed.append((task.names, task.skeleton))
+    return {class_id(name): skeleton for names, skeleton in posed for name in names}
+
+
 def _completed(
-    detector: Labeller, data: Data, sample: Sample, class_key: Callable[[str], str]
-) -> tuple[Instances, list[str]]:
-    """The image's own objects and then the model's, which alone have scores; and the name of each one's class."""
-    own, result = sample.objects[sample.objects.classes != ANY_CLASS], detector(sample.path)
+    result: Any, data: Data, sample: Sample, class_id: Callable[[str], int], skeletons: Mapping[int, Skeleton]
+) -> tuple[Instances, list[list[str]]]:
+    """The image's own objects and then the model's; and for each, what the model gave. Only those have scores."""
+    own = sample.objects[sample.objects.classes != ANY_CLASS]
+    own = own.replace(classes=np.array(list(map(class_id, data.class_names_of(own))), int))
     found = result.objects().scaled(np.divide(1, sample.size))
-    covered = {class_key(name) for task in sample.labelled for name in data.tasks[task].names}
-    taken, added = own.boxes, []
+    found = found.replace(classes=np.array([class_id(one.label) for one in result.detections], int))
+    if found.keypoints is not None:
+        fits = [
+            _is_same(result.skeletons.get(one.task), skeletons.get(class_id(one.label))) for one in result.detections
+        ]
+        is_seen = (found.keypoints[..., 2:] >= MIN_POINT_SCORE) & np.array(fits)[:, None, None]
+        found = found.replace(keypoints=np.dstack([found.keypoints[..., :2], np.full(is_seen.shape, 2)]) * is_seen)
+
+    covered = {class_id(name) for task in sample.labelled for name in data.tasks[task].names}
+    taken, new = own.boxes, []
     for row in np.argsort(-found.scores, kind="stable"):
         box = found.boxes[row, None]
-        is_new = pairwise_iou(box, taken).max(initial=0) < SAME_OBJECT_IOU
-        if is_new and class_key(result.detections[row].label) not in covered:
+        if pairwise_iou(box, taken).max(initial=0) < SAME_OBJECT_IOU and found.classes[row] not in covered:
             taken = np.concatenate([taken, box])
-            added.append(row)
-    labels = data.class_names_of(own) + [result.detections[row].label for row in added]
-    return Instances.join([own, found[added]]), labels
+            new.append(row)
+    objects = Instances.join([own, found[new]])
+    lent = [[word for word in _WORDS if _lend(found, objects, row, word)] for row in range(len(objects))]
+    for row in range(len(own), len(objects)):
+        lent[row] = ["box", *(word for word, field in _WORDS.items() if having(objects[row], field)[0])]
+    return objects, lent
+
+
+def _lend(found: Instances, objects: Instances, row: int, word: str) -> bool:
+    """Give an object the mask or keypoints that it lacks, from the model's object in its place. Says if it did."""
+    field, fields = _WORDS[word], objects.fields()
+    if getattr(found, field) is None or objects.ignored[row] or having(objects[row], field)[0]:
+        return False
+    can_lend = having(found, field) & (found.classes == objects.classes[row])
+    overlaps = pairwise_iou(objects.boxes[row, None], found.boxes)[0] * can_lend
+    if overlaps.max(initial=0) < SAME_OBJECT_IOU:
+        return False
+    same = found[int(overlaps.argmax())].over(objects.boxes[row, None]).fields()
+    if field == "masks":
+        fields[field][row] = same[field][0]
+    else:
+        fields[field][row, : same[field].shape[1]] = same[field][0]
+    fields["scores"][row] = np.fmin(fields["scores"][row], same["scores"][0])
+    return True
+
+
+def _is_same(first: Skeleton | None, second: Skeleton | None) -> bool:
+    if first is None or second is None or first.points != second.points:
+        return False
+    return not second.names or first.filled().names == second.names
 
 
 def _unique_names(samples: Sequence[Sample]) -> Iterator[str]:

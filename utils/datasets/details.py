@@ -101,10 +101,11 @@ def having(objects: Instances, name: str) -> np.ndarray:
     """(n,) bool: which labels can teach [masks] or [keypoints]."""
     if name == "keypoints" and objects.keypoints is not None:
         return (objects.keypoints[..., 2] > 0).any(1) & ~objects.ignored
-    masks = objects.outlines if objects.masks is None else objects.masks
-    if name == "masks" and masks is not None:
-        return np.array([mask is not None for mask in masks], bool) & ~objects.ignored
-    return np.zeros(len(objects), bool)
+    found = np.zeros(len(objects), bool)
+    for masks in (objects.masks, objects.outlines) if name == "masks" else ():
+        if masks is not None:
+            found |= np.array([mask is not None for mask in masks], bool)
+    return found & ~objects.ignored
 
 
 def count_having(samples: Sequence[Sample], task: int, name: str) -> int:

@@ -45,7 +45,8 @@ class Mirror:
             own = (objects.tasks == task) & (classes >= 0)
             classes[own] = np.take(others, classes[own])
         for task, others in self.points.items():
-            if points is not None and (own := objects.tasks == task).any() and len(others) <= points.shape[1]:
+            if points is not None and len(others) <= points.shape[1]:
+                own = objects.tasks == task
                 points[own, : len(others)] = points[own][:, others]
         return objects.replace(classes=classes, keypoints=points)
 

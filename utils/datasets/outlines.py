@@ -53,6 +53,13 @@ class Outline:
         patches = [_placed(rle, corners.reshape(2, 2) * size, size).to_rle() for rle, corners in self.patches]
         return coco.merge([polygons, *patches]) if patches else polygons
 
+    def to_segmentation(self, size: tuple[int, int]) -> Any:
+        """The same as COCO's JSON values, in which polygons stay polygons."""
+        if not self.patches:
+            return [(polygon * np.divide(size, self.frame)).round(6).ravel().tolist() for polygon in self.polygons]
+        rle = self.to_rle(size)
+        return {"size": list(rle["size"]), "counts": rle["counts"].decode()}
+
 
 def read_outline(written: Any, frame: tuple[float, float], orientation: int) -> Outline | None:
     """From COCO's `segmentation`, whose list may also hold `Pixels`. None if it is empty. Raises ValueError."""
@@ -75,10 +82,11 @@ def with_masks(objects: Instances, size: tuple[int, int]) -> Instances:
     """Labels, with their outlines drawn about as finely as an image of this (width, height) shows them."""
     if objects.outlines is None:
         return objects
-    masks = np.empty(len(objects), object)
+    masks = np.empty(len(objects), object) if objects.masks is None else objects.masks.copy()
     sides = ((objects.boxes[:, 2:] - objects.boxes[:, :2]) * size).clip(MIN_SIDE, MAX_SIDE).round().astype(int)
     for row, (outline, box) in enumerate(zip(objects.outlines, objects.boxes.astype(float), strict=True)):
-        masks[row] = outline and outline.drawn(box, tuple(sides[row].tolist()))
+        if outline:
+            masks[row] = outline.drawn(box, tuple(sides[row].tolist()))
     return objects.replace(masks=masks, outlines=None)
 
 

@@ -58,9 +58,7 @@ class Targets:
                     classes[image, task] = label
         joined = Instances.join([NO_OBJECTS, *objects])
         details = {
-            rider_name(task.name, name): _details(
-                joined, joined.tasks == index, name, task.skeleton and task.skeleton.points
-            )
+            rider_name(task.name, name): _details(joined, np.asarray(joined.tasks) == index, name, _points(task))
             for index, task in enumerate(tasks)
             for name in task.details
         }
@@ -159,11 +157,15 @@ class Targets:
         return replace(self, **tensors, numbers=numbers, details=details)
 
 
-def _details(objects: Instances, is_own: np.ndarray, name: str, points: int | None) -> Details:
+def _points(task: Task) -> int:
+    return task.skeleton.points if task.skeleton else 0
+
+
+def _details(objects: Instances, is_own: np.ndarray, name: str, points: int) -> Details:
     (rows,) = np.nonzero(is_own & having(objects, name))
     if name == "keypoints":
         values = np.array([objects.keypoints[row, :points] for row in rows], np.float32)  # type: ignore[index]
-        return Details(torch.from_numpy(rows), torch.from_numpy(values.reshape(len(rows), points or 0, 3)))
+        return Details(torch.from_numpy(rows), torch.from_numpy(values.reshape(len(rows), points, 3)))
     masks = [cv2.resize(objects.masks[row], (MASK_SIDE, MASK_SIDE)) for row in rows]  # type: ignore[index]
     return Details(
         torch.from_numpy(rows), torch.from_numpy(np.array(masks, np.uint8).reshape(-1, MASK_SIDE, MASK_SIDE))

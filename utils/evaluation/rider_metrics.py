@@ -35,7 +35,7 @@ def with_rider_scores(
     most: int,
 ) -> Scores:
     """With the APs of each field that both the labels and the answers have. Objects are in their images' pixels."""
-    by_class = {}
+    by_class: dict[str, np.ndarray] = {}
     for field in task.details:
         labels = [objects.classes[having(objects, field)] for objects in truths]
         counts = np.bincount(np.concatenate([np.zeros(0, int), *labels]), minlength=len(task.names))

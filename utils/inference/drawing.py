@@ -13,10 +13,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from models.fonts import Label, legible
 from models.masks import Mask
+from models.skeleton import MIN_POINT_SCORE
 from utils.inference.results import Result
 
 MASK_OPACITY = 0.45
-MIN_POINT_SCORE = 0.5
 
 
 def draw_result(image: np.ndarray, result: Result) -> np.ndarray:

@@ -20,6 +20,8 @@ from utils.inference.backend import as_answers
 
 # A detection's own fields, by the fields of `Instances` that they are a row of.
 _DETAILS = {"masks": "mask", "keypoints": "keypoints", "track_ids": "track"}
+# A point's x and y are written to a hundredth of a pixel, and its score to three places.
+_PRECISION = np.array([100.0, 100.0, 1000.0])
 
 
 class _Detection(NamedTuple):
@@ -48,7 +50,7 @@ class Detection(Extended, _Detection):
         if self.mask is not None:
             fields["mask"] = self.mask.to_rle()
         if self.keypoints is not None:
-            fields["keypoints"] = [[round(x, 2), round(y, 2), round(seen, 5)] for x, y, seen in self.keypoints.tolist()]
+            fields["keypoints"] = (np.rint(self.keypoints * _PRECISION) / _PRECISION).tolist()
         return fields
 
 

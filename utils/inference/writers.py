@@ -53,7 +53,8 @@ class JsonWriter:
         self._file = (folder / JSON_NAME).open("x", encoding="utf-8", errors="backslashreplace")
 
     def write(self, frame: Frame, result: Result) -> None:
-        line = {"source": frame.source.name, "frame": frame.number, **result.to_json()}
+        time = {"time": round(frame.seconds, 6)} if frame.source.is_video else {}
+        line = {"source": frame.source.name, "frame": frame.number, **time, **result.to_json()}
         self._file.write(json.dumps(line, ensure_ascii=False) + "\n")
         if frame.source.is_live:
             self._file.flush()
@@ -63,7 +64,10 @@ class JsonWriter:
 
 
 class TxtWriter:
-    """labels/TASK/STEM.txt, with the task's class names in labels/TASK.names."""
+    """labels/TASK/STEM.txt, with the task's class names in labels/TASK.names.
+
+    Rows are boxes, polygons or poses. A task with both masks and keypoints has its poses in labels/TASK.keypoints/.
+    """
 
     def __init__(self, folder: Path, class_names: Mapping[str, Sequence[str]]) -> None:
         self._folders = {task: folder / LABELS_FOLDER / safe_filename(task) for task in class_names}
@@ -72,11 +76,16 @@ class TxtWriter:
 
     def write(self, frame: Frame, result: Result) -> None:
         stem = frame.source.stem / f"{frame.number:06d}" if frame.source.is_video else frame.source.stem
-        to_fractions = (1 / result.width, 1 / result.height)
+        size = result.width, result.height
         for task, folder in self._folders.items():
-            path = folder / f"{stem}.txt"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(format_objects(result.objects(task).scaled(to_fractions)))
+            objects = result.objects(task).scaled((1 / size[0], 1 / size[1]))
+            files = {folder: objects}
+            if objects.masks is not None and objects.keypoints is not None:
+                files = {folder: objects.replace(keypoints=None), folder.with_suffix(".keypoints"): objects}
+            for own, rows in files.items():
+                path = own / f"{stem}.txt"
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(format_objects(rows, size))
 
     def close(self) -> None:
         """Every file is complete once written."""

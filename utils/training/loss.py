@@ -100,7 +100,7 @@ class Loss:
         return losses
 
     def _rider_terms(self, name: str, outputs: Sequence[Tensor], matches: Sequence[Any], targets: Targets) -> Tensor:
-        """(terms,) sums. A share of a step without such labels gives zeros, through which every rank's gradients flow."""
+        """(terms,) sums. A share without such labels gives zeros, so that every rank has the gradients."""
         if name not in targets.details or not len(targets.details[name].rows):
             return torch.stack([output[:0].sum() for output in outputs]).sum().expand(len(self.terms[name]))
         targets, task = targets.to(outputs[0].device), unwrap(self.model).graph.riders[name].task

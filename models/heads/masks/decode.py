@@ -29,5 +29,5 @@ def decode_masks(boxes: np.ndarray, weights: np.ndarray, prototypes: np.ndarray,
         to_cells = np.array([[across, 0, x1 + (across - 1) / 2], [0, down, y1 - top + (down - 1) / 2]])
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         sampled = cv2.warpAffine(logits, to_cells, (width, height), flags=flags, borderMode=cv2.BORDER_REPLICATE)
-        masks[index] = cv2.add(sampled, EDGE - 0.5, dtype=cv2.CV_8U)  # type: ignore[call-overload]
+        masks[index] = cv2.add(sampled, EDGE - 0.5, dtype=cv2.CV_8U)
     return masks

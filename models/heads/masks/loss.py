@@ -11,7 +11,7 @@ from models.heads.riders.matching import Riding
 
 
 def mask_loss(outputs: Sequence[Tensor], riding: Riding, stride: float) -> Tensor:
-    """(objects, slots) cross-entropy at a lattice of points in the true box, so that objects of any size weigh alike."""
+    """(objects, slots) cross-entropy at a lattice of points in the true box, so that all sizes weigh alike."""
     weights, prototypes = outputs
     regions = torch.column_stack([riding.image.to(riding.boxes.dtype), riding.boxes])
     sampled = roi_align(prototypes, regions, riding.labels.shape[1:], 1 / stride, sampling_ratio=1, aligned=True)

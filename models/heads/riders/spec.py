@@ -28,7 +28,7 @@ class RiderScale(NamedTuple):
 
 
 class MapPlan(NamedTuple):
-    """A tower on the input at `source`. `details` are (step, channels) for each further input, added after that step."""
+    """A tower on the input at `source`. `details` are (step, channels) for further inputs, added after that step."""
 
     source: int
     tower: Tower
@@ -62,9 +62,8 @@ class RiderKind(LayerKind):
         if len(inputs) < len(per_cell):
             raise section.error(f"needs a layer for each of its head's {len(per_cell)} scales.", "layers")
         towers = read_towers(section, "towers", self.default_tower, len(per_cell))
-        scales = [
-            RiderScale(x.channels, float(x.stride), *own) for x, *own in zip(inputs, per_cell, towers, strict=False)
-        ]
+        by_scale = zip(inputs, per_cell, towers, strict=False)
+        scales = [RiderScale(x.channels, float(x.stride), count, tower) for x, count, tower in by_scale]
         maps = self._plan_maps(section, inputs, len(scales))
         values, own = self.sizes(section, maps)
         parameters = measure(maps.tower, inputs[maps.source].channels)[1] if maps else 0

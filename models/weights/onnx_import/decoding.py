@@ -6,6 +6,7 @@ that the file itself gives.
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from models.heads.anchor_free.box_forms import box_form
 from models.heads.boxes.decode import sigmoid
 from models.weights.onnx_import.head import Outputs
 from models.weights.onnx_import.layers import Layer
+from models.weights.onnx_import.riders import RiderForm, possible_forms, rider_values
 from models.weights.onnx_import.trace import KNOWN, Trace
 
 log = logging.getLogger("multiyolo")
@@ -31,12 +33,17 @@ Values = Mapping[str, np.ndarray]
 
 
 class Decoding(NamedTuple):
-    """`expected` is the file's own result for the probe: for each cell its centre and size, then its logits."""
+    """`expected` is the file's own result for the probe: for each cell its centre and size, then its logits.
+
+    `riding` is the same for the values of any masks or keypoints.
+    """
 
     scales: list[Outputs]
     boxes: str
     bins: int
     expected: np.ndarray
+    rider: RiderForm | None = None
+    riding: np.ndarray | None = None
 
 
 def tail_of(trace: Trace, last: Sequence[Layer]) -> list[str]:
@@ -48,20 +55,28 @@ def tail_of(trace: Trace, last: Sequence[Layer]) -> list[str]:
     return list(tail)
 
 
-def find_decoding(trace: Trace, readings: Sequence[list[Outputs]], tail: Values) -> Decoding:
+def find_decoding(
+    trace: Trace, readings: Sequence[list[Outputs]], tail: Values, prototypes: Layer | None = None
+) -> Decoding:
     """The first of the decodings for which the file has the most evidence."""
     found = []
     for scales in readings:
         bins = len(scales[0].boxes.weight) // 4
         usual = ("centre", "distances") if scales[0].objectness else ("distances", "centre")
-        for boxes in ("distributions",) if bins > 1 else usual:
-            by_scale = [_blocks(trace, outputs, boxes, bins, tail) for outputs in scales]
+        for boxes, rider in product(("distributions",) if bins > 1 else usual, possible_forms(scales[0], prototypes)):
+            by_scale = [_blocks(trace, outputs, boxes, bins, rider, tail) for outputs in scales]
             joined = {name: np.concatenate([blocks[name] for blocks in by_scale]) for name in by_scale[0]}
-            if (evidence := _evidence(trace, tail, joined, by_scale)) is not None:
+            riding = joined.pop("riding", None)
+            if (evidence := _evidence(trace, tail, joined, by_scale, prototypes)) is not None:
                 parts = [joined[name] for name in ("box centres", "object logit", "class logits") if name in joined]
-                found.append((evidence, Decoding(scales, boxes, bins, np.hstack(parts))))
+                found.append((evidence, Decoding(scales, boxes, bins, np.hstack(parts), rider, riding)))
     cut = sorted({node.op_type for node in trace.nodes if node.output[0] in trace.cut} - {*KNOWN.split(), "Shape"})
     if not found:
+        if readings[0][0].rider:
+            raise UserError(
+                f"{trace.path} cannot be imported: each scale has a third output, and it is not decoded as the masks "
+                "or keypoints of YOLOv8 and YOLO11 are."
+            )
         unknown = f" ({', '.join(cut)})" if cut else ""
         raise UserError(
             f"{trace.path} cannot be imported: what follows its last convolutions{unknown} "
@@ -72,7 +87,7 @@ def find_decoding(trace: Trace, readings: Sequence[list[Outputs]], tail: Values)
     return max(found, key=lambda pair: pair[0])[1]
 
 
-def _blocks(trace: Trace, outputs: Outputs, boxes: str, bins: int, tail: Values) -> Blocks:
+def _blocks(trace: Trace, outputs: Outputs, boxes: str, bins: int, rider: RiderForm | None, tail: Values) -> Blocks:
     def by_cell(layer: Layer) -> np.ndarray:
         return tail[layer.tensor][0].reshape(len(layer.weight), -1).T
 
@@ -90,16 +105,29 @@ def _blocks(trace: Trace, outputs: Outputs, boxes: str, bins: int, tail: Values)
     if outputs.objectness:
         blocks |= {"object logit": by_cell(outputs.objectness), "object chance": sigmoid(by_cell(outputs.objectness))}
         blocks["class scores"] = blocks["class chances"] * blocks["object chance"]
+    if outputs.rider and rider:
+        blocks["rider"] = riding = rider_values(by_cell(outputs.rider), rider, cells, stride)
+        if rider.depth:
+            points = riding.reshape(len(riding), -1, 3)
+            blocks["rider"] = np.dstack([points[..., :2], sigmoid(points[..., 2:])])[..., : rider.depth].reshape(
+                len(riding), -1
+            )
+        blocks["riding"] = riding
     return blocks
 
 
-def _evidence(trace: Trace, tail: Values, joined: Blocks, by_scale: list[Blocks]) -> tuple[bool, bool] | None:
+def _evidence(
+    trace: Trace, tail: Values, joined: Blocks, by_scale: list[Blocks], prototypes: Layer | None
+) -> tuple[bool, bool] | None:
     """Whether the file holds these decoded boxes, and these classes' chances. None if it gives something else."""
     whole = {name: _made_of(values, joined) for name, values in tail.items()}
     held = {name: whole[name].union(*(_made_of(values, own) for own in by_scale)) for name, values in tail.items()}
     seen = set().union(*held.values())
     has_boxes = any(name.startswith("box") for name in seen)
-    if not all(held.get(name) for name in trace.outputs if name not in trace.cut):
+    outputs = (
+        name for name in trace.outputs if name not in trace.cut and not (prototypes and name == prototypes.tensor)
+    )
+    if not all(map(held.get, outputs)) or ("rider" in joined) != ("rider" in seen):
         return None
     if trace.cut:  # The network must be whole before the cut: its scales joined, and decoded in a known way or not yet.
         ends = [name for node in trace.nodes if node.output[0] in trace.cut for name in node.input if name in tail]

@@ -83,6 +83,15 @@ def stated_names(model: onnx.ModelProto, classes: int, path: Path) -> list[str] 
     return None
 
 
+def stated_point_names(model: onnx.ModelProto) -> list[str]:
+    """Ultralytics writes them by class."""
+    names = _literal(metadata(model).get("kpt_names", ""))
+    names = next(iter(names.values()), None) if isinstance(names, dict) else names
+    if not isinstance(names, list) or not all(isinstance(name, str) and name.strip() for name in names):
+        return []
+    return [] if names == list(map(str, range(len(names)))) else names
+
+
 def _literal(text: str) -> Any:
     try:
         return ast.literal_eval(text)

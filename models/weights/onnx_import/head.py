@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import permutations
 from typing import NamedTuple
 
 from onnx import NodeProto
@@ -13,11 +14,12 @@ from models.weights.onnx_import.trace import KNOWN, Trace, post_order, refusal
 
 
 class Outputs(NamedTuple):
-    """One scale's last convolutions."""
+    """One scale's last convolutions. `rider` gives the values for masks or keypoints."""
 
     boxes: Layer
     classes: Layer
     objectness: Layer | None = None
+    rider: Layer | None = None
 
 
 class Towers(NamedTuple):
@@ -29,8 +31,8 @@ class Towers(NamedTuple):
     class_tower: list[Layer]
 
 
-def last_convolutions(trace: Trace, layers: Mapping[str, Layer]) -> list[Layer]:
-    """Those that lead to no other, in the order in which the file's outputs read them."""
+def last_convolutions(trace: Trace, layers: Mapping[str, Layer], prototypes: Layer | None = None) -> list[Layer]:
+    """Those that lead to no other, in the order in which the file's outputs read them. Not that of `prototypes`."""
     convolutions = [
         node for node in trace.nodes if node.op_type in ("Conv", "ConvInteger", "QLinearConv", "ConvTranspose")
     ]
@@ -38,7 +40,11 @@ def last_convolutions(trace: Trace, layers: Mapping[str, Layer]) -> list[Layer]:
     if unread := [node.output[0] for node in convolutions if node.output[0] not in layers]:
         raise refusal(trace.path, _obstacles(trace, layers, unread))
     inner = {node.output[0] for node in trace.upstream((node.input[0] for node in convolutions), lambda _: False)}
-    return [layers[node.output[0]] for node in convolutions if node.output[0] not in inner]
+    inner |= {node.output[0] for node in trace.upstream([prototypes.tensor] if prototypes else [], lambda _: False)}
+    last = [layers[node.output[0]] for node in convolutions if node.output[0] not in inner]
+    if transposed := [layer for layer in post_order(last, lambda layer: layer.inputs) if layer.is_transposed]:
+        raise refusal(trace.path, [trace.producers[layer.tensor] for layer in transposed])
+    return last
 
 
 def readings(trace: Trace, last: list[Layer]) -> list[list[Outputs]]:
@@ -51,12 +57,16 @@ def readings(trace: Trace, last: list[Layer]) -> list[list[Outputs]]:
         found = [[Outputs(*group[::order]) for group in groups] for order in (1, -1)]
     elif all(len(group) == 3 for group in groups):
         found = [[outputs for group in groups for outputs in _with_objectness(group)]]
+        if not found[0]:
+            orders = permutations(range(3))
+            found = [[Outputs(group[a], group[b], rider=group[c]) for group in groups] for a, b, c in orders]
     if found := [scales for scales in found if 0 < len(scales) == len(groups) and _is_head(scales)]:
         return found
     finest = ", ".join(str(layer.options["filters"]) for group in groups[:1] for layer in group)
     raise UserError(
         f"{trace.path} cannot be imported: its finest scale ends in convolutions of {finest or 'no'} channels, where "
-        "an anchor-free detector has one for boxes, one for classes, and perhaps one for objectness. "
+        "an anchor-free detector has one for boxes, one for classes, and perhaps one for objectness, "
+        "masks or keypoints. "
         "YOLOX and Ultralytics' YOLOv5u, v8, 11 and 26 detectors have these."
     )
 
@@ -65,7 +75,7 @@ def find_towers(trace: Trace, scales: list[Outputs]) -> list[Towers]:
     found = []
     for outputs in scales:
         activation = outputs.boxes.inputs[0].options.get("activation")
-        boxes, classes = (_chain(output.inputs[0], activation) for output in outputs[:2])
+        boxes, classes = (chain_of(output.inputs[0], activation) for output in outputs[:2])
         fork = next((layer for layer in boxes if layer in classes), None)
         if fork is None:
             raise UserError(f"{trace.path} cannot be imported: its towers are not plain convolutions on one map.")
@@ -74,7 +84,7 @@ def find_towers(trace: Trace, scales: list[Outputs]) -> list[Towers]:
     # A stem is a convolution that only the towers read, at every scale. A neck's output also feeds the next scale.
     ends = (output for outputs in scales for output in outputs[:2])
     readers = Counter(source for layer in post_order(ends, lambda layer: layer.inputs) for source in layer.inputs)
-    if all(readers[towers.source] == 2 and len(_chain(towers.source, activation)) > 1 for towers in found):
+    if all(readers[towers.source] == 2 and len(chain_of(towers.source, activation)) > 1 for towers in found):
         return [towers._replace(source=towers.source.inputs[0], stem=[towers.source]) for towers in found]
     return found
 
@@ -83,7 +93,7 @@ def as_step(layer: Layer) -> Step:
     return Step(layer.options["filters"] if layer.options["groups"] == 1 else None, layer.options["size"])
 
 
-def _chain(layer: Layer, activation: str | None) -> list[Layer]:
+def chain_of(layer: Layer, activation: str | None) -> list[Layer]:
     """Backwards through the convolutions that a tower can hold, ending with the first layer that it cannot."""
     chain = [layer]
     while chain[-1].is_convolution:

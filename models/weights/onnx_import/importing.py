@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from models.cfg.graph import Graph
 from models.cfg.input_form import Pixels
 from models.cfg.section import Section
 from models.cfg.task_names import DEFAULT_TASK
@@ -18,9 +19,10 @@ from models.heads.boxes.spec import SHARED_FIELDS
 from models.layers.pixel_values import PixelValues
 from models.weights.onnx_import.conventions import PREPROCESSING
 from models.weights.onnx_import.decoding import Decoding, find_decoding, tail_of
-from models.weights.onnx_import.file import metadata, read_onnx, stated_names
+from models.weights.onnx_import.file import metadata, read_onnx, stated_names, stated_point_names
 from models.weights.onnx_import.head import find_towers, last_convolutions, readings
 from models.weights.onnx_import.layers import Layer, LayerReader
+from models.weights.onnx_import.riders import find_prototypes, find_rider_towers, rider_section
 from models.weights.onnx_import.trace import Trace, post_order
 from models.weights.onnx_import.writing import load_weights, write_cfg
 
@@ -34,10 +36,12 @@ def import_onnx(
 ) -> Darknet:
     """`names` and `licence` outrank the file's own. `preprocessing` is by default that of the head's family."""
     file = read_onnx(path)
-    if (task := metadata(file).get("task", "detect")) in ("segment", "pose", "obb", "classify"):
-        raise UserError(f"{path} is a model for the task '{task}'. Only detectors can be imported.")
+    if (task := metadata(file).get("task", "detect")) in ("obb", "classify"):
+        raise UserError(f"{path} is a model for the task '{task}'. Only detect, segment and pose can be imported.")
     trace = Trace(file, path)
-    last = last_convolutions(trace, LayerReader(trace).layers)
+    layers = LayerReader(trace).layers
+    prototypes = find_prototypes(trace, layers)
+    last = last_convolutions(trace, layers, prototypes)
     possible = readings(trace, last)
 
     family = preprocessing or ("yolox" if possible[0][0].objectness else "ultralytics")
@@ -47,28 +51,38 @@ def import_onnx(
     net = Section("net", source=str(path)).edited(**keys)
     image = torch.rand(1, channels, height, width, generator=torch.Generator().manual_seed(0))
     tail = tail_of(trace, last)
-    inner = [layer.tensor for layer in post_order(last, lambda layer: layer.inputs) if layer.tensor]
+    ends = [*last, prototypes] if prototypes else last
+    inner = [layer.tensor for layer in post_order(ends, lambda layer: layer.inputs) if layer.tensor]
     values = trace.run(PixelValues(Pixels.of(net, channels))(image).numpy(), list(dict.fromkeys(inner + tail)))
-    if not all(np.isfinite(values[layer.tensor]).all() for layer in last):
+    if not all(np.isfinite(values[layer.tensor]).all() for layer in ends):
         raise UserError(f"{path} gives values that are not finite: it is damaged, or its training diverged.")
 
-    decoding = find_decoding(trace, possible, {name: values[name] for name in tail})
+    decoding = find_decoding(trace, possible, {name: values[name] for name in tail}, prototypes)
     towers = find_towers(trace, decoding.scales)
     graph, places = write_cfg(net, towers, decoding)
+    riding = find_rider_towers(trace, decoding.scales, towers, prototypes)
+    if decoding.rider and (output := decoding.scales[0].rider):
+        head, point_names = graph.output(DEFAULT_TASK), stated_point_names(file)
+        graph = Graph([*graph.sections, rider_section(head, decoding.rider, riding, len(output.weight), point_names)])
     classes = graph.classes(DEFAULT_TASK)
     if names and len(names) != classes:
         raise UserError(f"{path} has {classes} classes, but {len(names)} names were given.")
     with torch.random.fork_rng(devices=[]):
         model = Darknet(graph, {DEFAULT_TASK: names or stated_names(file, classes, path) or ()}).eval()
-    load_weights(model, places, towers, decoding)
-    gap = _check(model, image, places, values, decoding)
+    load_weights(model, places, towers, decoding, riding)
+    gap = _check(model, image, places, values, decoding, prototypes)
     log.info("Imported %s with %s preprocessing. It is within %.1e of ONNX Runtime.", path, family, gap)
     return model
 
 
 @torch.no_grad()
 def _check(
-    model: Darknet, image: Tensor, places: Mapping[Layer, int], values: Mapping[str, np.ndarray], decoding: Decoding
+    model: Darknet,
+    image: Tensor,
+    places: Mapping[Layer, int],
+    values: Mapping[str, np.ndarray],
+    decoding: Decoding,
+    prototypes: Layer | None,
 ) -> float:
     """The largest difference in any layer, as a share of that layer's largest value."""
     gaps = []
@@ -89,10 +103,16 @@ def _check(
         )
 
     hooks = [watch(index, layer.tensor) for layer, index in places.items() if layer.tensor]
-    rows = model(image)[DEFAULT_TASK][0][0, :, : SHARED_FIELDS + model.graph.classes(DEFAULT_TASK)]
+    outputs, (head,) = model(image), model.graph.outputs[DEFAULT_TASK]
+    rows = outputs[DEFAULT_TASK][0][0, :, : SHARED_FIELDS + model.graph.classes(DEFAULT_TASK)]
     for hook in hooks:
         hook.remove()
     boxes, logits = np.split(decoding.expected, [4], axis=1)
-    compare(len(model.layers) - 1, "boxes", rows[:, :4], boxes)
-    compare(len(model.layers) - 1, "logits", rows[:, -logits.shape[1] :], logits)
+    compare(head, "boxes", rows[:, :4], boxes)
+    compare(head, "logits", rows[:, -logits.shape[1] :], logits)
+    for name, rider in model.graph.riders.items():
+        assert decoding.riding is not None
+        compare(rider.layer, rider.field, outputs[name][0][0], decoding.riding)
+        if prototypes:
+            compare(rider.layer, "prototypes", outputs[name][1][0], values[prototypes.tensor][0])
     return max(gaps)

@@ -31,6 +31,11 @@ class Layer:
     def is_convolution(self) -> bool:
         return self.kind == "convolutional"
 
+    @property
+    def is_transposed(self) -> bool:
+        """No section is one. Only the prototypes' tower may hold it."""
+        return self.kind == "transposed"
+
 
 class Phase(NamedTuple):
     """Some of the rows and columns of a layer's map, on their way to being stacked."""
@@ -72,6 +77,20 @@ class LayerReader:
         options = {"filters": len(weight), "size": size, "stride": stride, "groups": keys.get("group", 1)}
         options |= {"dilation": dilation, "padding": padding // dilation, "activation": "linear"}
         return Layer("convolutional", options, (source,), "", weight, np.zeros(len(weight)) if bias is None else bias)
+
+    def _read_convtranspose(self, node: NodeProto) -> Layer | None:
+        source, weight, keys = self.layers.get(node.input[0]), self.trace.constant(node, 1), attributes(node)
+        if source is None or weight is None or len(self.trace.sources(node)) > 1:
+            return None
+        if (_one(weight.shape[2:]), _one(keys.get("strides", [1])), _padding(keys), keys.get("group", 1)) != (
+            2,
+            2,
+            0,
+            1,
+        ):
+            return None
+        options, bias = {"filters": weight.shape[1], "size": 2, "groups": 1}, self.trace.constant(node, 2)
+        return Layer("transposed", options, (source,), "", weight, np.zeros(weight.shape[1]) if bias is None else bias)
 
     def _read_batchnormalization(self, node: NodeProto) -> Layer | None:
         source, values = self._linear(node.input[0]), [self.trace.constant(node, place) for place in range(1, 5)]

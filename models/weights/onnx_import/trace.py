@@ -18,7 +18,7 @@ T = TypeVar("T")
 # What layers and the decoding of boxes are made of. The graph is cut before anything else that depends on the image.
 KNOWN = """Conv BatchNormalization Sigmoid Swish Relu LeakyRelu MaxPool Resize Upsample SpaceToDepth Concat Split Slice
     Add Sub Mul Div Neg Exp MatMul Softmax ReduceSum Reshape Flatten Transpose Squeeze Unsqueeze Gather Expand ScatterND
-    Identity Cast"""
+    Identity Cast ConvTranspose"""
 MAX_INPUT_VALUES = 2**27
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from models.cfg.graph import Graph
 from models.cfg.section import Section, parse_cfg
+from models.cfg.task_names import DEFAULT_TASK
 from models.darknet import Darknet
 from models.heads.towers import format_towers
 from models.layers.convolution.layer import Convolution
@@ -16,6 +17,7 @@ from models.surgery.cfg_builder import CfgBuilder
 from models.weights.onnx_import.decoding import Decoding
 from models.weights.onnx_import.head import Towers, as_step
 from models.weights.onnx_import.layers import Layer
+from models.weights.onnx_import.riders import RiderTowers, rider_pairs
 from models.weights.onnx_import.trace import post_order
 
 TOWER_KEYS = Towers._fields[1:]
@@ -41,12 +43,17 @@ def write_cfg(net: Section, towers: Sequence[Towers], decoding: Decoding) -> tup
 
 
 @torch.no_grad()
-def load_weights(model: Darknet, places: Mapping[Layer, int], towers: Sequence[Towers], decoding: Decoding) -> None:
+def load_weights(
+    model: Darknet, places: Mapping[Layer, int], towers: Sequence[Towers], decoding: Decoding, riding: RiderTowers
+) -> None:
+    head = cast(Any, model.layers[model.graph.outputs[DEFAULT_TASK][0]])
     pairs = [(model.layers[index], layer) for layer, index in places.items() if layer.is_convolution]
-    for built, scale, outputs in zip(cast(Any, model.layers[-1]).scales, towers, decoding.scales, strict=True):
+    for built, scale, outputs in zip(head.scales, towers, decoding.scales, strict=True):
         for key in TOWER_KEYS:
             pairs += zip(getattr(built, key), getattr(scale, key), strict=True)
-        pairs += [(getattr(built, key), layer) for key, layer in outputs._asdict().items() if layer]
+        pairs += [(getattr(built, key), layer) for key, layer in outputs._asdict().items() if layer and key != "rider"]
+    if decoding.rider:
+        pairs += rider_pairs(model.layers[-1], riding, decoding.scales, decoding.rider)
     for module, layer in pairs:
         weight, bias = torch.tensor(layer.weight), torch.tensor(layer.bias)
         if isinstance(module, Convolution):

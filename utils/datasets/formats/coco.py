@@ -102,8 +102,8 @@ def _details(annotation: dict[str, Any], category: dict[str, Any], points: CocoP
 
 def _corners(annotation: dict[str, Any]) -> Corners:
     if not annotation.get("bbox") and isinstance(rle := annotation.get("segmentation"), dict):
-        x, y, width, height = cv2.boundingRect(np.ascontiguousarray(decode_rle(rle)))
-        return x, y, x + width, y + height
+        left, top, columns, rows = cv2.boundingRect(np.ascontiguousarray(decode_rle(rle)))
+        return left, top, left + columns, top + rows
     if not annotation.get("bbox") and isinstance(annotation.get("segmentation"), list):
         return around_points([parse_number(value) for polygon in annotation["segmentation"] for value in polygon])
     x, y, width, height = map(parse_number, annotation["bbox"])

@@ -1,0 +1,143 @@
+"""Masks and keypoints: their accuracy, one model of three kinds against three models, and their cost on video.
+
+Runs are scored with their last weights, and finished ones in --out are reused.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import cv2
+import numpy as np
+
+from benchmarks.accuracy import Job, train
+from benchmarks.common import describe_machine, median_seconds
+from models.darknet import Darknet
+from models.surgery.cfg_builder import CfgBuilder
+from models.weights.loading import load_model
+from utils.cli import run_command
+from utils.datasets.catalogue import Catalogue
+from utils.hardware import cpu_count
+from utils.images import read_image
+from utils.inference.detector import Detector
+from utils.inference.pipeline import warm_up
+from utils.inference.video import open_video
+from utils.tables import format_table
+
+TOGETHER = ("aquarium", "carparts", "people")
+BACKENDS = ("openvino", "onnx", "torch")
+OBJECTS, FRAME, FRAMES = 10, (768, 432), 64
+
+
+def list_jobs(arguments: argparse.Namespace) -> list[Job]:
+    """The longest first."""
+    data: dict[str, object] = {name: str(arguments.data / name) for name in ("aquarium", "potholes", "people")}
+    splits = {"train": "trainingset", "val": "testset"}
+    data["carparts"] = {
+        split: str(arguments.data / "carparts" / own / "annotations.json") for split, own in splits.items()
+    }
+    (no_flip := arguments.out / "no-flip.yaml").write_text("flip: 0\n")
+
+    def job(name: str, tasks: tuple[str, ...], epochs: int, *flags: str) -> Job:
+        return Job(name, {task: data[task] for task in tasks}, ("--img-size", "320", "--epochs", str(epochs), *flags))
+
+    return [
+        job("together", TOGETHER, 12, "--masks", "--keypoints"),
+        job("people", ("people",), 12, "--keypoints"),
+        job("carparts", ("carparts",), 15, "--masks", "--hyp", str(no_flip)),
+        job("potholes", ("potholes",), 15, "--masks"),
+        job("aquarium", ("aquarium",), 12),
+    ]
+
+
+def without_riders(model: Darknet) -> Darknet:
+    builder = CfgBuilder(model.graph.net)
+    placed = builder.copy(model.graph, model.graph.run_for(model.tasks))
+    return builder.model(model.class_names, [(model, placed)])
+
+
+def crowded_clip(model: Darknet, data: Path, path: Path) -> Path:
+    """A slow pan over the validation image in which the model finds most."""
+    detector, samples = Detector(model), Catalogue([data], training=False).checked().val
+    frames = (cv2.resize(read_image(sample.path), FRAME) for sample in samples)
+    frame = max(frames, key=lambda frame: len(detector(frame).detections))
+    path.unlink(missing_ok=True)
+    with closing(open_video(path, frame, 25)) as video:
+        for number in range(FRAMES):
+            video.write(np.roll(frame, number % 8, axis=1), number / 25)
+    return path
+
+
+def video_rows(arguments: argparse.Namespace, name: str) -> Iterator[list[object]]:
+    model = load_model(arguments.out / name / "last.pt")
+    clip = crowded_clip(model, arguments.out / f"{name}.yaml", arguments.out / f"{name}.mp4")
+
+    def stream(detector: Detector, as_json: bool) -> list[object]:
+        return [json.dumps(result.to_json()) if as_json else result for result in detector.stream(clip)]
+
+    for backend in BACKENDS:
+        options = {"backend": backend, "frames": 10_000, "max_detections": OBJECTS, "device": "cpu"}
+        pair = [Detector(own, **options) for own in (without_riders(model), model)]  # type: ignore[arg-type]
+        jobs: dict[str, Callable[[], object]] = {}
+        for place, detector in enumerate(pair):
+            warm_up(detector)
+            jobs |= {f"{place}{as_json}": partial(stream, detector, as_json) for as_json in (False, True)}
+        seconds = median_seconds(jobs, rounds=5 if backend == "torch" else 15, warm_up=1)
+        objects = np.mean([len(result.detections) for result in pair[1].stream(clip)])
+        added = [f"{seconds[f'1{as_json}'] / seconds[f'0{as_json}'] - 1:.0%}" for as_json in (False, True)]
+        yield [*model.graph.riders, backend, float(objects), seconds["0False"] / FRAMES * 1000, *added]
+
+
+def one_against_three(arguments: argparse.Namespace, backend: str) -> float:
+    (sample, *_) = Catalogue([arguments.data / "people"], training=False).checked().val
+    image = read_image(sample.path)
+    models = {
+        name: Detector(arguments.out / name / "last.pt", backend=backend, device="cpu")
+        for name in ("together", *TOGETHER)
+    }
+    seconds = median_seconds({name: partial(detector, image) for name, detector in models.items()})
+    return seconds["together"] / sum(seconds[name] for name in TOGETHER)
+
+
+def benchmark(arguments: argparse.Namespace) -> None:
+    arguments.data, arguments.out, arguments.hyp = arguments.data.resolve(), arguments.out.resolve(), None
+    arguments.weights = Path(arguments.weights).resolve() if Path(arguments.weights).exists() else arguments.weights
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    jobs = [job for job in list_jobs(arguments) if job.name in (arguments.only or [job.name])]
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        outcomes = list(pool.map(partial(train, arguments), jobs))
+    rows = [
+        [job.name, task, *scores, *[""] * (4 - len(scores))]
+        for job, outcome in zip(jobs, outcomes, strict=True)
+        for task, scores in outcome.scores.items()
+    ]
+    print(f"\n{describe_machine()}\n")
+    print(format_table(["run", "task", "box AP50", "box AP", "mask or keypoint AP50", "AP"], rows), end="\n\n")
+    if arguments.only:
+        return
+    for backend in BACKENDS:
+        print(f"One image in {backend}: {one_against_three(arguments, backend):.2f} x the time of three models")
+    rows = [row for name in ("carparts", "people") for row in video_rows(arguments, name)]
+    print("\n" + format_table(["on video", "back end", "objects", "ms without", "added", "added with JSON"], rows))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with aquarium, carparts, potholes and people")
+    parser.add_argument("--weights", default="yolox-nano")
+    parser.add_argument("--only", nargs="+", metavar="RUN", help="train these runs, and time nothing")
+    parser.add_argument("--jobs", type=int, default=cpu_count(), help="runs at once")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--out", type=Path, default=Path("runs/riders"))
+    return run_command(partial(benchmark, parser.parse_args()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
