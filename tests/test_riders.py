@@ -129,7 +129,7 @@ def test_detect_writes_each_objects_own_mask_and_points_in_the_sources_pixels(tr
 
 def test_decoding_puts_edges_and_peaks_where_the_maps_have_them():
     y, x = (np.indices((40, 60), np.float32) + 0.5) * 4
-    boxes = np.float32([[20.3, 10.7, 90.2, 70.1], [5, 5, 230, 150]])
+    boxes = np.float32([[20.3, 10.7, 80.2, 70.1], [5, 5, 230, 150]])
     (values,) = decode_masks(boxes[:1], np.float32([[1]]), (61.3 - x)[None] / 4, 4)
     pixels = np.asarray(Mask(values, tuple(boxes[0] * 10), (2400, 1600)))
     np.testing.assert_allclose(
@@ -138,10 +138,11 @@ def test_decoding_puts_edges_and_peaks_where_the_maps_have_them():
 
     peaks = [(41.3, 33.8), (180.5, 90.2)]
     heatmap = np.maximum(
-        *(-(np.hypot(x - px, y - py) ** 2) / spread for (px, py), spread in zip(peaks, (12, 100), strict=True))
+        *(-(np.hypot(x - px, y - py) ** 2) / spread for (px, py), spread in zip(peaks, (12, 170), strict=True))
     )
-    points = decode_keypoints(boxes, np.float32([[-0.2, -0.1, 0], [0.28, 0.1, 9]]), heatmap[None], 4, "box")
-    np.testing.assert_allclose(points[:, 0], [(*peaks[0], 0.5), (*peaks[1], 1)], atol=0.5, rtol=0)
+    points = decode_keypoints(boxes, np.float32([[-0.15, -0.1, 0], [0.28, 0.1, 9]]), heatmap[None], 4, "box")
+    assert (abs(points[:, 0, :2] - peaks) < np.array([[4, 4], [16, 12]]) / 10).all()  # A tenth of each lattice's step.
+    np.testing.assert_allclose(points[:, 0, 2], [0.5, 1], atol=1e-3)
 
 
 def test_a_stopped_run_with_an_anchor_head_and_two_skeletons_resumes_exactly(rich, shared, shapes, tmp_path):
@@ -252,7 +253,8 @@ def test_completing_with_one_kind_writes_yolo_rows(trained, tmp_path, field):
 
 def test_a_rider_has_a_row_for_each_of_its_heads_predictions():
     model = build(TRUNK + head("round") + head("round", "middle") + "[masks]\ntask=round\n")
-    assert model.graph.sections[-1].options == {"task": "round", "layers": "5,9", "per_cell": "2,2"}
+    keys = model.graph.sections[-1].options
+    assert (keys["layers"], keys["per_cell"]) == ("5,9", "2,2") and {"towers", "maps"} <= set(keys)
     outputs = model(pictures(2, 96, 64))
     assert outputs["round/masks"][0].shape[:2] == model.graph.kind("round").join(outputs["round"]).shape[:2]
     assert list(model(pictures(), riders=())) == ["round"]
@@ -265,7 +267,7 @@ def test_a_rider_has_a_row_for_each_of_its_heads_predictions():
         ("[masks]\ntask=light", r"has a \[classify\]"),
         ("[masks]\ntask=round", "already has one"),
         ("[masks]\ntask=angular\nlayers=top,middle", "in that order: 16 x 16, 8 x 8"),
-        ("[masks]\ntask=angular\nlayers=middle,top,0", "No `up` gives 32 x 32"),
+        ("[masks]\ntask=angular\nlayers=middle,top,0\nmaps=8x1", "No `up` gives 32 x 32"),
         ("[masks]\ntask=angular\nmaps=none", "prototypes"),
         ("[keypoints]\ntask=round\npoints=2\nskeleton=0-2", "not among the 2"),
         ("[keypoints]\ntask=round\npoints=2\nsigmas=0.1", "2 points, but 1 sigmas"),

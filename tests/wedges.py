@@ -12,12 +12,12 @@ POINTS = ["tip", "left foot", "right foot"]
 
 def wedges(seed):
     """An image, and the (3, 2) corners of each of its two wedges."""
-    rng, image, found = np.random.default_rng(seed), np.full((SIZE[1], SIZE[0], 3), 30, np.uint8), []
+    rng, image, found = np.random.default_rng(seed), np.full((SIZE[1] * 8, SIZE[0] * 8, 3), 30, np.uint8), []
     for left in (4, 50):
         x, y, width, height = left + rng.integers(6), *rng.integers((4, 26, 28), (24, 38, 44))
         found.append(np.array([[x + width * rng.uniform(0.1, 0.9), y], [x, y + height], [x + width, y + height]]))
-        cv2.fillConvexPoly(image, ((found[-1] - 0.5) * 16).round().astype(int), (250, 220, 90), cv2.LINE_AA, 4)
-    return image, found
+        cv2.fillConvexPoly(image, (found[-1] * 8).astype(int), (250, 220, 90))
+    return cv2.resize(image, SIZE, interpolation=cv2.INTER_AREA), found
 
 
 def write_rich(folder, fields, count=16):

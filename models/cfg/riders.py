@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from models.cfg.section import Section
 from models.cfg.task_names import DEFAULT_TASK
 from models.errors import did_you_mean
-from models.heads.riders.spec import MAP_STRIDE, rider_name
+from models.heads.riders.spec import rider_kind, rider_name
+from models.heads.towers import read_map_tower
 
 if TYPE_CHECKING:
     from models.cfg.graph import Graph, Node
@@ -34,8 +35,14 @@ def seated(section: Section, before: "Graph") -> Section:
         raise section.error(
             f"rides on a [yolo] or [anchor_free] head, and task '{task}' has a [{nodes[0].kind}].", "task"
         )
-    layers = section.options.get("layers") or ",".join(map(before.reference, _default_layers(before, nodes)))
-    return section.edited(layers=layers, per_cell=",".join(map(str, per_cell)))
+    kind, shapes, convolutions = rider_kind(section.kind), before.shapes(before.size), before.output_convolutions()
+    read = [source for node in nodes for source in node.inputs]
+    read = [before.nodes[source].inputs[0] if source in convolutions else source for source in read]
+    finest = min(read, key=lambda source: shapes[source].stride)
+    keys = kind.default_keys(shapes[finest].stride) | section.options
+    doublings = sum(step.doubles for step in read_map_tower(section.edited(**keys), "maps"))
+    layers = ",".join(map(before.reference, read + _finer_maps(before, finest, doublings)))
+    return section.edited(**{"layers": layers} | keys | {"per_cell": ",".join(map(str, per_cell))})
 
 
 def find_riders(graph: "Graph", nodes: "list[Node]") -> dict[str, Rider]:
@@ -60,14 +67,10 @@ def find_riders(graph: "Graph", nodes: "list[Node]") -> dict[str, Rider]:
     return riders
 
 
-def _default_layers(graph: "Graph", outputs: "list[Node]") -> list[int]:
-    """The maps that the head reads; then, down to MAP_STRIDE, the last of each finer size on the way to them."""
-    convolutions, shapes = graph.output_convolutions(), graph.shapes(graph.size)
-    read = [source for node in outputs for source in node.inputs]
-    read = [graph.nodes[source].inputs[0] if source in convolutions else source for source in read]
-    finest = min(read, key=lambda source: shapes[source].stride)
+def _finer_maps(graph: "Graph", source: int, doublings: int) -> list[int]:
+    """On the way to this layer, the last map of twice its size, of four times, and so on."""
+    shapes = graph.shapes(graph.size)
     stages = [index for index in shapes if index < -1]
-    by_size = {shapes[index][1:3]: index for index in [*sorted(graph.ancestors([finest])), *stages]}
-    _, rows, columns, stride = shapes[finest]
-    finer = [(rows << count, columns << count) for count in range(1, int(stride // MAP_STRIDE).bit_length())]
-    return read + [by_size[size] for size in finer if size in by_size]
+    by_size = {shapes[index][1:3]: index for index in [*sorted(graph.ancestors([source])), *stages]}
+    finer = [(shapes[source].height << count, shapes[source].width << count) for count in range(1, doublings + 1)]
+    return [by_size[size] for size in finer if size in by_size]

@@ -39,8 +39,8 @@ def read_towers(section: Section, key: str, default: str, scales: int) -> list[T
     return [_read_tower(section, key, part) for part in parts] * (scales // len(parts))
 
 
-def read_map_tower(section: Section, key: str, default: str) -> Tower:
-    return _read_tower(section, key, section.options.get(key, default).lower(), may_double=True)
+def read_map_tower(section: Section, key: str) -> Tower:
+    return _read_tower(section, key, section.options[key].lower(), may_double=True)
 
 
 def format_towers(towers: Sequence[Tower]) -> str:

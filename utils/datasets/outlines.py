@@ -79,11 +79,11 @@ def read_outline(written: Any, frame: tuple[float, float], orientation: int) -> 
 
 
 def with_masks(objects: Instances, size: tuple[int, int]) -> Instances:
-    """Labels, with their outlines drawn about as finely as an image of this (width, height) shows them."""
+    """Labels, with their outlines drawn twice as finely as an image of this (width, height) shows them."""
     if objects.outlines is None:
         return objects
     masks = np.empty(len(objects), object) if objects.masks is None else objects.masks.copy()
-    sides = ((objects.boxes[:, 2:] - objects.boxes[:, :2]) * size).clip(MIN_SIDE, MAX_SIDE).round().astype(int)
+    sides = ((objects.boxes[:, 2:] - objects.boxes[:, :2]) * size * 2).clip(MIN_SIDE, MAX_SIDE).round().astype(int)
     for row, (outline, box) in enumerate(zip(objects.outlines, objects.boxes.astype(float), strict=True)):
         if outline:
             masks[row] = outline.drawn(box, tuple(sides[row].tolist()))

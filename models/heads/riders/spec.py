@@ -15,8 +15,6 @@ from models.layers.kind import SECTIONS, LayerKind
 if TYPE_CHECKING:
     from models.skeleton import Skeleton
 
-MAP_STRIDE = 4
-
 
 class RiderScale(NamedTuple):
     """One of the head's scales: its map, how many predictions each cell has, and the rider's convolutions there."""
@@ -44,11 +42,13 @@ class RiderKind(LayerKind):
 
     Attributes:
         default_tower: for the values at each scale.
-        default_maps: the steps before, at and after each doubling of the maps.
+        default_maps: the maps' first steps, and those for each doubling of their size,
+        map_stride: until they reach this stride.
     """
 
     default_tower: ClassVar[str]
     default_maps: ClassVar[tuple[str, str]]
+    map_stride: ClassVar[int] = 4
     source_key = "layers"
 
     def accepted_keys(self) -> list[str]:
@@ -56,6 +56,14 @@ class RiderKind(LayerKind):
 
     def reads_previous(self, section: Section) -> bool:
         return False
+
+    def default_keys(self, stride: float) -> dict[str, str]:
+        """For a head whose finest scale has this stride. They are written into the cfg, where they can be edited."""
+        first, at_each_size = self.default_maps
+        return {"towers": self.default_tower, "maps": ",".join([first, *[at_each_size] * self.doublings(stride)])}
+
+    def doublings(self, stride: float) -> int:
+        return max(int(stride // self.map_stride).bit_length() - 1, 0)
 
     def layout(self, section: Section, inputs: list[Shape]) -> Layout:
         per_cell = list(map(int, section.numbers("per_cell")))
@@ -97,9 +105,7 @@ class RiderKind(LayerKind):
 
     def _plan_maps(self, section: Section, inputs: list[Shape], scales: int) -> MapPlan | None:
         source = min(range(scales), key=lambda place: inputs[place].stride)
-        x, (first, at_each_size) = inputs[source], self.default_maps
-        doublings = max(int(x.stride // MAP_STRIDE).bit_length() - 1, 0)
-        tower = read_map_tower(section, "maps", ",".join([first, *[at_each_size] * doublings]))
+        x, tower = inputs[source], read_map_tower(section, "maps")
         steps = [place for place, step in enumerate(tower) if step.doubles]
         by_size = {(x.height << count, x.width << count): place for count, place in enumerate(steps, start=1)}
         for detail in inputs[scales:]:
