@@ -52,7 +52,7 @@ RIDERS = (
     + head("round")
     + free_head("angular", "towers=8x1\nobjectness=0")
     + "[classify]\ntask=light\nlayers=top\nclasses=3\n"
-    + "[masks]\ntask=round\ntowers=8x1\nmaps=8x1,up,4x3\n"
+    + "[masks]\ntask=round\ntowers=8x1\nlayers=5,top,middle\nmaps=8x1,up,+,4x3\n"
     + "[keypoints]\ntask=angular\npoints=3\ntowers=8x1\nmaps=8x3\n"
 )
 NAMES = {"round": ["circle", "ring"], "angular": ["square", "triangle"], "light": ["dim", "fair", "bright"]}

@@ -254,7 +254,8 @@ def test_completing_with_one_kind_writes_yolo_rows(trained, tmp_path, field):
 def test_a_rider_has_a_row_for_each_of_its_heads_predictions():
     model = build(TRUNK + head("round") + head("round", "middle") + "[masks]\ntask=round\n")
     keys = model.graph.sections[-1].options
-    assert (keys["layers"], keys["per_cell"]) == ("5,9", "2,2") and {"towers", "maps"} <= set(keys)
+    assert (keys["layers"], keys["per_cell"]) == ("5,9,3,5,1,9", "2,2")
+    assert keys["maps"] == "48x1,+,32x3,up,+,+,dw3,32x1"
     outputs = model(pictures(2, 96, 64))
     assert outputs["round/masks"][0].shape[:2] == model.graph.kind("round").join(outputs["round"]).shape[:2]
     assert list(model(pictures(), riders=())) == ["round"]
@@ -267,7 +268,8 @@ def test_a_rider_has_a_row_for_each_of_its_heads_predictions():
         ("[masks]\ntask=light", r"has a \[classify\]"),
         ("[masks]\ntask=round", "already has one"),
         ("[masks]\ntask=angular\nlayers=top,middle", "in that order: 16 x 16, 8 x 8"),
-        ("[masks]\ntask=angular\nlayers=middle,top,0\nmaps=8x1", "No `up` gives 32 x 32"),
+        ("[masks]\ntask=angular\nlayers=middle,top,top\nmaps=8x1,+", "takes 2: one to start from"),
+        ("[masks]\ntask=angular\nlayers=middle,top,top,0\nmaps=up,+", "adds a map of 8 x 32 x 32 to maps of 16 x 16"),
         ("[masks]\ntask=angular\nmaps=none", "prototypes"),
         ("[keypoints]\ntask=round\npoints=2\nskeleton=0-2", "not among the 2"),
         ("[keypoints]\ntask=round\npoints=2\nsigmas=0.1", "2 points, but 1 sigmas"),

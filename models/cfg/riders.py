@@ -6,10 +6,11 @@ from models.cfg.section import Section
 from models.cfg.task_names import DEFAULT_TASK
 from models.errors import did_you_mean
 from models.heads.riders.spec import rider_kind, rider_name
-from models.heads.towers import read_map_tower
 
 if TYPE_CHECKING:
     from models.cfg.graph import Graph, Node
+
+OPENING = "48x1"
 
 
 class Rider(NamedTuple):
@@ -35,14 +36,15 @@ def seated(section: Section, before: "Graph") -> Section:
         raise section.error(
             f"rides on a [yolo] or [anchor_free] head, and task '{task}' has a [{nodes[0].kind}].", "task"
         )
-    kind, shapes, convolutions = rider_kind(section.kind), before.shapes(before.size), before.output_convolutions()
+    kind, convolutions = rider_kind(section.kind), before.output_convolutions()
     read = [source for node in nodes for source in node.inputs]
     read = [before.nodes[source].inputs[0] if source in convolutions else source for source in read]
-    finest = min(read, key=lambda source: shapes[source].stride)
-    keys = kind.default_keys(shapes[finest].stride) | section.options
-    doublings = sum(step.doubles for step in read_map_tower(section.edited(**keys), "maps"))
-    layers = ",".join(map(before.reference, read + _finer_maps(before, finest, doublings)))
-    return section.edited(**{"layers": layers} | keys | {"per_cell": ",".join(map(str, per_cell))})
+    maps, further = _default_maps(before, read, kind.default_maps)
+    layers = section.items("layers") if "layers" in section.options else list(map(before.reference, read))
+    if "+" in (maps := section.options.get("maps", maps)) or "maps" not in section.options:
+        layers += map(before.reference, further if len(layers) == len(read) else ())
+    keys = {"towers": kind.default_tower} | section.options | {"layers": ",".join(layers), "maps": maps}
+    return section.edited(**keys | {"per_cell": ",".join(map(str, per_cell))})
 
 
 def find_riders(graph: "Graph", nodes: "list[Node]") -> dict[str, Rider]:
@@ -67,10 +69,22 @@ def find_riders(graph: "Graph", nodes: "list[Node]") -> dict[str, Rider]:
     return riders
 
 
-def _finer_maps(graph: "Graph", source: int, doublings: int) -> list[int]:
-    """On the way to this layer, the last map of twice its size, of four times, and so on."""
-    shapes = graph.shapes(graph.size)
-    stages = [index for index in shapes if index < -1]
-    by_size = {shapes[index][1:3]: index for index in [*sorted(graph.ancestors([source])), *stages]}
-    finer = [(shapes[source].height << count, shapes[source].width << count) for count in range(1, doublings + 1)]
-    return [by_size[size] for size in finer if size in by_size]
+def _default_maps(graph: "Graph", read: list[int], by_stride: dict[int, str]) -> tuple[str, list[int]]:
+    """A tower that grows through these strides, and its layers: at each, the backbone's map and the head's.
+
+    The head's maps know where objects are, and the backbone's still know their parts.
+    """
+    shapes, backbone = graph.shapes(graph.size), dict[float, int]()
+    for index in [*sorted(graph.ancestors(read)), *(stage for stage in shapes if stage < -1)]:
+        if index < -1 or shapes[index].stride >= max(backbone, default=0):
+            backbone[shapes[index].stride] = index
+    stride = max((own for own in backbone if own <= max(by_stride)), default=min(backbone))
+    words, layers = [OPENING], list[int]()
+    while True:
+        here = [backbone[stride]] if stride in backbone else []
+        here += [source for source in read if shapes[source].stride == stride and source not in here][:1]
+        words += [*"+" * (len(here) - (not layers)), by_stride[min(by_stride, key=lambda own: abs(own - stride))]]
+        layers += here
+        if (stride := stride / 2) < min(by_stride):
+            return ",".join(words), layers
+        words.append("up")

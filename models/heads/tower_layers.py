@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from models.heads.towers import Step, Tower, measure
+from models.heads.towers import ADD, Step, Tower, measure
 from models.layers.convolution.layer import Convolution
 
 
@@ -27,6 +27,8 @@ def by_cell(outputs: Tensor) -> Tensor:
 
 def _build_step(step: Step, channels: int, activation: str) -> nn.Module:
     filters, size = step
+    if step == ADD:
+        return nn.Identity()  # `MapTower` puts a convolution of the added layer in its place.
     if step.doubles:
         return nn.ConvTranspose2d(channels, filters, 2, 2) if filters else nn.Upsample(scale_factor=2)
     return Convolution(

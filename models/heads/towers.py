@@ -1,6 +1,7 @@
 """How a cfg writes a tower of convolutions: `64x3` is 64 filters of size 3, and `dw3` a depthwise one of size 3.
 
 In the tower of a rider's maps, `up` doubles the size by repeating cells, and `64up` by a transposed convolution.
+`+` adds in another layer.
 """
 
 import re
@@ -13,7 +14,7 @@ MOST_STEPS, MOST_DOUBLINGS = 100, 6
 
 
 class Step(NamedTuple):
-    """One convolution. A depthwise one has no `filters` of its own, and a size of 2 stands for `up`."""
+    """One convolution. A depthwise one has no `filters` of its own, a size of 2 stands for `up`, and 0 for `+`."""
 
     filters: int | None
     size: int
@@ -23,12 +24,15 @@ class Step(NamedTuple):
         return self.size == 2
 
     def __str__(self) -> str:
+        if self == ADD:
+            return "+"
         if self.doubles:
             return f"{self.filters or ''}up"
         return f"{self.filters}x{self.size}" if self.filters else f"dw{self.size}"
 
 
 Tower = tuple[Step, ...]
+ADD = Step(None, 0)
 
 
 def read_towers(section: Section, key: str, default: str, scales: int) -> list[Tower]:
@@ -40,7 +44,7 @@ def read_towers(section: Section, key: str, default: str, scales: int) -> list[T
 
 
 def read_map_tower(section: Section, key: str) -> Tower:
-    return _read_tower(section, key, section.options[key].lower(), may_double=True)
+    return _read_tower(section, key, section.options[key].lower(), for_maps=True)
 
 
 def format_towers(towers: Sequence[Tower]) -> str:
@@ -57,13 +61,16 @@ def measure(tower: Tower, channels: int) -> tuple[int, int]:
     return channels, parameters
 
 
-def _read_tower(section: Section, key: str, text: str, may_double: bool = False) -> Tower:
+def _read_tower(section: Section, key: str, text: str, for_maps: bool = False) -> Tower:
     words = [] if text.strip() == "none" else text.replace(" ", "").rstrip(",").split(",")
     if len(words) > MOST_STEPS:
         raise section.error(f"a tower may have at most {MOST_STEPS} convolutions.", key)
     steps = []
     for word in words:
-        if may_double and (found := re.fullmatch(r"([1-9]\d{0,5})?up", word)):
+        if for_maps and word == "+":
+            steps.append(ADD)
+            continue
+        if for_maps and (found := re.fullmatch(r"([1-9]\d{0,5})?up", word)):
             steps.append(Step(int(found[1]) if found[1] else None, 2))
             continue
         found = re.fullmatch(r"(?:([1-9]\d{0,5})x|dw)(\d?[13579])", word)

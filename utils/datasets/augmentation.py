@@ -117,12 +117,19 @@ def _warp_image(image: np.ndarray, matrix: np.ndarray, window: tuple[int, int], 
 def _warp_objects(objects: Instances, matrix: np.ndarray, window: tuple[int, int]) -> Instances:
     whole = objects.warped(matrix)
     visible = whole.clipped(window)
-    is_sliver = box_areas(visible.boxes) < MIN_VISIBLE * box_areas(whole.boxes)
+    is_sliver = _areas(visible) < MIN_VISIBLE * _areas(whole)
     if visible.masks is not None:
         is_changed = (visible.boxes != whole.boxes).any(1) | bool(matrix[0, 1])
         visible = _around_masks(visible, np.flatnonzero(is_changed & (box_areas(visible.boxes) > 0)))
     is_kept = (visible.boxes[:, 2:] - visible.boxes[:, :2]).min(axis=1) >= MIN_SIDE
     return visible.replace(boxes=visible.boxes.astype(np.float32), ignore=visible.ignored | is_sliver)[is_kept]
+
+
+def _areas(objects: Instances) -> np.ndarray:
+    """Of each mask, or else its box."""
+    if objects.masks is None:
+        return box_areas(objects.boxes)
+    return box_areas(objects.boxes) * [1 if mask is None else cv2.mean(mask)[0] / 255 for mask in objects.masks]
 
 
 def _around_masks(objects: Instances, rows: np.ndarray) -> Instances:

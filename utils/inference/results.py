@@ -125,7 +125,7 @@ class Result(Extended, _Result):
         return Instances.join([objects[row].replace(**_details(one)) for row, one in enumerate(found)])
 
     def to_json(self) -> dict[str, Any]:
-        detections = [Detection.to_json(found) for found in self.detections]
+        detections = [found.to_json() for found in self.detections]
         attributes = {task: attribute.to_json() for task, attribute in self.attributes.items()}
         return {"width": self.width, "height": self.height, "detections": detections, "attributes": attributes}
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from models.heads.riders.layer import ValueTower, build_maps
+from models.heads.riders.layer import MapTower, ValueTower
 from models.heads.riders.spec import MapPlan, RiderScale
 from models.heads.tower_layers import build_output
 
@@ -17,7 +17,7 @@ class KeypointLayer(nn.Module):
         super().__init__()
         tower = PlacesTower if offsets == "cell" else ValueTower
         self.scales = nn.ModuleList(tower(scale, 3 * points, activation) for scale in scales)
-        self.maps = build_maps(maps, scales, activation) if maps else None
+        self.maps = MapTower(maps, activation) if maps else None
         self.heatmaps = build_output(maps.channels, torch.zeros(points)) if maps else None
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class KeypointsKind(RiderKind):
     keys = "points point_names skeleton sigmas offsets"
     module = "KeypointLayer"
     default_tower = "32x1,dw3"
-    default_maps = ("dw5,48x1,dw5,32x1,dw5", "up,dw3")
+    default_maps: ClassVar = {16: "48x3,32x3", 8: "32x3"}
 
     def sizes(self, section: Section, maps: MapPlan | None) -> tuple[int, dict[str, Any]]:
         points = read_skeleton(section).points

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from models.heads.riders.layer import ValueTower, build_maps
+from models.heads.riders.layer import MapTower, ValueTower
 from models.heads.riders.spec import MapPlan, RiderScale
 
 
@@ -13,7 +13,7 @@ class MaskLayer(nn.Module):
     def __init__(self, scales: Sequence[RiderScale], maps: MapPlan, activation: str) -> None:
         super().__init__()
         self.scales = nn.ModuleList(ValueTower(scale, maps.channels, activation) for scale in scales)
-        self.maps = build_maps(maps, scales, activation)
+        self.maps = MapTower(maps, activation)
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         """(batch, predictions, prototypes) weights, and the (batch, prototypes, rows, columns) prototypes."""

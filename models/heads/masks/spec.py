@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from models.layers.kind import built_in
 class MasksKind(RiderKind):
     module = "MaskLayer"
     default_tower = "dw3,48x1"
-    default_maps = ("dw5,64x1,dw5,32x1", "up,dw3,32x1")
+    default_maps: ClassVar = {16: "48x3,32x1", 8: "32x3", 4: "dw3,32x1"}
 
     def sizes(self, section: Section, maps: MapPlan | None) -> tuple[int, dict[str, Any]]:
         if maps is None:

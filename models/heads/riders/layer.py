@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from models.heads.grid import GridLayer
 from models.heads.riders.spec import MapPlan, RiderScale
 from models.heads.tower_layers import build_output, build_tower, by_cell
-from models.heads.towers import measure
+from models.heads.towers import ADD, measure
 
 
 class ValueTower(GridLayer):
@@ -26,24 +26,18 @@ class ValueTower(GridLayer):
 
 
 class MapTower(nn.Module):
-    """A tower that may grow, and takes in a finer map of the trunk wherever it reaches that size."""
+    """A tower that may grow, and that takes in other layers through pointwise convolutions on its way."""
 
-    def __init__(self, plan: MapPlan, channels: int, activation: str) -> None:
+    def __init__(self, plan: MapPlan, activation: str) -> None:
         super().__init__()
-        self.source, self.joined_at = plan.source, [step for step, _ in plan.details]
-        self.steps, _ = build_tower(plan.tower, channels, activation)
-        self.details = nn.ModuleList(
-            nn.Conv2d(width, measure(plan.tower[: step + 1], channels)[0], 1) for step, width in plan.details
-        )
+        self.source, self.adds = plan.source, [step == ADD for step in plan.tower]
+        self.steps, _ = build_tower(plan.tower, plan.reads[0], activation)
+        places = (place for place, adds in enumerate(self.adds) if adds)
+        for place, channels in zip(places, plan.reads[1:], strict=True):
+            self.steps[place] = nn.Conv2d(channels, measure(plan.tower[:place], plan.reads[0])[0], 1)
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        x, details = inputs[self.source], inputs[len(inputs) - len(self.details) :]
-        for place, step in enumerate(self.steps):
-            x = step(x)
-            for joined_at, convolution, detail in zip(self.joined_at, self.details, details, strict=True):
-                x = x + convolution(detail) if joined_at == place else x
+        x, *others = inputs[self.source :]
+        for step, adds in zip(self.steps, self.adds, strict=True):
+            x = x + step(others.pop(0)) if adds else step(x)
         return x
-
-
-def build_maps(plan: MapPlan, scales: Sequence[RiderScale], activation: str) -> MapTower:
-    return MapTower(plan, scales[plan.source].channels, activation)

@@ -8,7 +8,7 @@ import numpy as np
 from models.cfg.section import Section
 from models.cfg.shapes import Layout, Shape
 from models.heads.supervision import LossTerm
-from models.heads.towers import Tower, measure, read_map_tower, read_towers
+from models.heads.towers import ADD, Tower, measure, read_map_tower, read_towers
 from models.layers.activations import activation_of
 from models.layers.kind import SECTIONS, LayerKind
 
@@ -26,11 +26,14 @@ class RiderScale(NamedTuple):
 
 
 class MapPlan(NamedTuple):
-    """A tower on the input at `source`. `details` are (step, channels) for further inputs, added after that step."""
+    """A tower on the input at `source`. Its `+` steps add the inputs after that one.
+
+    `reads` are the channels of each of those inputs; `channels` and `stride` are those of the maps.
+    """
 
     source: int
     tower: Tower
-    details: tuple[tuple[int, int], ...]
+    reads: tuple[int, ...]
     channels: int
     stride: float
 
@@ -42,13 +45,11 @@ class RiderKind(LayerKind):
 
     Attributes:
         default_tower: for the values at each scale.
-        default_maps: the maps' first steps, and those for each doubling of their size,
-        map_stride: until they reach this stride.
+        default_maps: by stride, the maps' convolutions there. They grow from the coarsest of these to the finest.
     """
 
     default_tower: ClassVar[str]
-    default_maps: ClassVar[tuple[str, str]]
-    map_stride: ClassVar[int] = 4
+    default_maps: ClassVar[dict[int, str]]
     source_key = "layers"
 
     def accepted_keys(self) -> list[str]:
@@ -56,14 +57,6 @@ class RiderKind(LayerKind):
 
     def reads_previous(self, section: Section) -> bool:
         return False
-
-    def default_keys(self, stride: float) -> dict[str, str]:
-        """For a head whose finest scale has this stride. They are written into the cfg, where they can be edited."""
-        first, at_each_size = self.default_maps
-        return {"towers": self.default_tower, "maps": ",".join([first, *[at_each_size] * self.doublings(stride)])}
-
-    def doublings(self, stride: float) -> int:
-        return max(int(stride // self.map_stride).bit_length() - 1, 0)
 
     def layout(self, section: Section, inputs: list[Shape]) -> Layout:
         per_cell = list(map(int, section.numbers("per_cell")))
@@ -74,7 +67,7 @@ class RiderKind(LayerKind):
         scales = [RiderScale(x.channels, float(x.stride), count, tower) for x, count, tower in by_scale]
         maps = self._plan_maps(section, inputs, len(scales))
         values, own = self.sizes(section, maps)
-        parameters = measure(maps.tower, inputs[maps.source].channels)[1] if maps else 0
+        parameters = measure(maps.tower, maps.reads[0])[1] if maps else 0
         for scale in scales:
             width, in_tower = measure(scale.tower, scale.channels)
             parameters += in_tower + (width + 1) * scale.per_cell * values
@@ -104,20 +97,21 @@ class RiderKind(LayerKind):
         raise NotImplementedError
 
     def _plan_maps(self, section: Section, inputs: list[Shape], scales: int) -> MapPlan | None:
-        source = min(range(scales), key=lambda place: inputs[place].stride)
-        x, tower = inputs[source], read_map_tower(section, "maps")
-        steps = [place for place, step in enumerate(tower) if step.doubles]
-        by_size = {(x.height << count, x.width << count): place for count, place in enumerate(steps, start=1)}
-        for detail in inputs[scales:]:
-            if detail[1:3] not in by_size:
-                raise section.error(
-                    f"the layers after its head's {scales} scales are added to the maps, after the `up` that gives "
-                    f"their size. No `up` gives {detail.height} x {detail.width}.",
-                    "layers",
-                )
-        details = tuple((by_size[detail.height, detail.width], detail.channels) for detail in inputs[scales:])
-        channels = measure(tower, x.channels)[0]
-        return MapPlan(source, tower, details, channels, x.stride / 2 ** len(steps)) if tower else None
+        tower, further = read_map_tower(section, "maps"), len(inputs) - scales
+        if further != bool(tower) + tower.count(ADD) and (further or ADD in tower):
+            raise section.error(
+                f"lists {further} layers after its head's {scales} scales, where maps= takes "
+                f"{bool(tower) + tower.count(ADD)}: one to start from, and one for each `+`.",
+                "layers",
+            )
+        source = scales if further else min(range(scales), key=lambda place: inputs[place].stride)
+        (_, rows, columns, stride), added = inputs[source], iter(inputs[scales + 1 :])
+        for step in tower:
+            rows, columns, stride = (2 * rows, 2 * columns, stride / 2) if step.doubles else (rows, columns, stride)
+            if step == ADD and (other := next(added))[1:3] != (rows, columns):
+                raise section.error(f"a `+` adds a map of {other} to maps of {rows} x {columns}.", "maps")
+        reads = tuple(x.channels for x in (inputs[source], *inputs[scales + 1 :]))
+        return MapPlan(source, tower, reads, measure(tower, reads[0])[0], float(stride)) if tower else None
 
 
 def rider_kind(name: str) -> RiderKind:
