@@ -1,9 +1,13 @@
+import gc
 import logging
 import os
 import re
 import signal
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The models are tiny, and tests run side by side.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.getenv("PYTHONPATH"), os.path.dirname(__file__) + "/startup"])
+)
 
 import pytest
 
@@ -12,6 +16,8 @@ from models.plugins import LOADED
 from models.registry import REGISTRIES
 from tests.helpers import ROOT, TWO_HEADS, write
 from utils.datasets.generated import write_datasets
+
+gc.set_threshold(50_000)  # As in tests/startup.
 
 
 @pytest.fixture(scope="session")

@@ -213,7 +213,10 @@ def test_two_ranks_start_from_a_program_with_its_own_extensions(shapes, tmp_path
         free_port(),
     ]
     start = {"script": [script], "no file": ["-"], "torchrun": [*torchrun, script]}[way]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {
+        "PYTHONPATH": f"{ROOT}{os.pathsep}{os.environ['PYTHONPATH']}",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     finished = python(*start, TRAINED, shapes, cwd=tmp_path, env=environment, input=UNGUARDED)
     assert finished.returncode == 0, finished.stderr
     counts = [

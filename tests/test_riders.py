@@ -129,7 +129,7 @@ def test_detect_writes_each_objects_own_mask_and_points_in_the_sources_pixels(tr
 
 def test_decoding_puts_edges_and_peaks_where_the_maps_have_them():
     y, x = (np.indices((40, 60), np.float32) + 0.5) * 4
-    boxes = np.float32([[20.3, 10.7, 80.2, 70.1], [5, 5, 230, 150]])
+    boxes = np.float32([[20.3, 10.7, 73.2, 62.1], [5, 5, 230, 150]])
     (values,) = decode_masks(boxes[:1], np.float32([[1]]), (61.3 - x)[None] / 4, 4)
     pixels = np.asarray(Mask(values, tuple(boxes[0] * 10), (2400, 1600)))
     np.testing.assert_allclose(
@@ -138,10 +138,10 @@ def test_decoding_puts_edges_and_peaks_where_the_maps_have_them():
 
     peaks = [(41.3, 33.8), (180.5, 90.2)]
     heatmap = np.maximum(
-        *(-(np.hypot(x - px, y - py) ** 2) / spread for (px, py), spread in zip(peaks, (12, 170), strict=True))
+        *(-(np.hypot(x - px, y - py) ** 2) / spread for (px, py), spread in zip(peaks, (12, 250), strict=True))
     )
-    points = decode_keypoints(boxes, np.float32([[-0.15, -0.1, 0], [0.28, 0.1, 9]]), heatmap[None], 4, "box")
-    assert (abs(points[:, 0, :2] - peaks) < np.array([[4, 4], [16, 12]]) / 10).all()  # A tenth of each lattice's step.
+    points = decode_keypoints(boxes, np.float32([[-0.1, -0.05, 0], [0.28, 0.1, 9]]), heatmap[None], 4, "box")
+    assert (abs(points[:, 0, :2] - peaks) < np.array([[4, 4], [20, 12]]) / 10).all()  # A tenth of each lattice's step.
     np.testing.assert_allclose(points[:, 0, 2], [0.5, 1], atol=1e-3)
 
 
@@ -255,7 +255,7 @@ def test_a_rider_has_a_row_for_each_of_its_heads_predictions():
     model = build(TRUNK + head("round") + head("round", "middle") + "[masks]\ntask=round\n")
     keys = model.graph.sections[-1].options
     assert (keys["layers"], keys["per_cell"]) == ("5,9,3,5,1,9", "2,2")
-    assert keys["maps"] == "48x1,+,32x3,up,+,+,dw3,32x1"
+    assert keys["maps"] == "48x1,+,32x3,16x1,up,+,+,dw3,16x1"
     outputs = model(pictures(2, 96, 64))
     assert outputs["round/masks"][0].shape[:2] == model.graph.kind("round").join(outputs["round"]).shape[:2]
     assert list(model(pictures(), riders=())) == ["round"]

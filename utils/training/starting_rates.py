@@ -6,12 +6,14 @@ Weights that do not suit it need new features, which a slow trunk cannot give.
 
 import logging
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
 from models.darknet import Darknet
 from models.heads.iou import iou
+from models.heads.riders.spec import rider_kind
 from utils.datasets.augmentation import Augmentation
 from utils.datasets.batches import StepBatches
 from utils.datasets.records import Data
@@ -31,8 +33,7 @@ def choose_rate(run: Run) -> float:
     """FAMILIAR_LR if the model finds most boxes of every task before it is trained; else the settings' own rate."""
     if not run.pretrained or any(task.labels.per_image for task in run.data.tasks):
         return run.settings.lr
-    model = run.model.fused()
-    if not all(found_share(model, run.data, index) > FAMILIAR_SHARE for index in range(len(run.data.tasks))):
+    if not all(share > FAMILIAR_SHARE for share in _known_shares(run)):
         return run.settings.lr
     log.info("The weights already find most of the boxes, so lr is %g. --lr sets another.", FAMILIAR_LR)
     return FAMILIAR_LR
@@ -42,11 +43,21 @@ def choose_trunk_factor(run: Run) -> float:
     """UNFAMILIAR_TRUNK_FACTOR if every head is pretrained and misses most of its boxes; else the settings' own."""
     if "trunk" in run.settings.freeze or not _heads_can_judge_the_trunk(run):
         return run.settings.trunk_lr_factor
-    model = run.model.fused()
-    if not all(found_share(model, run.data, index) <= FAMILIAR_SHARE for index in range(len(run.data.tasks))):
+    if not all(share <= FAMILIAR_SHARE for share in _known_shares(run)):
         return run.settings.trunk_lr_factor
-    log.info("The weights miss most boxes, so trunk_lr_factor is %g. --hyp sets another.", UNFAMILIAR_TRUNK_FACTOR)
+    log.info(
+        "The weights miss most of what is labelled, so trunk_lr_factor is %g. --hyp sets another.",
+        UNFAMILIAR_TRUNK_FACTOR,
+    )
     return UNFAMILIAR_TRUNK_FACTOR
+
+
+def _known_shares(run: Run) -> Iterator[float]:
+    """Each task's `found_share`. One with a new rider that needs new features counts as not known at all."""
+    model = run.model.fused()
+    for index, task in enumerate(run.data.tasks):
+        new = (field for field, layer in model.graph.riders_of(task.name).items() if layer not in run.pretrained)
+        yield 0 if any(rider_kind(field).needs_new_features for field in new) else found_share(model, run.data, index)
 
 
 def _heads_can_judge_the_trunk(run: Run) -> bool:

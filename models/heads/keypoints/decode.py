@@ -9,11 +9,14 @@ import numpy as np
 from models.heads.boxes.decode import sigmoid
 
 # The lattice's nodes along each axis, and how many times the box it spans at least.
-NODES, REACH = 20, 1.15
+NODES, REACH = 16, 1.15
 # How far a guess is expected to be off, as a share of the box's side.
 SPREAD = 0.25
 
-_NODES, _AROUND = np.arange(NODES), np.arange(-1, 2)
+_NODES = np.arange(NODES, dtype=np.float32)
+# A node and its eight neighbours: as (x, y), and as places in the flat lattice.
+_NEAR = np.array([(x, y) for y in (-1, 0, 1) for x in (-1, 0, 1)], np.float32)
+_NEAR_PLACES = (_NEAR @ (1, NODES)).astype(np.intp)
 
 
 def decode_keypoints(
@@ -36,17 +39,15 @@ def _settle(guesses: np.ndarray, centres: np.ndarray, sides: np.ndarray, heatmap
     steps = np.ceil(sides * (REACH / NODES))
     starts = np.floor(centres - steps * (NODES / 2 - 0.5))
     cells = starts[..., None] + steps[..., None] * _NODES  # (n, 2, nodes)
-    x, y = np.nan_to_num(cells).clip(0, [[columns - 1], [rows - 1]]).astype(np.intp).swapaxes(0, 1)
+    x, y = np.fmin(np.fmax(cells, 0), [[columns - 1], [rows - 1]]).astype(np.intp).swapaxes(0, 1)
     logits = heatmaps.reshape(points, -1).take(y[:, :, None] * columns + x[:, None], axis=1)  # (points, n, y, x)
-    misses = (cells + 0.5 - guesses.swapaxes(0, 1)[..., None]) / (SPREAD * sides[..., None])
-    penalties = (misses * misses / 2).astype(np.float32)
-    logits -= penalties[:, :, 0, None] + penalties[:, :, 1, :, None]
+    penalties = np.square((cells + 0.5 - guesses.swapaxes(0, 1)[..., None]) / (2**0.5 * SPREAD * sides[..., None]))
+    logits -= penalties[:, :, 0, None]
+    logits -= penalties[:, :, 1, :, None]
 
-    by_point = logits.reshape(points * count, -1)
-    y, x = (place.clip(1, NODES - 2) for place in np.divmod(by_point.argmax(1), NODES))
-    around = (y * NODES + x)[:, None] + (_AROUND[:, None] * NODES + _AROUND).ravel()
-    near = np.take_along_axis(by_point, around, 1)
+    best = np.divmod(logits.reshape(points * count, -1).argmax(1), NODES)
+    nodes = np.minimum(np.maximum(best[::-1], 1), NODES - 2).T
+    near = logits.take((nodes @ (1, NODES) + np.arange(len(nodes)) * NODES**2)[:, None] + _NEAR_PLACES)
     weights = np.exp(near - near.max(1, keepdims=True))
-    shifts = weights @ np.column_stack([np.tile(_AROUND, 3), _AROUND.repeat(3)]) / weights.sum(1, keepdims=True)
-    nodes = (np.column_stack([x, y]) + shifts).reshape(points, count, 2)
-    return (starts + 0.5 + steps * nodes).swapaxes(0, 1)
+    nodes = nodes + weights @ _NEAR / weights.sum(1, keepdims=True)
+    return (starts + 0.5 + steps * nodes.reshape(points, count, 2)).swapaxes(0, 1)

@@ -20,7 +20,8 @@ from models.skeleton import Skeleton
 class KeypointsKind(RiderKind):
     keys = "points point_names skeleton sigmas offsets"
     module = "KeypointLayer"
-    default_tower = "32x1,dw3"
+    needs_new_features = True
+    default_tower = "16x1,dw3"
     default_maps: ClassVar = {16: "48x3,32x3", 8: "32x3"}
 
     def sizes(self, section: Section, maps: MapPlan | None) -> tuple[int, dict[str, Any]]:

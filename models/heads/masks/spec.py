@@ -16,8 +16,8 @@ from models.layers.kind import built_in
 @built_in("masks")
 class MasksKind(RiderKind):
     module = "MaskLayer"
-    default_tower = "dw3,48x1"
-    default_maps: ClassVar = {16: "48x3,32x1", 8: "32x3", 4: "dw3,32x1"}
+    default_tower = "dw3,32x1"
+    default_maps: ClassVar = {16: "48x3,32x1", 8: "32x3,16x1", 4: "dw3,16x1"}
 
     def sizes(self, section: Section, maps: MapPlan | None) -> tuple[int, dict[str, Any]]:
         if maps is None:

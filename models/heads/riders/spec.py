@@ -46,10 +46,12 @@ class RiderKind(LayerKind):
     Attributes:
         default_tower: for the values at each scale.
         default_maps: by stride, the maps' convolutions there. They grow from the coarsest of these to the finest.
+        needs_new_features: whether a detector's trunk lacks what it needs, however well that finds the boxes.
     """
 
     default_tower: ClassVar[str]
     default_maps: ClassVar[dict[int, str]]
+    needs_new_features: ClassVar[bool] = False
     source_key = "layers"
 
     def accepted_keys(self) -> list[str]:
