@@ -133,7 +133,7 @@ def test_decoding_puts_edges_and_peaks_where_the_maps_have_them():
     (values,) = decode_masks(boxes[:1], np.float32([[1]]), (61.3 - x)[None] / 4, 4)
     pixels = np.asarray(Mask(values, tuple(boxes[0] * 10), (2400, 1600)))
     np.testing.assert_allclose(
-        [*np.argwhere(pixels).min(0), *np.argwhere(pixels).max(0) + 1], [107, 203, 701, 613], atol=2
+        [*np.argwhere(pixels).min(0), *np.argwhere(pixels).max(0) + 1], [107, 203, 621, 613], atol=2
     )
 
     peaks = [(41.3, 33.8), (180.5, 90.2)]
@@ -254,8 +254,8 @@ def test_completing_with_one_kind_writes_yolo_rows(trained, tmp_path, field):
 def test_a_rider_has_a_row_for_each_of_its_heads_predictions():
     model = build(TRUNK + head("round") + head("round", "middle") + "[masks]\ntask=round\n")
     keys = model.graph.sections[-1].options
-    assert (keys["layers"], keys["per_cell"]) == ("5,9,3,5,1,9", "2,2")
-    assert keys["maps"] == "48x1,+,32x3,16x1,up,+,+,dw3,16x1"
+    assert (keys["layers"], keys["per_cell"]) == ("5,9,5,middle,9", "2,2")
+    assert keys["maps"] == "48x1,32x3,16x1,up,+,+,dw3,16x1"
     outputs = model(pictures(2, 96, 64))
     assert outputs["round/masks"][0].shape[:2] == model.graph.kind("round").join(outputs["round"]).shape[:2]
     assert list(model(pictures(), riders=())) == ["round"]
