@@ -1,6 +1,6 @@
 """What is known about the points of a task's objects."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ class Skeleton:
         links: the pairs of points that are drawn joined, counted from 0.
         sigmas: how loosely each point is scored, as in COCO's object keypoint similarity (OKS).
         mirrored: for each point, the one that it becomes in a left-right flip.
+        classes: those of the task's classes that have the points. Empty for all.
     """
 
     points: int
@@ -30,6 +31,7 @@ class Skeleton:
     links: tuple[tuple[int, int], ...] = ()
     sigmas: tuple[float, ...] = ()
     mirrored: tuple[int, ...] = ()
+    classes: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if not 1 <= self.points <= MAX_POINTS:
@@ -46,8 +48,26 @@ class Skeleton:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Skeleton":
-        lists = {name: tuple(fields[name]) for name in ("names", "sigmas", "mirrored")}
+        lists = {name: tuple(fields[name]) for name in ("names", "sigmas", "mirrored", "classes")}
         return cls(fields["points"], links=tuple(map(tuple, fields["links"])), **lists)
+
+    def order_in(self, other: "Skeleton") -> list[int] | None:
+        """For each point, its place in the other. None if they are not the same points. Unnamed ones go by place."""
+        ours, theirs = (list(map(class_key, own.names)) for own in (self, other))
+        numbered = list(map(str, range(self.points)))
+        if self.points == other.points and (ours == theirs or any(own in ([], numbered) for own in (ours, theirs))):
+            return list(range(self.points))
+        is_shuffled = ours and sorted(ours) == sorted(theirs) and len(set(ours)) == len(ours)
+        return list(map(theirs.index, ours)) if is_shuffled else None
+
+    def reordered(self, order: Sequence[int]) -> "Skeleton":
+        """With these of its points first, second and so on."""
+        place = {old: new for new, old in enumerate(order)}
+        names = tuple(self.names[old] for old in order if self.names)
+        sigmas = tuple(self.sigmas[old] for old in order if self.sigmas)
+        mirrored = tuple(place[self.mirrored[old]] for old in order if self.mirrored)
+        links = tuple((place[first], place[second]) for first, second in self.links)
+        return replace(self, names=names, links=links, sigmas=sigmas, mirrored=mirrored)
 
     def completed_by(self, other: "Skeleton") -> "Skeleton":
         """With the other's names, links and sigmas where it has none, unless they are about different points."""

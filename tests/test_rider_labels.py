@@ -162,12 +162,25 @@ def test_labels_from_before_an_exif_turn_are_turned_with_the_image(orientation, 
     [
         ("[3, 3]", ".2 .4 2 .3 .6 1 .5 .5 0", [[20, 20, 2], [30, 30, 1], [0, 0, 0]]),
         ("[3, 2]", ".2 .4 0 0 -1 -1", [[20, 20, 2], [0, 0, 0], [0, 0, 0]]),
+        ("[2, 3]", ".2 .4 0.9 .3 .6 0.1", [[20, 20, 0.9], [0, 0, 0]]),
         ("[1, 3]", "", [[0, 0, 0]]),
     ],
 )
 def test_pose_rows_are_read_as_meant(shape, points, expected):
     (sample,) = read(yolo_set(f"0 .5 .5 .8 .8 {points}", f"kpt_shape: {shape}")).val
     np.testing.assert_allclose(sample.objects.scaled(sample.size).keypoints[0], expected, atol=1e-4)
+
+
+def test_a_score_after_every_polygon_is_left_out():
+    rows = "0 .1 .2 .4 .2 .4 .8 0.93\n0 .5 .2 .9 .2 .9 .8 .5 .8 0.41"
+    assert [mask.sum() for mask in masks_of(read(yolo_set(rows)).val[0])] == pytest.approx([450, 1200], abs=20)
+
+
+def test_points_in_other_units_than_their_box_are_pointed_out():
+    catalogue = Catalogue(
+        [coco_file({"keypoints": [0.2, 0.4, 2], "bbox": [50, 20, 9, 9]})], training=False, details=BOTH
+    )
+    assert "keypoints all lie far from its box" in summarise(catalogue)
 
 
 def test_categories_with_points_of_their_own_share_one_list():

@@ -1,6 +1,7 @@
 """[masks] and [keypoints]: the sections, training, scoring and every way out."""
 
 import json
+import shutil
 import signal
 from pathlib import Path
 
@@ -138,10 +139,10 @@ def test_decoding_puts_edges_and_peaks_where_the_maps_have_them():
 
     peaks = [(41.3, 33.8), (180.5, 90.2)]
     heatmap = np.maximum(
-        *(-(np.hypot(x - px, y - py) ** 2) / spread for (px, py), spread in zip(peaks, (12, 250), strict=True))
+        *(-(np.hypot(x - px, y - py) ** 2) / spread for (px, py), spread in zip(peaks, (12, 170), strict=True))
     )
     points = decode_keypoints(boxes, np.float32([[-0.1, -0.05, 0], [0.28, 0.1, 9]]), heatmap[None], 4, "box")
-    assert (abs(points[:, 0, :2] - peaks) < np.array([[4, 4], [20, 12]]) / 10).all()  # A tenth of each lattice's step.
+    assert (abs(points[:, 0, :2] - peaks) < np.array([[4, 4], [16, 12]]) / 10).all()  # A tenth of each lattice's step.
     np.testing.assert_allclose(points[:, 0, 2], [0.5, 1], atol=1e-3)
 
 
@@ -294,3 +295,36 @@ def test_flags_and_cfgs_that_ask_for_missing_labels_are_refused(rich, shapes, tm
     }.items():
         with pytest.raises(UserError, match=message):
             multiyolo.train(**{"cfg": cfg} | options)
+
+
+def edited(data, folder, change):
+    """A copy of a dataset of wedges, with each of its COCO documents changed."""
+    shutil.copytree(data.parent, folder)
+    for file in Path(folder).glob("*.json"):
+        change(document := json.loads(file.read_text()))
+        write(file, document)
+    return Path(folder, "data.yaml")
+
+
+def test_points_in_another_order_are_matched_by_name(trained, rich):
+    def turn(document):
+        document["categories"][0] |= {"keypoints": [*POINTS[1:], POINTS[0]], "skeleton": [[3, 1], [3, 2]]}
+        for own in document["annotations"]:
+            own["keypoints"] = np.roll(own["keypoints"], -3).tolist()
+
+    turned = edited(rich, "turned", turn)
+    assert multiyolo.validate(trained.best, {"a": turned})["a"].overall == pytest.approx(trained.scores["a"].overall)
+    plain, other = (multiyolo.train(trained.best, {"a": data}, epochs=1, overfit=4) for data in (rich, turned))
+    assert other.model.description.skeletons == trained.model.description.skeletons
+    assert same_weights(*(multiyolo.train(resume=run.folder, epochs=2).last for run in (plain, other)))
+
+
+def test_a_class_without_labelled_points_gets_none(trained, rich):
+    def add_a_class(document):
+        document["categories"].append({"id": 2, "name": "plain"})
+        for own in document["annotations"][::2]:
+            own |= {"category_id": 2, "keypoints": []}
+
+    run = multiyolo.train(trained.best, {"a": edited(rich, "two", add_a_class)}, epochs=1, overfit=4)
+    found = Detector(run.best, conf_thres=0.001)(wedges(0)[0]).detections
+    assert {(one.label, one.keypoints is not None) for one in found} == {("wedge", True), ("plain", False)}

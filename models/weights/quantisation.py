@@ -37,5 +37,7 @@ def quantise(source: Path, target: Path, inputs: Iterator[np.ndarray]) -> None:
 
 def _sensitive_convolutions(graph: Any) -> list[str]:
     """Output convolutions, whose channels mix box offsets and logits of very different ranges."""
-    reshaped = {node.input[0] for node in graph.node if node.op_type == "Reshape"}
+    reshaped = {node.input[0] for node in graph.node if node.op_type == "Reshape"} | {
+        output.name for output in graph.output
+    }
     return [node.name for node in graph.node if node.op_type == "Conv" and node.output[0] in reshaped]

@@ -122,6 +122,8 @@ class Catalogue:
                 report.note(f"no validation split: {len(paths(left))} images held out, the same in every run")
                 if unused := reading.spec.unused_val:
                     report.note("file named as a validation split not used; a data yaml can name splits", str(unused))
+                elif tests := reading.spec.test:
+                    report.note("test split not used; a data yaml can name it as `val:`", str(tests[0]))
                 continue
             for record in left:
                 report.note("training image left out, since another task holds it out", record.image)

@@ -95,6 +95,7 @@ def _annotation(one: Instances, size: tuple[int, int], skeleton: Skeleton | None
     x1, y1, x2, y2 = box = one.boxes[0].tolist()
     annotation = {"category_id": int(one.classes[0]) + 1, "iscrowd": int(one.ignored[0])}
     fields: dict[str, Any] = {"bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)]}
+    fields |= {"segmentation": [], "num_keypoints": 0}
     if one.outlines is not None and one.outlines[0]:
         fields["segmentation"] = one.outlines[0].to_segmentation(size)
     elif one.masks is not None and one.masks[0] is not None:

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,7 +17,7 @@ from models.files import write_text
 from models.instances import Instances
 from models.skeleton import MIN_POINT_SCORE, Skeleton
 from utils.datasets.completed_files import Completed, write_labels
-from utils.datasets.details import count_having, having
+from utils.datasets.details import having
 from utils.datasets.records import ANY_CLASS, Data, Sample
 from utils.images import UnreadableImageError
 from utils.tables import format_csv
@@ -71,16 +72,25 @@ def complete_labels(detector: Labeller, data: Data, folder: Path) -> int:
                     review.append((*place, "crowd or difficult", ""))
     write_labels(splits, names, skeletons, folder)
     write_text(folder / "review.csv", format_csv(review))
+    given = Counter(word for images in splits.values() for image in images for added in image.added for word in added)
+    if given["mask"] or given["keypoints"]:
+        log.info("The model gave masks to %d objects, and keypoints to %d.", given["mask"], given["keypoints"])
     return sum(row[3] == "model-labelled" for row in review)
 
 
 def _skeletons(detector: Labeller, data: Data, class_id: Callable[[str], int]) -> dict[int, Skeleton]:
     """By class. A dataset's own outranks the model's."""
-    posed = [(detector.detection_classes[task], own) for task, own in getattr(detector, "skeletons", {}).items()]
-    for index, task in enumerate(data.tasks):
-        if task.skeleton and count_having(data.train + data.val, index, "keypoints"):
-            posed.append((task.names, task.skeleton))
-    return {class_id(name): skeleton for names, skeleton in posed for name in names}
+    skeletons = {
+        class_id(name): skeleton
+        for task, skeleton in getattr(detector, "skeletons", {}).items()
+        for label, name in enumerate(detector.detection_classes[task])
+        if label in (skeleton.classes or [label])
+    }
+    for sample in (sample for sample in data.train + data.val if sample.details):
+        posed = sample.objects[having(sample.objects, "keypoints")]
+        for task, name in zip(np.asarray(posed.tasks), data.class_names_of(posed), strict=True):
+            skeletons[class_id(name)] = data.tasks[task].skeleton
+    return skeletons
 
 
 def _completed(
@@ -92,11 +102,7 @@ def _completed(
     found = result.objects().scaled(np.divide(1, sample.size))
     found = found.replace(classes=np.array([class_id(one.label) for one in result.detections], int))
     if found.keypoints is not None:
-        fits = [
-            _is_same(result.skeletons.get(one.task), skeletons.get(class_id(one.label))) for one in result.detections
-        ]
-        is_seen = (found.keypoints[..., 2:] >= MIN_POINT_SCORE) & np.array(fits)[:, None, None]
-        found = found.replace(keypoints=np.dstack([found.keypoints[..., :2], np.full(is_seen.shape, 2)]) * is_seen)
+        found = found.replace(keypoints=_points_as_labels(result, found, skeletons))
 
     covered = {class_id(name) for task in sample.labelled for name in data.tasks[task].names}
     taken, new = own.boxes, []
@@ -130,10 +136,15 @@ def _lend(found: Instances, objects: Instances, row: int, word: str) -> bool:
     return True
 
 
-def _is_same(first: Skeleton | None, second: Skeleton | None) -> bool:
-    if first is None or second is None or first.points != second.points:
-        return False
-    return not second.names or first.filled().names == second.names
+def _points_as_labels(result: Any, found: Instances, skeletons: Mapping[int, Skeleton]) -> np.ndarray:
+    """Those that score high enough, in the order of each class's skeleton. Points of another skeleton are dropped."""
+    labels = np.zeros_like(found.keypoints, float)
+    for row, (one, label) in enumerate(zip(result.detections, found.classes.tolist(), strict=True)):
+        if one.keypoints is not None and (order := skeletons[label].order_in(result.skeletons[one.task])):
+            points = one.keypoints[order]
+            is_seen = points[:, 2:] >= MIN_POINT_SCORE
+            labels[row, : len(order)] = is_seen * (points / (result.width, result.height, 1) * (1, 1, 0) + (0, 0, 2))
+    return labels
 
 
 def _unique_names(samples: Sequence[Sample]) -> Iterator[str]:

@@ -16,6 +16,11 @@ from utils.datasets.records import RawBox, Sample
 from utils.datasets.report import Report
 
 FIELDS = ("masks", "keypoints")
+WHERE_FOUND = {
+    "masks": "They come as polygons or RLE in COCO json, YOLO txt, LabelMe or CVAT files.",
+    "keypoints": "YOLO's need `kpt_shape` in the data yaml. For COCO's, name the person_keypoints files in one. "
+    "LabelMe's and CVAT's points are not read.",
+}
 
 
 @dataclass
@@ -60,6 +65,8 @@ class DetailReader:
             for row, box in enumerate(boxes):
                 if (points := self._tried(box, "keypoints", self._read_points, frame, orientation)) is not None:
                     found["keypoints"][row] = points
+                    if _lie_apart(points, np.reshape(box.corners, (2, 2)) / frame, orientation):
+                        self.report.note("object whose keypoints all lie far from its box", box.where)
             found["areas"] = np.array([box.area for box in boxes]) / (frame[0] * frame[1])
         return found
 
@@ -120,6 +127,12 @@ def forget(samples: Sequence[Sample], task: int, name: str) -> None:
             sample.details[stored][sample.objects.tasks == task] = blank
             if set(sample.labelled) == {task}:
                 del sample.details[stored]
+
+
+def _lie_apart(points: np.ndarray, corners: np.ndarray, orientation: int) -> bool:
+    """As they do when points and boxes are written in different units."""
+    (first, second), labelled = turn_upright(corners, orientation), points[points[:, 2] > 0, :2]
+    return bool(len(labelled) and (abs(labelled - (first + second) / 2) > abs(second - first)).any(1).all())
 
 
 def _written(box: RawBox, name: str) -> Any:

@@ -11,6 +11,7 @@ from models.description import Description
 from models.errors import UserError, did_you_mean
 from models.heads.answers import Answer, Thresholds
 from models.instances import Instances
+from utils.datasets.details import WHERE_FOUND, count_having
 from utils.datasets.records import Data, Task
 from utils.evaluation.metrics import Scores
 from utils.evaluation.validation import VALIDATION, answer_samples, score_tasks
@@ -34,11 +35,10 @@ def score_detector(
     tasks = [task for task in data.tasks if task.name not in skip]
     sources = {task.name: find_sources(task, detector.backend.description) for task in tasks}
     heads = list(dict.fromkeys(source.head for found in sources.values() for source in found))
-    for task in tasks:
-        _require_same_points(task, sources[task.name], detector.backend.description)
+    orders = {task.name: _match_details(data, task, sources[task.name], detector.backend.description) for task in tasks}
     raw = answer_samples(detector.backend, data.val, heads, detector.preprocessing, thresholds)
     answers = {
-        index: {task.name: _translate(by_head, task, sources[task.name]) for task in tasks}
+        index: {task.name: _translate(by_head, task, sources[task.name], orders[task.name]) for task in tasks}
         for index, by_head in raw.items()
     }
     kinds = {task: detector.backend.description.kind(found[0].head) for task, found in sources.items()}
@@ -79,26 +79,41 @@ def find_sources(task: Task, description: Description) -> list[Source]:
     return sources
 
 
-def _require_same_points(task: Task, sources: list[Source], description: Description) -> None:
-    """Otherwise its keypoints are not scored."""
-    for head in (source.head for source in sources if source.head in description.skeletons):
-        if task.skeleton and task.skeleton.points != (points := description.skeletons[head].points):
-            log.warning(
-                "Task %s has %d keypoints and the model %d, so they are not scored.",
-                task.name,
-                task.skeleton.points,
-                points,
-            )
-            task.details = tuple(field for field in task.details if field != "keypoints")
+def _match_details(data: Data, task: Task, sources: list[Source], description: Description) -> dict[str, list[int]]:
+    """By head, where it has each of the task's points. Says why any masks or keypoints will not be scored."""
+    orders = {}
+    for head, _ in sources:
+        for field in description.riders.get(head, ()):
+            if not count_having(data.val, data.tasks.index(task), field):
+                log.warning("Task %s has no %s to score the model's against. %s", task.name, field, WHERE_FOUND[field])
+            elif field == "keypoints" and (ours := task.skeleton):
+                theirs = description.skeletons[head]
+                if order := ours.order_in(theirs):
+                    orders[head] = order
+                elif ours.points == theirs.points:
+                    log.warning(
+                        "Task %s names its keypoints otherwise than the model. They are matched by place.", task.name
+                    )
+                else:
+                    counts = ours.points, theirs.points
+                    log.warning(
+                        "Task %s has %d keypoints and the model %d, so they are not scored.", task.name, *counts
+                    )
+                    task.details = tuple(own for own in task.details if own != field)
+    return orders
 
 
-def _translate(answers: Answers, task: Task, sources: list[Source]) -> Answer:
+def _translate(answers: Answers, task: Task, sources: list[Source], orders: dict[str, list[int]]) -> Answer:
     if task.labels.per_image:
         ((head, classes),) = sources
         values = np.zeros(len(task.names))
         values[classes[classes >= 0]] = np.ravel(cast(np.ndarray, answers[head]))[classes >= 0]
         return values
-    parts = [(cast(Instances, answers[head]), classes) for head, classes in sources]
-    objects = Instances.join([found.replace(classes=classes[found.classes]) for found, classes in parts])
+    parts = []
+    for head, classes in sources:
+        found = cast(Instances, answers[head])
+        points = found.keypoints[:, orders[head]] if found.keypoints is not None and head in orders else found.keypoints
+        parts.append(found.replace(classes=classes[found.classes], keypoints=points))
+    objects = Instances.join(parts)
     objects = objects[objects.classes >= 0]
     return objects[np.argsort(-objects.to_rows()[:, 4], kind="stable")]

@@ -135,6 +135,8 @@ def to_detections(objects: Instances, task: str, names: Sequence[str], size: tup
     if not len(objects):
         return []
     details: dict[str, Any] = {_DETAILS[name]: own for name, own in objects.fields().items() if name in _DETAILS}
+    if "keypoints" in details:
+        details["keypoints"] = [points if points[:, 2].any() else None for points in details["keypoints"]]
     if "mask" in details:
         masks = zip(details["mask"], objects.boxes.tolist(), strict=True)
         details["mask"] = [None if values is None else Mask(values, tuple(box), size) for values, box in masks]

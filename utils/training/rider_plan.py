@@ -2,21 +2,18 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from models.cfg.graph import Graph
 from models.cfg.task_names import DEFAULT_TASK, plain_spaces
 from models.errors import UserError, did_you_mean
 from models.heads.riders.spec import rider_kind, rider_name
+from models.skeleton import Skeleton
 from models.surgery.adding import Head, add_rider
-from utils.datasets.details import FIELDS, count_having, forget
+from utils.datasets.details import FIELDS, WHERE_FOUND, count_having, forget, having
 from utils.datasets.records import Data
 
 log = logging.getLogger("multiyolo")
-
-_WHERE_FOUND = {
-    "masks": "They come as polygons or RLE in COCO json, YOLO txt, LabelMe or CVAT files.",
-    "keypoints": "YOLO's need `kpt_shape` in the data yaml. For COCO's, name the person_keypoints files in one.",
-}
 
 
 def labelled_tasks(data: Data) -> dict[str, list[str]]:
@@ -39,7 +36,7 @@ def asked_tasks(flags: Mapping[str, Sequence[str]], data: Data, before: Data) ->
         asked[field] = [names[plain_spaces(name)] for name in named] or labelled[field]
         if lacking := [task for task in asked[field] if task not in labelled[field]] or not asked[field]:
             who = f"task '{lacking[0]}' has none" if isinstance(lacking, list) else "no dataset has any"
-            raise UserError(f"--{field} needs such labels in the training images, and {who}. {_WHERE_FOUND[field]}")
+            raise UserError(f"--{field} needs such labels in the training images, and {who}. {WHERE_FOUND[field]}")
     return asked
 
 
@@ -63,21 +60,22 @@ def settle_riders(graph: Graph, data: Data, asked: Mapping[str, Collection[str]]
     A cfg that `is_written` by the user must suit its datasets.
     """
     labelled = labelled_tasks(data)
-    for task in data.tasks:
+    adopt_point_orders(graph, data)
+    for index, task in enumerate(data.tasks):
         for field in FIELDS:
             if task.name in asked.get(field, ()) and field not in graph.riders_of(task.name):
                 graph = add_rider(graph, task.name, field)
             layer, is_labelled = graph.riders_of(task.name).get(field), task.name in labelled[field]
             if layer is not None and is_labelled:
                 section = graph.nodes[layer].section
-                edits = rider_kind(field).fit(section, task.skeleton)
+                edits = rider_kind(field).fit(section, task.skeleton and _with_classes(task.skeleton, data, index))
                 if is_written and section.options.get("points", "auto") not in ("auto", str(edits.get("points"))):
                     raise section.error(
                         f"task '{task.name}' has {edits['points']} points. Write points=auto.", "points"
                     )
                 graph = graph.edited({layer: edits})
             elif layer is not None and is_written:
-                problem = f"the training images of task '{task.name}' have no {field}. {_WHERE_FOUND[field]}"
+                problem = f"the training images of task '{task.name}' have no {field}. {WHERE_FOUND[field]}"
                 raise graph.nodes[layer].section.error(problem)
             elif layer is not None:
                 log.warning(
@@ -87,6 +85,28 @@ def settle_riders(graph: Graph, data: Data, asked: Mapping[str, Collection[str]]
             elif is_labelled:
                 log.info("Task %s: its %s are not used. --%s trains on them.", task.name, field, field)
     return graph
+
+
+def adopt_point_orders(graph: Graph, data: Data) -> None:
+    """Put each dataset's points in the order in which its task's [keypoints] names them, if they are the same."""
+    for index, task in enumerate(data.tasks):
+        if task.skeleton and (name := rider_name(task.name, "keypoints")) in graph.riders:
+            order = Skeleton.from_json(graph.rider_options(name)["skeleton"]).order_in(task.skeleton)
+            if order and order != sorted(order):
+                task.skeleton = task.skeleton.reordered(order)
+                for sample in (
+                    sample for sample in data.train + data.val if sample.details and index in sample.labelled
+                ):
+                    points, own = (sample.details or {}).get("keypoints"), sample.objects.tasks == index
+                    if points is not None and points.shape[1] >= len(order):
+                        points[own, : len(order)] = points[own][:, order]
+
+
+def _with_classes(skeleton: Skeleton, data: Data, index: int) -> Skeleton:
+    """For the classes that have labelled points."""
+    objects = (sample.objects_of(index) for sample in data.train if sample.details)
+    classes = sorted({label for own in objects for label in own.classes[having(own, "keypoints")].tolist()})
+    return replace(skeleton, classes=() if len(classes) == len(data.tasks[index].names) else tuple(classes))
 
 
 def keep_details_for(graph: Graph, data: Data) -> None:

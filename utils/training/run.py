@@ -27,7 +27,7 @@ from utils.training.optimizer import OPTIMIZERS
 from utils.training.overfitting import few_images
 from utils.training.preparation import ModelChoice, load_base, prepare_model
 from utils.training.ranks import Ranks
-from utils.training.rider_plan import keep_details_for
+from utils.training.rider_plan import adopt_point_orders, keep_details_for
 from utils.training.settings import Settings
 
 log = logging.getLogger("multiyolo")
@@ -155,6 +155,7 @@ def resume_run(folder: Path, data: Sequence[str] | None, changes: dict[str, Any]
             + f"Put them back, or start a new run with --weights {path}."
         )
     keep_details_for(model.graph, found)
+    adopt_point_orders(model.graph, found)
     progress = Progress(**state["progress"])
     log.info("Resuming %s after %d epochs, at step %d.", path.parent, len(progress.history), progress.step)
     saved_parts = set(state["pretrained"]), path.parent, progress, state["learner"], state.get("launches", [])

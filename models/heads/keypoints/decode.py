@@ -9,7 +9,7 @@ import numpy as np
 from models.heads.boxes.decode import sigmoid
 
 # The lattice's nodes along each axis, and how many times the box it spans at least.
-NODES, REACH = 16, 1.15
+NODES, REACH = 20, 1.15
 # How far a guess is expected to be off, as a share of the box's side.
 SPREAD = 0.25
 

@@ -12,17 +12,18 @@ from models.heads.keypoints.decode import decode_keypoints
 from models.heads.keypoints.skeleton_keys import read_skeleton, write_skeleton
 from models.heads.riders.spec import MapPlan, RiderKind
 from models.heads.supervision import LossTerm
+from models.instances import Instances
 from models.layers.kind import built_in
 from models.skeleton import Skeleton
 
 
 @built_in("keypoints")
 class KeypointsKind(RiderKind):
-    keys = "points point_names skeleton sigmas offsets"
+    keys = "points point_names skeleton sigmas for_classes offsets"
     module = "KeypointLayer"
     needs_new_features = True
     default_tower = "16x1,dw3"
-    default_maps: ClassVar = {16: "48x3,32x3", 8: "32x3"}
+    default_maps: ClassVar = {16: "48x3,48x3", 8: "48x3"}
 
     def sizes(self, section: Section, maps: MapPlan | None) -> tuple[int, dict[str, Any]]:
         points = read_skeleton(section).points
@@ -40,5 +41,8 @@ class KeypointsKind(RiderKind):
 
         return loss_terms(settings, options)
 
-    def decode(self, boxes: np.ndarray, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
-        return decode_keypoints(boxes, values, maps, options["stride"], options["offsets"])
+    def decode(self, found: Instances, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
+        points = decode_keypoints(found.boxes, values, maps, options["stride"], options["offsets"])
+        if classes := options["skeleton"]["classes"]:
+            points[~np.isin(found.classes, classes)] = 0
+        return points

@@ -10,6 +10,7 @@ from models.cfg.section import Section
 from models.heads.masks.decode import decode_masks
 from models.heads.riders.spec import MapPlan, RiderKind
 from models.heads.supervision import LossTerm
+from models.instances import Instances
 from models.layers.kind import built_in
 
 
@@ -29,5 +30,5 @@ class MasksKind(RiderKind):
 
         return {"mask": LossTerm(partial(mask_loss, stride=options["stride"]), settings.mask_gain)}
 
-    def decode(self, boxes: np.ndarray, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
-        return decode_masks(boxes, values, maps, options["stride"])
+    def decode(self, found: Instances, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
+        return decode_masks(found.boxes, values, maps, options["stride"])

@@ -17,4 +17,4 @@ def output_names(task: str, field: str, options: Mapping[str, Any]) -> list[str]
 def with_field(found: Instances, field: str, options: Mapping[str, Any], outputs: Sequence[np.ndarray]) -> Instances:
     """`outputs` are the (objects, values) of the predictions that found them, and any maps of their image."""
     values, maps, *_ = *outputs, None
-    return found.replace(**{field: rider_kind(field).decode(found.boxes, values, maps, options)})
+    return found.replace(**{field: rider_kind(field).decode(found, values, maps, options)})

@@ -9,6 +9,7 @@ from models.cfg.section import Section
 from models.cfg.shapes import Layout, Shape
 from models.heads.supervision import LossTerm
 from models.heads.towers import ADD, Tower, measure, read_map_tower, read_towers
+from models.instances import Instances
 from models.layers.activations import activation_of
 from models.layers.kind import SECTIONS, LayerKind
 
@@ -94,8 +95,8 @@ class RiderKind(LayerKind):
         """Each takes the rider's outputs and `Riding`."""
         raise NotImplementedError
 
-    def decode(self, boxes: np.ndarray, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
-        """The field of objects with these (n, 4) boxes and (n, values), from their image's maps. In input pixels."""
+    def decode(self, found: Instances, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
+        """The field of these objects, from their (n, values) and their image's maps. In input pixels."""
         raise NotImplementedError
 
     def _plan_maps(self, section: Section, inputs: list[Shape], scales: int) -> MapPlan | None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from models.errors import UserError
 from models.files import read_text
+from models.skeleton import MIN_POINT_SCORE
 from utils.datasets.formats import kitti
 from utils.datasets.formats.per_image import read_each
 from utils.datasets.formats.shapes import around_points
@@ -32,6 +33,7 @@ class RowForm(NamedTuple):
     keypoint_shape: tuple[int, int] | None = None
     has_score_and_track: bool = False
     is_one_length: bool = False
+    polygons_have_scores: bool = False
 
 
 PLAIN_ROWS = RowForm()
@@ -127,6 +129,9 @@ def _without_extras(values: list[float], where: str, report: Report, form: RowFo
         return values[:4], _with_visibility(values[4 : 4 + points * depth], depth)
     if len(values) == 6 and form.has_score_and_track:
         report.note("score and track id not used", where)
+    elif len(values) > 6 and len(values) % 2 and form.polygons_have_scores:
+        report.note("score after a polygon not used", where)
+        return values[:-1], []
     elif len(values) == 5 and (values[4].is_integer() or abs(values[4]) <= MAX_FRACTION):
         report.note("sixth column (a score or a track id) not used", where)
     else:
@@ -135,9 +140,13 @@ def _without_extras(values: list[float], where: str, report: Report, form: RowFo
 
 
 def _with_visibility(values: list[float], depth: int) -> list[float]:
-    """Tools write a point that is not labelled as 0 0 or -1 -1, whatever its third number."""
+    """Tools write a point that is not labelled as 0 0 or -1 -1, whatever its third number.
+
+    In a model's rows the third is a score, and a low one means the same.
+    """
     points = (values[start : start + depth] for start in range(0, len(values), depth))
-    return [value for x, y, *seen in points for value in (x, y, 0 if max(x, y) <= 0 else seen[0] if seen else 2)]
+    triples = ((x, y, seen[0] if seen else 2) for x, y, *seen in points)
+    return [value for x, y, seen in triples for value in (x, y, seen * (max(x, y) > 0 and seen >= MIN_POINT_SCORE))]
 
 
 def _may_be_pose(values: list[float]) -> bool:
@@ -145,7 +154,7 @@ def _may_be_pose(values: list[float]) -> bool:
     if len(values) < 7:
         return False
     x, y, width, height, *rest = values
-    points = zip(rest[::2], rest[1::2], strict=False)
+    points = [point for point in zip(rest[::2], rest[1::2], strict=False) if any(point)]
     has_flags = len(rest) % 3 == 0 and set(rest[2::3]) <= {0, 1, 2}
     return has_flags or all(abs(across - x) <= width / 2 and abs(down - y) <= height / 2 for across, down in points)
 
@@ -161,7 +170,10 @@ def _row_form(split: Split) -> RowForm:
     is_tracked = all(track.is_integer() for track in tracks) and (
         max(tracks, default=0) > 1 or len(tracks) == len(rows) > 1
     )
-    return RowForm(split.task.keypoint_shape, is_tracked, len(set(map(len, rows))) == 1)
+    lengths = set(map(len, rows))
+    # Poses are all as long, and a polygon that lost a number is the exception among its kind.
+    have_scores = len({length for length in lengths if length > 6}) > 1 and not any(length % 2 for length in lengths)
+    return RowForm(split.task.keypoint_shape, is_tracked, len(lengths) == 1, have_scores)
 
 
 def _numbers(line: str) -> list[float]:
