@@ -278,9 +278,9 @@ def test_streaming_gives_what_the_command_writes(tmp_path):
         == 0
     )
     results = list(Detector(TRAINED, device="cpu").stream(sources, images=True))
-    assert [{"source": one.source, "frame": one.frame, **one.to_json()} for one in results] == read_jsonl(
-        tmp_path / "found"
-    )
+    lines = read_jsonl(tmp_path / "found")
+    assert [line.pop("time", None) for line in lines] == [*(round(one.time, 6) for one in results[:6]), None]
+    assert [{"source": one.source, "frame": one.frame, **one.to_json()} for one in results] == lines
     assert [one.time for one in results[:6]] == pytest.approx(np.arange(6) / 25)
     assert np.array_equal(results[-1].image, Image.open(PICTURE).convert("RGB"))
     with pytest.raises(UserError, match="not found"):

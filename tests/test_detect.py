@@ -105,7 +105,7 @@ def test_a_folder_gives_json_txt_and_pictures_and_keeps_files_of_one_name_apart(
         "attributes": {},
     }
     assert [(found["task"], sorted(found)) for found in line["detections"]] == [
-        ("round", ["box", "label", "score", "task"])
+        ("round", ["box", "class_id", "label", "score", "task"])
     ] * 2
     shutil.copy(tmp_path / "out/labels/round/one/a.txt", tmp_path / "in/one")
     shutil.copy(tmp_path / "out/labels/round.names", tmp_path / "in/one")

@@ -10,6 +10,7 @@ from models.heads.riders.spec import rider_kind, rider_name
 if TYPE_CHECKING:
     from models.cfg.graph import Graph, Node
 
+# The default maps start by narrowing a map of the backbone.
 OPENING = "48x1"
 
 

@@ -66,15 +66,13 @@ class Catalogue:
         self._training, self._real = training, cache(os.path.realpath)
         self._probes: dict[str, ImageInfo | UnreadableImageError] = {}
         self._samples: dict[str, dict[str, Sample]] = {"train": {}, "val": {}}
-        self.details: dict[str, DetailReader] = {}
-        for name, report in self.reports.items():
-            # A name that no dataset has is one of the model's, which any of them may yet take.
-            used = [
-                field
-                for field, own in (details or {}).items()
-                if name in own or not set() < set(own) <= set(self.reports)
-            ]
-            self.details[name] = DetailReader(report, used, FIELDS if shows_details else ())
+        # A name that no dataset has is one of the model's, which any of them may yet take.
+        names = set(self.reports)
+        users = {field: own if own and names.issuperset(own) else names for field, own in (details or {}).items()}
+        self.details = {
+            name: DetailReader(report, [field for field in users if name in users[field]], FIELDS * shows_details)
+            for name, report in self.reports.items()
+        }
         readings = []
         for spec in self.spec.tasks:
             with (report := self.reports[spec.name]).gathering():

@@ -119,6 +119,11 @@ def count_having(samples: Sequence[Sample], task: int, name: str) -> int:
     return sum(int(having(sample.objects_of(task), name).sum()) for sample in samples if sample.details)
 
 
+def any_having(samples: Sequence[Sample], task: int, name: str) -> bool:
+    stored = "outlines" if name == "masks" else name
+    return any(having(sample.objects_of(task), name).any() for sample in samples if stored in (sample.details or ()))
+
+
 def forget(samples: Sequence[Sample], task: int, name: str) -> None:
     """Drop a task's masks or keypoints."""
     stored, blank = ("outlines", None) if name == "masks" else ("keypoints", 0)

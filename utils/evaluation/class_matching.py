@@ -11,7 +11,7 @@ from models.description import Description
 from models.errors import UserError, did_you_mean
 from models.heads.answers import Answer, Thresholds
 from models.instances import Instances
-from utils.datasets.details import WHERE_FOUND, count_having
+from utils.datasets.details import WHERE_FOUND, any_having
 from utils.datasets.records import Data, Task
 from utils.evaluation.metrics import Scores
 from utils.evaluation.validation import VALIDATION, answer_samples, score_tasks
@@ -84,7 +84,7 @@ def _match_details(data: Data, task: Task, sources: list[Source], description: D
     orders = {}
     for head, _ in sources:
         for field in description.riders.get(head, ()):
-            if not count_having(data.val, data.tasks.index(task), field):
+            if not any_having(data.val, data.tasks.index(task), field):
                 log.warning("Task %s has no %s to score the model's against. %s", task.name, field, WHERE_FOUND[field])
             elif field == "keypoints" and (ours := task.skeleton):
                 theirs = description.skeletons[head]

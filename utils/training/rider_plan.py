@@ -4,13 +4,15 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from models.cfg.graph import Graph
 from models.cfg.task_names import DEFAULT_TASK, plain_spaces
 from models.errors import UserError, did_you_mean
 from models.heads.riders.spec import rider_kind, rider_name
 from models.skeleton import Skeleton
 from models.surgery.adding import Head, add_rider
-from utils.datasets.details import FIELDS, WHERE_FOUND, count_having, forget, having
+from utils.datasets.details import FIELDS, WHERE_FOUND, any_having, forget, having
 from utils.datasets.records import Data
 
 log = logging.getLogger("multiyolo")
@@ -19,7 +21,7 @@ log = logging.getLogger("multiyolo")
 def labelled_tasks(data: Data) -> dict[str, list[str]]:
     """By field, the tasks whose training images have such labels."""
     tasks = list(enumerate(data.tasks))
-    return {field: [task.name for index, task in tasks if count_having(data.train, index, field)] for field in FIELDS}
+    return {field: [task.name for index, task in tasks if any_having(data.train, index, field)] for field in FIELDS}
 
 
 def asked_tasks(flags: Mapping[str, Sequence[str]], data: Data, before: Data) -> dict[str, list[str]]:
@@ -94,12 +96,14 @@ def adopt_point_orders(graph: Graph, data: Data) -> None:
             order = Skeleton.from_json(graph.rider_options(name)["skeleton"]).order_in(task.skeleton)
             if order and order != sorted(order):
                 task.skeleton = task.skeleton.reordered(order)
-                for sample in (
-                    sample for sample in data.train + data.val if sample.details and index in sample.labelled
-                ):
-                    points, own = (sample.details or {}).get("keypoints"), sample.objects.tasks == index
-                    if points is not None and points.shape[1] >= len(order):
-                        points[own, : len(order)] = points[own][:, order]
+                _reorder_points(data, index, order)
+
+
+def _reorder_points(data: Data, index: int, order: list[int]) -> None:
+    for sample in {id(sample): sample for sample in data.train + data.val}.values():  # --overfit has each in both.
+        points = (sample.details or {}).get("keypoints")
+        if points is not None and (own := np.asarray(sample.objects.tasks) == index).any():
+            points[own, : len(order)] = points[own][:, order]
 
 
 def _with_classes(skeleton: Skeleton, data: Data, index: int) -> Skeleton:
