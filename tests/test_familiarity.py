@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 import train
-from models import load_checkpoint, load_model
+from models import Darknet, load_checkpoint
+from models.surgery.adding import add_rider, load_model
 from tests.helpers import TRAINED, build, call, python, write
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.generated import write_datasets
@@ -77,3 +78,15 @@ def test_unfamiliar_data_speeds_up_the_trunk_unless_its_rate_is_given(tmp_path, 
 def test_to_cocos_weights_voc_is_familiar_and_chess_is_not(shared, fastest, dataset, rates):
     run = start_run(ModelChoice(weights=str(fastest)), [str(shared / "data" / dataset)], Settings(), None)
     assert (choose_rate(run), choose_trunk_factor(run)) == rates
+
+
+def test_new_keypoints_make_any_task_unfamiliar_and_new_masks_spare_the_trunk(shapes):
+    def rates(field, anchors):
+        run = start_run(ModelChoice(weights=str(TRAINED)), [str(shapes)], Settings(), None)
+        model = Darknet(add_rider(add_rider(run.model.graph, "round", field), "angular", field), run.model.class_names)
+        model.load_state_dict(run.model.state_dict(), strict=False)
+        for task in model.tasks:
+            model.yolo_layers(task)[0].anchors *= anchors
+        return choose_rate(replace(run, model=model)), choose_trunk_factor(replace(run, model=model))
+
+    assert [rates("masks", 1), rates("masks", 3), rates("keypoints", 1)] == [(0.001, 0.17), (0.003, 0.4), (0.003, 1)]
