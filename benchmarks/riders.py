@@ -21,6 +21,7 @@ from benchmarks.accuracy import Job, train
 from benchmarks.common import describe_machine, median_seconds
 from models.darknet import Darknet
 from models.surgery.cfg_builder import CfgBuilder
+from models.surgery.extracting import extract_tasks
 from models.weights.loading import load_model
 from utils.cli import run_command
 from utils.datasets.catalogue import Catalogue
@@ -33,7 +34,7 @@ from utils.tables import format_table
 
 TOGETHER = ("aquarium", "carparts", "people")
 BACKENDS = ("openvino", "onnx", "torch")
-OBJECTS, FRAME, FRAMES = 10, (768, 432), 64
+OBJECTS, FRAME, FRAMES = 10, (768, 432), 48
 
 
 def list_jobs(arguments: argparse.Namespace) -> list[Job]:
@@ -53,7 +54,6 @@ def list_jobs(arguments: argparse.Namespace) -> list[Job]:
         job("people", ("people",), 12, "--keypoints"),
         job("carparts", ("carparts",), 15, "--masks", "--hyp", str(no_flip)),
         job("potholes", ("potholes",), 15, "--masks"),
-        job("aquarium", ("aquarium",), 12),
     ]
 
 
@@ -89,20 +89,19 @@ def video_rows(arguments: argparse.Namespace, name: str) -> Iterator[list[object
         for place, detector in enumerate(pair):
             warm_up(detector)
             jobs |= {f"{place}{as_json}": partial(stream, detector, as_json) for as_json in (False, True)}
-        seconds = median_seconds(jobs, rounds=5 if backend == "torch" else 15, warm_up=1)
+        seconds = median_seconds(jobs, rounds=3 if backend == "torch" else 15, warm_up=1)
         objects = np.mean([len(result.detections) for result in pair[1].stream(clip)])
         added = [f"{seconds[f'1{as_json}'] / seconds[f'0{as_json}'] - 1:.0%}" for as_json in (False, True)]
         yield [*model.graph.riders, backend, float(objects), seconds["0False"] / FRAMES * 1000, *added]
 
 
 def one_against_three(arguments: argparse.Namespace, backend: str) -> float:
+    """The three are its own tasks, each with a trunk to itself, so that both sides find the same objects."""
     (sample, *_) = Catalogue([arguments.data / "people"], training=False).checked().val
-    image = read_image(sample.path)
-    models = {
-        name: Detector(arguments.out / name / "last.pt", backend=backend, device="cpu")
-        for name in ("together", *TOGETHER)
-    }
-    seconds = median_seconds({name: partial(detector, image) for name, detector in models.items()})
+    image, model = read_image(sample.path), load_model(arguments.out / "together/last.pt")
+    models = {"together": model} | {task: extract_tasks(model, [task]) for task in TOGETHER}
+    detectors = {name: Detector(own, backend=backend, device="cpu") for name, own in models.items()}
+    seconds = median_seconds({name: partial(detector, image) for name, detector in detectors.items()}, rounds=30)
     return seconds["together"] / sum(seconds[name] for name in TOGETHER)
 
 

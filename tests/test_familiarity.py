@@ -80,7 +80,7 @@ def test_to_cocos_weights_voc_is_familiar_and_chess_is_not(shared, fastest, data
     assert (choose_rate(run), choose_trunk_factor(run)) == rates
 
 
-def test_new_keypoints_make_any_task_unfamiliar_and_new_masks_spare_the_trunk(shapes):
+def test_new_keypoints_make_any_task_unfamiliar_and_new_masks_do_not(shapes):
     def rates(field, anchors):
         run = start_run(ModelChoice(weights=str(TRAINED)), [str(shapes)], Settings(), None)
         model = Darknet(add_rider(add_rider(run.model.graph, "round", field), "angular", field), run.model.class_names)
@@ -89,4 +89,4 @@ def test_new_keypoints_make_any_task_unfamiliar_and_new_masks_spare_the_trunk(sh
             model.yolo_layers(task)[0].anchors *= anchors
         return choose_rate(replace(run, model=model)), choose_trunk_factor(replace(run, model=model))
 
-    assert [rates("masks", 1), rates("masks", 3), rates("keypoints", 1)] == [(0.001, 0.17), (0.003, 0.4), (0.003, 1)]
+    assert [rates("masks", 1), rates("masks", 3), rates("keypoints", 1)] == [(0.001, 0.17), (0.003, 1), (0.003, 1)]

@@ -9,9 +9,23 @@ import detect
 import train
 import val
 from models import load_checkpoint, load_model
-from tests.helpers import ONE_HEAD, TRAINED, TRUNK, WITH_CLASSIFIER, call, head, metrics, read_jsonl, write, write_image
+from tests.helpers import (
+    ONE_HEAD,
+    TRAINED,
+    TRUNK,
+    WITH_CLASSIFIER,
+    build,
+    call,
+    head,
+    metrics,
+    read_jsonl,
+    write,
+    write_image,
+)
 from utils.datasets.generated import write_datasets
 from utils.training.optimizer import learning_rate
+from utils.training.preparation import ModelChoice
+from utils.training.run import start_run
 from utils.training.settings import Settings, read_hyp
 
 
@@ -185,3 +199,18 @@ def test_a_run_saved_without_a_setting_resumes_with_the_loss_that_it_had(cfg, sh
     torch.save(saved, "run/last.pt")
     assert fit("--resume", "run", epochs=2) == 0
     assert load_checkpoint(tmp_path / "run/last.pt").training["settings"][setting] == 0
+
+
+@pytest.mark.parametrize(
+    ("train_width", "val_width", "options", "letterbox"),
+    [(50, 80, {}, False), (50, 50, {}, True), (80, 80, {}, True), (50, 80, {"keep_base": "old"}, True)],
+)
+def test_a_model_stretches_if_only_its_training_images_were_stretched(
+    tmp_path, train_width, val_width, options, letterbox
+):
+    for split, width in (("train", train_width), ("val", val_width)):
+        write_image(tmp_path / f"set/{split}/a.png", width, 50)
+        write(tmp_path / f"set/{split}/a.txt", "0 0.5 0.5 0.3 0.3")
+    model = build(ONE_HEAD.replace("[net]", "[net]\nletter_box=1"))
+    run = start_run(ModelChoice(weights=model, **options), ["set"], Settings(), None)
+    assert run.model.graph.letterbox == letterbox

@@ -24,7 +24,7 @@ from models.weights.loading import Pretrained, load_pretrained
 from models.weights.model_files import locate_model
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.details import FIELDS
-from utils.datasets.records import Data
+from utils.datasets.records import Data, Sample
 from utils.datasets.summary import box_sizes, image_labels
 from utils.training.head_plan import adopt_class_order, name_tasks, plan_heads
 from utils.training.rider_plan import asked_tasks, carried_riders, settle_riders
@@ -126,6 +126,12 @@ def prepare_model(choice: ModelChoice, catalogue: Catalogue, settings: Settings,
     graph, copies = _shape(graph, heads, choice, carried_riders(heads, data, asked))
     graph = settle_riders(graph, data, asked, is_written=bool(choice.cfg))
     graph = _resize(graph, settings.img_size)
+    if graph.letterbox and not choice.cfg and not any(head.kept for head in heads) and _was_stretched(data, graph):
+        log.info(
+            "Every training image has the input's shape and most validation images do not, so the training set was "
+            "likely stretched. The model will stretch its images too. A --cfg with letter_box=1 keeps the margins."
+        )
+        graph = graph.edited({}, letter_box=0)
     for index, task in enumerate(data.tasks):
         kind = graph.kind(task.name)
         graph = _edited(graph, kind.fit(graph, task.name, _labels(graph, data, index), task.name in copies))
@@ -190,6 +196,15 @@ def _resize(graph: Graph, longer_side: int) -> Graph:
         return graph
     width, height = Preprocessing.of(graph).resized(longer_side).size
     return graph.edited({}, width=width, height=height)
+
+
+def _was_stretched(data: Data, graph: Graph) -> bool:
+    """Exports often resize the training images alone. Letterboxed, the others would show objects in new proportions."""
+
+    def fills_the_input(sample: Sample) -> bool:
+        return sample.size[0] * graph.size[1] == sample.size[1] * graph.size[0]
+
+    return all(map(fills_the_input, data.train)) and 2 * sum(map(fills_the_input, data.val)) < len(data.val)
 
 
 def _is_new(model: Darknet) -> bool:

@@ -81,7 +81,7 @@ class Settings:
     augmentations: tuple[str, ...] = _setting((), "plugins' augmentations, after the others and in order", flag=True)
 
     rider_lr_factor: float = _setting(3.0, "the rate of new [masks] and [keypoints] sections, as a multiple of lr")
-    mask_gain: float = _setting(4.0, "weight of the mask loss")
+    mask_gain: float = _setting(10.0, "weight of the mask loss")
     point_gain: float = _setting(3.0, "weight of the loss on each prediction's guess of its keypoints")
     heatmap_gain: float = _setting(200.0, "weight of the loss on where the heatmaps put them")
     presence_gain: float = _setting(1.0, "weight of the loss on whether each keypoint is there")

@@ -24,8 +24,6 @@ log = logging.getLogger("multiyolo")
 
 FAMILIAR_LR = 1e-3
 UNFAMILIAR_TRUNK_FACTOR = 1.0
-# A new rider reads the backbone directly, and its first gradients would wear away features that it could have used.
-NEW_RIDER_TRUNK_FACTOR = 0.4
 FAMILIAR_SHARE = 0.5
 PROBE_IMAGES, PROBE_BATCH = 64, 8
 FOUND_IOU, FOUND_OBJECTNESS = 0.5, 0.25
@@ -47,11 +45,11 @@ def choose_trunk_factor(run: Run) -> float:
         return run.settings.trunk_lr_factor
     if not all(share <= FAMILIAR_SHARE for share in _known_shares(run)):
         return run.settings.trunk_lr_factor
-    new = [rider_kind(rider.field) for rider in run.model.graph.riders.values() if rider.layer not in run.pretrained]
-    is_spared = new and not any(kind.needs_new_features for kind in new)
-    factor = NEW_RIDER_TRUNK_FACTOR if is_spared else UNFAMILIAR_TRUNK_FACTOR
-    log.info("The weights miss most of what is labelled, so trunk_lr_factor is %g. --hyp sets another.", factor)
-    return factor
+    log.info(
+        "The weights miss most of what is labelled, so trunk_lr_factor is %g. --hyp sets another.",
+        UNFAMILIAR_TRUNK_FACTOR,
+    )
+    return UNFAMILIAR_TRUNK_FACTOR
 
 
 def _known_shares(run: Run) -> Iterator[float]:
