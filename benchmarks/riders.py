@@ -50,7 +50,7 @@ def list_jobs(arguments: argparse.Namespace) -> list[Job]:
         return Job(name, {task: data[task] for task in tasks}, ("--img-size", "320", "--epochs", str(epochs), *flags))
 
     return [
-        job("together", TOGETHER, 12, "--masks", "--keypoints"),
+        job("together", TOGETHER, arguments.together_epochs, "--masks", "--keypoints"),
         job("people", ("people",), 12, "--keypoints"),
         job("carparts", ("carparts",), 15, "--masks", "--hyp", str(no_flip)),
         job("potholes", ("potholes",), 15, "--masks"),
@@ -132,6 +132,7 @@ def main() -> int:
     parser.add_argument("data", type=Path, help="a folder with aquarium, carparts, potholes and people")
     parser.add_argument("--weights", default="yolox-nano")
     parser.add_argument("--only", nargs="+", metavar="RUN", help="train these runs, and time nothing")
+    parser.add_argument("--together-epochs", type=int, default=12, metavar="N", help="for the model of three kinds")
     parser.add_argument("--jobs", type=int, default=cpu_count(), help="runs at once")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path, default=Path("runs/riders"))
