@@ -6,7 +6,8 @@ Runs are scored with their last weights, and finished ones in --out are reused.
 import argparse
 import json
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -34,7 +35,7 @@ from utils.tables import format_table
 
 TOGETHER = ("aquarium", "carparts", "people")
 BACKENDS = ("openvino", "onnx", "torch")
-OBJECTS, FRAME, FRAMES = 10, (768, 432), 48
+OBJECTS, FRAME, FRAMES = 10, (768, 432), 32
 
 
 def list_jobs(arguments: argparse.Namespace) -> list[Job]:
@@ -75,24 +76,28 @@ def crowded_clip(model: Darknet, data: Path, path: Path) -> Path:
     return path
 
 
-def video_rows(arguments: argparse.Namespace, name: str) -> Iterator[list[object]]:
+def video_rows(arguments: argparse.Namespace, name: str, backends: Sequence[str] = BACKENDS) -> Iterator[list[object]]:
     model = load_model(arguments.out / name / "last.pt")
     clip = crowded_clip(model, arguments.out / f"{name}.yaml", arguments.out / f"{name}.mp4")
 
-    def stream(detector: Detector, as_json: bool) -> list[object]:
-        return [json.dumps(result.to_json()) if as_json else result for result in detector.stream(clip)]
+    def seconds(detector: Detector, as_json: bool) -> float:
+        started = time.perf_counter()
+        for result in detector.stream(clip):
+            if as_json:
+                json.dumps(result.to_json())
+        return time.perf_counter() - started
 
-    for backend in BACKENDS:
+    for backend in backends:
         options = {"backend": backend, "frames": 10_000, "max_detections": OBJECTS, "device": "cpu"}
         pair = [Detector(own, **options) for own in (without_riders(model), model)]  # type: ignore[arg-type]
-        jobs: dict[str, Callable[[], object]] = {}
-        for place, detector in enumerate(pair):
+        for detector in pair:
             warm_up(detector)
-            jobs |= {f"{place}{as_json}": partial(stream, detector, as_json) for as_json in (False, True)}
-        seconds = median_seconds(jobs, rounds=3 if backend == "torch" else 15, warm_up=1)
         objects = np.mean([len(result.detections) for result in pair[1].stream(clip)])
-        added = [f"{seconds[f'1{as_json}'] / seconds[f'0{as_json}'] - 1:.0%}" for as_json in (False, True)]
-        yield [*model.graph.riders, backend, float(objects), seconds["0False"] / FRAMES * 1000, *added]
+        turns = [[seconds(own, as_json) for as_json in (False, True) for own in pair] for _ in range(arguments.rounds)]
+        without, with_rider = np.reshape(turns, (-1, 2, 2)).transpose(2, 0, 1)
+        # Neighbouring turns share the machine's load, so their ratio is steadier than either.
+        added = [f"{ratio - 1:.0%}" for ratio in np.median(with_rider / without, axis=0)]
+        yield [*model.graph.riders, backend, float(objects), float(np.median(without[:, 0])) / FRAMES * 1000, *added]
 
 
 def one_against_three(arguments: argparse.Namespace, backend: str) -> float:
@@ -133,6 +138,7 @@ def main() -> int:
     parser.add_argument("--weights", default="yolox-nano")
     parser.add_argument("--only", nargs="+", metavar="RUN", help="train these runs, and time nothing")
     parser.add_argument("--together-epochs", type=int, default=12, metavar="N", help="for the model of three kinds")
+    parser.add_argument("--rounds", type=int, default=30, help="turns of each timing on video")
     parser.add_argument("--jobs", type=int, default=cpu_count(), help="runs at once")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path, default=Path("runs/riders"))

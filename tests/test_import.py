@@ -15,8 +15,9 @@ import multiyolo
 import train
 from models import UserError, load_model
 from models.heads.iou import to_corners
+from models.heads.masks.decode import LEVELS_PER_LOGIT
 from models.weights.onnx_runtime import import_onnxruntime
-from multiyolo import Detector, Mask
+from multiyolo import Detector
 from tests.helpers import call, pictures, python, same_outputs
 from tests.oracles import SIDE
 from tests.wedges import write_rich
@@ -199,12 +200,13 @@ def test_an_import_gives_the_originals_masks_or_keypoints(exported, name):
         assert "flat" not in name or (found.keypoints[..., 2] > 0.99).all()
         return
     logits = torch.einsum("np,pyx->nyx", theirs, run_onnx(exported(name), image, 1)[0])
-    expected = torch.nn.functional.interpolate(logits[None], (SIDE, SIDE), mode="bilinear")[0].numpy()
-    for values, box, truth in zip(found.masks, found.boxes.tolist(), expected, strict=True):
-        ours, (left, top) = Mask(values, box, (SIDE, SIDE)).crop()
-        truth = truth[top : top + ours.shape[0], left : left + ours.shape[1]]
-        assert np.array_equal(ours[abs(truth) > 0.15], truth[abs(truth) > 0.15] > 0)
-    assert (abs(expected) > 0.15).mean() > 0.5
+    for values, box, own in zip(found.masks, found.boxes, logits, strict=True):
+        # Random prototypes are white noise, so the logits are compared where the mask holds them.
+        x, y = (box[at] + (box[at + 2] - box[at]) * (np.arange(n) + 0.5) / n for at, n in enumerate(values.shape[::-1]))
+        places = torch.tensor(np.dstack(np.meshgrid(x, y)) / SIDE * 2 - 1).float()[None]
+        truth = torch.nn.functional.grid_sample(own[None, None], places, padding_mode="border", align_corners=False)
+        np.testing.assert_allclose((values - 127.5) / LEVELS_PER_LOGIT, truth[0, 0], atol=0.15)
+        assert truth.std() > 0.3
 
 
 def test_keypoints_that_are_decoded_in_an_unknown_way_are_refused(exported):
