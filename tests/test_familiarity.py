@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 import train
-from models import Darknet, load_checkpoint
-from models.surgery.adding import add_rider, load_model
+from models import Darknet, load_checkpoint, load_model
+from models.surgery.adding import add_rider
 from tests.helpers import TRAINED, build, call, python, write
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.generated import write_datasets
