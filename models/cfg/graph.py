@@ -69,12 +69,7 @@ class Graph:
         self.margin, self.pixels = Margin.of(self.net), Pixels.of(self.net, self.channels)
 
         layers = _resolve_filters(sections[1:])
-        for index, section in enumerate(() if are_seated else layers):
-            if _is_rider(section):
-                if not any(map(_is_output, layers[:index])):
-                    raise section.error("rides on a detection head, which must stand above it.")
-                before = Graph([self.net.edited(branch_at=None), *layers[:index]], are_seated=True)
-                layers[index] = seated(section, before)
+        layers = layers if are_seated else _seat_riders(self.net, layers)
         has_backbone = bool(layers) and layers[0].kind == "backbone"
         self.stages: tuple[Stage, ...] = describe_backbone(layers[0]) if has_backbone else ()
         self._names = self._name_layers(layers)
@@ -348,6 +343,17 @@ def _is_output(section: Section) -> bool:
 
 def _is_rider(section: Section) -> bool:
     return isinstance(SECTIONS.get(section.kind), RiderKind)
+
+
+def _seat_riders(net: Section, layers: Sequence[Section]) -> list[Section]:
+    """Fill in the keys that each rider takes from the graph above it."""
+    resolved = list(layers)
+    for index, section in enumerate(layers):
+        if _is_rider(section):
+            if not any(map(_is_output, layers[:index])):
+                raise section.error("rides on a detection head, which must stand above it.")
+            resolved[index] = seated(section, Graph([net.edited(branch_at=None), *resolved[:index]], are_seated=True))
+    return resolved
 
 
 def _filters_for(section: Section) -> int | None:

@@ -40,6 +40,8 @@ class Mirror:
 
     def swap(self, objects: Instances) -> Instances:
         """For objects that were flipped."""
+        if not (self.classes or self.points):
+            return objects
         classes, points = objects.classes.copy(), None if objects.keypoints is None else objects.keypoints.copy()
         for task, others in self.classes.items():
             own = (objects.tasks == task) & (classes >= 0)

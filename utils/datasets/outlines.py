@@ -20,10 +20,10 @@ MIN_SIDE, MAX_SIDE = 32, 256
 
 
 class Pixels(NamedTuple):
-    """A part of a mask that a file holds as pixels. `read` gives them, and they fill `corners`, or the whole image."""
+    """A part of a mask that a file holds as pixels. `read` gives them, and they fill `corners`."""
 
     read: Callable[[], np.ndarray]
-    corners: Corners | None = None
+    corners: Corners
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -72,7 +72,7 @@ def read_outline(written: Any, frame: tuple[float, float], orientation: int) -> 
         if isinstance(part, Mapping):
             patches += _read_patch(decode_rle(part), (0, 0, *frame), frame, orientation)
         elif isinstance(part, Pixels):
-            patches += _read_patch(part.read(), part.corners or (0, 0, *frame), frame, orientation)
+            patches += _read_patch(part.read(), part.corners, frame, orientation)
         elif len(polygon := _read_polygon(part, frame)) > 2:
             polygons.append(polygon if orientation < 5 else turn_upright(polygon / frame, orientation) * upright)
     return Outline(upright, tuple(polygons), tuple(patches)) if polygons or patches else None

@@ -60,10 +60,9 @@ def score_detections(
     """
     labels = np.concatenate([np.zeros((0, 6)), *truths])
     counts = np.bincount(labels[labels[:, 4] == 0, 5].astype(int), minlength=len(names))
-    annotated = (
-        [_box_annotations(rows, fifth) for rows in images] for images, fifth in ((truths, "iscrowd"), (found, "score"))
-    )
-    precision = coco_precision(next(annotated), next(annotated), counts, "bbox", most)
+    true_boxes = [_box_annotations(rows, "iscrowd") for rows in truths]
+    found_boxes = [_box_annotations(rows, "score") for rows in found]
+    precision = coco_precision(true_boxes, found_boxes, counts, "bbox", most)
     by_class = average_precisions(precision)
     overall = {name: mean(values) for name, values in by_class.items()}
     return Scores(names, overall, by_class, counts, _confusion(truths, found, len(names)), precision[0].T)

@@ -36,8 +36,9 @@ def asked_tasks(flags: Mapping[str, Sequence[str]], data: Data, before: Data) ->
                 hint = did_you_mean(name, names) or f" There are: {', '.join(names)}."
                 raise UserError(f"--{field} names '{name}', which is no dataset of this run.{hint}")
         asked[field] = [names[plain_spaces(name)] for name in named] or labelled[field]
-        if lacking := [task for task in asked[field] if task not in labelled[field]] or not asked[field]:
-            who = f"task '{lacking[0]}' has none" if isinstance(lacking, list) else "no dataset has any"
+        lacking = [task for task in asked[field] if task not in labelled[field]]
+        if lacking or not asked[field]:
+            who = f"task '{lacking[0]}' has none" if lacking else "no dataset has any"
             raise UserError(f"--{field} needs such labels in the training images, and {who}. {WHERE_FOUND[field]}")
     return asked
 
