@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from utils.cli import NAMES_HELP, WEIGHTS_HELP, add_plugins_flag, add_rider_flags, run_command
 from utils.training.settings import add_flags, given_flags, read_hyp
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from utils.training.ranks import Ranks
     from utils.training.request import Request
 
-MODEL_FLAGS = ("cfg", "weights", "weights_cfg", "names", "branch_at", "keep_base", "masks", "keypoints")
+MODEL_FLAGS = ("cfg", "weights", "weights_cfg", "names", "branch_at", "keep_base", "masks", "keypoints", "tile")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -28,6 +28,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--branch-at", metavar="LAYER", help="the last layer that heads share, by name or number")
     parser.add_argument("--keep-base", metavar="NAME", help="keep the pretrained head as a task of this name")
     add_rider_flags(parser)
+    about = "train on crops of this side at the images' own resolution; 0 ends a model's tiling"
+    parser.add_argument("--tile", type=int, metavar="PIXELS", help=about)
+    about = "images or videos that hold none of a task's objects, or none of any task's"
+    parser.add_argument("--background", nargs="+", action="extend", metavar="[TASK=]FOLDER_OR_VIDEO", help=about)
     parser.add_argument("--device", help="cpu, mps, 0, 0,1, or cpu,cpu (default: CUDA if there is one)")
     parser.add_argument("--parallel", choices=("ddp", "dp"), default="ddp", help="how several devices share the work")
     parser.add_argument("--hyp", type=Path, metavar="YAML", help="settings; flags outrank it")
@@ -46,8 +50,11 @@ def request_of(arguments: argparse.Namespace) -> "Request":
 
     choice = ModelChoice(**{flag: getattr(arguments, flag, None) for flag in MODEL_FLAGS})
     given = (read_hyp(arguments.hyp) if arguments.hyp else {}) | given_flags(arguments)
-    command = getattr(arguments, "command", "")
-    return Request(choice, arguments.data, given, arguments.out, arguments.resume, arguments.check, command=command)
+    more: dict[str, Any] = {
+        "command": getattr(arguments, "command", ""),
+        "background": getattr(arguments, "background", None) or (),
+    }
+    return Request(choice, arguments.data, given, arguments.out, arguments.resume, arguments.check, **more)
 
 
 def train(arguments: argparse.Namespace, ranks: "Ranks") -> int:

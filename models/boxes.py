@@ -10,5 +10,5 @@ def box_areas(boxes: np.ndarray) -> np.ndarray:
 def pairwise_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """(n, m) intersection over union."""
     sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
-    shared = sides.clip(min=0).prod(axis=-1)
-    return shared / (box_areas(first)[:, None] + box_areas(second) - shared).clip(min=1e-12)
+    shared = np.maximum(sides[..., 0], 0) * np.maximum(sides[..., 1], 0)
+    return shared / np.maximum(box_areas(first)[:, None] + box_areas(second) - shared, 1e-12)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from models.cfg.graph import MAX_SIDE, Graph
-from models.cfg.input_form import Margin
+from models.cfg.input_form import MAX_TILE, MIN_TILE, Margin
 from models.errors import UserError
 from models.heads.answers import Answer
 from models.heads.kind import HeadKind, head_kind
@@ -22,7 +22,8 @@ from models.skeleton import Skeleton
 class Preprocessing:
     """How an image becomes input: RGB (or grey) / 255, stretched or letterboxed to `size` = (width, height).
 
-    Any other size works whose sides are multiples of `stride`.
+    Any other size works whose sides are multiples of `stride`. If there is a `tile`, larger images are cut into
+    parts whose longer side has that many of their pixels, and each part is fitted as an image is.
     """
 
     size: tuple[int, int]
@@ -30,10 +31,11 @@ class Preprocessing:
     letterbox: bool
     channels: int
     margin: Margin = Margin()
+    tile: int = 0
 
     @classmethod
     def of(cls, graph: Graph) -> "Preprocessing":
-        return cls(graph.size, graph.stride, graph.letterbox, graph.channels, graph.margin)
+        return cls(graph.size, graph.stride, graph.letterbox, graph.channels, graph.margin, graph.tile)
 
     def resized(self, longer_side: int | None) -> "Preprocessing":
         """With this longer side, and the other in proportion. None or 0 changes nothing."""
@@ -46,6 +48,24 @@ class Preprocessing:
             raise UserError(f"--img-size must be a multiple of {self.stride} up to {MAX_SIDE}, such as {nearest}.")
         width, height = (max(round(side * longer_side / max(self.size) / self.stride), 1) for side in self.size)
         return replace(self, size=(width * self.stride, height * self.stride))
+
+    def tiled(self, tile: int | None) -> "Preprocessing":
+        """With tiles of this longer side, or with none for 0. None changes nothing."""
+        if tile is None:
+            return self
+        if not isinstance(tile, int | np.integer) or not (tile == 0 or MIN_TILE <= tile <= MAX_TILE):
+            raise UserError(f"--tile is a whole number of pixels from {MIN_TILE} to {MAX_TILE:,}, or 0, not {tile!r}.")
+        return replace(self, tile=int(tile))
+
+    @property
+    def tile_shape(self) -> tuple[int, int]:
+        """A tile's (width, height), in the input's proportions."""
+        width, height = (max(round(side * self.tile / max(self.size)), 1) for side in self.size)
+        return width, height
+
+    def tile_in(self, image: tuple[int, int]) -> tuple[int, int]:
+        """The (width, height) of the part of such an image that one input shows."""
+        return (min(self.tile_shape[0], image[0]), min(self.tile_shape[1], image[1])) if self.tile else image
 
 
 @dataclass(frozen=True)
@@ -86,6 +106,11 @@ class Description:
     @property
     def tasks(self) -> list[str]:
         return list(self.class_names)
+
+    @property
+    def detection_classes(self) -> dict[str, list[str]]:
+        """`class_names` without the whole-image tasks."""
+        return {task: names for task, names in self.class_names.items() if not self.kind(task).labels.per_image}
 
     @property
     def skeletons(self) -> dict[str, Skeleton]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
@@ -13,6 +14,8 @@ from models.errors import UserError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".jfif", ".ppm", ".pgm", ".gif", ".avif")
 MAX_PIXELS = 150_000_000
+# Converting makes several copies, so a larger image is converted in strips.
+STRIP_PIXELS = 4_000_000
 
 # Pillow goes by content, and would hand a mislabelled PostScript file to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "AVIF")
@@ -39,6 +42,8 @@ def is_image(path: str | Path) -> bool:
 def read_image(path: str | Path) -> np.ndarray:
     """(height, width, 3) uint8 RGB."""
     with _opened(path) as image:
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)  # So that only the upright copy is held.
         return to_rgb(image)
 
 
@@ -60,10 +65,27 @@ def to_rgb(image: Image.Image) -> np.ndarray:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         return np.repeat(to_eight_bits(np.asarray(image))[..., None], 3, axis=2)
+    if image.width * image.height <= STRIP_PIXELS:
+        return _converted(image)
+    pixels, rows = np.empty((image.height, image.width, 3), np.uint8), max(STRIP_PIXELS // image.width, 1)
+    for top in range(0, image.height, rows):
+        pixels[top : top + rows] = _converted(image.crop((0, top, image.width, min(top + rows, image.height))))
+    return pixels
+
+
+def _converted(image: Image.Image) -> np.ndarray:
     if image.has_transparency_data:
         # Colours under transparent pixels are arbitrary; show what a viewer would.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def swap_channels(image: np.ndarray) -> np.ndarray:
+    """From RGB to BGR or back, in place. OpenCV copies what it is given, so it is given strips."""
+    rows = max(STRIP_PIXELS // image.shape[1], 1)
+    for strip in (image[top : top + rows] for top in range(0, len(image), rows)):
+        strip[:] = cv2.cvtColor(strip, cv2.COLOR_RGB2BGR)
+    return image
 
 
 def to_eight_bits(values: np.ndarray) -> np.ndarray:

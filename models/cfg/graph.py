@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from models.cfg.input_form import Margin, Pixels
+from models.cfg.input_form import MAX_TILE, MIN_TILE, Margin, Pixels
 from models.cfg.keys import check_keys
 from models.cfg.riders import find_riders, seated
 from models.cfg.section import Section, format_cfg
@@ -66,6 +66,7 @@ class Graph:
         if self.channels not in (1, 3):
             raise self.net.error("channels must be 3 (colour) or 1 (grey).", "channels")
         self.letterbox = self.net.flag("letter_box")
+        self.tile = self.net.integer("tile", 0, MIN_TILE, MAX_TILE) if "tile" in self.net.options else 0
         self.margin, self.pixels = Margin.of(self.net), Pixels.of(self.net, self.channels)
 
         layers = _resolve_filters(sections[1:])

@@ -11,7 +11,7 @@ from models.layers.kind import SECTIONS
 log = logging.getLogger("multiyolo")
 
 _NET_KEYS = """width height channels letter_box letter_box_align letter_box_fill channel_order pixel_max pixel_mean
-    pixel_std branch_at license"""
+    pixel_std tile branch_at license"""
 # The schedule and augmentation of Darknet and its forks. They leave the network's outputs as they are.
 _UNUSED_NET_KEYS = """batch subdivisions max_batches max_epochs momentum decay burn_in power policy steps scales step
     scale gamma adam b1 b2 eps learning_rate_min sgdr_cycle sgdr_mult batches_per_cycle seq_scales hue saturation

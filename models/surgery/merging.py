@@ -25,9 +25,11 @@ def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
     for model in models[1:]:
         if (model.graph.channels, model.graph.letterbox) != (first.graph.channels, first.graph.letterbox):
             raise UserError(f"{model.graph.net.source} and {first.graph.net.source} differ in channels or letter_box.")
-        if (model.graph.margin, model.graph.pixels) != (first.graph.margin, first.graph.pixels):
+        if any(getattr(model.graph, form) != getattr(first.graph, form) for form in ("margin", "pixels", "tile")):
             ours, theirs = model.graph.net, first.graph.net
-            keys = (key for key in (*MARGIN_KEYS, *PIXEL_KEYS) if ours.options.get(key) != theirs.options.get(key))
+            keys = (
+                key for key in (*MARGIN_KEYS, *PIXEL_KEYS, "tile") if ours.options.get(key) != theirs.options.get(key)
+            )
             raise UserError(f"{ours.source} and {theirs.source} differ in {', '.join(keys)}.")
     builder = CfgBuilder(first.graph.net.edited(license=joint_licence(model.graph for model in models)))
     # A [route] cannot name the input image, so models that differ from their first layer fork at an [empty] one.

@@ -25,7 +25,7 @@ def export_darknet(model: Darknet, path: Path, task: str, img_size: int | None =
     net = model.graph.net.edited(width=width, height=height, channels=model.graph.channels, branch_at=None)
     licences = [f"Licence of the weights: {'; '.join(model.graph.licences)}"] if model.graph.licences else []
     layers = [_stock_section(model.graph, node) for node in model.graph.nodes]
-    if (model.graph.pixels, model.graph.margin) != (Pixels(), Margin()):
+    if (model.graph.pixels, model.graph.margin) != (Pixels(), Margin()) or model.graph.tile:
         raise UserError("Darknet cannot prepare an input as this model's [net] section does. Export ONNX.")
     text = format_cfg([net.edited(license=None), *layers], licences)
     cfg, weights, names = darknet_paths(path)

@@ -72,7 +72,7 @@ def augment(
         fit = Fit.of((image.shape[1], image.shape[0]), size, letterbox)
         matrix = _random_matrix(fit, window, margin.in_corner, settings, rng)
         canvas[top:bottom, left:right] = _warp_image(image, matrix, window, margin.fill)
-        objects = _warp_objects(objects.scaled((image.shape[1], image.shape[0])), matrix, window)
+        objects = warp_objects(objects.scaled((image.shape[1], image.shape[0])), matrix, window)
         objects = mirror.swap(objects) if mirror and np.linalg.det(matrix[:, :2]) < 0 else objects
         parts.append(objects.scaled(1, (left, top)))
     example = _shift_colours(canvas, settings, rng), Instances.join(parts)
@@ -114,7 +114,8 @@ def _warp_image(image: np.ndarray, matrix: np.ndarray, window: tuple[int, int], 
     return cv2.warpAffine(image, by_centres, window, flags=cv2.INTER_LINEAR, borderValue=(fill,) * 3)
 
 
-def _warp_objects(objects: Instances, matrix: np.ndarray, window: tuple[int, int]) -> Instances:
+def warp_objects(objects: Instances, matrix: np.ndarray, window: tuple[int, int]) -> Instances:
+    """What a window of (width, height) shows of them, after a (2, 3) map. Slivers become regions to ignore."""
     whole = objects.warped(matrix)
     visible = whole.clipped(window)
     is_sliver = _areas(visible) < MIN_VISIBLE * _areas(whole)

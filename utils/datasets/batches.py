@@ -15,12 +15,13 @@ from torch.utils.data import DataLoader, Dataset
 from models.description import Preprocessing
 from models.instances import Instances
 from models.plugins import Extensions
-from utils.datasets.augmentation import Augmentation, augment
+from utils.datasets.augmentation import Augmentation, Example, augment
 from utils.datasets.mirroring import Mirror
 from utils.datasets.outlines import with_masks
 from utils.datasets.records import Data, Sample
-from utils.datasets.sampler import TaskSampler
+from utils.datasets.sampler import POOL_BYTES, TaskSampler
 from utils.datasets.targets import Targets
+from utils.datasets.tiles import cut_tile
 from utils.geometry import to_channels
 from utils.images import UnreadableImageError, read_image
 
@@ -57,6 +58,7 @@ class StepBatches(Dataset[list[Batch]]):
 
     def __post_init__(self) -> None:
         self._cached: dict[str, np.ndarray] = {}
+        self._pool: dict[str, np.ndarray] = {}
 
     def __getitem__(self, step: int) -> list[Batch]:
         indices, size = self.sampler.step(step), self._size(step)
@@ -75,7 +77,7 @@ class StepBatches(Dataset[list[Batch]]):
         """Decode every image now, before workers share them. Returns the bytes held."""
         for sample in self.data.train:
             try:
-                self._cached[sample.path] = self._read(sample)
+                self._cached[sample.path] = self._decode(sample) if self.preprocessing.tile else self._read(sample)
             except UnreadableImageError:
                 continue  # Reported by the step that needs it.
         return sum(image.nbytes for image in self._cached.values())
@@ -110,23 +112,50 @@ class StepBatches(Dataset[list[Batch]]):
         parts = [sample]
         # Partners have the same label set, or their objects would become background. A mosaic has no attributes.
         if step < self.mosaic_until and rng.random() < self.mosaic and sample.labelled:
-            parts += [self.data.train[index] for index in rng.choice(self.sampler.groups[sample.labelled], 3)]
+            parts += [self.data.train[index] for index in rng.choice(self._partners(sample, step), 3)]
             sample = replace(sample, attributes={})
-        images, form, settings = list(map(self._read, parts)), self.preprocessing, self.augmentation
-        sources = [(own, with_masks(part.objects, own.shape[1::-1])) for own, part in zip(images, parts, strict=True)]
+        sources, form, settings = [self._source(part, rng) for part in parts], self.preprocessing, self.augmentation
+        if sample.cell:
+            settings = replace(settings, scale=0, translate=0)  # Cutting it has done both.
         if self.mirror and not self.mirror.allows(sample):
             settings = replace(settings, flip=0)
         image, objects = augment(sources, size, form.letterbox, settings, rng, form.margin, self.mirror)
         return to_channels(image, form.channels), objects, sample
 
+    def _partners(self, sample: Sample, step: int) -> np.ndarray:
+        """Tiles take theirs from the same step, whose images are decoded anyway."""
+        group = self.sampler.groups[sample.labelled]
+        return np.intersect1d(group, self.sampler.step(step)) if self.preprocessing.tile else group
+
+    def _source(self, sample: Sample, rng: np.random.Generator) -> Example:
+        if sample.cell:
+            return cut_tile(self._decode(sample), sample, self.preprocessing, self.augmentation, rng)
+        image = self._read(sample)
+        return image, with_masks(sample.objects, image.shape[1::-1])
+
     def _read(self, sample: Sample) -> np.ndarray:
+        """The whole image, no larger than the input can use."""
+        if sample.path in self._cached and not self.preprocessing.tile:
+            return self._cached[sample.path]
+        image = self._decode(sample)
+        shrink = 2 * max(self.preprocessing.size) / min(image.shape[:2])
+        return cv2.resize(image, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_LINEAR) if shrink < 1 else image
+
+    def _decode(self, sample: Sample) -> np.ndarray:
+        """For tiles, the images that were used last are kept: a pool's worth, and at least one of each dataset."""
         if sample.is_lost:
             raise UnreadableImageError(f"{sample.path}: missing or unreadable when the run resumed.")
         if sample.path in self._cached:
             return self._cached[sample.path]
-        image = read_image(sample.path)
-        shrink = 2 * max(self.preprocessing.size) / min(image.shape[:2])
-        return cv2.resize(image, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_LINEAR) if shrink < 1 else image
+        if not self.preprocessing.tile:
+            return read_image(sample.path)
+        pool, path = self._pool, sample.path
+        if path not in pool:
+            room = POOL_BYTES - 3 * sample.size[0] * sample.size[1]
+            while len(pool) >= len(self.sampler.groups) and sum(image.nbytes for image in pool.values()) > room:
+                del pool[next(iter(pool))]
+        pool[path] = pool.pop(path) if path in pool else read_image(path)
+        return pool[path]
 
     def _collate(
         self, examples: list[tuple[np.ndarray, Instances, Sample]], size: tuple[int, int]

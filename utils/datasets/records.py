@@ -99,6 +99,8 @@ class Sample:
             keeps a large dataset small; `details` has any other fields.
         labelled: the detection tasks that the image is labelled for, with or without boxes.
         attributes: for each task that labels the whole image, its class or its (numbers,) float32 values.
+        cell: for one tile of the image, the corners of the region that it is cut around, as fractions.
+        lost_size: what the size of a lost image was, so that its tiles keep their places in an epoch.
     """
 
     path: str
@@ -107,6 +109,12 @@ class Sample:
     labelled: tuple[int, ...]
     attributes: dict[int, Any]
     details: dict[str, np.ndarray] | None = None
+    cell: tuple[float, float, float, float] | None = None
+    lost_size: tuple[int, int] = (0, 0)
+
+    @property
+    def known_size(self) -> tuple[int, int]:
+        return self.lost_size if self.is_lost else self.size
 
     @property
     def objects(self) -> Instances:

@@ -1,11 +1,15 @@
 """Which samples each step sees: a function of the seed and the step alone, so ranks and resumed runs agree."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from utils.datasets.records import Sample
+
+# Tiles are shuffled among as many images as this holds, so that each is decoded once an epoch.
+POOL_BYTES = 512_000_000
 
 
 class TaskSampler:
@@ -20,7 +24,7 @@ class TaskSampler:
     def __init__(
         self, samples: Sequence[Sample], step_size: int, seed: int, balance: float = 0.0, by_attributes: bool = True
     ) -> None:
-        self.seed = seed
+        self.seed, self._samples = seed, samples
         # An image without boxes counts towards the smallest of the tasks that label it whole.
         sizes = Counter(task for sample in samples for task in sample.attributes if balance and by_attributes)
         groups: dict[tuple[int, ...], list[int]] = {}
@@ -49,6 +53,21 @@ class TaskSampler:
         rng = np.random.default_rng([self.seed, epoch])
         indices, places = [], []
         for group, draws in zip(self.groups.values(), self._draws, strict=True):
-            indices.append(np.resize(rng.permutation(group), draws))
+            indices.append(np.resize(self._pooled(rng.permutation(group)), draws))
             places.append((np.arange(draws) + rng.random(draws)) / draws)
         return np.concatenate(indices)[np.argsort(np.concatenate(places), kind="stable")]
+
+    def _pooled(self, shuffled: np.ndarray) -> np.ndarray:
+        """With the tiles of a few images at a time. Without tiles, the order stays."""
+        samples = [self._samples[index] for index in shuffled]
+        if not any(sample.cell for sample in samples):
+            return shuffled
+        # By the place of each whole image, since one with more tiles would come up sooner.
+        pixels = {sample.path: math.prod(sample.known_size) for sample in samples if not sample.cell}
+        pools, pool, held = {}, 0, 0
+        for path, count in pixels.items():
+            held += 3 * count
+            if held > POOL_BYTES / len(self.groups):
+                pool, held = pool + 1, 3 * count
+            pools[path] = pool
+        return shuffled[np.argsort([pools[sample.path] for sample in samples], kind="stable")]

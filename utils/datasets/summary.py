@@ -1,6 +1,7 @@
 """What each task holds: the table that is shown before training, and the figures behind it."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -54,13 +55,23 @@ def image_labels(samples: list[Sample], task: int) -> np.ndarray:
     return np.array([sample.attributes[task] for sample in samples if task in sample.attributes])
 
 
-def box_sizes(data: Data, task: int, input_size: tuple[int, int], letterbox: bool) -> np.ndarray:
-    """(n, 2) widths and heights of a task's training boxes, in input pixels."""
+def box_sizes(
+    data: Data,
+    task: int,
+    input_size: tuple[int, int] | None,
+    letterbox: bool,
+    shown: Callable[[tuple[int, int]], tuple[int, int]] = lambda size: size,
+) -> np.ndarray:
+    """(n, 2) widths and heights of a task's training boxes, in input pixels or else in their images'.
+
+    `shown` gives the size of the part of an image that one input shows.
+    """
     sizes = [np.zeros((0, 2))]
     for sample in (sample for sample in data.train if task in sample.labelled):
-        objects = sample.objects
+        objects, part = sample.objects, shown(sample.size)
         corners = objects.boxes[(objects.tasks == task) & ~objects.ignored]
-        sizes.append((corners[:, 2:] - corners[:, :2]) * Fit.of(sample.size, input_size, letterbox).scaled)
+        scaled = Fit.of(part, input_size, letterbox).scaled if input_size else part
+        sizes.append((corners[:, 2:] - corners[:, :2]) * scaled * np.divide(sample.size, part))
     return np.concatenate(sizes).clip(min=1)
 
 

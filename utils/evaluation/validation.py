@@ -24,6 +24,7 @@ from utils.evaluation.rider_metrics import with_rider_scores
 from utils.geometry import Fit, as_input
 from utils.images import UnreadableImageError, read_image
 from utils.inference.backend import Answers, Backend, answer_sources, as_answers
+from utils.inference.tiles import answer_tiled
 from utils.tables import format_table
 
 log = logging.getLogger("multiyolo")
@@ -46,21 +47,27 @@ def answer_samples(
     `shard` is (rank, ranks). Ranks take whole batches, so that no image's result depends on their number.
     """
 
-    def load(index: int) -> tuple[int, Fit, np.ndarray] | None:
+    def read(index: int) -> np.ndarray | None:
         try:
-            image = read_image(samples[index].path)
+            return read_image(samples[index].path)
         except UnreadableImageError as error:
             log.warning("Skipped %s", error)
             return None
-        return index, *as_input(image, preprocessing)
+
+    def load(index: int) -> tuple[int, Fit, np.ndarray] | None:
+        return None if (image := read(index)) is None else (index, *as_input(image, preprocessing))
 
     answers: dict[int, Answers] = {}
-    starts = range(0, len(samples), BATCH_SIZE)[shard[0] :: shard[1]]
+    starts = range(0, len(samples), 1 if preprocessing.tile else BATCH_SIZE)[shard[0] :: shard[1]]
     with ThreadPoolExecutor(4) as pool:
         for start in tqdm(starts, "Validating", leave=False, disable=True if shard[0] else None):
             if cancelled():
                 break
-            if loaded := list(filter(None, pool.map(load, range(start, min(start + BATCH_SIZE, len(samples)))))):
+            if preprocessing.tile:
+                if (image := read(start)) is not None:
+                    answers[start] = answer_tiled(backend, image, preprocessing, tasks, thresholds)
+                del image  # Before the next is read.
+            elif loaded := list(filter(None, pool.map(load, range(start, min(start + BATCH_SIZE, len(samples)))))):
                 indices, fits, images = zip(*loaded, strict=True)
                 answers.update(
                     zip(indices, answer_sources(backend, np.stack(images), fits, tasks, thresholds), strict=True)
@@ -81,7 +88,7 @@ def score_tasks(
     """
     answers, scores = {number: as_answers(predictions[number]) for number in sorted(predictions)}, {}
     scorers: dict[Labels, Callable[[Any, Any, list[str]], Scores]] = {
-        Labels.BOXES: partial(_score_boxes, most=_most_of_a_class(thresholds)),
+        Labels.BOXES: partial(_score_boxes, most=most_of_a_class(thresholds)),
         Labels.CLASS: _score_classes,
         Labels.NUMBERS: _count_numbers,
     }
@@ -89,15 +96,15 @@ def score_tasks(
         if task.name in skip:
             continue
         chosen = [number for number in answers if is_labelled(data.val[number], index)]
-        truths = [_truth(data.val[number], index) for number in chosen]
+        truths = [truth_of(data.val[number], index) for number in chosen]
         found = [answers[number][task.name] for number in chosen]
         scores[task.name] = scorers[task.labels](truths, found, task.names)
         if task.details and not task.labels.per_image:
             labels, sizes = (
-                [_for_each_class(own, len(task.names)) for own in truths],
+                [for_each_class(own, len(task.names)) for own in truths],
                 [data.val[n].size for n in chosen],
             )
-            objects, most = cast(list[Instances], found), _most_of_a_class(thresholds)
+            objects, most = cast(list[Instances], found), most_of_a_class(thresholds)
             scores[task.name] = with_rider_scores(scores[task.name], task, labels, objects, sizes, most)
         if kinds and chosen:
             scores[task.name] = _with_own(scores[task.name], kinds[task.name], truths, found)
@@ -106,7 +113,7 @@ def score_tasks(
 
 def warn_of_crowds(data: Data, thresholds: Thresholds = VALIDATION) -> None:
     """Point out images with more objects than can be found or counted."""
-    most = _most_of_a_class(thresholds)
+    most = most_of_a_class(thresholds)
     crowded = (sample for sample in data.val if len(sample.labels) > min(most, thresholds.detections))
     for sample, task in ((one, task) for one in crowded for task in one.labelled):
         objects = sample.objects_of(task)
@@ -120,7 +127,7 @@ def warn_of_crowds(data: Data, thresholds: Thresholds = VALIDATION) -> None:
             return
 
 
-def _most_of_a_class(thresholds: Thresholds) -> int:
+def most_of_a_class(thresholds: Thresholds) -> int:
     """COCO's limit, unless the cap on detections was raised."""
     return thresholds.detections if thresholds.detections > VALIDATION.detections else COCO_MOST
 
@@ -151,7 +158,8 @@ def format_scores(scores: Mapping[str, Scores]) -> str:
     return "\n\n".join(blocks)
 
 
-def _truth(sample: Sample, task: int) -> Any:
+def truth_of(sample: Sample, task: int) -> Any:
+    """Its objects in pixels, its class, or its numbers."""
     return sample.attributes[task] if task in sample.attributes else sample.objects_of(task).scaled(sample.size)
 
 
@@ -161,11 +169,11 @@ def flagged_rows(objects: Instances) -> np.ndarray:
 
 
 def _score_boxes(truths: list[Instances], found: list[Instances], names: list[str], most: int) -> Scores:
-    rows = [flagged_rows(_for_each_class(objects, len(names))) for objects in truths]
+    rows = [flagged_rows(for_each_class(objects, len(names))) for objects in truths]
     return score_detections(rows, [objects.to_rows() for objects in found], names, most)
 
 
-def _for_each_class(objects: Instances, count: int) -> Instances:
+def for_each_class(objects: Instances, count: int) -> Instances:
     """With each unlabelled region as a crowd of every class."""
     (regions,) = np.nonzero(objects.classes == ANY_CLASS)
     if not len(regions):

@@ -17,7 +17,7 @@ import numpy as np
 
 from models.errors import UserError
 from utils.folders import walk_files
-from utils.images import UnreadableImageError, is_image, read_image
+from utils.images import UnreadableImageError, is_image, read_image, swap_channels
 from utils.inference.capture import hide_secrets, live_frames, open_decoder, recorded_frames
 from utils.inference.decoders import Display
 
@@ -50,6 +50,7 @@ class Source:
         stem: its results' path within the output folder, without a suffix; no two sources share one.
         length: about how many frames it has.
         display: how its latest frame is to be shown.
+        stride: of a video, only every so many frames are given. They keep their own numbers and times.
     """
 
     location: str | int
@@ -59,19 +60,28 @@ class Source:
     length: float = 1
     fps: float = DEFAULT_FPS
     display: Display = field(default_factory=Display)
+    stride: int = 1
 
     @property
     def is_live(self) -> bool:
         return self.length == math.inf
 
+    @property
+    def given_length(self) -> float:
+        """About how many frames it gives."""
+        return self.length if self.is_live else math.ceil(self.length / self.stride)
+
     def frames(self) -> Iterator["Frame"]:
         if not self.is_video:
-            yield Frame(self, 0, 0.0, cv2.cvtColor(read_image(str(self.location)), cv2.COLOR_RGB2BGR))
+            yield Frame(self, 0, 0.0, swap_channels(read_image(str(self.location))))
             return
         note = partial(setattr, self, "display")
         frames = live_frames(self.location, note) if self.is_live else recorded_frames(self.location, self.fps, note)
+        due = 0
         for number, seconds, image in frames:
-            yield Frame(self, number, seconds, image)
+            if number >= due:  # A live source may have dropped the very frame.
+                due = number + self.stride
+                yield Frame(self, number, seconds, image)
 
 
 class Frame(NamedTuple):
@@ -86,8 +96,9 @@ class Frame(NamedTuple):
         return cv2.cvtColor(self.bgr, cv2.COLOR_BGR2RGB)
 
 
-def find_sources(arguments: Sequence[str], out: Path | None = None) -> list[Source]:
+def find_sources(arguments: Sequence[str], out: Path | None = None, stride: int = 1) -> list[Source]:
     """Files in `out` are passed over when a folder or glob holds it."""
+    check_stride(stride)
     files, sources = [], []
     for argument in arguments:
         if not os.path.exists(argument) and (argument.isdecimal() or "://" in argument):
@@ -106,12 +117,18 @@ def find_sources(arguments: Sequence[str], out: Path | None = None) -> list[Sour
 
     taken: set[str] = set()
     for source in sources:
-        stem, copies = source.stem, 1
+        stem, copies, source.stride = source.stem, 1, stride
         while str(source.stem).casefold() in taken:
             copies += 1
             source.stem = stem.with_name(f"{stem.name}-{copies}")
         taken.add(str(source.stem).casefold())
     return sources
+
+
+def check_stride(stride: int) -> int:
+    if not isinstance(stride, int | np.integer) or stride < 1:
+        raise UserError(f"--frame-stride is a whole number of at least 1, not {stride!r}.")
+    return stride
 
 
 def result_stems(files: Sequence[PurePath]) -> list[PurePath]:

@@ -43,6 +43,8 @@ def train(
     keep_base: str | None = None,
     masks: bool | str | Sequence[str] = False,
     keypoints: bool | str | Sequence[str] = False,
+    tile: int | None = None,
+    background: DataArgument = (),
     device: str | int | Sequence[str | int] | None = None,
     parallel: Literal["ddp", "dp"] = "ddp",
     hyp: File | Mapping[str, Any] | None = None,
@@ -61,6 +63,7 @@ def train(
         weights, model: either may be a model in memory. A copy of it is trained, and the run's `model` is the result.
         data: a dataset or a yaml of tasks, a list of those, or a map from each task to its dataset.
         masks, keypoints: True for every task that has such labels, or some tasks' names.
+        background: a folder or video, a list of what `--background` takes, or a map from tasks to those.
         callbacks: see `Callback`.
     """
     command = _as_call(locals())
@@ -82,6 +85,7 @@ def train(
             _text(keep_base),
             masks=_tasks(masks),
             keypoints=_tasks(keypoints),
+            tile=tile,
         ),
         None if data is None else as_arguments(data),
         _given_settings(hyp, settings),
@@ -90,6 +94,7 @@ def train(
         check=check,
         callbacks=callbacks,
         command=command,
+        background=as_arguments(background or ()),
     )
     status, run = call_on_ranks(partial(train_on_rank, request), "cpu" if check else device_text(device), parallel)
     if status:

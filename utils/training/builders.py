@@ -47,7 +47,7 @@ def build_learner(run: Run, ranks: Ranks) -> Learner:
 def build_sampler(run: Run) -> TaskSampler:
     settings = run.settings
     step_size = settings.batch_size * settings.accumulate
-    return TaskSampler(run.data.train, step_size, settings.seed, settings.balance, not run.is_from_first_release)
+    return TaskSampler(run.examples.train, step_size, settings.seed, settings.balance, not run.is_from_first_release)
 
 
 def build_batches(run: Run, ranks: Ranks) -> StepBatches:
@@ -59,7 +59,7 @@ def build_batches(run: Run, ranks: Ranks) -> StepBatches:
     if mirror:
         mirror.explain()
     batches = StepBatches(
-        run.data,
+        run.examples,
         sampler,
         run.model.description.preprocessing,
         augmentation,
@@ -78,8 +78,8 @@ def build_batches(run: Run, ranks: Ranks) -> StepBatches:
 
 def _plain_images(run: Run) -> torch.Tensor:
     """Some training images without augmentation, in [0, 1]. They are the same on every rank."""
-    sampler = TaskSampler(run.data.train, MEASURED_IMAGES, run.settings.seed)
-    (batch,) = StepBatches(run.data, sampler, run.model.description.preprocessing, Augmentation())[0]
+    sampler = TaskSampler(run.examples.train, MEASURED_IMAGES, run.settings.seed)
+    (batch,) = StepBatches(run.examples, sampler, run.model.description.preprocessing, Augmentation())[0]
     return batch.images.permute(0, 3, 1, 2) / 255
 
 

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from matplotlib.figure import Figure
 
 from models.cfg.graph import Graph
 from models.charts import name_ticks, save
+from models.description import Preprocessing
 from models.errors import UserError
 from models.files import write_text
 from models.heads.anchor.fitting import anchor_fit, fit_anchors
@@ -20,9 +22,11 @@ from utils.datasets.overlaps import warn_of_overlaps
 from utils.datasets.records import Data, Sample
 from utils.datasets.report import Report
 from utils.datasets.summary import box_sizes, class_counts, image_labels, summarise, warn_of_unscored
+from utils.datasets.tiles import suggest_tiles
 from utils.evaluation.contact_sheets import draw_labels
 from utils.folders import make_output_folder, safe_filename
 from utils.images import UnreadableImageError, read_image
+from utils.training.background import add_background
 from utils.training.preparation import ModelChoice, load_base, prepare_model
 from utils.training.rider_plan import asked_tasks
 from utils.training.settings import Settings
@@ -32,7 +36,9 @@ log = logging.getLogger("multiyolo")
 MAX_BARS = 60
 
 
-def check(choice: ModelChoice, arguments: Sequence[str], settings: Settings, out: Path | None) -> int:
+def check(
+    choice: ModelChoice, arguments: Sequence[str], settings: Settings, out: Path | None, background: Sequence[str] = ()
+) -> int:
     whole, base, graph = Report(), None, None
     with whole.gathering():
         base = load_base(choice) if choice.cfg or choice.weights else None
@@ -44,23 +50,35 @@ def check(choice: ModelChoice, arguments: Sequence[str], settings: Settings, out
             graph = model.graph
         elif not catalogue.errors:
             asked_tasks(choice.riders, data, data)
+    form = Preprocessing.of(graph) if graph else _likely_input(choice, settings)
+    with whole.gathering():
+        if not catalogue.errors:
+            add_background(data := replace(data, train=list(data.train)), background)
     _inspect_images(data, whole)
     errors = catalogue.errors + whole.errors
     text = "\n".join([summarise(catalogue, examples=100), *whole.lines(examples=100)])
     log.info(text)
     warn_of_overlaps(data)
     warn_of_unscored(data)
+    if not form.tile:
+        suggest_tiles(data, form.size, form.letterbox)
 
     charts = [f"labels_{safe_filename(task.name)}.png" for task in data.tasks]
     folder = make_output_folder(out, "check", ["report.txt", "samples.jpg", *charts])
     write_text(folder / "report.txt", "\n".join([text, *errors]) + "\n")
     draw_labels(data, folder / "samples.jpg")
     for index, chart in enumerate(charts):
-        _chart(data, index, graph, settings.img_size or 416, folder / chart)
+        _chart(data, index, graph, form, folder / chart)
     log.info("The report and charts are in %s", folder)
     if errors:
         raise UserError(f"{len(errors)} to fix before training:\n" + "\n".join(errors))
     return 0
+
+
+def _likely_input(choice: ModelChoice, settings: Settings) -> Preprocessing:
+    """For a check without a model."""
+    side = settings.img_size or choice.tile or 416
+    return Preprocessing((side, side), stride=1, letterbox=False, channels=3).tiled(choice.tile)
 
 
 def _inspect_images(data: Data, report: Report) -> None:
@@ -84,7 +102,7 @@ def _inspect_images(data: Data, report: Report) -> None:
             report.note("image shared by train and val, which flatters the scores", sample.path + twin)
 
 
-def _chart(data: Data, index: int, graph: Graph | None, side: int, path: Path) -> None:
+def _chart(data: Data, index: int, graph: Graph | None, form: Preprocessing, path: Path) -> None:
     task, counts = data.tasks[index], class_counts(data, data.train, index)
     shown = np.sort(np.argsort(-counts, kind="stable")[:MAX_BARS])
     figure = Figure((11, max(4, len(shown) * 0.2)), layout="constrained")
@@ -97,7 +115,7 @@ def _chart(data: Data, index: int, graph: Graph | None, side: int, path: Path) -
         bars.set(title="Training labels per class", ylim=(len(shown) - 0.5, -0.6))
         name_ticks(bars.yaxis, [task.names[row] for row in shown])
 
-    sizes = box_sizes(data, index, graph.size if graph else (side, side), bool(graph and graph.letterbox))
+    sizes = box_sizes(data, index, form.size, form.letterbox, form.tile_in)
     if len(sizes):
         scatter.scatter(*sizes[:: len(sizes) // 5000 + 1].T, s=5, alpha=0.3)
         scatter.set(title="Box sizes", xlabel="width (input pixels)", ylabel="height", xscale="log", yscale="log")

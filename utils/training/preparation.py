@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from models.cfg.graph import Graph, joint_licence
+from models.cfg.graph import MAX_SIDE, Graph, joint_licence
 from models.cfg.input_form import PIXEL_KEYS
 from models.cfg.section import read_cfg
 from models.cfg.task_names import check_task_name
@@ -37,7 +37,7 @@ log = logging.getLogger("multiyolo")
 class ModelChoice:
     """The flags of train.py that say what model to train. `weights` may be a model in memory.
 
-    `masks` and `keypoints` name tasks, or are empty for all that have such labels.
+    `masks` and `keypoints` name tasks, or are empty for all that have such labels. A `tile` of 0 ends a model's tiling.
     """
 
     cfg: str | None = None
@@ -48,6 +48,7 @@ class ModelChoice:
     keep_base: str | None = None
     masks: Sequence[str] | None = None
     keypoints: Sequence[str] | None = None
+    tile: int | None = None
 
     @property
     def riders(self) -> dict[str, Sequence[str]]:
@@ -125,8 +126,9 @@ def prepare_model(choice: ModelChoice, catalogue: Catalogue, settings: Settings,
     asked = asked_tasks(choice.riders, data, catalogue.data)
     graph, copies = _shape(graph, heads, choice, carried_riders(heads, data, asked))
     graph = settle_riders(graph, data, asked, is_written=bool(choice.cfg))
-    graph = _resize(graph, settings.img_size)
-    if graph.letterbox and not choice.cfg and not any(head.kept for head in heads) and _was_stretched(data, graph):
+    graph = _resize(_tiled(graph, choice.tile), settings.img_size)
+    may_stretch = graph.letterbox and not graph.tile and not choice.cfg and not any(head.kept for head in heads)
+    if may_stretch and _was_stretched(data, graph):
         log.info(
             "Every training image has the input's shape and most validation images do not, so the training set was "
             "likely stretched. The model will stretch its images too. A --cfg with letter_box=1 keeps the margins."
@@ -165,6 +167,8 @@ def _warn_of_kept_heads(tasks: Sequence[str], model: Darknet, source: Darknet, t
     for task in tasks:
         if not transfer.known_classes.get(task):
             log.warning("%s: no dataset in this run and no trained outputs, so this head will be of no use.", task)
+        elif model.graph.tile != source.graph.tile:
+            log.warning("%s: the tiles change for this head too, and with them its results.", task)
         elif model.graph.size != source.graph.size:
             size = " x ".join(map(str, source.graph.size))
             log.warning("%s: the input size changes for this head too. Its old results need %s.", task, size)
@@ -189,6 +193,14 @@ def _shape(
     if not copies and choice.branch_at is None and choice.keep_base is None and choice.cfg:
         return graph, copies  # Written by hand for these tasks, so its class counts are checked and not replaced.
     return arrange_heads(graph, heads, choice.branch_at, riders), copies
+
+
+def _tiled(graph: Graph, tile: int | None) -> Graph:
+    """New tiles give the input their size, as near as the stride allows."""
+    if (tile := Preprocessing.of(graph).tiled(tile).tile) == graph.tile:
+        return graph
+    side = min(max(round(tile / graph.stride), 1) * graph.stride, MAX_SIDE)
+    return _resize(graph.edited({}, tile=tile), side) if tile else graph.edited({}, tile=None)
 
 
 def _resize(graph: Graph, longer_side: int) -> Graph:
@@ -217,7 +229,7 @@ def _is_new(model: Darknet) -> bool:
 def _labels(graph: Graph, data: Data, index: int) -> np.ndarray:
     if data.tasks[index].labels.per_image:
         return image_labels(data.train, index)
-    return box_sizes(data, index, graph.size, graph.letterbox)
+    return box_sizes(data, index, graph.size, graph.letterbox, Preprocessing.of(graph).tile_in)
 
 
 def _edited(graph: Graph, edits: Edits) -> Graph:

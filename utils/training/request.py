@@ -37,6 +37,7 @@ class Request:
     check: bool = False
     callbacks: Sequence[object] = ()
     command: str = ""
+    background: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not self.resume and not self.data:
@@ -82,10 +83,13 @@ def train_on_rank(request: Request, ranks: Ranks) -> tuple[int, TrainedRun | Non
     """The exit status, and the run unless it was stopped or only checked."""
     if request.check:
         settings, data = Settings(**request.given), request.data or ()
-        return check(request.choice, data, settings, request.out) if ranks.is_first else 0, None
+        return check(request.choice, data, settings, request.out, request.background) if ranks.is_first else 0, None
     resume = request.resume
     with locked(last_checkpoint(resume).parent) if resume and ranks.is_first else nullcontext():
-        run = resume_run(resume, request.data, request.given, ranks) if resume else _start(request, ranks)
+        if resume:
+            run = resume_run(resume, request.data, request.given, ranks, request.background)
+        else:
+            run = _start(request, ranks)
         _record_launch(run, request.command, ranks)
         with _explaining_memory(run):
             trainer = Trainer(run, ranks, request.callbacks)
@@ -101,7 +105,7 @@ def exit_status(request: Request, ranks: Ranks) -> int:
 
 def _start(request: Request, ranks: Ranks) -> Run:
     given = OPTIMIZER_DEFAULTS.get(Settings(**request.given).optimizer, {}) | request.given
-    run = start_run(request.choice, request.data or (), Settings(**given), request.out)
+    run = start_run(request.choice, request.data or (), Settings(**given), request.out, request.background)
     for setting, choose in (("lr", choose_rate), ("trunk_lr_factor", choose_trunk_factor)):
         if setting not in given:
             with _explaining_memory(run):

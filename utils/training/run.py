@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,9 @@ from utils.datasets.overlaps import warn_of_overlaps
 from utils.datasets.records import Data
 from utils.datasets.roster import follow_roster, write_roster
 from utils.datasets.summary import is_labelled, summarise, warn_of_unscored
+from utils.datasets.tiles import suggest_tiles, with_tiles
 from utils.evaluation.validation import warn_of_crowds
+from utils.training.background import add_background
 from utils.training.head_plan import adopt_class_order
 from utils.training.loss_terms import LOSS_TERMS
 from utils.training.optimizer import OPTIMIZERS
@@ -72,7 +75,7 @@ class Run:
     """All that the training loop needs. `learner_state` is set when the run resumes.
 
     `launches` describe its start and each time that it has resumed. A run that `is_from_first_release` keeps
-    that release's splits and sampling.
+    that release's splits and sampling. `background` has the arguments of that flag, whose images `data` includes.
     """
 
     model: Darknet
@@ -85,6 +88,12 @@ class Run:
     learner_state: dict[str, Any] | None = None
     launches: list[dict[str, Any]] = field(default_factory=list)
     is_from_first_release: bool = False
+    background: list[str] = field(default_factory=list)
+
+    @cached_property
+    def examples(self) -> Data:
+        """What an epoch draws from: the images, and for a tiled model also their tiles."""
+        return replace(self.data, train=with_tiles(self.data.train, self.model.description.preprocessing))
 
     def state(self, learner_state: dict[str, Any]) -> dict[str, Any]:
         """What last.pt holds for `resume_run`."""
@@ -98,11 +107,15 @@ class Run:
             "learner": learner_state,
             "launches": self.launches,
             "roster": write_roster(self.data.train),
+            "sizes": [sample.size for sample in self.data.train] if self.model.graph.tile else None,
             "is_from_first_release": self.is_from_first_release,
+            "background": self.background,
         }
 
 
-def start_run(choice: ModelChoice, data: Sequence[str], settings: Settings, out: Path | None) -> Run:
+def start_run(
+    choice: ModelChoice, data: Sequence[str], settings: Settings, out: Path | None, background: Sequence[str] = ()
+) -> Run:
     for registry, names in _picked(settings):
         for name in names:
             registry.pick(name)
@@ -114,23 +127,36 @@ def start_run(choice: ModelChoice, data: Sequence[str], settings: Settings, out:
     keep_details_for(model.graph, bound)
     if settings.cross_task:
         warn_of_overlaps(bound)
+    if not model.graph.tile:
+        suggest_tiles(bound, model.graph.size, model.graph.letterbox)
+    add_background(bound, background)
     if settings.overfit:
         bound = few_images(bound, settings.overfit)
         log.info("Training and scoring on the same %d images, without augmentation.", len(bound.train))
     warn_of_unscored(bound)
     warn_of_crowds(bound)
-    absolute = [
-        f"{name}={path.absolute()}" if name else str(path.absolute()) for name, path in map(split_argument, data)
-    ]
-    return Run(model, bound, absolute, settings, pretrained, out)
+    run = Run(model, bound, _absolute(data), settings, pretrained, out, background=_absolute(background))
+    if model.graph.tile:
+        tiles = len(run.examples.train) - len(bound.train)
+        log.info(
+            "An epoch has %d tiles of %d pixels, and the %d whole images.", tiles, model.graph.tile, len(bound.train)
+        )
+    return run
+
+
+def _absolute(arguments: Sequence[str]) -> list[str]:
+    named = map(split_argument, arguments)
+    return [f"{name}={path.absolute()}" if name else str(path.absolute()) for name, path in named]
 
 
 def last_checkpoint(run: Path) -> Path:
     return run if run.suffix == ".pt" else run / "last.pt"
 
 
-def resume_run(folder: Path, data: Sequence[str] | None, changes: dict[str, Any], ranks: Ranks) -> Run:
-    """`data` is for datasets that have moved. Only the first rank needs to see the folder."""
+def resume_run(
+    folder: Path, data: Sequence[str] | None, changes: dict[str, Any], ranks: Ranks, background: Sequence[str] = ()
+) -> Run:
+    """`data` and `background` are for files that have moved. Only the first rank needs to see the folder."""
     path = last_checkpoint(folder)
     model, state = parse_checkpoint(ranks.from_first(read_bytes(path) if ranks.is_first else None), path)
     if state is None:
@@ -145,8 +171,12 @@ def resume_run(folder: Path, data: Sequence[str] | None, changes: dict[str, Any]
     arguments = list(data or state["data"])
     is_old = state.get("is_from_first_release", True)
     catalogue = Catalogue.for_model(arguments, model.description, as_first_release=is_old)
-    found = few_images(catalogue.checked(), settings.overfit) if settings.overfit else catalogue.checked()
-    if change := _change_of_classes(found, model, state["tasks"]) or _change_of_images(found, state):
+    found, background = catalogue.checked(), _absolute(background) or state.get("background", [])
+    if not (change := _change_of_classes(found, model, state["tasks"])):
+        add_background(found, background)
+        found = few_images(found, settings.overfit) if settings.overfit else found
+        change = _change_of_images(found, state)
+    if change:
         unreadable = [image for report in catalogue.reports.values() for image in report.examples[UNREADABLE]]
         raise UserError(
             f"The datasets no longer have the tasks, classes and {state['images']} training images of {path}: "
@@ -159,7 +189,7 @@ def resume_run(folder: Path, data: Sequence[str] | None, changes: dict[str, Any]
     progress = Progress(**state["progress"])
     log.info("Resuming %s after %d epochs, at step %d.", path.parent, len(progress.history), progress.step)
     saved_parts = set(state["pretrained"]), path.parent, progress, state["learner"], state.get("launches", [])
-    return Run(model, found, arguments, settings, *saved_parts, is_old)
+    return Run(model, found, arguments, settings, *saved_parts, is_old, list(background))
 
 
 def _change_of_classes(data: Data, model: Darknet, tasks: list[str]) -> str | None:
@@ -189,6 +219,8 @@ def _change_of_images(data: Data, state: dict[str, Any]) -> str | None:
     for index, task in enumerate(data.tasks):
         if 2 * sum(is_labelled(one, index) for one in lost) > sum(is_labelled(one, index) for one in samples):
             return f"most images of task {task.name} are missing or unreadable"
+    for sample, size in zip(samples, state.get("sizes") or (), strict=False):
+        sample.lost_size = tuple(size)
     for sample in lost[:10]:
         log.warning("%s is missing or unreadable now, and will be skipped.", sample.path)
     data.train = samples

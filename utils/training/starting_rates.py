@@ -57,7 +57,9 @@ def _known_shares(run: Run) -> Iterator[float]:
     model = run.model.fused()
     for index, task in enumerate(run.data.tasks):
         new = (field for field, layer in model.graph.riders_of(task.name).items() if layer not in run.pretrained)
-        yield 0 if any(rider_kind(field).needs_new_features for field in new) else found_share(model, run.data, index)
+        yield (
+            0 if any(rider_kind(field).needs_new_features for field in new) else found_share(model, run.examples, index)
+        )
 
 
 def _heads_can_judge_the_trunk(run: Run) -> bool:

@@ -1,0 +1,87 @@
+"""`--background`: images and video frames that hold none of a task's objects."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from models.errors import UserError, did_you_mean
+from models.files import atomic_write, cache_folder, write_text
+from utils.datasets.arguments import split_argument
+from utils.datasets.records import NO_OBJECTS, Data, Sample, pack_objects
+from utils.images import UnreadableImageError, probe_image
+from utils.inference.sources import Source, find_sources
+
+log = logging.getLogger("multiyolo")
+
+# Neighbouring frames teach the same, and a whole video would outnumber the labelled images.
+FRAMES_PER_VIDEO = 32
+
+
+def add_background(data: Data, arguments: Sequence[str]) -> None:
+    """Each argument is `[TASK=]PATH`. Without a task, the images count for every task that has boxes."""
+    known = {task.name: index for index, task in enumerate(data.tasks) if not task.labels.per_image}
+    validated = {sample.path for sample in data.val}
+    labelled = {(sample.path, task): sample for sample in data.train for task in sample.labelled}
+    for argument in arguments:
+        try:
+            name, path = split_argument(argument)
+            tasks, images = _chosen_tasks(name, known), dict(_images(path))
+            for image, task in ((image, task) for image in images for task in tasks if (image, task) in labelled):
+                if len(labelled[image, task].objects_of(task)):
+                    raise UserError(f"{image} has boxes of task {data.tasks[task].name}.")
+        except UserError as error:
+            raise UserError(f"--background {argument}: {error}") from error
+        if left_out := validated & images.keys():
+            log.warning("--background %s: %d validation images are left out.", argument, len(left_out))
+        for task in tasks:
+            new = [image for image in images if image not in validated and (image, task) not in labelled]
+            for image in new:
+                labelled[image, task] = Sample(image, images[image], pack_objects(NO_OBJECTS), (task,), {})
+                data.train.append(labelled[image, task])
+            log.info("Task %s: %d background images from %s.", data.tasks[task].name, len(new), path)
+
+
+def _chosen_tasks(name: str, known: dict[str, int]) -> list[int]:
+    if not known:
+        raise UserError("no dataset of this run has boxes.")
+    if name and name not in known:
+        raise UserError(f"the datasets with boxes are {', '.join(known)}.{did_you_mean(name, known)}")
+    return [known[name]] if name else list(known.values())
+
+
+def _images(path: Path) -> Iterator[tuple[str, tuple[int, int]]]:
+    """Each one's real path and (width, height)."""
+    if not path.exists():
+        raise UserError("no such folder, image or video.")
+    sources, count = find_sources([str(path)]), 0
+    for source in sources:
+        try:
+            for image in _frame_files(source) if source.is_video else [source.location]:
+                yield os.path.realpath(str(image)), probe_image(str(image)).size
+                count += 1
+        except UnreadableImageError as error:
+            if len(sources) == 1:
+                raise
+            log.warning("Skipped %s", error)
+    if not count:
+        raise UserError("none of its images can be read.")
+
+
+def _frame_files(source: Source) -> list[Path]:
+    """Frames from all over a video, kept in the cache so that workers, ranks and a resumed run read the same."""
+    status = os.stat(source.location)
+    identity = os.path.realpath(str(source.location)), status.st_size, status.st_mtime_ns, FRAMES_PER_VIDEO
+    folder = cache_folder() / "background" / hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
+    if not (folder / "complete").exists():
+        length = int(source.length) if source.length > 1 else sum(1 for _ in source.frames())
+        wanted = set(np.linspace(0, length - 1, FRAMES_PER_VIDEO).round().tolist())
+        for frame in (frame for frame in source.frames() if frame.number in wanted):
+            with atomic_write(folder / f"frame-{frame.number:06d}.jpg") as file:
+                Image.fromarray(frame.rgb()).save(file, "JPEG", quality=95)
+        write_text(folder / "complete", "")
+    return sorted(folder.glob("frame-*.jpg"))
