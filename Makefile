@@ -19,15 +19,18 @@ check: $(VENV)/installed-dev
 $(RUN):
 	$(PYTHON) -m venv $(VENV)
 
-# OpenCV's GUI build needs display libraries that servers lack.
+# OpenCV's GUI build needs display libraries that servers lack. `trackers` asks for it too.
+SETTLE_OPENCV = $(RUN) -c "import cv2" 2>/dev/null || { \
+	$(RUN) -m pip uninstall -q -y opencv-python opencv-python-headless && \
+	$(RUN) -m pip install -q "$$(sed -n 's/^opencv-python/opencv-python-headless/p' requirements.txt)"; }
+
 $(VENV)/installed: requirements.txt | $(RUN)
 	$(RUN) -m pip install -q -r requirements.txt
-	$(RUN) -c "import cv2" 2>/dev/null || { \
-		$(RUN) -m pip uninstall -q -y opencv-python opencv-python-headless && \
-		$(RUN) -m pip install -q "$$(sed -n 's/^opencv-python/opencv-python-headless/p' requirements.txt)"; }
+	$(SETTLE_OPENCV)
 	touch $@
 
 $(VENV)/installed-dev: requirements-dev.txt requirements-oracles.txt $(VENV)/installed
 	$(RUN) -m pip install -q -r requirements-dev.txt
 	$(RUN) -m pip install -q --no-deps -r requirements-oracles.txt
+	$(SETTLE_OPENCV)
 	touch $@

@@ -6,10 +6,12 @@ import sys
 import time
 from collections.abc import Sequence
 from functools import partial
+from inspect import signature
 from pathlib import Path
+from typing import Any
 
 from models.errors import UserError
-from utils.cli import add_inference_flags, open_detector, run_command
+from utils.cli import add_class_flags, add_inference_flags, open_detector, run_command
 from utils.folders import make_output_folder
 
 
@@ -22,8 +24,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add_inference_flags(parser, score=0.25, iou=0.45)
     parser.add_argument("--tasks", nargs="+", metavar="TASK", help="run only these heads")
+    add_class_flags(parser)
+    parser.add_argument("--frame-stride", type=int, default=1, metavar="N", help="run every Nth frame of a video")
+    parser.add_argument("--track", action="store_true", help="follow each object through a video, and number it")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    parser.add_argument("--count-line", metavar="X1,Y1,X2,Y2", help="count the tracks that cross these", **several)
+    parser.add_argument("--count-zone", metavar="X,Y,X,Y,X,Y...", help="count and time the tracks in these", **several)
     parser.add_argument("--save-json", action="store_true", help="write detections.jsonl")
     parser.add_argument("--save-txt", action="store_true", help="write YOLO txt labels")
+    parser.add_argument("--save-conf", action="store_true", help="write those with a score at the end of each row")
+    parser.add_argument("--save-csv", action="store_true", help="write detections.csv")
+    parser.add_argument("--save-crops", action="store_true", help="write each detection as an image of its own")
+    parser.add_argument("--save-mot", action="store_true", help="write the tracks in MOTChallenge's format")
     parser.add_argument("--no-draw", action="store_true", help="write no drawn images or video")
     parser.add_argument("--view", action="store_true", help="show results in a window; Q stops")
     return parser.parse_args(argv)
@@ -33,14 +45,20 @@ def detect(arguments: argparse.Namespace) -> None:
     from utils.inference import writers
     from utils.inference.pipeline import warm_up, write_results
     from utils.inference.sources import find_sources
+    from utils.inference.tracking import require_video
 
-    window = [writers.Window()] if arguments.view else []
-    sources = find_sources(arguments.source, arguments.out or Path("runs"))
-    length = sum(source.length for source in sources)
-    detector = open_detector(arguments, length)
+    given = vars(arguments)
+    wanted = writers.Outputs.of(
+        **{flag: given[flag] for flag in signature(writers.Outputs.of).parameters if flag in given}
+    )
+    window = [writers.Window(wanted.counter)] if arguments.view else []
+    sources = find_sources(arguments.source, arguments.out or Path("runs"), given.get("frame_stride", 1))
+    if track := given.get("track", False) or wanted.needs_tracks:
+        require_video(sources)
+    length = sum(source.given_length for source in sources)
+    detector = open_detector(arguments, length, track=track)
     if length > 1:
         warm_up(detector)
-    wanted = writers.Outputs(drawn=not arguments.no_draw, json=arguments.save_json, txt=arguments.save_txt)
     folder = make_output_folder(arguments.out, "detect", wanted.file_names(sources))
     outputs: list[writers.Writer] = [*wanted.open(folder, detector.detection_classes), *window]
 
@@ -51,7 +69,7 @@ def detect(arguments: argparse.Namespace) -> None:
     if not frames:
         raise UserError("No image or frame could be read.")
     print(f"{detections} detections ({detector.backend.name} back end). Results are in {folder}")
-    print(f"{frames} frames, {frames / seconds:.1f} frames/s")
+    print(f"{frames} frames, {frames / seconds:.{1 if frames > seconds else 3}f} frames/s")
 
 
 def complete(arguments: argparse.Namespace) -> None:
@@ -60,6 +78,9 @@ def complete(arguments: argparse.Namespace) -> None:
     from utils.datasets.details import FIELDS
     from utils.datasets.summary import summarise
 
+    for flag in ("track", "count_line", "count_zone", "save_mot", "save_csv", "save_crops", "save_conf"):
+        if getattr(arguments, flag, False):
+            raise UserError(f"--{flag.replace('_', '-')} is for --source. --complete writes a dataset.")
     detector = open_detector(arguments, frames=1)
     # A model that adds masks or keypoints must not cost a dataset its own, of either kind.
     details = dict.fromkeys(FIELDS if any(detector.riders.values()) else (), ())

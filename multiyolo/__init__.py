@@ -36,10 +36,13 @@ if TYPE_CHECKING:
     from utils.datasets.formats.split import Split as Split
     from utils.datasets.records import Listing as Listing, RawBox as RawBox, Record as Record
     from utils.datasets.targets import Targets as Targets
-    from utils.evaluation.api import validate as validate
+    from utils.evaluation.api import compare as compare, validate as validate
+    from utils.evaluation.comparison import Difference as Difference
     from utils.evaluation.metrics import Scores as Scores
+    from utils.inference.counting import Counter as Counter
     from utils.inference.detector import Detector as Detector
     from utils.inference.results import Attribute as Attribute, Detection as Detection, Result as Result
+    from utils.inference.tracking import Tracker as Tracker
     from utils.training.api import train as train
     from utils.training.callbacks import Callback as Callback
     from utils.training.loss_terms import register_loss_term as register_loss_term
@@ -82,10 +85,13 @@ _NAMES = {
     "utils.datasets.formats.split": "Split",
     "utils.datasets.records": "Listing RawBox Record",
     "utils.datasets.targets": "Targets",
-    "utils.evaluation.api": "validate",
+    "utils.evaluation.api": "compare validate",
+    "utils.evaluation.comparison": "Difference",
     "utils.evaluation.metrics": "Scores",
+    "utils.inference.counting": "Counter",
     "utils.inference.detector": "Detector",
     "utils.inference.results": "Attribute Detection Result",
+    "utils.inference.tracking": "Tracker",
     "utils.training.api": "train",
     "utils.training.callbacks": "Callback",
     "utils.training.loss_terms": "register_loss_term",

@@ -43,20 +43,39 @@ def add_plugins_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plugins", nargs="+", action="extend", default=[], metavar="FILE_OR_MODULE", help=about)
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--weights", required=True, help=WEIGHTS_HELP)
+class _OneOrSeveral(argparse.Action):
+    """Stores a single value as it is, and several as a list."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, values if len(values) > 1 else values[0])
+
+
+def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
+    form: dict[str, Any] = {"nargs": "+", "action": _OneOrSeveral} if several else {}
+    parser.add_argument("--weights", required=True, help=WEIGHTS_HELP + "; several are compared" * several, **form)
     parser.add_argument("--cfg", help="for Darknet .weights; by default the cfg of the same name beside them")
     parser.add_argument("--names", help=NAMES_HELP)
     parser.add_argument("--img-size", type=int, metavar="N", help="the input's longer side; by default the model's")
     add_plugins_flag(parser)
 
 
-def add_inference_flags(parser: argparse.ArgumentParser, score: float, iou: float) -> None:
-    add_model_flags(parser)
+def add_threshold_flags(parser: "argparse._ActionsContainer", score: float, iou: float) -> None:
     parser.add_argument("--conf-thres", type=float, default=score, metavar="X", help=f"lowest score (default: {score})")
     parser.add_argument("--iou-thres", type=float, default=iou, metavar="X", help=f"NMS overlap (default: {iou})")
     about = "the most that one task keeps in one image (default: 300)"
     parser.add_argument("--max-detections", type=int, default=300, metavar="N", help=about)
+
+
+def add_class_flags(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument("--classes", nargs="+", action="extend", metavar="[TASK/]NAME", help="report only these")
+    parser.add_argument("--thresholds", metavar="FILE", help="a lowest score for each class, as val.py writes them")
+
+
+def add_inference_flags(parser: argparse.ArgumentParser, score: float, iou: float, several: bool = False) -> None:
+    add_model_flags(parser, several)
+    add_threshold_flags(parser, score, iou)
+    about = "cut larger images into overlapping tiles of this side; 0 does not (default: as the model was trained)"
+    parser.add_argument("--tile", type=int, metavar="PIXELS", help=about)
     parser.add_argument("--device", help="cpu, mps, 0, or 0,1 (default: CUDA if there is one)")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--half", action="store_true", help="mixed precision on CUDA")
@@ -66,11 +85,23 @@ def add_inference_flags(parser: argparse.ArgumentParser, score: float, iou: floa
 
 def detector_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags that are keywords of `Detector`."""
-    options = ("cfg", "names", "tasks", "conf_thres", "iou_thres", "img_size", "device", "backend", "half", "compile")
-    return {name: value for name, value in vars(arguments).items() if name in (*options, "max_detections")}
+    options: tuple[str, ...] = (
+        "cfg",
+        "names",
+        "tasks",
+        "conf_thres",
+        "iou_thres",
+        "img_size",
+        "device",
+        "backend",
+        "half",
+        "compile",
+    )
+    options += ("max_detections", "classes", "thresholds", "tile", "frame_stride", "track")
+    return {name: value for name, value in vars(arguments).items() if name in options}
 
 
-def open_detector(arguments: argparse.Namespace, frames: float) -> "Detector":
+def open_detector(arguments: argparse.Namespace, frames: float, **changes: Any) -> "Detector":
     from utils.inference.detector import Detector
 
-    return Detector(arguments.weights, frames=frames, **detector_options(arguments))
+    return Detector(arguments.weights, frames=frames, **detector_options(arguments) | changes)

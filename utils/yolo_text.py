@@ -14,10 +14,10 @@ def format_yolo(rows: Iterable[tuple[int, Sequence[float]]]) -> str:
     )
 
 
-def format_objects(objects: Instances, size: tuple[int, int] | None = None) -> str:
+def format_objects(objects: Instances, size: tuple[int, int] | None = None, scores: bool = False) -> str:
     """From objects whose corners are fractions. With keypoints, the rows are poses.
 
-    Otherwise, given the image's (width, height), an object with a mask is a polygon.
+    Otherwise, given the image's (width, height), an object with a mask is a polygon. `scores` adds one to each row.
     """
     rows = format_yolo(zip(objects.classes.tolist(), objects.boxes.tolist(), strict=True)).splitlines()
     for index in range(len(rows)):
@@ -29,4 +29,6 @@ def format_objects(objects: Instances, size: tuple[int, int] | None = None) -> s
                 rows[index] = " ".join(
                     [str(objects.classes[index]), *(f"{value:.6f}" for value in (polygon / size).flat)]
                 )
+    if scores and objects.scores is not None:
+        rows = [f"{row} {score:.5f}" for row, score in zip(rows, objects.scores.tolist(), strict=True)]
     return "".join(f"{row}\n" for row in rows)

@@ -3,25 +3,34 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 import numpy as np
 
 from models.cfg.task_names import choose_tasks
 from models.errors import UserError
-from models.heads.answers import Thresholds
+from models.heads.answers import MAX_DETECTIONS, Thresholds
+from models.instances import Instances
 from models.plugins import Plugin, load_plugins
 from models.weights.model_files import ModelFiles, locate_model
+from utils.console import shown_log
+from utils.folders import make_output_folder
 from utils.geometry import as_input
 from utils.hardware import device_text
 from utils.inference.backend import Answers, answer_sources
 from utils.inference.backend_choice import FRAMES_WORTH_EXPORTING, FRAMES_WORTH_OPENVINO, open_backend
+from utils.inference.class_filter import ClassFilter, ClassThresholds
 from utils.inference.pictures import Picture, as_rgb, is_tensor
-from utils.inference.pipeline import detect_sources
+from utils.inference.pipeline import detect_sources, write_results
 from utils.inference.results import Result
-from utils.inference.sources import find_sources
+from utils.inference.sources import Frame, Source as FoundSource, check_stride, find_sources
+from utils.inference.tiles import answer_tiled
+from utils.inference.tracking import import_trackers, require_video
+from utils.inference.writers import Outputs
 
 if TYPE_CHECKING:
     from torch import nn
@@ -45,6 +54,10 @@ class Detector:
         img_size: the input's longer side; by default the model's own.
         half, compile: mixed precision on CUDA, and torch.compile.
         plugins: files or modules to load first.
+        classes: the only ones to report, each as `NAME` or `TASK/NAME`.
+        thresholds: val.py's thresholds.yaml, or such a map of scores by task and class. Others have `conf_thres`.
+        tile: the side of the parts that a larger image is cut into; 0 for none. By default the model's own.
+        frame_stride, track: for video: run every so many frames, and give each object a `track`.
     """
 
     def __init__(
@@ -64,12 +77,19 @@ class Detector:
         compile: bool = False,
         plugins: Plugin | Sequence[Plugin] = (),
         max_detections: int = Thresholds.detections,
+        classes: str | Sequence[str] | None = None,
+        thresholds: ClassThresholds | None = None,
+        tile: int | None = None,
+        frame_stride: int = 1,
+        track: bool = False,
     ) -> None:
         load_plugins(plugins)
         tasks = [tasks] if isinstance(tasks, str) else tasks
         device = device_text(device)
         self.thresholds = Thresholds(conf_thres, iou_thres, max_detections)
-        self._has_reached_cap = False
+        self.frame_stride, self.track, self._has_reached_cap = check_stride(frame_stride), track, False
+        if track:
+            import_trackers()
         model = _locate_or_copy(weights, cfg, names)
         self._open = partial(open_backend, model, backend, device, tasks, half=half, compile=compile)
         self._model, self._version, self._frames = model, _version(model), frames
@@ -82,7 +102,8 @@ class Detector:
         self.labels = {task: description.kind(task).labels for task in self.tasks}
         self.riders = {task: list(description.riders.get(task, ())) for task in self.tasks}
         self.skeletons = {task: own for task, own in description.skeletons.items() if task in self.tasks}
-        self.preprocessing = description.preprocessing.resized(img_size)
+        self.preprocessing = description.preprocessing.resized(img_size).tiled(tile)
+        self._filter = ClassFilter(description.detection_classes, list(self.detection_classes), classes, thresholds)
 
     @property
     def detection_classes(self) -> dict[str, list[str]]:
@@ -102,52 +123,96 @@ class Detector:
         if is_tensor(images) and images.ndim == 4:
             images = list(images)
         if not isinstance(images, list | tuple):
-            return self.detect([as_rgb(images, bgr)])[0]
+            return self.detect([as_rgb(images, bgr)])[0].made_from(images, bgr)
         size = self.backend.batch_size
         batches = (images[start : start + size] for start in range(0, len(images), size))
-        return [result for batch in batches for result in self.detect([as_rgb(image, bgr) for image in batch])]
+        results = (result for batch in batches for result in self.detect([as_rgb(image, bgr) for image in batch]))
+        return [result.made_from(image, bgr) for result, image in zip(results, images, strict=True)]
 
     def stream(self, source: Source | Sequence[Source], images: bool = False) -> Iterator[Result]:
         """A result for each frame of what detect.py's `--source` takes, in order, while the next ones are worked on.
 
         With `images`, each result also holds its frame's pixels.
         """
-        listed = [source] if isinstance(source, str) or not isinstance(source, Iterable) else list(source)
-        if not all(isinstance(one, str | int | os.PathLike) for one in listed):
-            raise UserError("`stream` takes paths, URLs and cameras' numbers. For images in memory, call the detector.")
-        sources = find_sources([str(one) for one in listed])
-        self._suit(sum(one.length for one in sources))
-        return (
-            result.having(
-                source=frame.source.name, frame=frame.number, time=frame.seconds, image=frame.rgb() if images else None
-            )
-            for frame, result in detect_sources(self, sources)
-        )
+        return (_with_image(result, frame, images) for frame, result in detect_sources(self, self._sources(source)))
+
+    @shown_log()
+    def save(self, source: Source | Sequence[Source], out: str | Path | None = None, **outputs: Any) -> Path:
+        """Write what detect.py would, to `out` or a new folder in runs/. Returns that folder.
+
+        The keywords are its flags for files and counts, such as `save_csv=True` and `count_line=[(0, 90, 640, 90)]`.
+        """
+        wanted, detector, out = Outputs.of(**outputs), copy(self), Path(out).expanduser() if out else None
+        detector.track = self.track or wanted.needs_tracks
+        sources = detector._sources(source, out or Path("runs"))
+        folder = make_output_folder(out, "detect", wanted.file_names(sources))
+        write_results(detector, sources, list(wanted.open(folder, self.detection_classes)))
+        return folder
 
     def detect(self, images: Sequence[np.ndarray], bgr: bool = False) -> list[Result]:
         """One batch of (height, width, 3) uint8 arrays."""
         images = [image if getattr(image, "dtype", None) == np.uint8 else as_rgb(image, False) for image in images]
-        fits, inputs = zip(*(as_input(image, self.preprocessing, bgr) for image in images), strict=True)
-        batch = np.stack(inputs) if len(inputs) > 1 else inputs[0][None]
-        answers = answer_sources(self.backend, batch, fits, self.tasks, self.thresholds)
-        self._mention_cap(answers)
-        results = [
-            Result.of(one, self.class_names, fit.source, self.labels) for one, fit in zip(answers, fits, strict=True)
-        ]
-        return [result.having(skeletons=self.skeletons) for result in results] if self.skeletons else results
+        pairs = zip(self.answer(images, bgr), images, strict=True)
+        return [self.result_of(answers, (image.shape[1], image.shape[0])) for answers, image in pairs]
 
-    def _mention_cap(self, answers: list[Answers]) -> None:
-        cap = self.thresholds.detections
-        full = (task for one in answers for task in self.detection_classes if len(one[task]) >= cap)
-        if not self._has_reached_cap and (task := next(full, None)):
-            self._has_reached_cap = True
-            log.warning("Task %s reached the cap of %d detections in an image. --max-detections raises it.", task, cap)
+    def answer(self, images: Sequence[np.ndarray], bgr: bool = False, down_to: float = 1) -> list[Answers]:
+        """The first half of `detect`: the chosen classes' objects above their thresholds, or above `down_to`."""
+        limits, form = self.thresholds, self.preprocessing
+        if self._filter.is_active:  # Objects that are then dropped must not use up the cap.
+            limits = Thresholds(self._filter.lowest(limits.score), limits.iou, min(limits.candidates, MAX_DETECTIONS))
+        limits = replace(limits, score=min(limits.score, down_to))
+        if form.tile:
+            batch = [answer_tiled(self.backend, image, form, self.tasks, limits, bgr) for image in images]
+        else:
+            fits, inputs = zip(*(as_input(image, form, bgr) for image in images), strict=True)
+            stacked = np.stack(inputs) if len(inputs) > 1 else inputs[0][None]
+            batch = answer_sources(self.backend, stacked, fits, self.tasks, limits)
+        return [self._above(answers, down_to) for answers in batch] if self._filter.is_active else batch
+
+    def result_of(self, answers: Answers, size: tuple[int, int]) -> Result:
+        """The second half, for an image of (width, height)."""
+        answers, cap = self._above(answers), self.thresholds.detections
+        for task in (task for task in self.detection_classes if len(answers[task]) >= cap):
+            answers[task] = answers[task][:cap]
+            if not self._has_reached_cap:
+                self._has_reached_cap = True
+                log.warning(
+                    "Task %s reached the cap of %d detections in an image. --max-detections raises it.", task, cap
+                )
+        result = Result.of(answers, self.class_names, size, self.labels)
+        return result.having(skeletons=self.skeletons) if self.skeletons else result
+
+    def _above(self, answers: Answers, down_to: float = 1) -> Answers:
+        kept = dict(answers)
+        for task, objects in answers.items():
+            if isinstance(objects, Instances) and len(objects):
+                floors = self._filter.floors(task, self.thresholds.score)[objects.classes]
+                is_kept = np.isfinite(floors) & (objects.scores > np.minimum(floors, down_to))
+                kept[task] = objects if is_kept.all() else objects[is_kept]
+        return kept
+
+    def _sources(self, source: Source | Sequence[Source], out: Path | None = None) -> list[FoundSource]:
+        listed = [source] if isinstance(source, str) or not isinstance(source, Iterable) else list(source)
+        if not all(isinstance(one, str | int | os.PathLike) for one in listed):
+            raise UserError("`stream` takes paths, URLs and cameras' numbers. For images in memory, call the detector.")
+        sources = find_sources([str(one) for one in listed], out, self.frame_stride)
+        if self.track:
+            require_video(sources)
+            import_trackers()
+        self._suit(sum(one.given_length for one in sources))
+        return sources
 
     def _suit(self, frames: float) -> None:
         """Change to the back end for a job of this length, unless the model's file is no longer what was loaded."""
         is_longer = any(self._frames < worth <= frames for worth in (FRAMES_WORTH_EXPORTING, FRAMES_WORTH_OPENVINO))
         if is_longer and _version(self._model) == self._version:
             self.backend, self._frames = self._open(frames=frames), frames
+
+
+def _with_image(result: Result, frame: Frame, is_wanted: bool) -> Result:
+    if is_wanted:
+        return result.having(image=frame.rgb())
+    return result if frame.source.is_video else result.made_from(str(frame.source.location))
 
 
 def _locate_or_copy(weights: object, cfg: str | Path | None, names: str | Path | None) -> "ModelFiles | Darknet":

@@ -1,55 +1,99 @@
-"""Boxes, masks, skeletons and labels on an image."""
+"""Boxes, masks, skeletons, trails and labels on an image."""
 
-import colorsys
 import math
-import zlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 import cv2
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
 
 from models.fonts import Label, legible
 from models.masks import Mask
 from models.skeleton import MIN_POINT_SCORE
-from utils.inference.results import Result
+from utils.inference.results import Detection, Result
+from utils.inference.tags import (
+    MIN_TEXT_HEIGHT,
+    Colour,
+    TagPlacer,
+    class_colour,
+    line_width,
+    make_tag,
+    paste_column,
+    text_height,
+)
 
 MASK_OPACITY = 0.45
+# Among more detections than FEW, a tag may be at most TAG_TO_BOX times as large as its box.
+FEW, TAG_TO_BOX = 20, 1.5
+MAX_TAGS = 300
+MAX_LEGEND_ROWS = 10
+GREY = (235, 235, 235)
 
 
 def draw_result(image: np.ndarray, result: Result) -> np.ndarray:
     """A copy of a (height, width, 3) uint8 RGB image with the result on it."""
-    image = image.copy()
-    line = max(round(max(image.shape) / 400), 1)
-    height = max(round(max(image.shape) / 60), 11)
-    detections = sorted(result.detections, key=lambda found: found.score)
-    for found in detections:
+    draw_on(image := image.copy(), result)
+    return image
+
+
+def draw_on(image: np.ndarray, result: Result) -> None:
+    """The same in place. Where objects lack the room for a name, a legend gives their colours."""
+    starts = result.first_class_numbers()
+    tasks = {task: index for index, task in enumerate(starts)}
+    best_last = sorted(result.detections, key=lambda found: found.score)
+    coloured = [(found, class_colour(tasks[found.task], starts[found.task] + found.class_id)) for found in best_last]
+    for found, colour in coloured:
         if found.mask is not None:
-            _draw_mask(
-                image, replace(found.mask, box=found.box, size=image.shape[1::-1]), _colour(found.task, found.class_id)
-            )
-    for found in detections:
+            _draw_mask(image, replace(found.mask, box=found.box, size=image.shape[1::-1]), colour)
+    for found, colour in coloured:
+        x1, y1, x2, y2 = map(round, found.box)
+        line = min(line_width(image), max(min(x2 - x1, y2 - y1) // 12, 1))
         if found.keypoints is not None:
             skeleton = result.skeletons.get(found.task)
-            _draw_points(
-                image, found.keypoints, skeleton.links if skeleton else (), _colour(found.task, found.class_id), line
-            )
-    for task, name, score, box, class_id in detections:
-        x1, y1, x2, y2 = (round(edge) for edge in box)
-        colour = _colour(task, class_id)
+            _draw_points(image, found.keypoints, skeleton.links if skeleton else (), colour, line)
+        if found.track and result.trails and found.track in result.trails:
+            cv2.polylines(image, [np.array(result.trails[found.track], np.int32)], False, colour, line, cv2.LINE_AA)
         cv2.rectangle(image, (x1, y1), (x2, y2), colour, line)
-        tag = _tag(_scored(legible(name, f"class {class_id}"), score), colour, height)
-        _paste(image, tag, x1, y1 - len(tag))
-    top = 0
+    if not _name_objects(image, coloured[::-1]):
+        _draw_legend(image, coloured)
+    tags = []
     for number, (task, (name, score)) in enumerate(result.attributes.items()):
         label = _scored(legible(f"{task}: {name}", f"task {number}: {name if name.isascii() else '?'}"), score)
-        tag = _tag(label, (235, 235, 235), height)
-        if top + len(tag) <= len(image):
-            _paste(image, tag, 0, top)
-        top += len(tag)
-    return image
+        tags.append(make_tag(label, GREY, text_height(image)))
+    paste_column(image, tags, 0, 0)
+
+
+def _name_objects(image: np.ndarray, coloured: Sequence[tuple[Detection, Colour]]) -> bool:
+    """Best first. A track without room for its name may get its number alone. Says if all got their names."""
+    placer, named = TagPlacer(image, np.array([found.box for found, _ in coloured]).reshape(-1, 4)), 0
+    for found, colour in coloured[:MAX_TAGS]:
+        box = [round(edge) for edge in found.box]
+        area = (box[2] - box[0]) * (box[3] - box[1])
+        height = min(max(math.isqrt(max(area, 0)) // 3, MIN_TEXT_HEIGHT, text_height(image) // 3), text_height(image))
+        name = _name(found)
+        labels = (
+            [name._replace(text=f"{name.text} #{found.track}"), Label(f"#{found.track}")]
+            if found.track
+            else [_scored(name, found.score)]
+        )
+        for label in labels:
+            tag = make_tag(label, colour, height)
+            if (len(coloured) <= FEW or tag.shape[0] * tag.shape[1] <= TAG_TO_BOX * area) and placer.place(tag, box):
+                named += label is labels[0]
+                break
+    return named == len(coloured)
+
+
+def _draw_legend(image: np.ndarray, coloured: Sequence[tuple[Detection, Colour]]) -> None:
+    counts = Counter((_name(found), colour) for found, colour in coloured).most_common(MAX_LEGEND_ROWS)
+    height = text_height(image)
+    tags = [make_tag(name._replace(text=f"{count} x {name.text}"), colour, height) for (name, colour), count in counts]
+    paste_column(image, tags[: len(image) // (4 * height)], 0, len(image))
+
+
+def _name(found: Detection) -> Label:
+    return legible(found.label, f"class {found.class_id}")
 
 
 def _draw_mask(image: np.ndarray, mask: Mask, colour: tuple[int, ...]) -> None:
@@ -78,23 +122,3 @@ def _draw_points(
 
 def _scored(label: Label, score: float) -> Label:
     return label if math.isnan(score) else label._replace(text=f"{label.text} {score:.2f}")
-
-
-def _colour(task: str, class_id: int) -> tuple[int, ...]:
-    hue = zlib.crc32(task.encode(errors="replace")) / 2**32 + class_id * 0.618  # Golden steps keep neighbours apart.
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue % 1, 0.65, 1))
-
-
-@lru_cache(maxsize=2048)
-def _tag(label: Label, colour: tuple[int, ...], height: int) -> np.ndarray:
-    font = ImageFont.truetype(label.font, height) if label.font else ImageFont.load_default(height)
-    tag = Image.new("RGB", (math.ceil(font.getlength(label.text)) + 4, round(height * 1.25)), colour)
-    ImageDraw.Draw(tag).text((2, tag.height / 2), label.text, "black", font, anchor="lm")
-    return np.asarray(tag)
-
-
-def _paste(image: np.ndarray, tag: np.ndarray, left: int, top: int) -> None:
-    """As near to (left, top) as keeps the tag in the image."""
-    tag = tag[: image.shape[0], : image.shape[1]]
-    top, left = (min(max(at, 0), image.shape[axis] - tag.shape[axis]) for axis, at in enumerate((top, left)))
-    image[top : top + tag.shape[0], left : left + tag.shape[1]] = tag

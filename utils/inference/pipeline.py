@@ -2,11 +2,11 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from itertools import islice
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 import cv2
 import numpy as np
@@ -14,8 +14,10 @@ from tqdm import tqdm
 
 from utils.hardware import keep_freed_memory
 from utils.images import UnreadableImageError
+from utils.inference.backend import Backend
 from utils.inference.results import Result
 from utils.inference.sources import Frame, Source
+from utils.inference.tracking import LOW_SCORE, Tracker
 
 if TYPE_CHECKING:
     from utils.inference.detector import Detector
@@ -25,6 +27,10 @@ log = logging.getLogger("multiyolo")
 
 # Handing a thread several frames at a time saves most of the cost of waking it.
 MIN_FRAMES_PER_JOB = 4
+# Large images wait in smaller numbers.
+MAX_BYTES_AHEAD = 250_000_000
+
+Outcome = TypeVar("Outcome")
 
 
 def warm_up(detector: "Detector") -> None:
@@ -37,32 +43,65 @@ def warm_up(detector: "Detector") -> None:
 
 def detect_sources(detector: "Detector", sources: Sequence[Source]) -> Iterator[tuple[Frame, Result]]:
     """Every frame with its result, in order. Among several sources, an unreadable one is named and skipped."""
-    backend, is_live = detector.backend, any(source.is_live for source in sources)
+    if detector.track:
+        pairs = _tracked(detector, sources)
+    else:
+        pairs = _in_order(partial(detector.detect, bgr=True), detector.backend, sources)
+    for frame, result in pairs:
+        yield frame, result.having(source=frame.source.name, frame=frame.number, time=frame.seconds)
+
+
+def _tracked(detector: "Detector", sources: Sequence[Source]) -> Iterator[tuple[Frame, Result]]:
+    """Each video has a tracker of its own, and a still image none."""
+    source = None
+    for frame, answers in _in_order(partial(detector.answer, bgr=True, down_to=LOW_SCORE), detector.backend, sources):
+        size = frame.bgr.shape[1], frame.bgr.shape[0]
+        if frame.source is not source:
+            source = frame.source
+            tracker = Tracker(detector, source.fps / source.stride) if source.is_video else None
+        yield frame, tracker.follow(answers, frame.bgr, frame.seconds) if tracker else detector.result_of(answers, size)
+
+
+def _in_order(
+    work: Callable[[list[np.ndarray]], list[Outcome]], backend: Backend, sources: Sequence[Source]
+) -> Iterator[tuple[Frame, Outcome]]:
+    """`work` takes a batch of BGR images, and runs on as many threads as the back end has streams."""
+    is_live = any(source.is_live for source in sources)
     # Waiting to fill a batch or a queue would only make a live picture older.
     job_size, ahead = (1, 0) if is_live else (max(backend.batch_size, MIN_FRAMES_PER_JOB), backend.streams + 1)
     frames = _all_frames(sources)
-    pending: deque[tuple[list[Frame], Future[list[Result]]]] = deque()
+    pending: deque[tuple[list[Frame], Future[list[Outcome]]]] = deque()
 
-    def detect(job: list[Frame]) -> list[Result]:
+    def run(job: list[Frame]) -> list[Outcome]:
         batches = (job[start : start + backend.batch_size] for start in range(0, len(job), backend.batch_size))
-        return [result for batch in batches for result in detector.detect([frame.bgr for frame in batch], bgr=True)]
+        return [outcome for batch in batches for outcome in work([frame.bgr for frame in batch])]
 
     if getattr(backend, "needs_main_thread", False):
-        while job := list(islice(frames, job_size)):
-            yield from zip(job, detect(job), strict=True)
+        while job := _next_job(frames, job_size):
+            yield from zip(job, run(job), strict=True)
     with ThreadPoolExecutor(backend.streams) as pool:
-        while (job := list(islice(frames, job_size))) or pending:
+        while (job := _next_job(frames, job_size)) or pending:
             if job:
-                pending.append((job, pool.submit(detect, job)))
-            if len(pending) > ahead or not job:
-                oldest, results = pending.popleft()
-                yield from zip(oldest, results.result(), strict=True)
+                pending.append((job, pool.submit(run, job)))
+            if len(pending) > ahead or not job or sum(_bytes(own) for own, _ in pending) > MAX_BYTES_AHEAD:
+                yield from zip(pending[0][0], pending.popleft()[1].result(), strict=True)
+
+
+def _next_job(frames: Iterator[Frame], size: int) -> list[Frame]:
+    job: list[Frame] = []
+    while len(job) < size and _bytes(job) < MAX_BYTES_AHEAD / 4 and (frame := next(frames, None)):
+        job.append(frame)
+    return job
+
+
+def _bytes(job: list[Frame]) -> int:
+    return sum(frame.bgr.nbytes for frame in job)
 
 
 def write_results(detector: "Detector", sources: Sequence[Source], writers: Sequence["Writer"]) -> tuple[int, int]:
     """Returns how many frames and detections there were. Ctrl-C ends it with every file complete."""
     frames = detections = 0
-    length = sum(source.length for source in sources)
+    length = sum(source.given_length for source in sources)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         for writer in writers:
             stack.enter_context(closing(writer))

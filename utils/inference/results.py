@@ -3,13 +3,17 @@
 Each type unpacks into the fields of its base. What it adds to those is reached by name alone.
 """
 
+import io
 import math
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
+from models.errors import UserError
 from models.extended import Extended
 from models.heads.answers import Answer
 from models.heads.labels import Labels
@@ -17,6 +21,11 @@ from models.instances import Instances
 from models.masks import Mask
 from models.skeleton import Skeleton
 from utils.inference.backend import as_answers
+from utils.inference.origin import Origin
+from utils.inference.pictures import Picture, as_rgb
+from utils.inference.to_supervision import to_supervision
+
+NOTEBOOK_SIDE = 1600
 
 # A detection's own fields, by the fields of `Instances` that they are a row of.
 _DETAILS = {"masks": "mask", "keypoints": "keypoints", "track_ids": "track"}
@@ -36,7 +45,7 @@ class Detection(Extended, _Detection):
     """One row of `Instances`, with its names.
 
     `box` is x1, y1, x2, y2 in the upright source's pixels. `class_id` counts within the task. From a task that
-    has them, it has a `mask`, and `keypoints` as (points, 3) x, y and score.
+    has them, it has a `mask`, and `keypoints` as (points, 3) x, y and score. A tracked one has a `track`.
     """
 
     mask: Mask | None = None
@@ -51,7 +60,7 @@ class Detection(Extended, _Detection):
             fields["mask"] = self.mask.to_rle()
         if self.keypoints is not None:
             fields["keypoints"] = (np.rint(self.keypoints * _PRECISION) / _PRECISION).tolist()
-        return fields
+        return fields if self.track is None else fields | {"track": self.track}
 
 
 class _Attribute(NamedTuple):
@@ -87,7 +96,8 @@ class Result(Extended, _Result):
     """`detections` are by task, best first. `attributes` are by whole-image task.
 
     `Detector.stream` adds the `source`'s name, the `frame`'s number from 0, its `time` in seconds, and on request its
-    RGB `image`. `skeletons` name and join the points of each task that has keypoints.
+    RGB `image`. `skeletons` name and join the points of each task that has keypoints. `class_names` are by task
+    with boxes. In a tracked result, `trails` has the latest centres of each track.
     """
 
     source: str | None = None
@@ -95,6 +105,9 @@ class Result(Extended, _Result):
     time: float = 0.0
     image: np.ndarray | None = None
     skeletons: Mapping[str, Skeleton] = MappingProxyType({})
+    class_names: Mapping[str, Sequence[str]] = MappingProxyType({})
+    trails: Mapping[int, Sequence[tuple[int, int]]] | None = None
+    _origin = Origin()
 
     @classmethod
     def of(
@@ -105,29 +118,90 @@ class Result(Extended, _Result):
         labels: Mapping[str, Labels] | None = None,
     ) -> "Result":
         """`labels` tell, by task, an image's numbers from the probabilities of its classes."""
-        result = cls(*size, [], {})
+        result, detected = cls(*size, [], {}), {}
         for task, answer in as_answers(prediction).items():
             names = class_names[task]
             if isinstance(answer, Instances):
                 result.detections.extend(to_detections(answer, task, names, size))
+                detected[task] = names
             elif labels and labels[task] is Labels.NUMBERS:
                 result.attributes[task] = Attribute.of_numbers(answer)
             else:
                 result.attributes[task] = Attribute(names[int(answer.argmax())], float(answer.max()))
-        return result
+        return result.having(class_names={task: detected[task] for task in class_names if task in detected})
+
+    def made_from(self, picture: object, bgr: bool = False) -> "Result":
+        """Note the image to draw on. One in memory is not kept alive."""
+        return self.having(_origin=Origin(picture, bgr, self.width * self.height))
 
     def objects(self, task: str | None = None) -> Instances:
         """The detections of one task, or of all, as arrays."""
+        if task is not None and self.class_names and task not in self.class_names:
+            raise UserError(f"The tasks with boxes are {', '.join(self.class_names)}, not '{task}'.")
         found = [one for one in self.detections if task in (None, one.task)]
         objects = Instances.from_rows(np.array([(*one.box, one.score, one.class_id) for one in found]).reshape(-1, 6))
         if not any(map(vars, found)):
             return objects
         return Instances.join([objects[row].replace(**_details(one)) for row, one in enumerate(found)])
 
+    def first_class_numbers(self) -> dict[str, int]:
+        """Where each task's classes start, when those of all tasks are numbered in turn."""
+        counts = {task: len(names) for task, names in self.class_names.items()}
+        for found in self.detections:
+            counts[found.task] = max(counts.get(found.task, 0), found.class_id + 1)
+        return dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
+
+    def draw(self, image: Picture | None = None, bgr: bool = False) -> np.ndarray:
+        """A (height, width, 3) uint8 copy of the result's own image, or of this one, with the result on it.
+
+        With `bgr`, it is in OpenCV's order, as any array that is given.
+        """
+        from utils.inference.drawing import draw_result
+
+        drawn = draw_result(self._pixels(image, bgr), self)
+        return np.ascontiguousarray(drawn[..., ::-1]) if bgr else drawn
+
+    def crops(self, image: Picture | None = None, bgr: bool = False) -> list[np.ndarray]:
+        """The pixels in each detection's box. The arguments are those of `draw`."""
+        pixels = self._pixels(image, bgr)
+        return [crop(pixels, found.box)[..., :: -1 if bgr else 1].copy() for found in self.detections]
+
+    def to_supervision(self, task: str | None = None) -> Any:
+        """As `supervision.Detections`. Without a task, `class_id` counts over all tasks' classes in turn."""
+        return to_supervision(self, task)
+
+    def _repr_jpeg_(self) -> bytes | None:
+        """What a notebook shows. Without the image, it shows the text."""
+        try:
+            picture = Image.fromarray(self.draw())
+        except UserError:
+            return None
+        picture.thumbnail((NOTEBOOK_SIDE, NOTEBOOK_SIDE))
+        picture.save(file := io.BytesIO(), "JPEG", quality=90)
+        return file.getvalue()
+
+    def _pixels(self, image: Picture | None, bgr: bool) -> np.ndarray:
+        pixels = (
+            as_rgb(image, bgr) if image is not None else self._origin.pixels() if self.image is None else self.image
+        )
+        if pixels is None:
+            raise UserError("This result no longer has its image. Pass that in, or use `stream(..., images=True)`.")
+        if pixels.shape[:2] != (self.height, self.width):
+            raise UserError(
+                f"The result is of a {self.width} x {self.height} image, not {pixels.shape[1]} x {len(pixels)}."
+            )
+        return pixels
+
     def to_json(self) -> dict[str, Any]:
         detections = [found.to_json() for found in self.detections]
         attributes = {task: attribute.to_json() for task, attribute in self.attributes.items()}
         return {"width": self.width, "height": self.height, "detections": detections, "attributes": attributes}
+
+
+def crop(image: np.ndarray, box: Sequence[float]) -> np.ndarray:
+    """A view of every pixel that these corners touch."""
+    x1, y1, x2, y2 = (max(edge, 0) for edge in box)
+    return image[math.floor(y1) : math.ceil(y2), math.floor(x1) : math.ceil(x2)]
 
 
 def to_detections(objects: Instances, task: str, names: Sequence[str], size: tuple[int, int]) -> list[Detection]:
@@ -137,6 +211,8 @@ def to_detections(objects: Instances, task: str, names: Sequence[str], size: tup
     details: dict[str, Any] = {_DETAILS[name]: own for name, own in objects.fields().items() if name in _DETAILS}
     if "keypoints" in details:
         details["keypoints"] = [points if points[:, 2].any() else None for points in details["keypoints"]]
+    if "track" in details:
+        details["track"] = [number or None for number in details["track"].tolist()]
     if "mask" in details:
         masks = zip(details["mask"], objects.boxes.tolist(), strict=True)
         details["mask"] = [None if values is None else Mask(values, tuple(box), size) for values, box in masks]

@@ -1,4 +1,4 @@
-"""Where results go: drawn images and video, JSON lines, YOLO txt, or a window."""
+"""Where results go: drawn images and video, JSON lines, YOLO txt, crops, tables, or a window."""
 
 import json
 import os
@@ -8,19 +8,28 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import cv2
-from PIL import Image
+import numpy as np
 
 from models.errors import UserError
+from models.extended import Extended
 from models.files import format_names, write_text
 from utils.folders import safe_filename
-from utils.inference.drawing import draw_result
-from utils.inference.results import Result
+from utils.images import swap_channels
+from utils.inference.count_drawing import draw_counts
+from utils.inference.counting import Counter
+from utils.inference.drawing import draw_on
+from utils.inference.places import Place
+from utils.inference.results import Result, crop
 from utils.inference.sources import Frame, Source
+from utils.inference.table_writers import CSV_NAME, MOT_FOLDER, CountWriter, CsvWriter, MotWriter, count_file_names
 from utils.inference.video import H264Writer, OpenCvWriter, open_video
 from utils.yolo_text import format_objects
 
 JSON_NAME = "detections.jsonl"
 LABELS_FOLDER = "labels"
+CROPS_FOLDER = "crops"
+# A larger image is drawn on as it is, after the other files have been written.
+MAX_COPIED_BYTES = 150_000_000
 
 
 class Writer(Protocol):
@@ -28,24 +37,70 @@ class Writer(Protocol):
     def close(self) -> None: ...
 
 
-class Outputs(NamedTuple):
-    """Which kinds of file a run writes."""
-
+class _Outputs(NamedTuple):
     drawn: bool
     json: bool
     txt: bool
 
+
+class Outputs(Extended, _Outputs):
+    """Which kinds of file a run writes. `scores` are for the txt rows."""
+
+    scores: bool = False
+    csv: bool = False
+    crops: bool = False
+    mot: bool = False
+    counter: Counter | None = None
+
+    @classmethod
+    def of(
+        cls,
+        no_draw: bool = False,
+        save_json: bool = False,
+        save_txt: bool = False,
+        save_conf: bool = False,
+        save_csv: bool = False,
+        save_crops: bool = False,
+        save_mot: bool = False,
+        count_line: Sequence[Place] = (),
+        count_zone: Sequence[Place] = (),
+    ) -> "Outputs":
+        """From detect.py's flags."""
+        counter = Counter(count_line, count_zone)
+        return cls(not no_draw, save_json, save_txt or save_conf).having(
+            scores=save_conf, csv=save_csv, crops=save_crops, mot=save_mot, counter=counter if counter.places else None
+        )
+
+    @property
+    def needs_tracks(self) -> bool:
+        return self.mot or self.counter is not None
+
     def file_names(self, sources: Iterable[Source]) -> list[str]:
+        kinds = {
+            JSON_NAME: self.json,
+            LABELS_FOLDER: self.txt,
+            CSV_NAME: self.csv,
+            CROPS_FOLDER: self.crops,
+            MOT_FOLDER: self.mot,
+        }
         drawn = [drawn_name(source) for source in sources] if self.drawn else []
-        return [JSON_NAME] * self.json + [LABELS_FOLDER] * self.txt + drawn
+        return [*filter(kinds.get, kinds), *(count_file_names(self.counter) if self.counter else ()), *drawn]
 
     def open(self, folder: Path, class_names: Mapping[str, Sequence[str]]) -> Iterator[Writer]:
         if self.json:
             yield JsonWriter(folder)
         if self.txt:
-            yield TxtWriter(folder, class_names)
+            yield TxtWriter(folder, class_names, self.scores)
+        if self.csv:
+            yield CsvWriter(folder)
+        if self.crops:
+            yield CropWriter(folder)
+        if self.mot:
+            yield MotWriter(folder, class_names)
+        if self.counter:
+            yield CountWriter(folder, self.counter)  # Before the drawing, which shows this frame's counts.
         if self.drawn:
-            yield DrawingWriter(folder)
+            yield DrawingWriter(folder, self.counter)
 
 
 class JsonWriter:
@@ -69,13 +124,13 @@ class TxtWriter:
     Rows are boxes, polygons or poses. A task with both masks and keypoints has its poses in labels/TASK.keypoints/.
     """
 
-    def __init__(self, folder: Path, class_names: Mapping[str, Sequence[str]]) -> None:
+    def __init__(self, folder: Path, class_names: Mapping[str, Sequence[str]], scores: bool = False) -> None:
+        self._scores = scores
         self._folders = {task: folder / LABELS_FOLDER / safe_filename(task) for task in class_names}
         for task, own in self._folders.items():
             write_text(own.with_suffix(".names"), format_names(class_names[task]))
 
     def write(self, frame: Frame, result: Result) -> None:
-        stem = frame.source.stem / f"{frame.number:06d}" if frame.source.is_video else frame.source.stem
         size = result.width, result.height
         for task, folder in self._folders.items():
             objects = result.objects(task).scaled((1 / size[0], 1 / size[1]))
@@ -83,30 +138,51 @@ class TxtWriter:
             if objects.masks is not None and objects.keypoints is not None:
                 files = {folder: objects.replace(keypoints=None), folder.with_suffix(".keypoints"): objects}
             for own, rows in files.items():
-                path = own / f"{stem}.txt"
+                path = own / f"{_stem(frame)}.txt"
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(format_objects(rows, size))
+                path.write_text(format_objects(rows, size, self._scores))
+
+    def close(self) -> None:
+        """Every file is complete once written."""
+
+
+class CropWriter:
+    """crops/TASK/CLASS/STEM_N.jpg, where N is the detection's place in its result, from 0."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / CROPS_FOLDER
+
+    def write(self, frame: Frame, result: Result) -> None:
+        for number, found in enumerate(result.detections):
+            path = (
+                self._folder / safe_filename(found.task) / safe_filename(found.label) / f"{_stem(frame)}_{number}.jpg"
+            )
+            _save_image(path, crop(frame.bgr, found.box))
 
     def close(self) -> None:
         """Every file is complete once written."""
 
 
 class DrawingWriter:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, counter: Counter | None = None) -> None:
+        self._folder, self._counter = folder, counter
         self._source: Source | None = None
         self._video: H264Writer | OpenCvWriter | None = None
 
     def write(self, frame: Frame, result: Result) -> None:
-        source, image = frame.source, draw_result(frame.rgb(), result)
+        source = frame.source
+        if not source.is_video and frame.bgr.nbytes > MAX_COPIED_BYTES:
+            draw_on(image := swap_channels(frame.bgr), result)
+        else:
+            image = _drawn(frame, result, self._counter)
         if source is not self._source:
             self.close()
             self._source, path = source, self._folder / drawn_name(source)
             path.parent.mkdir(parents=True, exist_ok=True)
             if source.is_video:
-                self._video = open_video(path, image, source.fps, source.is_live, source.display)
+                self._video = open_video(path, image, source.fps / source.stride, source.is_live, source.display)
             else:
-                Image.fromarray(image).save(path, quality=92)
+                _save_image(path, swap_channels(image))
         if self._video:
             self._video.write(image, frame.seconds)
 
@@ -119,7 +195,8 @@ class DrawingWriter:
 class Window:
     """Q or Esc stops the run."""
 
-    def __init__(self) -> None:
+    def __init__(self, counter: Counter | None = None) -> None:
+        self._counter = counter
         # Without a display, OpenCV's Qt aborts the process instead of raising.
         if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
             raise UserError("--view needs a display, and this machine has none. The drawn results are saved anyway.")
@@ -129,7 +206,7 @@ class Window:
             raise UserError("--view needs OpenCV's GUI build: pip install opencv-python") from error
 
     def write(self, frame: Frame, result: Result) -> None:
-        cv2.imshow("multiyolo", cv2.cvtColor(draw_result(frame.rgb(), result), cv2.COLOR_RGB2BGR))
+        cv2.imshow("multiyolo", cv2.cvtColor(_drawn(frame, result, self._counter), cv2.COLOR_RGB2BGR))
         if cv2.waitKey(1 if frame.source.is_video else 0) & 0xFF in (ord("q"), 27):
             raise KeyboardInterrupt
 
@@ -140,3 +217,25 @@ class Window:
 def drawn_name(source: Source) -> str:
     suffix = os.path.splitext(source.name)[1]
     return f"{source.stem}{'.mp4' if source.is_video else suffix if suffix.lower() in ('.jpg', '.jpeg') else '.png'}"
+
+
+def _stem(frame: Frame) -> Path:
+    return frame.source.stem / f"{frame.number:06d}" if frame.source.is_video else frame.source.stem
+
+
+def _drawn(frame: Frame, result: Result, counter: Counter | None) -> np.ndarray:
+    draw_on(image := frame.rgb(), result)
+    if counter and frame.source.is_video:
+        draw_counts(image, counter)
+    return image
+
+
+def _save_image(path: Path, bgr: np.ndarray) -> None:
+    """Through OpenCV's encoders, which unlike Pillow's need no copy of the pixels."""
+    is_encoded, encoded = cv2.imencode(
+        path.suffix, bgr, [] if path.suffix == ".png" else [cv2.IMWRITE_JPEG_QUALITY, 92]
+    )
+    if not is_encoded:
+        raise UserError(f"{path}: an image of {bgr.shape[1]} x {len(bgr)} pixels cannot be written in this format.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(encoded.data)

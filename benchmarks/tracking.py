@@ -1,0 +1,110 @@
+"""HOTA of detect.py --track, and what tracking costs, beside the `trackers` package at its own defaults."""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import numpy as np
+import trackers
+from trackers.eval import box_iou, compute_hota_metrics, compute_identity_metrics
+
+from benchmarks.common import PEAK_MEMORY, describe_machine, run
+from utils.inference.detector import Detector
+from utils.inference.pipeline import warm_up
+from utils.inference.sources import find_sources
+from utils.tables import format_table
+
+PEERS = {"ByteTrack": trackers.ByteTrackTracker, "OC-SORT": trackers.OCSORTTracker}
+
+
+def score(truth: np.ndarray, found: np.ndarray) -> tuple[float, float]:
+    """HOTA and IDF1 from rows of frame, id, left, top, width and height."""
+    frames = range(1, int(truth[:, 0].max()) + 1)
+    pairs = [(truth[truth[:, 0] == frame], found[found[:, 0] == frame]) for frame in frames]
+    ids = [[pair[side][:, 1].astype(int) for pair in pairs] for side in (0, 1)]
+    overlaps = [box_iou(labels[:, 2:6], own[:, 2:6], box_format="xywh") for labels, own in pairs]
+    hota, identity = (measure(ids[0], ids[1], overlaps) for measure in (compute_hota_metrics, compute_identity_metrics))
+    return 100 * float(hota["HOTA"]), 100 * float(identity["IDF1"])
+
+
+def peer_tracks(detector: Detector, video: Path) -> Iterator[tuple[str, np.ndarray]]:
+    (source,), frames = find_sources([str(video)]), [result.to_supervision() for result in detector.stream(video)]
+    for name, kind in PEERS.items():
+        tracker, rows = kind(frame_rate=source.fps), []
+        for frame, found in enumerate(map(tracker.update, frames), start=1):
+            for (x1, y1, x2, y2), track in zip(found.xyxy, np.asarray(found.tracker_id), strict=True):
+                rows += [(frame, track, x1, y1, x2 - x1, y2 - y1)] * bool(track >= 0)
+        yield name, np.array(rows)
+
+
+def accuracy(arguments: argparse.Namespace) -> str:
+    sequences, scores = sorted((arguments.data / "tracking").iterdir()), defaultdict(list)
+    options = {"names": arguments.names, "classes": "person", "backend": arguments.backend, "frames": 10_000}
+    ours, low = Detector(arguments.weights, **options), Detector(arguments.weights, conf_thres=0.1, **options)
+    for sequence in sequences:
+        truth = np.loadtxt(sequence / "gt.txt", delimiter=",")
+        with TemporaryDirectory() as out:
+            (file,) = ours.save(sequence / "video.mp4", out, save_mot=True, no_draw=True).glob("mot/*/*.txt")
+            tracks = {"--track": np.loadtxt(file, delimiter=",")} | dict(peer_tracks(low, sequence / "video.mp4"))
+        for name, found in tracks.items():
+            scores[name].append(score(truth[truth[:, 6] != 0], found))
+    rows = [
+        [name, *(f"{hota:.1f} / {idf1:.1f}" for hota, idf1 in own), statistics.mean(hota for hota, _ in own)]
+        for name, own in scores.items()
+    ]
+    return format_table(["HOTA / IDF1", *(sequence.name for sequence in sequences), "mean HOTA"], rows)
+
+
+def cost(arguments: argparse.Namespace) -> str:
+    def seconds(video: Path, track: bool) -> float:
+        detector.track, started = track, time.perf_counter()
+        frames = sum(bool(json.dumps(result.to_json())) for result in detector.stream(video))
+        return (time.perf_counter() - started) / frames
+
+    detector, rows = Detector(arguments.weights, names=arguments.names, backend=arguments.backend, frames=10_000), []
+    videos = sorted(arguments.data.glob("tracking/*/video.mp4"))
+    warm_up(detector)
+    for video in videos:
+        turns = np.array([[seconds(video, track) for track in (False, True)] for _ in range(arguments.rounds)])
+        # Neighbouring turns share the machine's load, so their ratio is steadier than either.
+        lost = 1 - np.median(turns[:, 0] / turns[:, 1])
+        rows.append([video.parent.name, *(1 / np.median(turns, axis=0)).tolist(), f"{lost:.0%}"])
+    return format_table(["frames/s", "plain", "--track", "lost"], rows)
+
+
+def memory(arguments: argparse.Namespace) -> str:
+    """The peak so far, as one video plays again and again into one tracker and counter."""
+    code = f"""import sys, multiyolo
+detector = multiyolo.Detector(sys.argv[1], names=sys.argv[2] or None, backend="{arguments.backend}", img_size=256)
+tracker, counter = multiyolo.Tracker(detector), multiyolo.Counter(["400,0,400,600"], ["0,0,400,0,400,600"])
+from multiyolo.utils.inference.sources import find_sources
+for _ in range(5):
+    for frame in find_sources([sys.argv[3]])[0].frames():
+        counter.update(result := tracker(frame.bgr, bgr=True))
+    print(f"After {{result.frame + 1}} frames: {{{PEAK_MEMORY.replace('"', "'")}:.0f}} MB")"""
+    return run(
+        ["-c", code, arguments.weights, arguments.names or "", arguments.data / "tracking/PETS09-S2L1/video.mp4"]
+    ).output
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (accuracy, cost, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=lambda text: Path(text).resolve(), help="see docs/benchmarks.md")
+    parser.add_argument("--weights", default="yolox-nano")
+    parser.add_argument("--names")
+    parser.add_argument("--backend", default="openvino")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    given = parser.parse_args()
+    print(describe_machine())
+    for part in given.parts:
+        print(parts[part](given), end="\n\n", flush=True)

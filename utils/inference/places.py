@@ -1,0 +1,83 @@
+"""The lines and zones that objects are counted at, in a frame's pixels."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from models.errors import UserError
+
+MAX_COORDINATE = 1_000_000
+
+Point = tuple[float, float]
+# As a flag has it, or its numbers, flat or in pairs.
+Place = str | Sequence[Any] | np.ndarray
+
+
+class Line(NamedTuple):
+    """`normal` is of unit length. It points right or down, and `directions` name moves against it and along it."""
+
+    name: str
+    points: np.ndarray
+    normal: Point
+    directions: tuple[str, str]
+
+    @classmethod
+    def parse(cls, given: Place, number: int) -> "Line":
+        points = _parse_points(given, "--count-line", "X1,Y1,X2,Y2", range(2, 3))
+        across, down = (points[1] - points[0]).tolist()
+        if not (length := math.hypot(across, down)):
+            raise UserError(f"--count-line {given}: the two ends are the same point.")
+        is_upright = abs(down) >= abs(across)
+        length = math.copysign(length, down if is_upright else -across)
+        directions = ("left", "right") if is_upright else ("up", "down")
+        return cls(f"line {number}", points, (down / length, -across / length), directions)
+
+    def offset(self, point: Point) -> float:
+        """Pixels from the line, along the normal."""
+        x, y = self.points[0].tolist()
+        return (point[0] - x) * self.normal[0] + (point[1] - y) * self.normal[1]
+
+    def is_between_ends(self, before: Point, after: Point) -> bool:
+        """Of the place where a move from one side to the other meets the line."""
+        share = self.offset(before) / (self.offset(before) - self.offset(after))
+        meeting, along = np.add(before, share * np.subtract(after, before)), self.points[1] - self.points[0]
+        return bool(0 <= (meeting - self.points[0]) @ along <= along @ along)
+
+
+class Zone(NamedTuple):
+    name: str
+    points: np.ndarray
+
+    @classmethod
+    def parse(cls, given: Place, number: int) -> "Zone":
+        points = _parse_points(given, "--count-zone", "X,Y,X,Y,X,Y... for three corners or more", range(3, 10_000))
+        if not cv2.contourArea(cv2.convexHull(points)):
+            raise UserError(f"--count-zone {given}: its corners lie on one line.")
+        return cls(f"zone {number}", points)
+
+    def depth(self, point: Point) -> float:
+        """Pixels from the edge; negative outside."""
+        return cv2.pointPolygonTest(self.points, point, True)
+
+
+def several(given: Place) -> list[Place]:
+    """One place's text or flat numbers count as a list of that place."""
+    is_one = isinstance(given, str) or any(isinstance(part, int | float | np.number) for part in given)
+    return [given] if is_one else list(given)
+
+
+def _parse_points(given: Place, flag: str, form: str, counts: range) -> np.ndarray:
+    """(points, 2) float32."""
+    try:
+        numbers = np.array(re.split(r"[\s,;]+", given.strip()) if isinstance(given, str) else given, float).ravel()
+    except (TypeError, ValueError):
+        numbers = np.zeros(0)
+    if len(numbers) % 2 or len(numbers) // 2 not in counts or not (abs(numbers) <= MAX_COORDINATE).all():
+        raise UserError(f"{flag} takes {form}, in the frame's pixels, not '{given}'.")
+    if numbers.any() and (abs(numbers) <= 1).all():
+        raise UserError(f"{flag} {given}: these look like fractions. Give the frame's pixels.")
+    return numbers.reshape(-1, 2).astype(np.float32)
