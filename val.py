@@ -1,9 +1,10 @@
-"""Score a model on the validation split, or another, of each dataset."""
+"""Score a model, or several side by side, on the validation split or another of each dataset."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from utils.cli import add_inference_flags, detector_options, run_command
 
@@ -11,17 +12,18 @@ from utils.cli import add_inference_flags, detector_options, run_command
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", nargs="+", required=True, help="a yaml of tasks, one dataset, or NAME=DATASET ...")
-    add_inference_flags(parser, score=0.001, iou=0.5)
+    add_inference_flags(parser, score=0.001, iou=0.5, several=True)
     parser.add_argument("--split", choices=("val", "test", "train"), default="val", help="the one to score")
     parser.add_argument("--save-json", action="store_true", help="write COCO results, with the dataset's own ids")
     return parser.parse_args(argv)
 
 
 def validate(arguments: argparse.Namespace) -> None:
-    from utils.evaluation.api import validate
+    from utils.evaluation.api import compare, validate
 
     files = {"out": arguments.out, "save": True, "save_json": arguments.save_json}
-    validate(
+    score: Any = compare if isinstance(arguments.weights, list) else validate
+    score(
         arguments.weights,
         arguments.data,
         split=getattr(arguments, "split", "val"),

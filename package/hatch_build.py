@@ -8,7 +8,8 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
-CONTENTS = ("models/**/*.py", "utils/**/*.py", "cfg/*.cfg", "train.py", "detect.py", "val.py", "export.py", "heads.py")
+SCRIPTS = ("train.py", "detect.py", "val.py", "export.py", "heads.py")
+CONTENTS = ("models/**/*.py", "utils/**/*.py", "utils/**/*.html", "cfg/*.cfg", *SCRIPTS)
 
 
 class Requirements(MetadataHookInterface):

@@ -1,22 +1,32 @@
-"""`multiyolo.validate`, which val.py calls."""
+"""`multiyolo.validate` and `multiyolo.compare`, which val.py calls."""
 
 import logging
+import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from models.errors import UserError
+from models.files import write_text
 from utils.console import shown_log
 from utils.datasets.arguments import DataArgument, as_arguments
 from utils.datasets.catalogue import Catalogue
+from utils.datasets.records import Data
 from utils.datasets.summary import summarise
-from utils.evaluation.class_matching import score_detector
+from utils.evaluation.class_matching import score_with_sources
+from utils.evaluation.comparison import COLUMNS, Difference, compare_studies, format_comparison
 from utils.evaluation.contact_sheets import draw_predictions
 from utils.evaluation.metrics import Scores
 from utils.evaluation.plots import plot_scores, score_plot_names
+from utils.evaluation.report.page import write_comparison, write_report
 from utils.evaluation.score_files import coco_results_name, write_coco_results, write_scores
+from utils.evaluation.study import TaskStudy, thresholds_by_head
 from utils.evaluation.validation import VALIDATION, format_scores, warn_of_crowds
 from utils.folders import make_output_folder
+from utils.inference.class_filter import format_thresholds
 from utils.inference.detector import Detector
+from utils.tables import format_csv
 
 if TYPE_CHECKING:
     from torch import nn
@@ -46,25 +56,118 @@ def validate(
         out, save, save_json: any of them writes val.py's files, to `out` or to a new folder in runs/.
         options: val.py's other flags, which are `Detector`'s keywords.
     """
-    detector = Detector(weights, conf_thres=conf_thres, iou_thres=iou_thres, **options)
+    if isinstance(weights, list | tuple):
+        raise UserError("`validate` scores one model. `compare` takes several.")
+    detector = _open(weights, conf_thres=conf_thres, iou_thres=iou_thres, **options)
+    found = _read(data, detector, split)
+    files = _files([task.name for task in found.tasks])
+    folder = make_output_folder(Path(out) if out else None, "val", files) if out or save or save_json else None
+    studies = _study(detector, found)
+    if folder:
+        _write(studies, folder, _name(weights), _about(detector, split), save_json)
+        log.info("\nResults are in %s. Open report.html to see what goes wrong.", folder)
+    return {study.task.name: study.scores for study in studies}
+
+
+@shown_log()
+def compare(
+    models: "Sequence[str | Path | nn.Module]",
+    data: DataArgument,
+    *,
+    split: str = "val",
+    out: str | Path | None = None,
+    save: bool = False,
+    save_json: bool = False,
+    **options: Any,
+) -> list[Difference]:
+    """Score several models on the same images. Returns a row for each task, metric and model.
+
+    The keywords are those of `validate`. Each model's own files go to `model-N` in the folder.
+    """
+    if not isinstance(models, list | tuple) or len(models) < 2:
+        raise UserError("`compare` takes a list of two models or more.")
+    names = list(map(_name, models))
+    names = [f"{name} ({number})" if names.count(name) > 1 else name for number, name in enumerate(names, start=1)]
+    folders = {name: f"model-{number}" for number, name in enumerate(names, start=1)}
+    # All are opened first, so that a mistyped name does not cost the others' scoring.
+    detectors = [
+        _open(one, **{"conf_thres": VALIDATION.score, "iou_thres": VALIDATION.iou} | options) for one in models
+    ]
+    datasets = [_read(data, detector, split, is_shown=detector is detectors[0]) for detector in detectors]
+    if len({tuple((task.name, *task.names) for task in found.tasks) for found in datasets}) > 1:
+        raise UserError("These models tell the datasets' classes apart differently, so they cannot be compared.")
+    files = ["comparison.csv", "report.html", *folders.values()]
+    folder = make_output_folder(Path(out) if out else None, "val", files) if out or save or save_json else None
+
+    studies = {}
+    for name, detector, found in zip(names, detectors, datasets, strict=True):
+        log.info("Model %s\n", name)
+        studies[name] = _study(detector, found)
+        log.info("")
+        if folder:
+            _write(studies[name], folder / folders[name], name, _about(detector, split), save_json)
+    rows = compare_studies(studies)
+    log.info(format_comparison(rows))
+    if folder:
+        cells = [[*row[:3], *("" if math.isnan(x) else round(x, 4) for x in row[3:]), row.verdict] for row in rows]
+        write_text(folder / "comparison.csv", format_csv([COLUMNS, *cells]))
+        write_comparison(rows, folders, f"On the {split} split.", folder / "report.html")
+        log.info("\nResults are in %s", folder)
+    return rows
+
+
+def _open(weights: "str | Path | nn.Module", **options: Any) -> Detector:
+    for keyword in options.keys() & {"classes", "thresholds", "frame_stride", "track"}:
+        raise UserError(f"`{keyword}` is for `Detector`. Scores are over every class and threshold.")
+    return Detector(weights, **options)
+
+
+def _read(data: DataArgument, detector: Detector, split: str, is_shown: bool = True) -> Data:
     catalogue = Catalogue.for_model(as_arguments(data), detector.backend.description, training=False, split=split)
     found = catalogue.checked()
-    log.info(summarise(catalogue))
-    warn_of_crowds(found, detector.thresholds)
-    tasks = [task.name for task in found.tasks]
-    folder = make_output_folder(Path(out) if out else None, "val", _files(tasks)) if out or save or save_json else None
+    if is_shown:
+        log.info(summarise(catalogue))
+        warn_of_crowds(found, detector.thresholds)
+    return found
 
-    scores, answers = score_detector(detector, found, detector.thresholds)
+
+def _study(detector: Detector, data: Data) -> list[TaskStudy]:
+    scores, answers, sources = score_with_sources(detector, data, detector.thresholds)
     log.info(format_scores(scores))
-    if folder:
-        write_scores(scores, folder / "metrics.csv")
-        plot_scores(scores, folder)
-        draw_predictions(found, answers, folder / "predictions.jpg")
-        if save_json:
-            write_coco_results(found, answers, folder)
-        log.info("\nResults are in %s", folder)
-    return scores
+    model = detector.backend.description, detector.thresholds
+    studies = [
+        TaskStudy(data, index, answers, scores[task.name], sources[task.name], *model)
+        for index, task in enumerate(data.tasks)
+    ]
+    for study in studies:
+        study.scores = study.scores_at_best()
+    return studies
+
+
+def _write(studies: list[TaskStudy], folder: Path, name: str, about: str, save_json: bool) -> None:
+    scores, data, answers = {study.task.name: study.scores for study in studies}, studies[0].data, studies[0].answers
+    write_scores(scores, folder / "metrics.csv")
+    write_text(folder / "thresholds.yaml", format_thresholds(thresholds_by_head(studies)))
+    plot_scores(scores, folder)
+    draw_predictions(data, answers, folder / "predictions.jpg")
+    if save_json:
+        write_coco_results(data, answers, folder)
+    write_report(studies, name, about, folder / "report.html")
 
 
 def _files(tasks: Sequence[str]) -> list[str]:
-    return ["metrics.csv", "predictions.jpg", *score_plot_names(tasks), *map(coco_results_name, tasks)]
+    own = ["metrics.csv", "predictions.jpg", "thresholds.yaml", "report.html"]
+    return [*own, *score_plot_names(tasks), *map(coco_results_name, tasks)]
+
+
+def _name(weights: object) -> str:
+    return str(weights) if isinstance(weights, str | os.PathLike) else "a model in memory"
+
+
+def _about(detector: Detector, split: str) -> str:
+    form, limits = detector.preprocessing, detector.thresholds
+    tiles = f", in tiles of {form.tile} pixels" if form.tile else ""
+    return (
+        f"On the {split} split, at an input of {form.size[0]} x {form.size[1]}{tiles}. "
+        f"Detections above {limits.score:g}, after NMS at {limits.iou:g}. Scores run from 0 to 100."
+    )

@@ -32,6 +32,14 @@ def score_detector(
     detector: Detector, data: Data, thresholds: Thresholds = VALIDATION, skip: Collection[str] = ()
 ) -> tuple[dict[str, Scores], dict[int, Answers]]:
     """The scores, and the answers in the datasets' own tasks and classes. Tasks in `skip` are left out."""
+    scores, answers, _ = score_with_sources(detector, data, thresholds, skip)
+    return scores, answers
+
+
+def score_with_sources(
+    detector: Detector, data: Data, thresholds: Thresholds = VALIDATION, skip: Collection[str] = ()
+) -> tuple[dict[str, Scores], dict[int, Answers], dict[str, list[Source]]]:
+    """The same, and the heads that answered for each task."""
     tasks = [task for task in data.tasks if task.name not in skip]
     sources = {task.name: find_sources(task, detector.backend.description) for task in tasks}
     heads = list(dict.fromkeys(source.head for found in sources.values() for source in found))
@@ -42,7 +50,7 @@ def score_detector(
         for index, by_head in raw.items()
     }
     kinds = {task: detector.backend.description.kind(found[0].head) for task, found in sources.items()}
-    return score_tasks(data, answers, skip, kinds, thresholds), answers
+    return score_tasks(data, answers, skip, kinds, thresholds), answers, sources
 
 
 def find_sources(task: Task, description: Description) -> list[Source]:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
-from models.boxes import pairwise_iou
+from models.boxes import box_areas, pairwise_iou
 
 CONFUSION_SCORE = 0.25
 COCO_MOST = 100
+COCO_AREAS = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 
 Annotations = list[dict[str, Any]]
 
@@ -28,6 +29,8 @@ class Scores(Mapping[str, float]):
         confusion: truth by prediction. For detection the last row and column are "nothing". Empty for numbers.
         precision: (classes, 101) at IoU 0.5 and recall 0, 0.01, ... 1. None for whole images.
         ranked_by: which of `overall` choose best.pt. None for all.
+        thresholds: from `validate`, the (classes,) scores above which F1 is best; NaN for a class that was never
+            found. `confusion` is counted above these, or else above CONFUSION_SCORE.
     """
 
     names: list[str]
@@ -37,6 +40,7 @@ class Scores(Mapping[str, float]):
     confusion: np.ndarray
     precision: np.ndarray | None = None
     ranked_by: tuple[str, ...] | None = None
+    thresholds: np.ndarray | None = None
 
     def __getitem__(self, name: str) -> float:
         return self.overall[name]
@@ -65,7 +69,24 @@ def score_detections(
     precision = coco_precision(true_boxes, found_boxes, counts, "bbox", most)
     by_class = average_precisions(precision)
     overall = {name: mean(values) for name, values in by_class.items()}
-    return Scores(names, overall, by_class, counts, _confusion(truths, found, len(names)), precision[0].T)
+    confusion = count_confusions(truths, found, np.full(len(names), CONFUSION_SCORE))
+    return Scores(names, overall, by_class, counts, confusion, precision[0].T)
+
+
+def precision_by_size(
+    truths: Sequence[np.ndarray], found: Sequence[np.ndarray], counts: np.ndarray, most: int
+) -> dict[str, np.ndarray]:
+    """(classes,) AP for each of COCO_AREAS, from what `score_detections` takes. NaN for a class with none."""
+    true_boxes = [_box_annotations(rows, "iscrowd") for rows in truths]
+    found_boxes = [_box_annotations(rows, "score") for rows in found]
+    labels = np.concatenate([np.zeros((0, 6)), *truths])
+    by_size, areas = {}, box_areas(labels)
+    for size, (low, high) in COCO_AREAS.items():
+        own = np.bincount(
+            labels[(labels[:, 4] == 0) & (low <= areas) & (areas <= high), 5].astype(int), minlength=len(counts)
+        )
+        by_size[size] = coco_precision(true_boxes, found_boxes, own, "bbox", most, areas=(low, high)).mean(axis=(0, 1))
+    return by_size
 
 
 def score_classes(truths: Sequence[int], guesses: Sequence[int], names: list[str]) -> Scores:
@@ -93,6 +114,7 @@ def coco_precision(
     most: int,
     sizes: Sequence[tuple[int, int]] = (),
     sigmas: Sequence[float] = (),
+    areas: tuple[float, float] = (0, 1e10),
 ) -> np.ndarray:
     """(10 thresholds, 101 recalls, classes) from each image's annotations; NaN for a class of no `counts`.
 
@@ -105,7 +127,7 @@ def coco_precision(
             *datasets, shape, print_function=lambda *_: None, kpt_oks_sigmas=list(sigmas) or None
         )
         parameters = evaluation.params
-        parameters.maxDets, parameters.areaRng, parameters.areaRngLbl = [most], [[0, 1e10]], ["all"]
+        parameters.maxDets, parameters.areaRng, parameters.areaRngLbl = [most], [list(areas)], ["all"]
         evaluation.evaluate()
         evaluation.accumulate()
         precision = evaluation.eval["precision"][..., 0, 0]
@@ -146,11 +168,12 @@ def _as_coco(images: Sequence[Annotations], classes: int, sizes: Sequence[tuple[
     return COCO({**dataset, "annotations": annotations}, print_function=lambda *_: None)
 
 
-def _confusion(truths: Sequence[np.ndarray], found: Sequence[np.ndarray], classes: int) -> np.ndarray:
-    """Each confident detection, best first, takes the free label that it overlaps most, whatever its class."""
+def count_confusions(truths: Sequence[np.ndarray], found: Sequence[np.ndarray], floors: np.ndarray) -> np.ndarray:
+    """Best first, each detection above its class's floor takes the free label that it overlaps most, of any class."""
+    classes = len(floors)
     confusion = np.zeros((classes + 1, classes + 1), int)
     for labels, detections in zip(truths, found, strict=True):
-        detections = detections[detections[:, 4] >= CONFUSION_SCORE]
+        detections = detections[detections[:, 4] >= floors[detections[:, 5].astype(int)]]
         free = np.ones(len(labels), bool)
         for label, overlaps in zip(detections[:, 5], pairwise_iou(detections[:, :4], labels[:, :4]), strict=True):
             best = int((overlaps * free).argmax()) if len(labels) else 0

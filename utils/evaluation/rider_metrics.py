@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from faster_coco_eval.core import mask as coco
 
 from models.instances import Instances
 from models.masks import Mask
@@ -20,6 +21,7 @@ from utils.evaluation.metrics import (
     coco_precision,
     mean,
 )
+from utils.evaluation.ranking import Pairing
 
 COCO_MOST_POSES = 20
 
@@ -48,13 +50,47 @@ def with_rider_scores(
             assert task.skeleton
             sigmas = task.skeleton.filled().sigmas
             poses = [_true_poses(objects, size, len(sigmas)) for objects, size in zip(truths, sizes, strict=True)]
-            most_poses = COCO_MOST_POSES if most == COCO_MOST else most
             precision = coco_precision(
-                poses, list(map(_found_poses, found)), counts, "keypoints", most_poses, sigmas=sigmas
+                poses, list(map(_found_poses, found)), counts, "keypoints", most_poses(most), sigmas=sigmas
             )
         by_class |= {f"{field[:-1]}_{name}": values for name, values in average_precisions(precision).items()}
     overall = {name: mean(values) for name, values in by_class.items()}
     return replace(scores, overall=scores.overall | overall, by_class=scores.by_class | by_class)
+
+
+def most_poses(most: int) -> int:
+    return COCO_MOST_POSES if most == COCO_MOST else most
+
+
+def pair_masks(truth: Instances, found: Instances, size: Size) -> Pairing:
+    labels, masks = _true_masks(truth, size), [own["segmentation"] for own in _found_masks(found, size)]
+    shapes, crowds = [own["segmentation"] for own in labels], [own["iscrowd"] for own in labels]
+    found = found[having(found, "masks")]
+    return Pairing(
+        truth.replace(ignore=np.array(crowds, bool)),
+        found,
+        lambda rows: coco.iou([masks[row] for row in rows], shapes, crowds),
+    )
+
+
+def pair_poses(truth: Instances, found: Instances, size: Size, sigmas: Sequence[float]) -> Pairing:
+    labels = _true_poses(truth, size, len(sigmas))
+    found = found[:0] if found.keypoints is None else found[found.keypoints.any(axis=(1, 2))]
+
+    def similarities(rows: np.ndarray) -> np.ndarray:
+        places = np.asarray(found.keypoints)[rows, : len(sigmas), :2]
+        return np.column_stack([_similarity(places, label, np.array(sigmas)) for label in labels])
+
+    has_no_points = np.array([not label["num_keypoints"] for label in labels], bool)
+    return Pairing(truth.replace(ignore=truth.ignored | has_no_points), found, similarities, truth.ignored)
+
+
+def _similarity(places: np.ndarray, label: dict[str, Any], sigmas: np.ndarray) -> np.ndarray:
+    """(n,) OKS of (n, points, 2) places. A label without points is anywhere within three times its box."""
+    pose, (start, sides) = np.reshape(label["keypoints"], (-1, 3)), np.reshape(label["bbox"], (2, 2))
+    nearest = pose[:, :2] if label["num_keypoints"] else places.clip(start - sides, start + 2 * sides)
+    misses = np.square(places - nearest).sum(2) / (8 * sigmas**2 * (label["area"] + np.spacing(1)))
+    return np.exp(-misses)[:, (pose[:, 2] > 0) | (not label["num_keypoints"])].mean(1)
 
 
 def _annotations(objects: Instances) -> Annotations:

@@ -1,0 +1,246 @@
+"""The report's figures against pycocotools and worked examples, and the page as a browser would read it."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from bs4 import BeautifulSoup
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+import multiyolo
+import val
+from models.description import Description, Preprocessing
+from models.instances import Instances
+from tests.helpers import NAMES, RIDERS, TRAINED, build, call, write, write_image
+from tests.wedges import write_rich
+from utils.datasets.catalogue import Catalogue
+from utils.datasets.outlines import with_masks
+from utils.datasets.records import Data, Sample, Task, pack_objects
+from utils.evaluation import comparison
+from utils.evaluation.causes import Cause, error_costs, find_errors
+from utils.evaluation.class_matching import Source
+from utils.evaluation.metrics import precision_by_size
+from utils.evaluation.ranking import pair_boxes, precision_by_class, rank
+from utils.evaluation.report.page import write_report
+from utils.evaluation.study import TaskStudy
+from utils.evaluation.thresholds import best_thresholds
+from utils.evaluation.validation import VALIDATION, flagged_rows, score_tasks
+
+
+def scene(seed, images=25, classes=3, noise=6.0):
+    """Labels with crowds, and detections near them and elsewhere. The labels do not depend on the noise."""
+    rng, truths, found = np.random.default_rng(seed), [], []
+    for _ in range(images):
+        corners, count = rng.uniform(0, 200, (8, 2)), rng.integers(8)
+        boxes, labels = np.hstack([corners, corners + rng.uniform(8, 130, (8, 1))]), rng.integers(classes, size=8)
+        truths.append(Instances(boxes, labels, ignore=rng.random(8) < 0.1)[:count])
+        rows = rng.integers(8, size=12)
+        moved = np.sort((boxes[rows] + noise * rng.normal(size=(12, 4))).reshape(-1, 2, 2), axis=1).reshape(-1, 4)
+        guesses = np.where(rng.random(12) < 0.8, labels[rows], rng.integers(classes, size=12))
+        found.append(Instances(moved, guesses, np.sort(rng.random(12))[::-1]))
+    return truths, found
+
+
+def pycocotools(truths, found):
+    def listed(images, last):
+        return [
+            {"image_id": image, "category_id": int(label), "bbox": [x1, y1, x2 - x1, y2 - y1], last: value}
+            | {"area": (x2 - x1) * (y2 - y1)}
+            for image, rows in enumerate(images)
+            for x1, y1, x2, y2, value, label in rows.tolist()
+        ]
+
+    labels = COCO()
+    labels.dataset = {"images": [{"id": n} for n in range(len(truths))], "categories": [{"id": n} for n in range(3)]}
+    annotations = listed(map(flagged_rows, truths), "iscrowd")
+    labels.dataset |= {"info": {}, "annotations": [own | {"id": n + 1} for n, own in enumerate(annotations)]}
+    labels.createIndex()
+    evaluation = COCOeval(labels, labels.loadRes(listed((own.to_rows() for own in found), "score")), "bbox")
+    evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
+    return 100 * evaluation.stats
+
+
+def study_of(truths, found, names=("a", "b", "c"), paths=None):
+    paths, task = paths or [f"{number}.png" for number in range(len(truths))], Task("task", list(names))
+    samples = [
+        Sample(str(path), (400, 400), pack_objects(own.scaled(1 / 400)), (0,), {})
+        for path, own in zip(paths, truths, strict=True)
+    ]
+    data, answers = Data([task], [], samples), {number: {"task": own} for number, own in enumerate(found)}
+    description = Description(Preprocessing((64, 64), 8, True, 3), {"task": task.names}, [])
+    sources = [Source("task", np.arange(len(names)))]
+    return TaskStudy(data, 0, answers, score_tasks(data, answers)["task"], sources, description, VALIDATION)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ap_by_overlap_and_size_is_that_of_pycocotools(seed):
+    truths, found = scene(seed)
+    ranking = rank(map(pair_boxes, truths, found), 100)
+    by_iou = precision_by_class(ranking.found.classes, ranking.outcomes, ranking.counts(3)).mean(0)
+    by_size = precision_by_size(
+        list(map(flagged_rows, truths)), [own.to_rows() for own in found], ranking.counts(3), 100
+    )
+    ours = [by_iou.mean(), by_iou[0], by_iou[5], *map(np.nanmean, by_size.values())]
+    np.testing.assert_allclose(ours, pycocotools(truths, found)[:6], atol=1e-6)
+
+
+def test_a_draw_of_the_bootstrap_scores_as_pycocotools_does_on_those_images():
+    (truths, found), drawn = scene(0), np.random.default_rng(0).integers(25, size=25)
+    by_iou = comparison._mean_precisions(
+        rank(map(pair_boxes, truths, found), 100), 3, np.bincount(drawn, minlength=25)[None]
+    )
+    expected = pycocotools([truths[n] for n in drawn], [found[n] for n in drawn])
+    np.testing.assert_allclose([by_iou.mean(), by_iou[0, 0]], expected[:2], atol=1e-6)
+
+
+def test_masks_and_keypoints_are_ranked_as_they_are_scored(tmp_path):
+    details, rng = {"masks": (), "keypoints": ()}, np.random.default_rng(0)
+    data = Catalogue(
+        [f"task={write_rich(tmp_path, list(details), 10)}"], False, split="train", details=details
+    ).checked()
+    data.val[0].details["keypoints"][0] = 0
+    answers = {}
+    for number, sample in enumerate(data.val):
+        own = with_masks(sample.objects, sample.size).scaled(sample.size)[[0, 1, 0]]
+        own = own.scaled(1, rng.normal(size=2) * 2).replace(scores=np.sort(rng.random(3))[::-1], ignore=None)
+        answers[number] = {"task": own.replace(keypoints=own.keypoints + np.array([0, 0, 1]))}
+    study = TaskStudy(data, 0, answers, score_tasks(data, answers)["task"], [], None, VALIDATION)
+    rankings = comparison._rankings(study)
+    assert list(rankings) == ["", "mask_", "keypoint_"]
+    for prefix, ranking in rankings.items():
+        ap = comparison._mean_precisions(ranking, 1, np.ones((1, 10))).mean()
+        assert 5 < ap < 95 and ap == pytest.approx(study.scores[f"{prefix}AP"])
+
+
+def test_the_threshold_is_that_of_the_best_f1_by_brute_force():
+    truths, found = scene(1)
+    points = best_thresholds(rank(map(pair_boxes, truths, found), 100), 3)
+
+    def f1(threshold):
+        ranking = rank((pair_boxes(a, b[b.scores > threshold]) for a, b in zip(truths, found, strict=True)), 100)
+        hits, false = (np.bincount(ranking.found.classes[ranking.outcomes[:, 0] == k], minlength=3) for k in (1, 0))
+        return 200 * hits / (hits + false + ranking.counts(3))
+
+    assert (np.max([f1(threshold) for threshold in np.linspace(0, 1, 30)], axis=0) <= points.f1 + 1e-9).all()
+    np.testing.assert_allclose([f1(points.thresholds[label])[label] for label in range(3)], points.f1)
+
+
+@pytest.mark.parametrize(
+    ("cause", "rows", "ap50"),
+    [
+        (Cause.WRONG_CLASS, [(20, 0, 30, 10, 0.9, 1)], 50.5),
+        (Cause.POOR_BOX, [(26, 0, 36, 10, 0.9, 0)], 25.25),
+        (Cause.DUPLICATE, [(0, 0, 10, 9, 0.4, 0), (20, 0, 30, 10, 0.3, 0)], 83.5),
+        (Cause.BACKGROUND, [(80, 0, 90, 10, 0.9, 0), (20, 0, 30, 10, 0.3, 0)], 66.67),
+        (Cause.OTHER_TASK, [(50, 0, 60, 10, 0.9, 0), (20, 0, 30, 10, 0.3, 0)], 66.67),
+        (Cause.MISSED, [], 50.5),
+    ],
+)
+def test_one_error_has_its_cause_and_all_of_the_cost(cause, rows, ap50):
+    truth = Instances(np.array([(0, 0, 10, 10), (20, 0, 30, 10)], float), np.zeros(2, int))
+    ranking = rank([pair_boxes(truth, Instances.from_rows(np.array([(0, 0, 10, 10, 0.5, 0), *rows], float)))], 100)
+    costs = error_costs(ranking, find_errors(ranking, [np.array([(50.0, 0, 60, 10)])]), 2)
+    np.testing.assert_allclose(costs[:, 0], np.eye(6)[cause] * (100 - ap50), atol=0.01)
+
+
+def test_a_real_gain_is_told_from_noise():
+    truths, rough = scene(0, 60)
+    other = [
+        own.scaled(1, shift)
+        for own, shift in zip(rough, np.random.default_rng(1).normal(size=(60, 2)) / 2, strict=True)
+    ]
+    models = {"first": rough, "same": rough, "alike": other, "better": scene(0, 60, noise=1)[1]}
+    rows = comparison.compare_studies({name: [study_of(truths, found)] for name, found in models.items()})
+    _, same, alike, better = (row for row in rows if row.metric == "AP")
+    assert (same.low, same.high, same.verdict) == (0, 0, "within noise")
+    assert alike.low < 0 < alike.high and better.verdict == "higher" and better.low < better.difference < better.high
+
+
+def test_the_page_is_small_whole_and_keeps_names_as_text(tmp_path):
+    names = ["<script>alert(1)</script>", '"><img src=x>', "猫 & {{ 7 * 7 }}"]
+    pictures = [write_image(tmp_path / f"<b>'{number}&.png", 400, 400, seed=number) for number in range(2)]
+    write_report([study_of(*scene(0, 400), names, pictures * 200)], "<i>model</i>", "", tmp_path / "a.html")
+    page = BeautifulSoup((tmp_path / "a.html").read_text("utf-8"), "html.parser")
+    assert 5e6 < (tmp_path / "a.html").stat().st_size < 8e6  # Noise is the worst case for JPEG.
+    assert len(page("script")) == 1 and not page(["img", "b", "i", "link"])
+    assert [cell.text for cell in page.select("table")[0].select("tbody th")] == ["all", *names]
+    assert all(tag["href"].startswith(("#", "data:")) for tag in page.select("[href]")) and not page.select("[src]")
+    filed = {error for figure in page("figure") for error in figure["data-errors"].split()}
+    assert filed == {f"0/{label}/{cause}" for label in range(3) for cause in range(5)}
+
+
+def test_val_writes_thresholds_that_detection_and_the_confusion_matrix_follow(shapes):
+    assert call(val, "--weights", TRAINED, "--data", f"other={shapes.parent / 'round'}", "--out", "out") == 0
+    scores = multiyolo.validate(TRAINED, {"other": shapes.parent / "round"})["other"]
+    assert yaml.safe_load(Path("out/thresholds.yaml").read_text()) == {
+        "round": dict(zip(scores.names, scores.thresholds, strict=True))
+    }
+    detector = multiyolo.Detector(TRAINED, tasks="round", thresholds="out/thresholds.yaml", iou_thres=0.5)
+    found = [one.label for result in detector.stream(shapes.parent / "round/images/val") for one in result.detections]
+    assert scores.confusion.sum(0)[:-1].tolist() == [found.count(name) for name in scores.names]
+    header, overall, *_ = BeautifulSoup(Path("out/report.html").read_text(), "html.parser").table("tr")
+    shown = {name.text: cell.text for name, cell in zip(header, overall, strict=True)}
+    assert shown["AP50"] == f"{scores['AP50']:.1f}" and {"AP75", "AP small", "precision", "recall", "F1"} < set(shown)
+
+
+def test_a_missing_label_is_pointed_out_and_so_is_firing_on_another_tasks_objects(shapes, tmp_path):
+    data = Catalogue([shapes.parent / "round"], training=False).checked()
+    listing = {
+        "images": [],
+        "annotations": [],
+        "categories": [{"id": n, "name": name} for n, name in enumerate(data.tasks[0].names)],
+    }
+    for number, sample in enumerate(data.val):
+        listing["images"].append({"id": number, "file_name": sample.path, "width": 64, "height": 64})
+        for _, label, _, x1, y1, x2, y2 in (sample.labels * [1, 1, 1, 64, 64, 64, 64]).tolist():
+            listing["annotations"].append(
+                {"image_id": number, "category_id": int(label), "bbox": [x1, y1, x2 - x1, y2 - y1]}
+            )
+
+    def part(name, numbers, unlabelled=(), categories=listing["categories"]):
+        kept = [
+            own | {"id": n}
+            for n, own in enumerate(listing["annotations"])
+            if own["image_id"] in set(numbers) - set(unlabelled)
+        ]
+        return write(
+            tmp_path / name,
+            {"images": [listing["images"][n] for n in numbers], "annotations": kept, "categories": categories},
+        )
+
+    renamed = [{"id": n, "name": name} for n, name in enumerate(NAMES["angular"])]
+    multiyolo.validate(
+        TRAINED,
+        {"round": part("a.json", range(7), [0, 1]), "angular": part("b.json", range(7, 10), (), renamed)},
+        out="out",
+    )
+    page = BeautifulSoup(Path("out/report.html").read_text(), "html.parser")
+    suspects = {
+        note["title"] for note in page.select("#suspects + section figcaption") if note.text.startswith("round")
+    }
+    assert suspects and suspects <= {sample.path for sample in data.val[:2]}
+    assert "fires on 3 of the 3 images" in page.text and page.select('figure[data-errors*="/5"]')
+
+
+def test_val_compares_models_of_every_kind_of_head(shapes, tmp_path, capsys):
+    images = sorted((shapes.parent / "round/images/val").iterdir())
+    table = write(
+        tmp_path / "light.csv",
+        "image,light\n" + "".join(f"{path},{NAMES['light'][n % 3]}\n" for n, path in enumerate(images)),
+    )
+    for seed in range(2):
+        multiyolo.save_checkpoint(f"{seed}.pt", build(RIDERS, seed=seed))
+    assert call(val, "--weights", "0.pt", "1.pt", "0.pt", "--data", shapes, table, "--out", "out", "--save-json") == 0
+    rows = list(csv.DictReader(Path("out/comparison.csv").read_text().splitlines()))
+    assert {(row["task"], row["metric"]) for row in rows} >= {("round", "AP"), ("light", "accuracy"), ("light", "F1")}
+    assert all((row["low"], row["high"]) == ("0.0", "0.0") for row in rows if row["model"] == "0.pt (3)")
+    assert "95% interval" in capsys.readouterr().out and json.loads(
+        Path("out/model-2/coco_results_round.json").read_text()
+    )
+    links = BeautifulSoup(Path("out/report.html").read_text(), "html.parser")("a")
+    assert len(links) == 3 and all("Task light" in Path("out", link["href"]).read_text() for link in links)
+    assert call(val, "--weights", "0.pt", "gone.pt", "--data", shapes) == 2 and not Path("runs").exists()
