@@ -5,11 +5,14 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from models.errors import UserError
 from models.files import refuse_existing
-from utils.cli import add_model_flags, run_command
+from utils.cli import add_class_flags, add_model_flags, add_threshold_flags, run_command
 from utils.folders import make_output_folder
+
+NMS_FLAGS = ("conf_thres", "iou_thres", "max_detections", "classes", "thresholds")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -21,6 +24,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--tasks", nargs="+", metavar="TASK", help="export only these heads")
     parser.add_argument("--int8", action="store_true", help="quantise, calibrating on --data, and report the AP lost")
     parser.add_argument("--data", nargs="+", help="for --int8: as for train.py")
+    parser.add_argument("--nms", action="store_true", help="take an image of any size and give boxes, all in the graph")
+    nms = parser.add_argument_group("for --nms")
+    add_threshold_flags(nms, score=0.25, iou=0.45)
+    add_class_flags(nms)
+    parser.set_defaults(**dict.fromkeys(NMS_FLAGS))
     parser.add_argument("--out", type=Path, metavar="FILE", help="a file or a folder; default: a new folder in runs/")
     return parser.parse_args(argv)
 
@@ -30,28 +38,42 @@ def export(arguments: argparse.Namespace) -> None:
     is_darknet = arguments.format == "darknet" or (not arguments.format and suffix in (".cfg", ".weights"))
     if arguments.int8 != bool(arguments.data) or (arguments.int8 and is_darknet):
         raise UserError("--int8 and --data go together, and with ONNX: the data calibrates the quantisation.")
+    has_nms = getattr(arguments, "nms", False)
+    limits = {flag: value for flag in NMS_FLAGS if (value := getattr(arguments, flag, None)) is not None}
+    if has_nms and is_darknet:
+        raise UserError("--nms is for ONNX.")
+    if limits and not has_nms:
+        raise UserError(
+            f"--{next(iter(limits)).replace('_', '-')} needs --nms. Without it, decoding is left to the caller."
+        )
 
     from models.weights.darknet_export import darknet_paths, export_darknet
     from models.weights.loading import load_model
     from models.weights.onnx_export import export_onnx
+    from utils.nms_export import prepare_nms
 
     model = load_model(arguments.weights, arguments.cfg, arguments.names)
     tasks = model.graph.check_tasks(arguments.tasks)
     if is_darknet and len(tasks) > 1:
         raise UserError(f"A Darknet model has one task. Choose with --tasks, from: {', '.join(tasks)}.")
+    finish = prepare_nms(model.description, tasks, **limits) if has_nms else None
     path = arguments.out
     if suffix not in ((".cfg", ".weights") if is_darknet else (".onnx",)):
         path = make_output_folder(path, "export") / ("model.cfg" if is_darknet else "model.onnx")
     paths = darknet_paths(path) if is_darknet else [path]
     refuse_existing(*paths)
-    if is_darknet:
-        export_darknet(model, path, tasks[0], arguments.img_size)
-    elif arguments.int8:
-        from utils.int8_export import export_int8
+    with TemporaryDirectory() as scratch:
+        network = Path(scratch, "network.onnx") if finish else path
+        if is_darknet:
+            export_darknet(model, path, tasks[0], arguments.img_size)
+        elif arguments.int8:
+            from utils.int8_export import export_int8
 
-        export_int8(model, path, tasks, arguments.img_size, arguments.data)
-    else:
-        export_onnx(model, path, tasks, arguments.img_size)
+            export_int8(model, network, tasks, arguments.img_size, arguments.data)
+        else:
+            export_onnx(model, network, tasks, arguments.img_size)
+        if finish:
+            finish(network, path)
     print(f"Wrote {', '.join(map(str, paths))}")
 
 

@@ -22,10 +22,12 @@ COMMANDS = [
 ]
 ADDED = {
     "train.py": "--overfit --iou-loss --focal-gamma --optimizer --assignment --loss-terms --augmentations "
-    "--masks --keypoints",
+    "--masks --keypoints --tile --background",
     "heads.py add": "--masks --keypoints",
-    "detect.py": "--max-detections",
-    "val.py": "--max-detections --split",
+    "detect.py": "--max-detections --tile --classes --thresholds --frame-stride --track --count-line --count-zone "
+    "--save-conf --save-csv --save-crops --save-mot",
+    "val.py": "--max-detections --split --tile",
+    "export.py": "--nms --conf-thres --iou-thres --max-detections --classes --thresholds",
 }
 
 

@@ -151,6 +151,14 @@ class HeadKind(LayerKind):
         """The same in the torch back end, for a kind that can do part of it on the device."""
         return [self.decode(one, thresholds, options) for one in output.float().cpu().numpy()]
 
+    def decoding_graph(self, thresholds: Thresholds, floors: Any, options: Mapping[str, Any]) -> str:
+        """`decode` in ONNX's text syntax, for export.py --nms; empty if there is none.
+
+        It goes from a batch of one `output` to its `answer`: (objects, 6) corners, score and class, above the
+        (classes,) scores in `floors`; or for a whole image its (classes,) values.
+        """
+        return ""
+
     # ---- Validation ----
 
     def score(self, truths: Sequence[Any], answers: Sequence[Any]) -> dict[str, float]:

@@ -11,6 +11,7 @@ from models.weights import zoo
 CHECKPOINT_SUFFIXES = (".pt", ".pth")
 # How protobuf writes one key of export.py's metadata. Looking for it spares each start the parsing of the file.
 _EXPORT_MARK = b"\n\x0bclassifiers\x12"
+_NMS_MARK = b"\n\x03nms\x12"
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class ModelFiles:
     def is_export(self) -> bool:
         """Whether export.py wrote it, so that it runs as it is."""
         return self.is_onnx and not self.is_foreign
+
+    @property
+    def has_nms(self) -> bool:
+        """Whether export.py --nms wrote it. That key is the file's last."""
+        return self.is_export and _NMS_MARK in read_bytes(self.weights)[-200:]
 
 
 def locate_model(

@@ -16,7 +16,7 @@ from models.weights.model_files import ModelFiles
 from utils.hardware import cpu_count, has_nvidia_driver
 from utils.inference import BACKENDS
 from utils.inference.backend import Backend
-from utils.inference.onnx_backends import MAX_STREAMS, OnnxBackend, OpenVinoBackend
+from utils.inference.onnx_backends import MAX_STREAMS, NmsBackend, OnnxBackend, OpenVinoBackend
 
 if TYPE_CHECKING:
     from models.darknet import Darknet
@@ -53,6 +53,10 @@ def open_backend(
     is_long = backend == "auto" and frames >= FRAMES_WORTH_OPENVINO and find_spec("openvino")
     streams = int(min(cpu_count(), MAX_STREAMS, max(frames, 1)))
     open_export = partial(OpenVinoBackend if is_long or backend == "openvino" else OnnxBackend, streams=streams)
+    if isinstance(files, ModelFiles) and files.has_nms:
+        if backend == "openvino":
+            raise UserError(f"{onnx_file} was exported with --nms, and runs in the onnx back end.")
+        return NmsBackend(files.weights, streams)
     if onnx_file:
         return open_export(onnx_file)
     cached = _cached_export_path(files, tasks) if isinstance(files, ModelFiles) else None

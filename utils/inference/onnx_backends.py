@@ -4,6 +4,8 @@ Both run one image per thread, in as many streams as there are cores: a small ne
 than by splitting each layer among them.
 """
 
+import json
+import logging
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +23,9 @@ from models.layers.kind import SECTIONS
 from models.registry import require_registered
 from models.weights.onnx_runtime import import_onnxruntime
 from utils.hardware import cpu_count
-from utils.inference.backend import Answers, Backend
+from utils.inference.backend import Answers, Backend, as_answers
+
+log = logging.getLogger("multiyolo")
 
 MAX_STREAMS = 8
 
@@ -49,6 +53,27 @@ class OnnxBackend(Backend):
             outputs = self.session.run(names, {self._input: to_network_input(images)})
         by_image = (dict(zip(names, rows, strict=True)) for rows in zip(*outputs, strict=True))
         return [_decode(rows, tasks, self.description, thresholds) for rows in by_image]
+
+
+class NmsBackend(OnnxBackend):
+    """For a file from export.py --nms. An image that is fitted already passes through its resizing as it is."""
+
+    def __init__(self, path: Path, streams: int = 1) -> None:
+        super().__init__(path, streams)
+        self._path, self._own = path, Thresholds(**json.loads(self.session.get_modelmeta().custom_metadata_map["nms"]))
+        self._has_warned = False
+
+    def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
+        own, asks_more = self._own, thresholds.score < self._own.score or thresholds.iou != self._own.iou
+        if asks_more and not self._has_warned:
+            self._has_warned = True
+            log.warning("%s has its own NMS at %g, and gives no score under %g.", self._path, own.iou, own.score)
+        answers = []
+        for image in np.ascontiguousarray(np.broadcast_to(images, (*images.shape[:3], 3))):
+            outputs = zip(tasks, self.session.run(list(tasks), {self._input: image}), strict=True)
+            kept = {task: rows[rows[:, 4] > thresholds.score] if rows.ndim == 2 else rows for task, rows in outputs}
+            answers.append(as_answers(kept))
+        return answers
 
 
 class OpenVinoBackend(Backend):

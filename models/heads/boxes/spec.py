@@ -8,6 +8,7 @@ import numpy as np
 from models.cfg.section import Section
 from models.heads.answers import Thresholds
 from models.heads.boxes.decode import select_boxes, vote
+from models.heads.boxes.decode_in_onnx import decoding_graph
 from models.heads.kind import Edits, HeadKind
 from models.heads.labels import Labels
 from models.instances import Instances
@@ -46,6 +47,11 @@ class BoxHead(HeadKind):
         objectness = options.get("objectness", True)
         found = select_boxes(output, thresholds, objectness)
         return vote(found, output, objectness) if options["voting"] else found
+
+    def decoding_graph(self, thresholds: Thresholds, floors: Any, options: Mapping[str, Any]) -> str:
+        if type(self).decode is not BoxHead.decode:
+            return ""
+        return decoding_graph(thresholds, floors, options.get("objectness", True), options["voting"])
 
     def decode_batch(self, output: "Tensor", thresholds: Thresholds, options: Mapping[str, Any]) -> list[Instances]:
         from models.heads.boxes.decode_on_device import select_batch, voters

@@ -2,6 +2,11 @@
 
 import numpy as np
 
+SOFTMAX_GRAPH = """classify (float[1, c] output) => (float[c] answer) <int64[1] batch = {0}> {
+    logits = Squeeze (output, batch)
+    answer = Softmax (logits)
+}"""
+
 
 def softmax(logits: np.ndarray) -> np.ndarray:
     weights = np.exp(logits - logits.max())

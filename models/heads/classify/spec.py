@@ -9,7 +9,7 @@ import numpy as np
 from models.cfg.section import Section
 from models.cfg.shapes import Layout, Shape
 from models.heads.answers import Thresholds
-from models.heads.classify.decode import softmax
+from models.heads.classify.decode import SOFTMAX_GRAPH, softmax
 from models.heads.kind import HeadKind
 from models.heads.labels import Labels
 from models.heads.supervision import LossTerm
@@ -49,3 +49,6 @@ class ClassifyHead(HeadKind):
 
     def decode(self, output: np.ndarray, thresholds: Thresholds, options: Mapping[str, Any]) -> np.ndarray:
         return softmax(output)
+
+    def decoding_graph(self, thresholds: Thresholds, floors: Any, options: Mapping[str, Any]) -> str:
+        return SOFTMAX_GRAPH if type(self).decode is ClassifyHead.decode else ""
