@@ -23,8 +23,7 @@ from utils.datasets.records import Data, Sample, Task, pack_objects
 from utils.evaluation import comparison
 from utils.evaluation.causes import Cause, error_costs, find_errors
 from utils.evaluation.class_matching import Source
-from utils.evaluation.metrics import precision_by_size
-from utils.evaluation.ranking import pair_boxes, precision_by_class, rank
+from utils.evaluation.ranking import pair_boxes, precision_by_class, precision_by_size, rank
 from utils.evaluation.report.page import write_report
 from utils.evaluation.study import TaskStudy
 from utils.evaluation.thresholds import best_thresholds
@@ -81,9 +80,7 @@ def test_ap_by_overlap_and_size_is_that_of_pycocotools(seed):
     truths, found = scene(seed)
     ranking = rank(map(pair_boxes, truths, found), 100)
     by_iou = precision_by_class(ranking.found.classes, ranking.outcomes, ranking.counts(3)).mean(0)
-    by_size = precision_by_size(
-        list(map(flagged_rows, truths)), [own.to_rows() for own in found], ranking.counts(3), 100
-    )
+    by_size = precision_by_size(list(map(pair_boxes, truths, found)), 100, 3)
     ours = [by_iou.mean(), by_iou[0], by_iou[5], *map(np.nanmean, by_size.values())]
     np.testing.assert_allclose(ours, pycocotools(truths, found)[:6], atol=1e-6)
 

@@ -43,6 +43,12 @@ def test_low_scores_carry_a_track_without_being_shown(detector):
     assert seen == [[1]] * 5 + [[]] * 115 + [[1]] * 5
 
 
+def test_a_model_whose_scores_are_low_gets_tracks_too(detector):
+    tracker = Tracker(detector)
+    follow(tracker, 0)
+    assert [follow(tracker, n / 25, (3 * n, 0.27, RED)) for n in range(1, 5)] == [[None], [1], [1], [1]]
+
+
 @pytest.mark.parametrize("empty_frames", [False, True])
 @pytest.mark.parametrize(("gap", "track"), [(1.5, 1), (2.5, 2)])
 def test_tracks_age_by_time_whether_frames_are_empty_or_dropped(detector, gap, track, empty_frames):

@@ -117,8 +117,8 @@ def compare(
 
 
 def _open(weights: "str | Path | nn.Module", **options: Any) -> Detector:
-    for keyword in options.keys() & {"classes", "thresholds", "frame_stride", "track"}:
-        raise UserError(f"`{keyword}` is for `Detector`. Scores are over every class and threshold.")
+    if unused := options.keys() & {"classes", "thresholds", "frame_stride", "track"}:
+        raise UserError(f"`{min(unused)}` is for `Detector`. Scores are over every class and threshold.")
     return Detector(weights, **options)
 
 

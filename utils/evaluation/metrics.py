@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
-from models.boxes import box_areas, pairwise_iou
+from models.boxes import pairwise_iou
 
 CONFUSION_SCORE = 0.25
 COCO_MOST = 100
-COCO_AREAS = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 
 Annotations = list[dict[str, Any]]
 
@@ -73,22 +72,6 @@ def score_detections(
     return Scores(names, overall, by_class, counts, confusion, precision[0].T)
 
 
-def precision_by_size(
-    truths: Sequence[np.ndarray], found: Sequence[np.ndarray], counts: np.ndarray, most: int
-) -> dict[str, np.ndarray]:
-    """(classes,) AP for each of COCO_AREAS, from what `score_detections` takes. NaN for a class with none."""
-    true_boxes = [_box_annotations(rows, "iscrowd") for rows in truths]
-    found_boxes = [_box_annotations(rows, "score") for rows in found]
-    labels = np.concatenate([np.zeros((0, 6)), *truths])
-    by_size, areas = {}, box_areas(labels)
-    for size, (low, high) in COCO_AREAS.items():
-        own = np.bincount(
-            labels[(labels[:, 4] == 0) & (low <= areas) & (areas <= high), 5].astype(int), minlength=len(counts)
-        )
-        by_size[size] = coco_precision(true_boxes, found_boxes, own, "bbox", most, areas=(low, high)).mean(axis=(0, 1))
-    return by_size
-
-
 def score_classes(truths: Sequence[int], guesses: Sequence[int], names: list[str]) -> Scores:
     """Macro-F1 is over the classes that are labelled or guessed at least once."""
     confusion = np.zeros((len(names), len(names)), int)
@@ -114,7 +97,6 @@ def coco_precision(
     most: int,
     sizes: Sequence[tuple[int, int]] = (),
     sigmas: Sequence[float] = (),
-    areas: tuple[float, float] = (0, 1e10),
 ) -> np.ndarray:
     """(10 thresholds, 101 recalls, classes) from each image's annotations; NaN for a class of no `counts`.
 
@@ -127,7 +109,7 @@ def coco_precision(
             *datasets, shape, print_function=lambda *_: None, kpt_oks_sigmas=list(sigmas) or None
         )
         parameters = evaluation.params
-        parameters.maxDets, parameters.areaRng, parameters.areaRngLbl = [most], [list(areas)], ["all"]
+        parameters.maxDets, parameters.areaRng, parameters.areaRngLbl = [most], [[0, 1e10]], ["all"]
         evaluation.evaluate()
         evaluation.accumulate()
         precision = evaluation.eval["precision"][..., 0, 0]

@@ -6,11 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from faster_coco_eval.core import mask as coco
 
+from models.boxes import box_areas
 from models.instances import Instances
 
 HIT, FALSE, IGNORED = 1, 0, -1
 IOUS = np.linspace(0.5, 0.95, 10)
 RECALLS = np.linspace(0, 1, 101)
+AREAS = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}
 # Detections are compared with an image's labels this many at a time, to bound memory.
 CHUNK = 256
 
@@ -100,6 +102,16 @@ def precision_by_class(classes: np.ndarray, outcomes: np.ndarray, counts: np.nda
     )
 
 
+def precision_by_size(pairings: Sequence[Pairing], most: int, classes: int) -> dict[str, np.ndarray]:
+    """(classes,) AP for each of AREAS. Labels and false detections of another size are ignored."""
+    by_size = {}
+    for size, limits in AREAS.items():
+        ranking = rank((_only_of_size(pairing, limits) for pairing in pairings), most)
+        ranking.outcomes[(ranking.outcomes == FALSE) & _is_outside(ranking.found, limits)[:, None]] = IGNORED
+        by_size[size] = precision_by_class(ranking.found.classes, ranking.outcomes, ranking.counts(classes)).mean(1)
+    return by_size
+
+
 def rows_by(keys: np.ndarray, count: int) -> Sequence[np.ndarray]:
     """For each key from 0 to `count`, the rows that have it, in order."""
     return np.split(np.argsort(keys, kind="stable"), np.bincount(keys, minlength=count).cumsum()[:-1])
@@ -107,6 +119,18 @@ def rows_by(keys: np.ndarray, count: int) -> Sequence[np.ndarray]:
 
 def in_chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
     return (rows[start : start + CHUNK] for start in range(0, len(rows), CHUNK))
+
+
+def _only_of_size(pairing: Pairing, limits: tuple[float, float]) -> Pairing:
+    truth = pairing.truth
+    return pairing._replace(
+        truth=truth.replace(ignore=truth.ignored | _is_outside(truth, limits)), crowds=truth.ignored
+    )
+
+
+def _is_outside(objects: Instances, limits: tuple[float, float]) -> np.ndarray:
+    areas = box_areas(objects.boxes)
+    return (areas < limits[0]) | (areas > limits[1])
 
 
 def _counted(found: Instances, most: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """`--classes` and `--thresholds`: the lowest score that each class of each task is shown at."""
 
+import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,8 @@ import yaml
 from models.class_names import class_key
 from models.errors import UserError, did_you_mean
 from utils.plain_yaml import read_yaml
+
+log = logging.getLogger("multiyolo")
 
 ClassThresholds = str | os.PathLike[str] | Mapping[str, Mapping[str, float]]
 
@@ -80,6 +83,8 @@ def _read_thresholds(given: ClassThresholds, class_names: Mapping[str, Sequence[
         document: Any = read_yaml(Path(given).expanduser()) if isinstance(given, str | os.PathLike) else given
         if not isinstance(document, Mapping):
             raise UserError(f"it takes a file such as val.py's thresholds.yaml, not {given!r}.")
+        if not document:
+            log.warning("--thresholds: %s lists no class, so all have --conf-thres.", given)
         return {task: _task_floors(document, task, class_names) for task in document}
     except UserError as error:
         raise UserError(f"--thresholds: {error}") from error

@@ -84,7 +84,8 @@ def _in_order(
             if job:
                 pending.append((job, pool.submit(run, job)))
             if len(pending) > ahead or not job or sum(_bytes(own) for own, _ in pending) > MAX_BYTES_AHEAD:
-                yield from zip(pending[0][0], pending.popleft()[1].result(), strict=True)
+                oldest, outcomes = pending.popleft()
+                yield from zip(oldest, outcomes.result(), strict=True)
 
 
 def _next_job(frames: Iterator[Frame], size: int) -> list[Frame]:

@@ -20,8 +20,10 @@ from utils.inference.sources import DEFAULT_FPS, Source
 if TYPE_CHECKING:
     from utils.inference.detector import Detector
 
-# Boxes from LOW_SCORE carry a track on, those from SURE_SCORE are matched first, and those from NEW_SCORE start one.
-LOW_SCORE, SURE_SCORE, NEW_SCORE = 0.1, 0.4, 0.5
+# Boxes from SURE_SCORE are matched first, and start tracks. Those from LOW_SCORE only carry one on.
+LOW_SCORE, SURE_SCORE = 0.1, 0.25
+# The least likeness times score, for a track and for one that is a frame old. The package's own suit higher scores.
+MIN_MATCH, MIN_FIRST_MATCH = 0.1, 0.15
 LOST_SECONDS = 2.0
 TRAIL_SECONDS = 2.0
 # Boxes of two classes that overlap by this much are one object, and the better one is followed.
@@ -57,7 +59,9 @@ class Tracker:
             "frame_rate": float(fps),
             "lost_track_buffer": math.ceil(30 * max(LOST_SECONDS, 3 / fps)),  # It counts thirtieths of a second.
             "high_conf_det_threshold": SURE_SCORE,
-            "track_activation_threshold": NEW_SCORE,
+            "track_activation_threshold": SURE_SCORE,
+            "minimum_iou_threshold_first_assoc": MIN_MATCH,
+            "minimum_iou_threshold_unconfirmed_assoc": MIN_FIRST_MATCH,
         }
         self._matchers = {
             task: library.BoTSORTTracker(**settings, enable_cmc=False, iou=Likeness())

@@ -13,12 +13,11 @@ import numpy as np
 from models.files import atomic_write
 from utils.evaluation.causes import NO_ERROR, Cause, error_costs
 from utils.evaluation.comparison import DRAWS, Difference, comparison_cells
-from utils.evaluation.metrics import mean, precision_by_size
-from utils.evaluation.ranking import precision_by_class
+from utils.evaluation.metrics import mean
+from utils.evaluation.ranking import pair_boxes, precision_by_class, precision_by_size
 from utils.evaluation.report.gallery import suspect_cards, worst_cards
 from utils.evaluation.report.mistakes import SUSPECT_SCORE, BoxMistakes, Case, class_cases
 from utils.evaluation.study import TaskStudy
-from utils.evaluation.validation import flagged_rows
 
 # Past this many over all tasks, the classes with the fewest labels are left to metrics.csv.
 MAX_CLASSES = 3000
@@ -61,8 +60,8 @@ def _box_columns(study: TaskStudy) -> dict[str, np.ndarray]:
     ranking, scores, points = study.ranking, study.scores, study.points
     columns = {"AP": scores.by_class["AP"], "AP50": scores.by_class["AP50"]}
     columns["AP75"] = precision_by_class(ranking.found.classes, ranking.outcomes[:, 5:6], scores.counts)[:, 0]
-    boxes = list(map(flagged_rows, study.truths)), [objects.to_rows() for objects in study.found]
-    columns |= {f"AP {size}": own for size, own in precision_by_size(*boxes, scores.counts, study.most).items()}
+    by_size = precision_by_size(list(map(pair_boxes, study.truths, study.found)), study.most, len(scores.names))
+    columns |= {f"AP {size}": own for size, own in by_size.items()}
     columns |= {"threshold": points.thresholds, "precision": points.precision, "recall": points.recall, "F1": points.f1}
     return columns | scores.by_class
 
