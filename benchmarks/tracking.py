@@ -17,8 +17,10 @@ import trackers
 from trackers.eval import box_iou, compute_hota_metrics, compute_identity_metrics
 
 from benchmarks.common import PEAK_MEMORY, describe_machine, run
+from utils.inference.counting import Counter
 from utils.inference.detector import Detector
 from utils.inference.pipeline import warm_up
+from utils.inference.results import Detection, Result
 from utils.inference.sources import find_sources
 from utils.tables import format_table
 
@@ -35,6 +37,22 @@ def score(truth: np.ndarray, found: np.ndarray) -> tuple[float, float]:
     return 100 * float(hota["HOTA"]), 100 * float(identity["IDF1"])
 
 
+def count(rows: np.ndarray, video: Path) -> list[float]:
+    """Crossings of the picture's upright middle line, and visits and seconds in its right half."""
+    (source,) = find_sources([str(video)])
+    height, width = next(source.frames()).bgr.shape[:2]
+    line = [width / 2, 0, width / 2, height]
+    counter = Counter([line], [[*line, width, height, width, 0]])
+    for frame in np.unique(rows[:, 0]):
+        found = [
+            Detection("", "", 1, (left, top, left + across, top + down), 0).having(track=track)
+            for _, track, left, top, across, down in rows[rows[:, 0] == frame, :6].tolist()
+        ]
+        counter.update(Result(width, height, found, {}).having(time=frame / source.fps))
+    counter.finish()
+    return [counter.crossings.total(), counter.visits.total(), round(sum(counter.dwell.values()))]
+
+
 def peer_tracks(detector: Detector, video: Path) -> Iterator[tuple[str, np.ndarray]]:
     (source,), frames = find_sources([str(video)]), [result.to_supervision() for result in detector.stream(video)]
     for name, kind in PEERS.items():
@@ -47,6 +65,7 @@ def peer_tracks(detector: Detector, video: Path) -> Iterator[tuple[str, np.ndarr
 
 def accuracy(arguments: argparse.Namespace) -> str:
     sequences, scores = sorted((arguments.data / "tracking").iterdir()), defaultdict(list)
+    counts = defaultdict(list)
     options = {"names": arguments.names, "classes": "person", "backend": arguments.backend, "frames": 10_000}
     ours, low = Detector(arguments.weights, **options), Detector(arguments.weights, conf_thres=0.1, **options)
     for sequence in sequences:
@@ -54,13 +73,17 @@ def accuracy(arguments: argparse.Namespace) -> str:
         with TemporaryDirectory() as out:
             (file,) = ours.save(sequence / "video.mp4", out, save_mot=True, no_draw=True).glob("mot/*/*.txt")
             tracks = {"--track": np.loadtxt(file, delimiter=",")} | dict(peer_tracks(low, sequence / "video.mp4"))
+        for name, found in (("labels", truth[truth[:, 6] != 0]), ("--track", tracks["--track"])):
+            counts[name].append(" / ".join(map(str, count(found, sequence / "video.mp4"))))
         for name, found in tracks.items():
             scores[name].append(score(truth[truth[:, 6] != 0], found))
     rows = [
         [name, *(f"{hota:.1f} / {idf1:.1f}" for hota, idf1 in own), statistics.mean(hota for hota, _ in own)]
         for name, own in scores.items()
     ]
-    return format_table(["HOTA / IDF1", *(sequence.name for sequence in sequences), "mean HOTA"], rows)
+    names, counted = [sequence.name for sequence in sequences], [[name, *own] for name, own in counts.items()]
+    tables = (["HOTA / IDF1", *names, "mean HOTA"], rows), (["crossings / visits / seconds", *names], counted)
+    return "\n\n".join(format_table(*table) for table in tables)
 
 
 def cost(arguments: argparse.Namespace) -> str:

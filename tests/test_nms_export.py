@@ -65,6 +65,17 @@ def test_other_heads_with_classes_and_a_cap(cfg):
         np.testing.assert_allclose(outputs[task][:, 4], result.objects(task).scores, rtol=1e-2)
 
 
+def test_a_tiled_model_is_still_tiled_by_the_detector():
+    trained = multiyolo.load_model(TRAINED)
+    model = multiyolo.Darknet(trained.graph.edited({}, tile=96), trained.class_names)
+    model.load_state_dict(trained.state_dict())
+    multiyolo.save_checkpoint("a.pt", model)
+    assert call(export, "--weights", "a.pt", "--nms", "--out", "a.onnx") == 0
+    ours, again = (multiyolo.Detector(own)(np.tile(PICTURE, (3, 3, 1))).objects() for own in ("a.pt", "a.onnx"))
+    assert len(ours) > 15
+    np.testing.assert_allclose(again.boxes, ours.boxes, atol=0.05)
+
+
 def test_it_goes_with_int8(shapes):
     assert call(export, "--weights", TRAINED, "--nms", "--int8", "--data", shapes, "--out", "a.onnx") == 0
     expected = multiyolo.Detector(TRAINED, conf_thres=0.5)(PICTURE).objects().boxes

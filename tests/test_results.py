@@ -57,7 +57,7 @@ def test_thresholds_go_above_and_below_the_default_and_survive_a_file(everything
         ("round:\n  square: 0.5", ":2: task 'round' has no class 'square'"),
         ("round:\n  ring: 0.1\n  circle: 50", ":3: the threshold of 'circle' must be a number from 0 to 1"),
         ("round: {ring: [1]}", "must be a number"),
-        ("round: 0.5", "needs a line"),
+        ("round: 0.5", "must map each"),
         ("[1, 2]", "key: value"),
     ],
 )

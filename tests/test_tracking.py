@@ -146,6 +146,20 @@ def test_zones_give_occupancy_and_dwell_time():
     assert (late.track, late.seconds, counter.dwell[key], counter.visits[key], counter.finish()) == (2, 2, 3.5, 2, [])
 
 
+def test_a_stray_box_is_no_visit_but_a_quick_pass_is():
+    counter = Counter(zones="50,50,100,50,100,100,50,100")
+    events = walk(counter, [(70, 70)] * 3, [(20, 70), (70, 70), (130, 70)], step=0.04) + counter.finish()
+    assert [visit.track for visit in events] == [2]
+
+
+def test_a_counter_needs_tracks_and_keeps_videos_apart(detector):
+    counter = Counter("100,0,100,100", "0,0,200,0,200,90,100,20,0,90")
+    assert [len(walk(counter, [(80, 50), (120, 50)])) for _ in range(2)] == [1, 1]
+    assert counter.crossings == {("line 1", "t", "person", "right"): 2}
+    with pytest.raises(multiyolo.UserError, match="needs tracks"):
+        counter.update(detector(FIXTURES / "shapes.png"))
+
+
 def rows(path):
     return list(csv.DictReader(Path(path).read_text().splitlines()))
 
@@ -205,11 +219,15 @@ def test_detect_tracks_and_counts_each_video_anew(tmp_path, detector):
             ("--count-line", value)
             for value in ("1,2,3", "a,b,c,d", "5,5,5,5", "0,0.5,1,0.5", "0,0,nan,9", "1,2,3,4,5,6", "")
         ),
-        *(("--count-zone", value) for value in ("0,0,9,9", "0,0,5,5,9,9", "0,0,9,0,9", "0,0,1e99,0,9,9")),
+        *(
+            ("--count-zone", value)
+            for value in ("0,0,9,9", "0,0,5,5,9,9", "0,0,9,0,9", "0,0,9,0,0,9,9,9", "0,0,1e99,0,9,9")
+        ),
         *(("--frame-stride", value) for value in (0, -2)),
         ("--classes", "cirlce"),
         ("--classes", "angular/circle"),
         ("--thresholds", "gone.yaml"),
+        ("--thresholds", "0.5"),
     ],
 )
 def test_a_bad_value_gets_one_message_that_names_its_flag(capsys, flag, value):

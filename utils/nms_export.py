@@ -34,6 +34,6 @@ def prepare_nms(
             "--nms gives boxes, so task %s is written without its %s.", task, " and ".join(description.riders[task])
         )
     if tile := description.preprocessing.tile:
-        log.warning("--nms does not cut tiles. The model was trained on tiles of %d pixels, so pass it those.", tile)
+        log.warning("The graph cuts no tiles, so a caller of your own must pass it tiles of %d pixels.", tile)
     lowest = Thresholds(class_filter.lowest(conf_thres) if running else conf_thres, iou_thres, max_detections)
     return partial(add_nms, graphs=graphs, thresholds=lowest)

@@ -94,7 +94,6 @@ def add_nms(source: Path, target: Path, graphs: Mapping[str, str], thresholds: T
     model = onnx.load(source)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     description = replace(Description.from_metadata(metadata), riders={})
-    description = replace(description, preprocessing=description.preprocessing.tiled(0))
     image = "image"
     while image in graphs:
         image += "_"

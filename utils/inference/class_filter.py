@@ -69,6 +69,7 @@ def _pick(text: str, class_names: Mapping[str, Sequence[str]]) -> list[tuple[str
         f"{task} has {', '.join(own[:8])}{', ...' * (len(own) > 8)}" for task, own in class_names.items()
     )
     hint = did_you_mean(text, known) or f" It takes names of classes with boxes: {listing or 'there are none'}."
+    hint = " Put spaces between the names." if "," in text else hint
     raise UserError(f"--classes: there is no class '{text}'.{hint}")
 
 
@@ -79,6 +80,8 @@ def _find(text: str, names: Sequence[str]) -> list[int]:
 
 def _read_thresholds(given: ClassThresholds, class_names: Mapping[str, Sequence[str]]) -> dict[str, np.ndarray]:
     """NaN for a class that is not listed."""
+    if isinstance(given, float) or (str(given).replace(".", "", 1).isdecimal() and not os.path.exists(str(given))):
+        raise UserError("--thresholds takes a file with a score for each class. For one score, use --conf-thres.")
     try:
         document: Any = read_yaml(Path(given).expanduser()) if isinstance(given, str | os.PathLike) else given
         if not isinstance(document, Mapping):
@@ -96,7 +99,7 @@ def _task_floors(document: Mapping[str, Any], task: str, class_names: Mapping[st
         raise _error(document, task, f"the model has no task '{task}'.{hint}")
     entries, names = document[task] or {}, class_names[task]
     if not isinstance(entries, Mapping):
-        raise _error(document, task, f"task '{task}' needs a line `CLASS: SCORE` for each class, indented below it.")
+        raise _error(document, task, f"task '{task}' must map each of its classes to a score.")
     floors = np.full(len(names), np.nan)
     for name, value in entries.items():
         if not (labels := _find(str(name), names)):

@@ -35,6 +35,10 @@ def _line_rows(counter: Counter, line: Line) -> list[str]:
 def _zone_rows(counter: Counter, zone: Zone) -> list[str]:
     rows = []
     for key in (key for key, _ in counter.most.most_common() if key[0] == zone.name):
-        stay = f", mean {counter.dwell[key] / counter.visits[key]:.1f} s" if counter.visits[key] else ""
+        stay = (
+            f", {counter.visits[key]} left after {counter.dwell[key] / counter.visits[key]:.1f} s"
+            if counter.visits[key]
+            else ""
+        )
         rows.append(f"{key[2][:16]}: {counter.occupancy[key]} in{stay}")
     return rows

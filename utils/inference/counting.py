@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from models.errors import UserError
 from utils.inference.places import Line, Place, Point, Zone, several
 from utils.inference.results import Detection, Result
 
@@ -12,6 +13,8 @@ from utils.inference.results import Detection, Result
 CLEARANCE = 0.15
 # A track may live on unseen, in boxes that score too low to be shown.
 FORGET_SECONDS = 10.0
+# A briefer track that was never seen outside a zone is a stray box, and no visit.
+MIN_TRACK_SECONDS = 1.0
 
 
 class Crossing(NamedTuple):
@@ -54,6 +57,7 @@ class _Walker:
     task: str
     track: int
     centre: Point
+    born: float
     seen: float = 0.0
     votes: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     passages: dict[str, _Passage] = field(default_factory=lambda: collections.defaultdict(_Passage))
@@ -66,7 +70,7 @@ class _Walker:
 
 
 class Counter:
-    """Takes the tracked results of one video in order. Places are numbers, or text, as detect.py's flags take them.
+    """Takes the tracked results in order. Places are numbers, or text, as detect.py's flags take them.
 
     Attributes:
         crossings: how many so far, by (line, task, class, direction).
@@ -84,21 +88,28 @@ class Counter:
         return [*self.lines, *self.zones]
 
     def reset(self) -> None:
-        """Start on another video."""
+        """Count from zero."""
         self.crossings = collections.Counter[tuple[str, str, str, str]]()
         self.visits, self.occupancy, self.most = (collections.Counter[tuple[str, str, str]]() for _ in range(3))
         self.dwell: dict[tuple[str, str, str], float] = collections.defaultdict(float)
         self._walkers: dict[tuple[str, int], _Walker] = {}
+        self._source: str | None = None
+        self._time = 0.0
 
     def update(self, result: Result) -> list[Crossing | Visit]:
         """The crossings in this frame, and the visits that are now known to have ended."""
-        events: list[Crossing | Visit] = []
-        self.occupancy = collections.Counter()
+        if result.class_names and result.trails is None:
+            raise UserError("A Counter needs tracks: use `Detector(..., track=True).stream(...)`, or a `Tracker`.")
+        is_new_video = result.source != self._source or result.time < self._time
+        events = self.finish() if is_new_video else []  # Its track 1 is someone else.
+        self._source, self._time, self.occupancy = result.source, result.time, collections.Counter()
         for found in result.detections:
             if found.track is not None:
                 x1, y1, x2, y2 = found.box
                 centre = (x1 + x2) / 2, (y1 + y2) / 2
-                walker = self._walkers.setdefault((found.task, found.track), _Walker(found.task, found.track, centre))
+                walker = self._walkers.setdefault(
+                    (found.task, found.track), _Walker(found.task, found.track, centre, result.time)
+                )
                 walker.votes[found.label] += found.score
                 events += filter(None, (self._cross(walker, line, centre, found, result) for line in self.lines))
                 events += filter(None, (self._stay(walker, zone, centre, found, result.time) for zone in self.zones))
@@ -144,4 +155,9 @@ class Counter:
         return visit
 
     def _forget(self, keys: list[tuple[str, int]]) -> list[Crossing | Visit]:
-        return [self._leave(walker, zone) for walker in map(self._walkers.pop, keys) for zone in list(walker.stays)]
+        return [
+            self._leave(walker, zone)
+            for walker in map(self._walkers.pop, keys)
+            for zone, stay in list(walker.stays.items())
+            if stay != (walker.born, walker.seen) or walker.seen - walker.born >= MIN_TRACK_SECONDS
+        ]

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, overload
 
@@ -120,6 +122,8 @@ class Detector:
         Arrays are (height, width) or (height, width, 3 or 4), in RGB order unless `bgr` is set, as for OpenCV's.
         Tensors are (channels, height, width), uint8 or floats from 0 to 1. A batch of them gives a list.
         """
+        if self.track:
+            warnings.warn("Only `stream` and `save` track. For frames in memory, use multiyolo.Tracker.", stacklevel=2)
         if is_tensor(images) and images.ndim == 4:
             images = list(images)
         if not isinstance(images, list | tuple):
@@ -142,6 +146,9 @@ class Detector:
 
         The keywords are its flags for files and counts, such as `save_csv=True` and `count_line=[(0, 90, 640, 90)]`.
         """
+        known = signature(Outputs.of).parameters
+        if unknown := outputs.keys() - known:
+            raise UserError(f"`save` takes {', '.join(known)}, not `{min(unknown)}`. The other flags are Detector's.")
         wanted, detector, out = Outputs.of(**outputs), copy(self), Path(out).expanduser() if out else None
         detector.track = self.track or wanted.needs_tracks
         sources = detector._sources(source, out or Path("runs"))

@@ -53,7 +53,8 @@ def draw_on(image: np.ndarray, result: Result) -> None:
             skeleton = result.skeletons.get(found.task)
             _draw_points(image, found.keypoints, skeleton.links if skeleton else (), colour, line)
         if found.track and result.trails and found.track in result.trails:
-            cv2.polylines(image, [np.array(result.trails[found.track], np.int32)], False, colour, line, cv2.LINE_AA)
+            trail, own = np.array(result.trails[found.track], np.int32), class_colour(0, found.track)
+            cv2.polylines(image, [trail], False, own, line, cv2.LINE_AA)  # In its own colour, so that a swap shows.
         cv2.rectangle(image, (x1, y1), (x2, y2), colour, line)
     if not _name_objects(image, coloured[::-1]):
         _draw_legend(image, coloured)

@@ -64,7 +64,8 @@ class NmsBackend(OnnxBackend):
         self._has_warned = False
 
     def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
-        own, asks_more = self._own, thresholds.score < self._own.score or thresholds.iou != self._own.iou
+        own, usual = self._own, Thresholds()
+        asks_more = usual.score != thresholds.score < own.score or thresholds.iou not in (own.iou, usual.iou)
         if asks_more and not self._has_warned:
             self._has_warned = True
             log.warning("%s has its own NMS at %g, and gives no score under %g.", self._path, own.iou, own.score)

@@ -38,7 +38,7 @@ def warm_up(detector: "Detector") -> None:
     keep_freed_memory()
     if detector.backend.streams > 1:
         cv2.setNumThreads(0)  # Every core already has a stream.
-    detector(np.zeros((8, 8, 3), np.uint8))
+    detector.detect([np.zeros((8, 8, 3), np.uint8)])
 
 
 def detect_sources(detector: "Detector", sources: Sequence[Source]) -> Iterator[tuple[Frame, Result]]:

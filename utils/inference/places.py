@@ -54,9 +54,11 @@ class Zone(NamedTuple):
 
     @classmethod
     def parse(cls, given: Place, number: int) -> "Zone":
-        points = _parse_points(given, "--count-zone", "X,Y,X,Y,X,Y... for three corners or more", range(3, 10_000))
+        points = _parse_points(given, "--count-zone", "X,Y,X,Y,X,Y... for three corners or more", range(3, 1001))
         if not cv2.contourArea(cv2.convexHull(points)):
             raise UserError(f"--count-zone {given}: its corners lie on one line.")
+        if _crosses_itself(points):
+            raise UserError(f"--count-zone {given}: its sides cross. Give the corners in order around it.")
         return cls(f"zone {number}", points)
 
     def depth(self, point: Point) -> float:
@@ -68,6 +70,13 @@ def several(given: Place) -> list[Place]:
     """One place's text or flat numbers count as a list of that place."""
     is_one = isinstance(given, str) or any(isinstance(part, int | float | np.number) for part in given)
     return [given] if is_one else list(given)
+
+
+def _crosses_itself(points: np.ndarray) -> bool:
+    sides, reaches = np.roll(points, -1, axis=0) - points, points - points[:, None]
+    turns = np.sign(sides[:, None, 0] * reaches[..., 1] - sides[:, None, 1] * reaches[..., 0])
+    parts = turns * np.roll(turns, -1, axis=1) < 0  # Whether one side's line parts the ends of another.
+    return bool((parts & parts.T).any())
 
 
 def _parse_points(given: Place, flag: str, form: str, counts: range) -> np.ndarray:

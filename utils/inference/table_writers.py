@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
@@ -18,7 +19,7 @@ log = logging.getLogger("multiyolo")
 CSV_NAME = "detections.csv"
 MOT_FOLDER = "mot"
 COUNT_COLUMNS = {
-    "counts.csv": "source place task label direction count most_at_once mean_seconds",
+    "counts.csv": "source place task label direction count most_at_once total_seconds mean_seconds",
     "crossings.csv": "source line task label track direction frame time",
     "visits.csv": "source zone task label track entered left seconds",
     "occupancy.csv": "source zone task label frame time count",
@@ -93,6 +94,8 @@ class CountWriter:
         self._tables = {name: _Table(folder / name, COUNT_COLUMNS[name]) for name in count_file_names(counter)}
 
     def write(self, frame: Frame, result: Result) -> None:
+        if not frame.source.is_video:
+            return
         if frame.source is not self._source:
             self._end_source()
             self._source = frame.source
@@ -118,11 +121,15 @@ class CountWriter:
     def _end_source(self) -> None:
         counter = self._counter
         self._write_events(counter.finish())
-        rows: list[Sequence[object]] = [(*key, count, "", "") for key, count in sorted(counter.crossings.items())]
+        rows: list[Sequence[object]] = [(*key, count, "", "", "") for key, count in sorted(counter.crossings.items())]
         for key, count in sorted(counter.visits.items()):
-            rows.append((*key, "", count, max(counter.most[key], 1), round(counter.dwell[key] / count, 3)))
-        used = {row[0] for row in rows}
-        rows += [(one.name, "", "", "", 0, "", "") for one in counter.places if one.name not in used]
+            seconds = round(counter.dwell[key], 3), round(counter.dwell[key] / count, 3)
+            rows.append((*key, "", count, max(counter.most[key], 1), *seconds))
+        by_place = (
+            [row for row in rows if row[0] == one.name] or [(one.name, "", "", "", 0, "", "", "")]
+            for one in counter.places
+        )
+        rows = list(chain.from_iterable(by_place))
         if self._source.is_video:
             self._tables["counts.csv"].add((self._source.name, *row) for row in rows)
             columns = COUNT_COLUMNS["counts.csv"].replace("place", "").split()[1:]
@@ -131,7 +138,7 @@ class CountWriter:
 
     def _warn_of_unseen_places(self, result: Result) -> None:
         size = result.width, result.height
-        for place in self._counter.places if self._source.is_video else ():
+        for place in self._counter.places:
             if np.any(place.points.min(0) > size) or np.any(place.points.max(0) < 0):
                 flag = "--count-" + place.name.split()[0]
                 log.warning("%s: %s lies outside the %d x %d frames of %s.", flag, place.name, *size, self._source.name)

@@ -52,6 +52,8 @@ class Tracker:
 
     def __init__(self, detector: "Detector", fps: float = DEFAULT_FPS) -> None:
         library, self._supervision = import_trackers(), require("supervision", "Tracking")
+        if not hasattr(detector, "detection_classes"):
+            raise UserError(f"A Tracker takes a Detector, not {type(detector).__name__}.")
         if not isinstance(fps, int | float | np.number) or not 0 < fps < math.inf:
             raise UserError(f"fps is the number of frames in a second, not {fps!r}.")
         self._detector, self._fps, self._time, self._frames, self._count = detector, fps, -1 / fps, 0, 0

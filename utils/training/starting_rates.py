@@ -46,7 +46,7 @@ def choose_trunk_factor(run: Run) -> float:
     if not all(share <= FAMILIAR_SHARE for share in _known_shares(run)):
         return run.settings.trunk_lr_factor
     log.info(
-        "The weights miss most of what is labelled, so trunk_lr_factor is %g. --hyp sets another.",
+        "Most of what is labelled is new to the weights, so trunk_lr_factor is %g. --hyp sets another.",
         UNFAMILIAR_TRUNK_FACTOR,
     )
     return UNFAMILIAR_TRUNK_FACTOR
