@@ -11,6 +11,7 @@ import pytest
 
 import multiyolo
 from models.cfg.section import find_cfg
+from models.surgery.extracting import extract_tasks
 from tests.helpers import (
     FIXTURES,
     NAMES,
@@ -25,6 +26,7 @@ from tests.helpers import (
     saved,
     write,
     write_clip,
+    write_image,
 )
 from utils.datasets.arguments import parse_data_arguments
 from utils.datasets.paths import Finder
@@ -52,6 +54,8 @@ def test_python_examples_run(code, shapes):
     shutil.copy(TRAINED, "best.pt")
     shutil.copy(FIXTURES / "shapes.png", "photo.png")
     write_clip("clip.mp4")
+    if "boxes.onnx" in code:
+        import_module("export").main(["--weights", "best.pt", "--nms", "--out", "boxes.onnx"])
     printed = []
     exec(code, {"print": lambda *values: printed.append(" ".join(map(str, values)))})
     assert re.search(r"\d\.\d", "".join(printed))
@@ -100,6 +104,21 @@ def test_every_command_parses():
     assert len({script for script, _ in lines}) == 5
     for script, arguments in lines:
         import_module(script).parse(shlex.split(arguments, comments=True))
+
+
+def test_the_walkthrough_runs_from_labels_to_counts(shapes, tmp_path):
+    """With a small model and generated shapes, of which the circles stand for people."""
+    shutil.copytree(shapes.parent / "round", "people")
+    write_image(tmp_path / "empty/a.png"), write_clip("street.mp4", 25)
+    multiyolo.save_checkpoint("small.pt", extract_tasks(multiyolo.load_model(TRAINED), ["round"]))
+    swaps = {"yolox-nano": "small.pt", "person": "circle", "320": "64"}
+    lines = re.findall(r"(?m)^python (\w+)\.py (.*)", (ROOT / "docs/walkthrough.md").read_text())
+    for script, arguments in lines:
+        assert import_module(script).main([swaps.get(word, word) for word in shlex.split(arguments)]) == 0
+    assert len(lines) == 7 and "line 1" in (tmp_path / "runs/count/counts.csv").read_text()
+    assert all(
+        (tmp_path / name).exists() for name in ("runs/people/val/report.html", "runs/count/street.mp4", "people.onnx")
+    )
 
 
 def test_the_settings_table_is_complete():
