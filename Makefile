@@ -7,8 +7,9 @@ RUN = $(VENV)/bin/python
 demo: $(VENV)/installed
 	$(RUN) demo.py
 
+# In the order of their names. By their counts, the few slow tests of processes would come last and leave cores idle.
 test: $(VENV)/installed-dev
-	$(RUN) -m pytest -n auto --maxprocesses 4 --dist loadfile
+	$(RUN) -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 check: $(VENV)/installed-dev
 	$(RUN) -m ruff check .
