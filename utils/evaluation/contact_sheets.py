@@ -74,7 +74,8 @@ def _choose(samples: Sequence[Sample], indices: Sequence[int]) -> list[int]:
 
 def _labels_as_result(data: Data, objects: Instances, attributes: Mapping[int, Any]) -> Result:
     """Labels have no score, which is drawn as none."""
-    result = Result(0, 0, [], {}).having(skeletons=_skeletons(data))
+    names = {task.name: task.names for task in data.tasks if not task.labels.per_image}
+    result = Result(0, 0, [], {}).having(skeletons=_skeletons(data), class_names=names)
     for index, task in enumerate(data.tasks):
         own = objects[objects.tasks == index]
         result.detections.extend(to_detections(own[~own.ignored], task.name, task.names, TILE))
