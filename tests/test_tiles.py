@@ -17,7 +17,7 @@ from models.description import Description, Preprocessing
 from models.heads.answers import Thresholds
 from models.instances import Instances
 from models.masks import Mask
-from tests.helpers import FIXTURES, ONE_HEAD, RIDERS, TRAINED, build, call, read_jsonl, same_weights, write
+from tests.helpers import FIXTURES, ONE_HEAD, RIDERS, TRAINED, build, call, read_jsonl, same_weights, saved, write
 from tests.wedges import write_rich
 from utils.datasets import batches, sampler
 from utils.datasets.augmentation import Augmentation
@@ -209,6 +209,7 @@ def test_a_model_remembers_its_tiles_through_resuming_export_and_validation(tmp_
     assert same_weights(multiyolo.train(resume="b", device="cpu").last, unbroken.last)
     (tmp_path / "set/images/1.png").unlink()
     assert len(multiyolo.train(resume="b", epochs=3, device="cpu").history) == 3
+    assert saved("b/last.pt")["training"]["sizes"] == [(256, 192)] * 3  # The next resume needs the lost one's too.
     assert not multiyolo.train(run.best, data, tile=0, epochs=1).model.graph.tile
 
 

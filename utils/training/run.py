@@ -107,7 +107,7 @@ class Run:
             "learner": learner_state,
             "launches": self.launches,
             "roster": write_roster(self.data.train),
-            "sizes": [sample.size for sample in self.data.train] if self.model.graph.tile else None,
+            "sizes": [sample.known_size for sample in self.data.train] if self.model.graph.tile else None,
             "is_from_first_release": self.is_from_first_release,
             "background": self.background,
         }
