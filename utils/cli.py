@@ -85,20 +85,9 @@ def add_inference_flags(parser: argparse.ArgumentParser, score: float, iou: floa
 
 def detector_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags that are keywords of `Detector`."""
-    options: tuple[str, ...] = (
-        "cfg",
-        "names",
-        "tasks",
-        "conf_thres",
-        "iou_thres",
-        "img_size",
-        "device",
-        "backend",
-        "half",
-        "compile",
-    )
-    options += ("max_detections", "classes", "thresholds", "tile", "frame_stride", "track")
-    return {name: value for name, value in vars(arguments).items() if name in options}
+    model = ("cfg", "names", "tasks", "img_size", "tile", "device", "backend", "half", "compile")
+    results = ("conf_thres", "iou_thres", "max_detections", "classes", "thresholds", "frame_stride", "track")
+    return {name: value for name, value in vars(arguments).items() if name in model + results}
 
 
 def open_detector(arguments: argparse.Namespace, frames: float, **changes: Any) -> "Detector":

@@ -90,9 +90,7 @@ def compare(
     names = [f"{name} ({number})" if names.count(name) > 1 else name for number, name in enumerate(names, start=1)]
     folders = {name: f"model-{number}" for number, name in enumerate(names, start=1)}
     # All are opened first, so that a mistyped name does not cost the others' scoring.
-    detectors = [
-        _open(one, **{"conf_thres": VALIDATION.score, "iou_thres": VALIDATION.iou} | options) for one in models
-    ]
+    detectors = [_open(one, **options) for one in models]
     datasets = [_read(data, detector, split, is_shown=detector is detectors[0]) for detector in detectors]
     if len({tuple((task.name, *task.names) for task in found.tasks) for found in datasets}) > 1:
         raise UserError("These models tell the datasets' classes apart differently, so they cannot be compared.")
@@ -116,10 +114,15 @@ def compare(
     return rows
 
 
-def _open(weights: "str | Path | nn.Module", **options: Any) -> Detector:
+def _open(
+    weights: "str | Path | nn.Module",
+    conf_thres: float = VALIDATION.score,
+    iou_thres: float = VALIDATION.iou,
+    **options: Any,
+) -> Detector:
     if unused := options.keys() & {"classes", "thresholds", "frame_stride", "track"}:
         raise UserError(f"`{min(unused)}` is for `Detector`. Scores are over every class and threshold.")
-    return Detector(weights, **options)
+    return Detector(weights, conf_thres=conf_thres, iou_thres=iou_thres, **options)
 
 
 def _read(data: DataArgument, detector: Detector, split: str, is_shown: bool = True) -> Data:

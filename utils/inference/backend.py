@@ -5,11 +5,11 @@ from typing import Protocol
 
 import numpy as np
 
-from models.description import Description
+from models.description import Description, Preprocessing
 from models.errors import explaining_memory
 from models.heads.answers import Answer, Thresholds
 from models.instances import Instances
-from utils.geometry import Fit
+from utils.geometry import Fit, as_input
 
 # One image's, by task.
 Answers = dict[str, Answer]
@@ -46,6 +46,19 @@ def answer_sources(
         {task: fit.objects_to_source(one) if isinstance(one, Instances) else one for task, one in answers.items()}
         for fit, answers in zip(fits, batch, strict=True)
     ]
+
+
+def answer_images(
+    backend: Backend,
+    images: Sequence[np.ndarray],
+    form: Preprocessing,
+    tasks: Sequence[str],
+    thresholds: Thresholds,
+    bgr: bool = False,
+) -> list[Answers]:
+    """The same for one batch of (height, width, 3) uint8 images of any sizes, which are fitted here."""
+    fits, inputs = zip(*(as_input(image, form, bgr) for image in images), strict=True)
+    return answer_sources(backend, np.stack(inputs) if len(inputs) > 1 else inputs[0][None], fits, tasks, thresholds)
 
 
 def as_prediction(answers: Mapping[str, Answer]) -> Prediction:

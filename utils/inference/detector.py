@@ -21,9 +21,8 @@ from models.plugins import Plugin, load_plugins
 from models.weights.model_files import ModelFiles, locate_model
 from utils.console import shown_log
 from utils.folders import make_output_folder
-from utils.geometry import as_input
 from utils.hardware import device_text
-from utils.inference.backend import Answers, answer_sources
+from utils.inference.backend import Answers, answer_images
 from utils.inference.backend_choice import FRAMES_WORTH_EXPORTING, FRAMES_WORTH_OPENVINO, open_backend
 from utils.inference.class_filter import ClassFilter, ClassThresholds
 from utils.inference.pictures import Picture, as_rgb, is_tensor
@@ -171,9 +170,7 @@ class Detector:
         if form.tile:
             batch = [answer_tiled(self.backend, image, form, self.tasks, limits, bgr) for image in images]
         else:
-            fits, inputs = zip(*(as_input(image, form, bgr) for image in images), strict=True)
-            stacked = np.stack(inputs) if len(inputs) > 1 else inputs[0][None]
-            batch = answer_sources(self.backend, stacked, fits, self.tasks, limits)
+            batch = answer_images(self.backend, images, form, self.tasks, limits, bgr)
         return [self._above(answers, down_to) for answers in batch] if self._filter.is_active else batch
 
     def result_of(self, answers: Answers, size: tuple[int, int]) -> Result:

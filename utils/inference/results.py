@@ -181,9 +181,9 @@ class Result(Extended, _Result):
         return file.getvalue()
 
     def _pixels(self, image: Picture | None, bgr: bool) -> np.ndarray:
-        pixels = (
-            as_rgb(image, bgr) if image is not None else self._origin.pixels() if self.image is None else self.image
-        )
+        pixels = self.image if image is None else as_rgb(image, bgr)
+        if pixels is None:
+            pixels = self._origin.pixels()
         if pixels is None:
             raise UserError("This result no longer has its image. Pass that in, or use `stream(..., images=True)`.")
         if pixels.shape[:2] != (self.height, self.width):

@@ -9,8 +9,7 @@ import numpy as np
 from models.description import Preprocessing
 from models.heads.answers import Thresholds
 from models.instances import Instances
-from utils.geometry import as_input
-from utils.inference.backend import Answers, Backend, answer_sources
+from utils.inference.backend import Answers, Backend, answer_images
 from utils.inference.tile_merging import Sightings, merge_sightings
 
 # The least share of its side that a tile has in common with the next.
@@ -28,8 +27,7 @@ def answer_tiled(
     """For one (height, width, 3) uint8 image, with objects in its pixels. Attributes come from the whole image."""
 
     def answer(views: np.ndarray, chosen: Sequence[str]) -> list[Answers]:
-        fits, inputs = zip(*(as_input(image[y1:y2, x1:x2], form, bgr) for x1, y1, x2, y2 in views), strict=True)
-        return answer_sources(backend, np.stack(inputs), fits, chosen, thresholds)
+        return answer_images(backend, [image[y1:y2, x1:x2] for x1, y1, x2, y2 in views], form, chosen, thresholds, bgr)
 
     size = image.shape[1], image.shape[0]
     whole, tiles = np.array([0, 0, *size]), tile_grid(size, form.tile_in(size))
