@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from models.boxes import pairwise_iou
-from utils.evaluation.ranking import FALSE, HIT, IGNORED, Ranking, in_chunks, precision_by_class, rows_by
+from utils.evaluation.ranking import FALSE, HIT, IGNORED, Ranking, in_chunks, precision_by_class
+from utils.grouping import rows_by
 
 SAME_IOU, NEAR_IOU = 0.5, 0.1
 NO_ERROR = -1

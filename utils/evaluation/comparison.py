@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from utils.evaluation.metrics import score_classes
-from utils.evaluation.ranking import Ranking, average_precision, rank, rows_by
+from utils.evaluation.ranking import Ranking, average_precision, rank
 from utils.evaluation.rider_metrics import most_poses, pair_masks, pair_poses
 from utils.evaluation.study import TaskStudy
+from utils.grouping import rows_by
 from utils.tables import format_table
 
 DRAWS = 500

@@ -8,6 +8,7 @@ from faster_coco_eval.core import mask as coco
 
 from models.boxes import box_areas
 from models.instances import Instances
+from utils.grouping import rows_by
 
 HIT, FALSE, IGNORED = 1, 0, -1
 IOUS = np.linspace(0.5, 0.95, 10)
@@ -110,11 +111,6 @@ def precision_by_size(pairings: Sequence[Pairing], most: int, classes: int) -> d
         ranking.outcomes[(ranking.outcomes == FALSE) & _is_outside(ranking.found, limits)[:, None]] = IGNORED
         by_size[size] = precision_by_class(ranking.found.classes, ranking.outcomes, ranking.counts(classes)).mean(1)
     return by_size
-
-
-def rows_by(keys: np.ndarray, count: int) -> Sequence[np.ndarray]:
-    """For each key from 0 to `count`, the rows that have it, in order."""
-    return np.split(np.argsort(keys, kind="stable"), np.bincount(keys, minlength=count).cumsum()[:-1])
 
 
 def in_chunks(rows: np.ndarray) -> Iterator[np.ndarray]:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from models.heads.answers import Thresholds
-from utils.evaluation.ranking import HIT, IGNORED, Ranking, rows_by
+from utils.evaluation.ranking import HIT, IGNORED, Ranking
+from utils.grouping import rows_by
 
 
 class OperatingPoints(NamedTuple):

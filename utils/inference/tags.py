@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from models.boxes import box_areas
+from models.boxes import box_areas, shared_areas
 from models.fonts import Label
 
 Colour = tuple[int, ...]
@@ -71,8 +71,7 @@ class TagPlacer:
         """Above the box, else inside it, else below. False if there is no room."""
         for top in (box[1] - len(tag), box[1], box[3]):
             place = np.array(_within(self._image, tag, box[0], top))
-            sides = np.minimum(place[2:], self._obstacles[:, 2:]) - np.maximum(place[:2], self._obstacles[:, :2])
-            if (sides.clip(min=0).prod(1) <= self._allowed).all():
+            if (shared_areas(place[None], self._obstacles) <= self._allowed).all():
                 paste(self._image, tag, box[0], top)
                 self._obstacles, self._allowed = np.vstack([self._obstacles, place]), np.append(self._allowed, 0)
                 return True

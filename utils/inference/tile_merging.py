@@ -14,6 +14,7 @@ from models.boxes import pairwise_iou
 from models.heads.answers import Thresholds
 from models.instances import Instances
 from models.masks import Mask
+from utils.grouping import rows_by
 
 # A box is cut if it comes this near to a tile's inner edge, as a share of the tiles' overlap or of its own side.
 EDGE_OF_OVERLAP, EDGE_OF_BOX = 0.06, 0.04
@@ -95,7 +96,7 @@ def _partners(seen: Seen, min_iou: float) -> dict[int, list[int]]:
     """For each sighting, those of other views that show the same object."""
     partners = defaultdict(list)
     views, view_of = np.unique(seen.views, axis=0, return_inverse=True)
-    rows_of = np.split(np.argsort(view_of.ravel(), kind="stable"), np.bincount(view_of.ravel()).cumsum()[:-1])
+    rows_of = rows_by(view_of.ravel(), len(views))
     for first, view in enumerate(views):
         shared = np.hstack([np.maximum(view[:2], views[:first, :2]), np.minimum(view[2:], views[:first, 2:])])
         for second in np.flatnonzero((shared[:, 2:] > shared[:, :2]).all(1)):

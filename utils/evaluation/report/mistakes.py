@@ -9,8 +9,9 @@ import numpy as np
 from models.boxes import pairwise_iou
 from utils.datasets.records import Sample
 from utils.evaluation.causes import NO_ERROR, SAME_IOU, Cause, find_errors, missed_labels
-from utils.evaluation.ranking import IGNORED, rows_by
+from utils.evaluation.ranking import IGNORED
 from utils.evaluation.study import TaskStudy
+from utils.grouping import rows_by
 
 # A detection where nothing is labelled is suspected of being right from this score up.
 SUSPECT_SCORE = 0.5
