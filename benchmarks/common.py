@@ -30,12 +30,14 @@ class Finished(NamedTuple):
     cpu_seconds: float
 
 
-def run(command: Sequence[object], python: str | Path = sys.executable, **environment: str) -> Finished:
-    """Run Python with these arguments in the checkout. A failure ends the benchmark."""
+def run(
+    command: Sequence[object], python: str | Path = sys.executable, folder: Path = ROOT, **environment: str
+) -> Finished:
+    """Run Python with these arguments. A failure ends the benchmark."""
     started = time.perf_counter()
     with TemporaryFile("w+") as log:
         arguments = [str(python), *map(str, command)]
-        process = subprocess.Popen(arguments, stdout=log, stderr=log, cwd=ROOT, env=os.environ | environment)
+        process = subprocess.Popen(arguments, stdout=log, stderr=log, cwd=folder, env=os.environ | environment)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         log.seek(0)

@@ -1,6 +1,7 @@
 """Handing the loop its batches, and telling a few bad images from data that is gone."""
 
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -15,10 +16,15 @@ PROBES_PER_TASK = 16
 
 
 class Feeder:
-    """`skipped` has the messages about images that could not be read, until the loop clears them."""
+    """One rank's batches, in order.
+
+    Attributes:
+        skipped: the messages about images that could not be read, until the loop clears them.
+        waited: the seconds for which the loop has waited for its batches.
+    """
 
     def __init__(self, batches: StepBatches) -> None:
-        self.batches = batches
+        self.batches, self.waited = batches, 0.0
         self.skipped: set[str] = set()
         self._steps: Iterator[list[Batch]] = iter(())
 
@@ -34,6 +40,7 @@ class Feeder:
                 self._steps = iter(())
 
     def next_step(self) -> list[Batch]:
+        started = time.perf_counter()
         try:
             batches = next(self._steps)
         except (RuntimeError, ConnectionError, EOFError, FileNotFoundError) as error:
@@ -45,6 +52,7 @@ class Feeder:
             raise UserError(
                 "A worker that loads images was killed. If memory ran out, resume with fewer --workers."
             ) from error
+        self.waited += time.perf_counter() - started
         if new := {message for batch in batches for message in batch.skipped} - self.skipped:
             self._require_data()
             self.skipped |= new
