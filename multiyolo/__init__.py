@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from models.darknet import Darknet as Darknet
     from models.errors import UserError as UserError
     from models.heads.answers import Thresholds as Thresholds
-    from models.heads.boxes.matching import Matches as Matches, Pairs as Pairs
+    from models.heads.boxes.matching import Matches as Matches
+    from models.heads.boxes.pairs import Pairs as Pairs
     from models.heads.boxes.rules import register_assignment as register_assignment
     from models.heads.grid import GridLayer as GridLayer
     from models.heads.kind import HeadKind as HeadKind, register_head as register_head
@@ -61,7 +62,8 @@ _NAMES = {
     "models.darknet": "Darknet",
     "models.errors": "UserError",
     "models.heads.answers": "Thresholds",
-    "models.heads.boxes.matching": "Matches Pairs",
+    "models.heads.boxes.matching": "Matches",
+    "models.heads.boxes.pairs": "Pairs",
     "models.heads.boxes.rules": "register_assignment",
     "models.heads.grid": "GridLayer",
     "models.heads.kind": "HeadKind register_head",

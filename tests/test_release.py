@@ -5,10 +5,11 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
 import multiyolo
 from models.files import decode_text
-from tests.helpers import ONE_HEAD, ROOT, TRAINED, metrics, python, same_weights, write, write_image
+from tests.helpers import ONE_HEAD, ROOT, TRAINED, metrics, python, saved, write, write_image
 
 COMMANDS = [
     "train.py",
@@ -22,35 +23,53 @@ COMMANDS = [
 ]
 ADDED = {
     "train.py": "--overfit --iou-loss --focal-gamma --optimizer --assignment --loss-terms --augmentations "
-    "--masks --keypoints --tile --background",
+    "--masks --keypoints --tile --background --bfloat16",
     "heads.py add": "--masks --keypoints",
     "detect.py": "--max-detections --tile --classes --thresholds --frame-stride --track --count-line --count-zone "
-    "--save-conf --save-csv --save-crops --save-mot",
-    "val.py": "--max-detections --split --tile",
+    "--save-conf --save-csv --save-crops --save-mot --bfloat16",
+    "val.py": "--max-detections --split --tile --bfloat16",
     "export.py": "--nms --conf-thres --iou-thres --max-detections --classes --thresholds",
 }
+STOPPING = """import os, signal, sys, train
+from utils.training.step import Learner
+step = Learner.step
+Learner.step = lambda self, *args: (args[1] == {step} and os.kill(os.getpid(), signal.SIGTERM)) or step(self, *args)
+{also}
+sys.exit(train.main(sys.argv[1:]))"""
 
 
-@pytest.mark.parametrize(("start", "device"), [("--cfg", "cpu"), ("--weights", "cpu,cpu")])
-def test_default_training_gives_the_releases_weights_bit_for_bit(release, cfg, shapes, tmp_path, start, device):
+def assert_alike(first, second):
+    torch.testing.assert_close(saved(first)["weights"], saved(second)["weights"], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cpu,cpu"])
+def test_default_training_gives_the_releases_weights_within_rounding(release, shapes, tmp_path, device):
+    """From trained weights. From random ones, Adam makes whole steps of gradients that are only rounding."""
     for tree, out in ((release, "then"), (ROOT, "now")):
-        flags = [start, cfg if start == "--cfg" else TRAINED, "--data", shapes, "--epochs", 3, "--device", device]
+        flags = ["--weights", TRAINED, "--data", shapes, "--epochs", 3, "--device", device]
         finished = python("train.py", *flags, "--out", tmp_path / out, cwd=tree)
         assert finished.returncode == 0, finished.stderr
-    assert same_weights("then/last.pt", "now/last.pt")
+    assert_alike("then/last.pt", "now/last.pt")
     assert list(metrics("now")[0])[:8] == list(metrics("then")[0])
 
 
-def test_a_run_that_the_release_stopped_within_an_epoch_ends_as_an_unbroken_one(release, cfg, shapes, tmp_path):
-    code = """import os, signal, sys, train
-from utils.training.step import Learner
-step = Learner.step
-Learner.step = lambda self, *args: (args[1] == 2 and os.kill(os.getpid(), signal.SIGTERM)) or step(self, *args)
-sys.exit(train.main(sys.argv[1:]))"""
-    flags = ["--cfg", cfg, "--data", shapes, "--epochs", 3, "--device", "cpu", "--out", tmp_path / "then"]
-    assert python("-c", code, *flags, cwd=release).returncode == 143
+def test_from_random_weights_a_run_in_float64_is_the_releases(release, cfg, shapes, tmp_path):
+    code = """start = Learner.__init__
+Learner.__init__ = lambda self, model, *rest: start(self, model.double(), *rest)"""
+    for tree, out in ((release, "then"), (ROOT, "now")):
+        flags = ["--cfg", cfg, "--data", shapes, "--epochs", 3, "--val-every", 9, "--device", "cpu"]
+        finished = python("-c", STOPPING.format(step=4, also=code), *flags, "--out", tmp_path / out, cwd=tree)
+        assert finished.returncode == 143, finished.stderr
+    then, now = (saved(f"{out}/last.pt")["training"]["learner"]["weights"] for out in ("then", "now"))
+    assert next(iter(now.values())).dtype == torch.float64
+    torch.testing.assert_close(now, then, rtol=0, atol=1e-9)
+
+
+def test_a_run_that_the_release_stopped_within_an_epoch_ends_as_an_unbroken_one(release, shapes, tmp_path):
+    flags = ["--weights", TRAINED, "--data", shapes, "--epochs", 3, "--device", "cpu", "--out", tmp_path / "then"]
+    assert python("-c", STOPPING.format(step=2, also=""), *flags, cwd=release).returncode == 143
     resumed = multiyolo.train(resume="then", device="cpu")
-    assert same_weights(resumed.last, multiyolo.train(cfg=cfg, data=shapes, epochs=3, device="cpu").last)
+    assert_alike(resumed.last, multiyolo.train(TRAINED, shapes, epochs=3, device="cpu").last)
     assert [bool(row["round/box_loss"]) for row in metrics("then")] == [False, False, True]
 
 

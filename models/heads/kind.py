@@ -1,6 +1,6 @@
 """What the project asks a kind of head. No other code tests which kind it has."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # Keys to change, by layer index. None removes a key.
 Edits = dict[int, dict[str, object]]
+# By head, then by section.
+Outputs = Sequence[Sequence["Tensor"]]
 
 
 class HeadKind(LayerKind):
@@ -119,6 +121,16 @@ class HeadKind(LayerKind):
     ) -> Sequence[Any]:
         """What each section's output should learn, in any form that the loss terms take. No gradient flows here."""
         return [targets] * len(outputs)
+
+    def likeness(self, model: "Darknet", task: str, settings: Any) -> Hashable:
+        """Heads with an equal one, and outputs of one shape, go to `assign_together` instead. None goes to `assign`."""
+        return None
+
+    def assign_together(
+        self, model: "Darknet", tasks: Sequence[str], outputs: Outputs, targets: Sequence[HeadTargets], settings: Any
+    ) -> Sequence[Sequence[Any]]:
+        """`assign` for each of these heads, from targets that are still on the host."""
+        raise NotImplementedError(f"{type(self).__name__} has a `likeness`, and so needs `assign_together`.")
 
     def loss_terms(self, settings: Any) -> dict[str, LossTerm]:
         """By the name that is logged. It is called once for each task."""

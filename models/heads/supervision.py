@@ -1,6 +1,7 @@
 """What a head is taught from, and the form of a loss term."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -56,3 +57,18 @@ class LossTerm(NamedTuple):
 
     compute: "Callable[[Any, Any], Tensor]"
     gain: float = 1.0
+
+
+@dataclass(frozen=True)
+class JointTerm:
+    """A `compute` that also serves heads that were assigned together, in one go.
+
+    `prepare` takes their outputs and matches, by head and section. It runs once for all terms that share it, and
+    `finish` makes (heads,) sums from its result.
+    """
+
+    prepare: "Callable[[Any, Any], Any]"
+    finish: "Callable[[Any], Tensor]"
+
+    def __call__(self, output: "Tensor", matches: Any) -> "Tensor":
+        return self.finish(self.prepare([[output]], [[matches]]))

@@ -127,7 +127,15 @@ class Targets:
     def to(self, device: torch.device) -> "Targets":
         # A copy towards the host must block, or it could be read before it has arrived.
         blocking = torch.device(device).type != "cuda"
-        return self._mapped(lambda tensor: tensor.to(device, non_blocking=not blocking))
+        moved = self._mapped(lambda tensor: tensor.to(device, non_blocking=not blocking))
+        if self.boxes.is_cpu:
+            vars(moved)["_origin"] = self, self._edits(), moved._edits()
+        return moved
+
+    def on_host(self) -> "Targets":
+        """Reading a device would make it wait, so what `to` copied from serves, while neither has been changed."""
+        origin, *edits = vars(self).get("_origin", (self, None, None))
+        return origin if edits == [origin._edits(), self._edits()] else self.to(torch.device("cpu"))
 
     def pin_memory(self) -> "Targets":
         return self._mapped(Tensor.pin_memory)
@@ -149,6 +157,10 @@ class Targets:
                     masks[row] = value
         objects, chosen = Instances(boxes, classes, tasks=tasks, ignore=ignore), own.cpu().numpy()
         return objects.replace(masks=masks[chosen], keypoints=points[chosen]) if self.details else objects
+
+    def _edits(self) -> list[int]:
+        """How often each tensor has been changed in place. Inference mode keeps no count."""
+        return [0 if own.is_inference() else own._version for own in vars(self).values() if torch.is_tensor(own)]
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Targets":
         tensors: dict[str, Any] = {name: change(value) for name, value in vars(self).items() if torch.is_tensor(value)}

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from models.darknet import unwrap
 from models.errors import UserError
 from models.heads.riders.matching import ride
-from models.heads.supervision import OTHER, LossTerm
+from models.heads.supervision import OTHER, Details, JointTerm, LossTerm
+from models.heads.waitless import upload
 from utils.datasets.records import Task
 from utils.datasets.sampler import TaskSampler
 from utils.datasets.targets import Targets
 from utils.training.loss_terms import build_terms
-from utils.training.matching import build_targets
+from utils.training.matching import alike_heads, build_targets, on_device
 from utils.training.routing import Routing
 from utils.training.settings import Settings
 
@@ -83,28 +84,56 @@ class Loss:
         matches = build_targets(self.model, outputs, targets, self.routing, self.settings, whole_images=True)
         # Together the whole-image tasks weigh as much as one detection task, however many there are.
         whole_image = [task for task in targets.tasks if not graph.is_detection(task)]
-        losses, self.latest = {}, {}
-        for task, sections in outputs.items():
-            if task in graph.riders:
-                continue
-            terms = torch.stack([_total(*named, sections, matches[task]) for named in self.terms[task].items()])
-            terms = terms / len(whole_image) if task in whole_image else terms
-            terms = terms * (self.weights.get(task, 1.0) / counts[task])
-            losses[task] = terms.sum()
-            self.latest.update(zip(((task, name) for name in self.terms[task]), terms.detach(), strict=True))
+        heads = {task: own for task, own in outputs.items() if task not in graph.riders}
+        losses: dict[str, Tensor] = {}
+        self.latest = {}
+        for alike in alike_heads(unwrap(self.model), heads, self.settings):
+            is_same = all(list(self.terms[task]) == list(self.terms[alike[0]]) for task in alike)
+            for tasks in [alike] if is_same else [[task] for task in alike]:
+                terms = self._head_terms(tasks, outputs, matches)
+                divisors = [counts[task] * (len(whole_image) if task in whole_image else 1) for task in tasks]
+                terms = self._weighted(terms, tasks, tasks, divisors)
+                losses.update(zip(tasks, terms.sum(1).unbind(), strict=True))
+        for task in heads:
             for rider in (rider for rider in self.riders([task]) if counts.get(rider)):
                 terms = self._rider_terms(rider, outputs[rider], matches[task], targets)
-                terms = terms * (self.weights.get(task, 1.0) / counts[rider])
-                losses[task] = losses[task] + terms.sum()
-                self.latest.update(zip(((task, name) for name in self.terms[rider]), terms.detach(), strict=True))
-        return losses
+                losses[task] = losses[task] + self._weighted(terms[None], [task], [rider], [counts[rider]]).sum()
+        return {task: losses[task] for task in heads}
+
+    def _weighted(self, sums: Tensor, tasks: list[str], parts: list[str], divisors: list[int]) -> Tensor:
+        """From the (parts, terms) sums of some heads or riders, to their shares of their tasks' losses."""
+        gains = torch.tensor(
+            [[float(term.gain) for term in self.terms[part].values()] for part in parts], dtype=torch.float64
+        )
+        weights = [self.weights.get(task, 1.0) / divisor for task, divisor in zip(tasks, divisors, strict=True)]
+        terms = sums * upload(gains * gains.new_tensor(weights)[:, None], sums)
+        names = ((task, name) for task, part in zip(tasks, parts, strict=True) for name in self.terms[part])
+        self.latest.update(zip(names, terms.detach().flatten().unbind(), strict=True))
+        return terms
+
+    def _head_terms(self, tasks: list[str], outputs: Mapping[str, Any], matches: Mapping[str, Any]) -> Tensor:
+        """(tasks, terms) sums."""
+        prepared, columns = {}, []
+        for name, (joint, _) in self.terms[tasks[0]].items():
+            own = [self.terms[task][name] for task in tasks]
+            if isinstance(joint, JointTerm) and all(term.compute == joint for term in own):
+                if joint.prepare not in prepared:
+                    prepared[joint.prepare] = joint.prepare(
+                        *([by[task] for task in tasks] for by in (outputs, matches))
+                    )
+                columns.append(joint.finish(prepared[joint.prepare]))
+            else:
+                pairs = zip(tasks, own, strict=True)
+                columns.append(torch.stack([_total(name, term, outputs[task], matches[task]) for task, term in pairs]))
+        return torch.stack(columns, dim=1)
 
     def _rider_terms(self, name: str, outputs: Sequence[Tensor], matches: Sequence[Any], targets: Targets) -> Tensor:
         """(terms,) sums. A share without such labels gives zeros, so that every rank has the gradients."""
         if name not in targets.details or not len(targets.details[name].rows):
             return torch.stack([output[:0].sum() for output in outputs]).sum().expand(len(self.terms[name]))
-        targets, task = targets.to(outputs[0].device), unwrap(self.model).graph.riders[name].task
-        riding = ride(matches, self.routing.targets_for(task, targets), targets.details[name])
+        own = self.routing.targets_for(unwrap(self.model).graph.riders[name].task, targets.on_host())
+        details = Details(*(upload(values, outputs[0]) for values in targets.details[name]))
+        riding = ride(matches, on_device(own, outputs[0]), details)
         return torch.stack([_total(*named, [outputs], [riding]) for named in self.terms[name].items()])
 
 
@@ -126,7 +155,7 @@ def _total(name: str, term: LossTerm, outputs: Sequence[Any], matches: Sequence[
     parts = [term.compute(*pair) for pair in zip(outputs, matches, strict=True)]
     if not all(map(torch.is_tensor, parts)):
         raise UserError(f"The loss term '{name}' must return a tensor, also for a batch with nothing to learn from.")
-    return term.gain * torch.stack([part.sum() for part in parts]).sum()
+    return torch.stack([part.sum() for part in parts]).sum()
 
 
 def _widened(output: Tensor) -> Tensor:

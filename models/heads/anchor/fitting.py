@@ -12,6 +12,7 @@ log = logging.getLogger("multiyolo")
 
 # A cfg's anchors are replaced when fitted ones would raise the mean IoU by more than this share.
 WORTH_REFITTING = 0.4
+MOST_BOXES = 20_000
 
 
 def refit(graph: "Graph", task: str, sizes: np.ndarray, is_copy: bool) -> dict[int, dict[str, object]]:
@@ -34,12 +35,12 @@ def anchors_of(graph: "Graph", task: str) -> np.ndarray:
 
 def anchor_fit(sizes: np.ndarray, anchors: np.ndarray) -> float:
     """The mean IoU of each box with its best anchor, both centred."""
-    return float(_centred_iou(sizes, anchors).max(axis=1).mean())
+    return float(_centred_iou(sizes[:: len(sizes) // MOST_BOXES + 1], anchors).max(axis=1).mean())
 
 
 def fit_anchors(sizes: np.ndarray, count: int) -> np.ndarray:
     """K-means under IoU, started from the quantiles of area so that it needs no seed. Smallest first."""
-    sizes = sizes[np.argsort(sizes.prod(axis=1), kind="stable")][:: len(sizes) // 20_000 + 1]
+    sizes = sizes[np.argsort(sizes.prod(axis=1), kind="stable")][:: len(sizes) // MOST_BOXES + 1]
     anchors = sizes[((np.arange(count) + 0.5) / count * len(sizes)).astype(int)]
     for _ in range(50):
         nearest = _centred_iou(sizes, anchors).argmax(axis=1)
@@ -60,5 +61,6 @@ def anchor_edits(graph: "Graph", anchors: np.ndarray, layers: list[int]) -> dict
 
 
 def _centred_iou(sizes: np.ndarray, anchors: np.ndarray) -> np.ndarray:
-    shared = np.minimum(sizes[:, None], anchors).prod(axis=-1)
-    return shared / (sizes.prod(axis=1)[:, None] + anchors.prod(axis=1) - shared)
+    (widths, heights), (across, down) = sizes.T[..., None], anchors.T
+    shared = np.minimum(widths, across) * np.minimum(heights, down)
+    return shared / (widths * heights + across * down - shared)

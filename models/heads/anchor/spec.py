@@ -1,7 +1,7 @@
 """The [yolo] section, and where each of its jobs is done."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -10,7 +10,7 @@ from models.cfg.section import Section
 from models.cfg.shapes import Layout, Shape
 from models.heads.anchor.fitting import anchors_of, refit
 from models.heads.boxes.spec import SHARED_FIELDS, BoxHead
-from models.heads.kind import Edits
+from models.heads.kind import Edits, Outputs
 from models.heads.supervision import HeadTargets, LossTerm
 from models.layers.kind import built_in
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from models.cfg.graph import Graph, Node
     from models.darknet import Darknet
     from models.heads.boxes.matching import Matches
+    from models.heads.boxes.rules import Rule
 
 
 @built_in("yolo")
@@ -93,13 +94,15 @@ class AnchorHead(BoxHead):
     def reference_sizes(self, graph: "Graph", task: str) -> np.ndarray:
         return anchors_of(graph, task)
 
-    def assign(
-        self, model: "Darknet", task: str, outputs: Sequence["Tensor"], targets: HeadTargets, settings: Any
-    ) -> list["Matches"]:
-        from models.heads.anchor.assignment import assign
-        from models.heads.boxes.rules import ASSIGNMENTS
+    def layout_key(self, model: "Darknet", task: str) -> Hashable:
+        return tuple((node.layout.shape.width, node.layout.shape.height) for node in model.graph.output_nodes(task))
 
-        return assign(model, task, outputs, targets, ASSIGNMENTS.pick(settings.assignment))
+    def match(
+        self, model: "Darknet", tasks: Sequence[str], outputs: Outputs, targets: Sequence[HeadTargets], rule: "Rule"
+    ) -> list[list["Matches"]]:
+        from models.heads.anchor.assignment import assign
+
+        return assign(model, tasks, outputs, targets, rule)
 
     def loss_terms(self, settings: Any) -> dict[str, LossTerm]:
         from models.heads.boxes.loss import loss_terms
@@ -107,7 +110,7 @@ class AnchorHead(BoxHead):
         return loss_terms(settings)
 
     def join(self, outputs: Sequence["Tensor"]) -> "Tensor":
-        from models.heads.boxes.matching import join_scales
+        from models.heads.boxes.contest import join_scales
 
         return join_scales(outputs)
 

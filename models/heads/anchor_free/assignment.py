@@ -1,5 +1,6 @@
 """Matching for [anchor_free]."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from models.heads.anchor_free.layer import Columns
-from models.heads.boxes.matching import Matches, Rule, match
-from models.heads.boxes.rules import log_alignment
+from models.heads.boxes.candidates import Candidates, Planes, cells_within
+from models.heads.boxes.contest import Contest
+from models.heads.boxes.matching import Matches, match
+from models.heads.boxes.rules import Rule, log_alignment
 from models.heads.iou import iou, to_corners
 from models.heads.supervision import HeadTargets
 
@@ -28,15 +31,49 @@ class CellMatches(NamedTuple):
     background: Tensor
     weight: Tensor
     columns: Columns
+    most: int | None = None
 
 
-def assign(output: Tensor, columns: Columns, targets: HeadTargets, rule: Rule) -> CellMatches:
-    predictions = columns.predictions(output)
-    cells = columns.cells(output[0]) if len(output) else output.new_ones(output.shape[1], 3)
-    matches, row = match([predictions], targets, rule, cells, objectness=columns.objectness)
+class CellContest(Contest):
+    """`strides` are each scale's. Grid sizes come from the outputs, never from held grids."""
+
+    def __init__(
+        self, outputs: Sequence[Tensor], targets: Sequence[HeadTargets], columns: Columns, strides: Sequence[float]
+    ) -> None:
+        super().__init__([[columns.predictions(output)] for output in outputs], targets)
+        self.objectness, output = columns.objectness, outputs[0]
+        self._cells = columns.cells(output[0]) if len(output) else output.new_ones(output.shape[1], 3)
+        in_grid = (self._cells[:, :2] / self._cells[:, 2:]).floor()
+        scale = ((in_grid == 0).all(1).cumsum(0) - 1).clamp(0, len(strides) - 1)[:, None].expand(-1, 2)
+        shapes = in_grid.new_zeros(len(strides), 2).scatter_reduce_(0, scale, in_grid + 1, "amax").long()
+        self.planes = Planes(1 / torch.tensor(strides, dtype=torch.float64)[:, None].repeat(1, 2), shapes, len(in_grid))
+
+    @property
+    def cells(self) -> Tensor:
+        return self._cells
+
+    def around(self, boxes: Tensor) -> Candidates:
+        """What lies mostly within a box reaches less than the box's size beyond it, and covers its own cell."""
+        corners = self.host.boxes[boxes]
+        sizes = corners[:, 2:] - corners[:, :2]
+        return cells_within(self.planes, boxes, corners + torch.cat([-sizes, sizes], dim=1), margin=1)
+
+
+def assign(
+    outputs: Sequence[Tensor], targets: Sequence[HeadTargets], columns: Columns, strides: Sequence[float], rule: Rule
+) -> list[CellMatches]:
+    """By head."""
+    contest, heads = CellContest(outputs, targets, columns, strides), len(outputs)
+    matches, row = match(contest, rule(contest))
     if columns.objectness:
-        return CellMatches(*matches, matches.positive.to(output.dtype), columns)
-    return CellMatches(*matches, _aligned_quality(predictions, matches, row, len(targets.boxes)), columns)
+        weight = matches.positive.to(outputs[0].dtype)
+    else:
+        weight = _aligned_quality(contest.rows, matches, row, len(contest.targets.boxes))
+    positive, boxes, classes, background = matches
+    return [
+        CellMatches(positive[own], boxes[own], classes[own], background[own], weight[own], columns, matches.most)
+        for own in (slice(head, None, heads) for head in range(heads))
+    ]
 
 
 def _aligned_quality(predictions: Tensor, matches: Matches, row: Tensor, boxes: int) -> Tensor:

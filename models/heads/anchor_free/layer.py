@@ -83,7 +83,7 @@ class ScaleTowers(GridLayer):
         features = self.stem(features)
         for_boxes = self.box_tower(features)
         box_outputs, classes = by_cell(self.boxes(for_boxes)), by_cell(self.classes(self.class_tower(features)))
-        any_object = by_cell(self.objectness(for_boxes)) if self.objectness else classes.amax(-1, keepdim=True)
+        any_object = by_cell(self.objectness(for_boxes)) if self.objectness else classes.detach().amax(-1, keepdim=True)
 
         centres = self.ensure_grid(*features.shape[2:]).flatten(0, 1).to(classes.dtype) + 0.5
         offsets, sizes = self.form.decode(box_outputs)

@@ -1,7 +1,6 @@
-"""The loss terms of [anchor_free]. Each takes the head's (batch, predictions, fields) output."""
+"""The loss terms of [anchor_free]."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,42 +8,35 @@ from torch import Tensor
 
 from models.heads.anchor_free.assignment import CellMatches
 from models.heads.boxes import loss as shared
-from models.heads.iou import OVERLAPS, to_corners
 from models.heads.supervision import LossTerm
+
+
+class CellLesson(shared.Lesson):
+    def __init__(
+        self, outputs: Sequence[Sequence[Tensor]], matches: Sequence[Sequence[CellMatches]], **options: Any
+    ) -> None:
+        self.columns = matches[0][0].columns
+        self.objectness = self.columns.objectness
+        super().__init__(outputs, matches, classes=self.columns.classes, **options)
+        self.weight = self.at_positives("weight")
 
 
 def loss_terms(settings: Any) -> dict[str, LossTerm]:
     """Those of [yolo], and `distance`. Without objectness, `object` and `class` are zero."""
-    gamma = settings.focal_gamma
-    return {
-        "box": LossTerm(partial(box_loss, overlap=OVERLAPS[settings.iou_loss]), settings.box_gain),
-        "distance": LossTerm(distance_loss, settings.distance_gain),
-        "object": LossTerm(partial(_with_objectness, shared.object_loss, gamma=gamma), settings.object_gain),
-        "class": LossTerm(partial(_with_objectness, shared.class_loss, gamma=gamma), settings.class_gain),
-        "score": LossTerm(partial(score_loss, gamma=gamma), settings.score_gain),
-    }
+    functions = {"box": shared.box_loss, "distance": distance_loss, "object": object_loss, "class": class_loss}
+    return shared.joint_terms(CellLesson, settings, {**functions, "score": shared.score_loss})
 
 
-def box_loss(output: Tensor, matches: CellMatches, overlap: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    return (1 - overlap(to_corners(output[..., :4]), matches.boxes)) * matches.weight
-
-
-def distance_loss(output: Tensor, matches: CellMatches) -> Tensor:
+def distance_loss(lesson: CellLesson) -> Tensor:
     """On the undecoded outputs. It still pulls where IoU is flat, and it gives a distribution its shape."""
-    cells = matches.columns.cells(output).detach()
-    corners = (matches.boxes - torch.cat([cells[..., :2]] * 2, dim=-1)) / cells[..., 2:]
-    return matches.columns.form.error(matches.columns.box_outputs(output), corners) * matches.weight
+    columns, cells = lesson.columns, lesson.columns.cells(lesson.rows).detach()
+    corners = (lesson.boxes - torch.cat([cells[:, :2]] * 2, dim=1)) / cells[:, 2:]
+    return lesson.positives.by_head(columns.form.error(columns.box_outputs(lesson.rows), corners) * lesson.weight)
 
 
-def score_loss(output: Tensor, matches: CellMatches, gamma: float) -> Tensor:
-    if matches.columns.objectness:
-        return _with_objectness(shared.score_loss, output, matches, gamma)
-    logits = matches.columns.predictions(output)[..., 5:]
-    is_class = matches.classes[..., None] == torch.arange(logits.shape[-1], device=logits.device)
-    loss = shared.cross_entropy(logits, matches.weight[..., None] * is_class, gamma)
-    return loss.sum(-1) * (matches.positive | matches.background)
+def object_loss(lesson: CellLesson) -> Tensor:
+    return shared.object_loss(lesson) if lesson.objectness else lesson.rows.new_zeros(lesson.taught.among[1])
 
 
-def _with_objectness(term: Callable[..., Tensor], output: Tensor, matches: CellMatches, gamma: float) -> Tensor:
-    columns = matches.columns
-    return term(columns.predictions(output), matches, gamma) if columns.objectness else output.new_zeros(())
+def class_loss(lesson: CellLesson) -> Tensor:
+    return shared.class_loss(lesson) if lesson.objectness else lesson.rows.new_zeros(lesson.taught.among[1])

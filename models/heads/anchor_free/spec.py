@@ -1,11 +1,12 @@
 """The [anchor_free] section, and where each of its jobs is done."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from models.cfg.section import Section
 from models.cfg.shapes import Layout, Shape
 from models.heads.boxes.spec import SHARED_FIELDS, BoxHead
+from models.heads.kind import Outputs
 from models.heads.supervision import HeadTargets, LossTerm
 from models.heads.towers import Tower, measure, read_towers
 from models.layers.activations import activation_of
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from models.darknet import Darknet
     from models.heads.anchor_free.assignment import CellMatches
     from models.heads.anchor_free.layer import AnchorFreeLayer
+    from models.heads.boxes.rules import Rule
 
 DEFAULT_TOWER = "64x3,64x3"
 BOX_FORMS = ("distances", "distributions", "centre")
@@ -74,14 +76,20 @@ class AnchorFreeHead(BoxHead):
         cast("AnchorFreeLayer", new).start_from(cast("AnchorFreeLayer", old), rows)
         return True
 
-    def assign(
-        self, model: "Darknet", task: str, outputs: Sequence["Tensor"], targets: HeadTargets, settings: Any
-    ) -> list["CellMatches"]:
-        from models.heads.anchor_free.assignment import assign
-        from models.heads.boxes.rules import ASSIGNMENTS
+    def layout_key(self, model: "Darknet", task: str) -> Hashable:
+        arguments = model.graph.output_nodes(task)[0].layout.arguments
+        form = (arguments[name] for name in ("classes", "boxes", "bins", "objectness"))
+        return *form, *(scale.stride for scale in arguments["scales"])
 
-        layer = cast("AnchorFreeLayer", model.layers[model.graph.outputs[task][0]])
-        return [assign(outputs[0], layer.columns, targets, ASSIGNMENTS.pick(settings.assignment))]
+    def match(
+        self, model: "Darknet", tasks: Sequence[str], outputs: Outputs, targets: Sequence[HeadTargets], rule: "Rule"
+    ) -> list[list["CellMatches"]]:
+        from models.heads.anchor_free.assignment import assign
+
+        (node,) = model.graph.output_nodes(tasks[0])
+        columns = cast("AnchorFreeLayer", model.layers[node.index]).columns
+        strides = [scale.stride for scale in node.layout.arguments["scales"]]
+        return [[own] for own in assign([output for (output,) in outputs], targets, columns, strides, rule)]
 
     def loss_terms(self, settings: Any) -> dict[str, LossTerm]:
         from models.heads.anchor_free.loss import loss_terms

@@ -1,6 +1,6 @@
 """The jobs that every kind of head with such predictions does alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,14 +9,17 @@ from models.cfg.section import Section
 from models.heads.answers import Thresholds
 from models.heads.boxes.decode import select_boxes, vote
 from models.heads.boxes.decode_in_onnx import decoding_graph
-from models.heads.kind import Edits, HeadKind
+from models.heads.kind import Edits, HeadKind, Outputs
 from models.heads.labels import Labels
+from models.heads.supervision import HeadTargets
 from models.instances import Instances
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from models.cfg.graph import Graph
+    from models.darknet import Darknet
+    from models.heads.boxes.rules import Rule
 
 # Each prediction has a box and an objectness before its classes.
 SHARED_FIELDS = 5
@@ -36,6 +39,35 @@ class BoxHead(HeadKind):
 
         joined = self.join([output[..., :SHARED_FIELDS] for output in outputs])
         return to_corners(joined[..., :4]), joined[..., 4].sigmoid()
+
+    def layout_key(self, model: "Darknet", task: str) -> Hashable:
+        """It is equal for heads whose outputs, if they have one shape, also mean the same."""
+        raise NotImplementedError
+
+    def match(
+        self, model: "Darknet", tasks: Sequence[str], outputs: Outputs, targets: Sequence[HeadTargets], rule: "Rule"
+    ) -> Sequence[Sequence[Any]]:
+        raise NotImplementedError
+
+    def likeness(self, model: "Darknet", task: str, settings: Any) -> Hashable:
+        from models.heads.boxes.rules import ASSIGNMENTS
+
+        if type(self).assign is not BoxHead.assign:
+            return None
+        return task if settings.assignment in ASSIGNMENTS.added else self.layout_key(model, task)
+
+    def assign(
+        self, model: "Darknet", task: str, outputs: Sequence["Tensor"], targets: HeadTargets, settings: Any
+    ) -> Sequence[Any]:
+        on_host = HeadTargets(*(values.cpu() for values in targets))
+        return self.assign_together(model, [task], [outputs], [on_host], settings)[0]
+
+    def assign_together(
+        self, model: "Darknet", tasks: Sequence[str], outputs: Outputs, targets: Sequence[HeadTargets], settings: Any
+    ) -> Sequence[Sequence[Any]]:
+        from models.heads.boxes.rules import ASSIGNMENTS
+
+        return self.match(model, tasks, outputs, targets, ASSIGNMENTS.pick(settings.assignment))
 
     def output_axes(self, classes: int) -> tuple[int | str, ...]:
         return "predictions", SHARED_FIELDS + classes

@@ -9,6 +9,9 @@ from torch import Tensor
 from models.heads.boxes.rules import MOST_CLAIMS
 from models.heads.supervision import Details, HeadTargets
 
+# Odd, and with its bits well mixed.
+KEY_FACTOR = 0x5851F42D4C957F2D
+
 
 class Riding(NamedTuple):
     """A row for each object that has the rider's label.
@@ -39,7 +42,18 @@ def ride(matches: Sequence[Any], targets: HeadTargets, details: Details) -> Ridi
     )
     taught = torch.cat([own.boxes.flatten(1, -2) for own in matches], dim=1)
     image, boxes = targets.image[details.rows], targets.boxes[details.rows].to(taught.dtype)
-    answers = positive[image] & (classes[image] == targets.roles[details.rows, None])
-    answers &= (taught[image] == boxes[:, None]).all(-1)
-    is_matched, predictions = answers.to(taught.dtype).topk(min(MOST_CLAIMS, answers.shape[1]))
-    return Riding(image, boxes, details.values.to(taught.dtype), predictions, is_matched)
+    images, count = torch.arange(len(taught), device=taught.device)[:, None], taught.shape[1]
+    keys, order = torch.where(positive, _keys(images, taught, classes), -1).flatten().sort(stable=True)
+    wanted = _keys(image, boxes, targets.roles[details.rows])
+    slots = torch.searchsorted(keys, wanted)[:, None] + torch.arange(min(MOST_CLAIMS, count), device=keys.device)
+    is_matched = keys[slots % len(keys)] == wanted[:, None]
+    predictions = order[slots % len(keys)] % count
+    return Riding(image, boxes, details.values.to(taught.dtype), predictions, is_matched.to(taught.dtype))
+
+
+def _keys(image: Tensor, boxes: Tensor, classes: Tensor) -> Tensor:
+    """A hash of each object, so that its predictions are found by sorting, not by comparing it with each."""
+    keys = image * KEY_FACTOR + classes
+    for corner in boxes.float().contiguous().view(torch.int32).unbind(-1):
+        keys = keys * KEY_FACTOR + corner
+    return keys
