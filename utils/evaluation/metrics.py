@@ -3,12 +3,15 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
 from models.boxes import pairwise_iou
+from models.instances import Instances
+from utils.evaluation.ranking import pair_boxes, precision_curves, rank
 
 CONFUSION_SCORE = 0.25
 COCO_MOST = 100
@@ -61,11 +64,10 @@ def score_detections(
 
     The `most` best of each class in an image count.
     """
-    labels = np.concatenate([np.zeros((0, 6)), *truths])
-    counts = np.bincount(labels[labels[:, 4] == 0, 5].astype(int), minlength=len(names))
-    true_boxes = [_box_annotations(rows, "iscrowd") for rows in truths]
-    found_boxes = [_box_annotations(rows, "score") for rows in found]
-    precision = coco_precision(true_boxes, found_boxes, counts, "bbox", most)
+    labels = (Instances(rows[:, :4], rows[:, 5].astype(int), ignore=rows[:, 4] > 0) for rows in truths)
+    ranking = rank(starmap(pair_boxes, zip(labels, map(Instances.from_rows, found), strict=True)), most)
+    counts = ranking.counts(len(names))
+    precision = precision_curves(ranking.found.classes, ranking.outcomes, counts)
     by_class = average_precisions(precision)
     overall = {name: mean(values) for name, values in by_class.items()}
     confusion = count_confusions(truths, found, np.full(len(names), CONFUSION_SCORE))
@@ -100,7 +102,7 @@ def coco_precision(
 ) -> np.ndarray:
     """(10 thresholds, 101 recalls, classes) from each image's annotations; NaN for a class of no `counts`.
 
-    `shape` is COCO's `bbox`, `segm` with the images' `sizes`, or `keypoints` with `sigmas`.
+    `shape` is COCO's `segm` with the images' `sizes`, or `keypoints` with `sigmas`.
     """
     precision = np.zeros((10, 101, len(counts)))
     if counts.any() and any(found):
@@ -128,13 +130,6 @@ def box_annotation(corners: Sequence[float], label: float) -> dict[str, Any]:
         "bbox": [x1, y1, x2 - x1, y2 - y1],
         "area": (x2 - x1) * (y2 - y1),
     }
-
-
-def _box_annotations(rows: np.ndarray, fifth: str) -> Annotations:
-    return [
-        box_annotation(corners, label) | {fifth: value if fifth == "score" else int(value)}
-        for *corners, value, label in rows.tolist()
-    ]
 
 
 def _as_coco(images: Sequence[Annotations], classes: int, sizes: Sequence[tuple[int, int]]) -> COCO:

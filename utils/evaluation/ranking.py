@@ -1,5 +1,6 @@
 """COCO's matching, kept for each detection. From it AP can be worked out again with errors mended or images redrawn."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -103,6 +104,18 @@ def precision_by_class(classes: np.ndarray, outcomes: np.ndarray, counts: np.nda
     )
 
 
+def precision_curves(classes: np.ndarray, outcomes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """From the same, (IoUs, RECALLS, classes) precisions from 0 to 100; NaN for a class without labels."""
+    curves = np.full((len(IOUS), len(RECALLS), len(counts)), np.nan)
+    for label, rows in enumerate(rows_by(classes, len(counts))[: len(counts)]):
+        for iou, own in enumerate(outcomes[rows].T if counts[label] else ()):
+            places = np.flatnonzero(own[own != IGNORED] == HIT) + 1
+            hits = np.arange(1, len(places) + 1)
+            envelope = np.maximum.accumulate((hits / places)[::-1])[::-1]
+            curves[iou, :, label] = 100 * np.append(envelope, 0)[np.searchsorted(hits / counts[label], RECALLS)]
+    return curves
+
+
 def precision_by_size(pairings: Sequence[Pairing], most: int, classes: int) -> dict[str, np.ndarray]:
     """(classes,) AP for each of AREAS. Labels and false detections of another size are ignored."""
     by_size = {}
@@ -138,14 +151,20 @@ def _counted(found: Instances, most: int) -> np.ndarray:
 def _match(pairing: Pairing, rows: np.ndarray) -> np.ndarray:
     """(rows, 10) the label that each detection takes, or -1. It is the free one that it overlaps most."""
     truth, matches = pairing.truth, np.full((len(rows), len(IOUS)), -1)
-    crowds = truth.ignored if pairing.crowds is None else pairing.crowds
-    is_free, each, counts = np.ones((len(IOUS), len(truth)), bool), np.arange(len(IOUS)), ~truth.ignored
+    crowds = (truth.ignored if pairing.crowds is None else pairing.crowds).tolist()
+    taken, limits, counts = [set[int]() for _ in IOUS], IOUS.tolist(), ~truth.ignored
     for places in in_chunks(np.arange(len(rows) if len(truth) else 0)):
         overlaps = pairing.overlaps(rows[places]) * (pairing.found.classes[rows[places], None] == truth.classes)
-        for row in np.flatnonzero(overlaps.max(1) >= IOUS[0]):
-            near = np.flatnonzero(overlaps[row] >= IOUS[0])[::-1]  # Of equals, COCO takes the last.
-            merits = (overlaps[row, near] + counts[near]) * (is_free[:, near] & (overlaps[row, near] >= IOUS[:, None]))
-            best, has_one = near[merits.argmax(1)], merits.any(1)
-            matches[places[row]] = np.where(has_one, best, -1)
-            is_free[each, best] &= ~has_one | crowds[best]
+        found, labels = np.nonzero(overlaps >= IOUS[0])
+        overlaps = overlaps[found, labels]
+        # Each detection's choices, best first. Of equals, COCO takes the last.
+        order = np.lexsort((-labels, -overlaps, ~counts[labels], found))
+        for place, label, overlap in zip(
+            *(own[order].tolist() for own in (places[found], labels, overlaps)), strict=True
+        ):
+            for iou in range(bisect_right(limits, overlap)):
+                if label not in taken[iou] and matches[place, iou] < 0:
+                    matches[place, iou] = label
+                    if not crowds[label]:
+                        taken[iou].add(label)
     return matches

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from models.files import write_text
+from models.files import atomic_write, write_text
 from models.heads.answers import Answer
 from models.instances import Instances
 from models.masks import Mask
@@ -41,13 +41,18 @@ def write_coco_results(data: Data, predictions: Mapping[int, Mapping[str, Answer
     for index, task in enumerate(data.tasks):
         if task.labels.per_image:
             continue
-        results = []
+        parts = []
         for number, sample in enumerate(data.val):
             if number in predictions and is_labelled(sample, index):
                 image = task.image_ids.get(sample.path, os.path.splitext(os.path.basename(sample.path))[0])
                 objects = cast(Instances, as_answers(predictions[number])[task.name])
-                results += [{"image_id": image} | own for own in _results(objects, task, sample.size)]
-        write_text(folder / coco_results_name(task.name), json.dumps(results))
+                parts.append(
+                    json.dumps([{"image_id": image} | own for own in _results(objects, task, sample.size)])[1:-1]
+                )
+        with atomic_write(folder / coco_results_name(task.name)) as file:
+            file.write(b"[")
+            file.writelines((", " * bool(place) + part).encode() for place, part in enumerate(filter(None, parts)))
+            file.write(b"]")
 
 
 def _results(objects: Instances, task: Task, size: tuple[int, int]) -> Iterator[dict[str, Any]]:
