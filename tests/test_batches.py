@@ -79,6 +79,26 @@ def test_a_mosaic_stays_within_one_label_set_and_stops_on_time(shapes):
     assert sum(len(own.boxes) for own in targets[:4]) > whole == sum(len(own.boxes) for own in targets[4:])
 
 
+def test_mixup_blends_two_inputs_of_one_label_set_with_all_their_boxes_and_stops_on_time(shapes):
+    plain, mixed = (batches(shapes, mosaic=0, mosaic_until=2, mixup=chance) for chance in (0, 1))
+    for step in range(2):
+        (before,), (after,) = plain[step], mixed[step]
+        assert after.targets.labelled[after.targets.image, after.targets.task].all()
+        for image in range(len(after.images)):
+            own, both = (batch.targets.objects_in(image).boxes.tolist() for batch in (before, after))
+            assert both[: len(own)] == own
+        assert len(after.targets.boxes) > 1.5 * len(before.targets.boxes)
+        assert 0 < (after.images.float() - before.images).abs().max() < 0.75 * 255
+    assert torch.equal(plain[2][0].images, mixed[2][0].images)
+
+
+def test_threads_make_the_same_batches(shapes):
+    alone, threaded = batches(shapes), batches(shapes)
+    threaded.threads = 3
+    assert torch.equal(alone[1][0].images, threaded[1][0].images)
+    assert torch.equal(alone[1][0].targets.boxes, threaded[1][0].targets.boxes)
+
+
 @pytest.mark.parametrize("parts", [1, 4])
 @pytest.mark.parametrize("letterbox", [False, True])
 def test_augmented_boxes_cover_exactly_the_objects_pixels(parts, letterbox):

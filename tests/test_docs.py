@@ -1,9 +1,12 @@
 """The manual's examples run, and its tables and links are true."""
 
 import json
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from dataclasses import fields
 from importlib import import_module
 
@@ -135,3 +138,21 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             assert anchor in re.findall(r"(?m)^#+-(.*)", target.read_text().lower().replace(" ", "-"))
+
+
+def test_the_coco_recipe_trains_and_its_job_script_starts_and_resumes(shapes, tmp_path):
+    """Slurm's two commands are stood in for. They hand the script's flags to train.py, with a shorter run."""
+    text = (ROOT / "cfg/timm-anchor-free.cfg").read_text()
+    cfg = write(tmp_path / "offline.cfg", text.replace("[backbone]", "[backbone]\npretrained=0"))
+    shorter = f"--epochs 1 --batch-size 4 --img-size 64 --device cpu $([ -e runs ] || echo --cfg {cfg})"
+    write(tmp_path / "bin/scontrol", "#!/bin/sh\necho localhost").chmod(0o755)
+    launcher = '#!/bin/sh\nwhile [ "$1" != train.py ]; do shift; done\nshift\n'
+    launcher += f'"{sys.executable}" "{ROOT}/train.py" "$@" {shorter}'
+    write(tmp_path / "bin/srun", launcher).chmod(0o755)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    slurm = {"SLURM_JOB_NODELIST": "a", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_ID": "1"}
+    environment = os.environ | slurm | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
+    for expected in ("Epoch 1/1", "Resuming"):
+        command = ["bash", "examples/coco.sbatch", shapes.parent / "round"]
+        assert expected in subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+    assert "mixup: 0.1" in (tmp_path / "runs/coco/settings.yaml").read_text()

@@ -1,8 +1,14 @@
 """What this machine offers, and the allocator setting that lets a CPU use it."""
 
 import ctypes
+import logging
+import mmap
 import os
 import platform
+from functools import cache
+from pathlib import Path
+
+log = logging.getLogger("multiyolo")
 
 
 def cpu_count() -> int:
@@ -16,6 +22,28 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
         ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
+@cache
+def keep_memory_in_huge_pages() -> None:
+    """The same, and ask for the heap in large pages, so that a pass over a map looks up fewer addresses.
+
+    The advice stays with a block that is freed again, and pages that are never touched take no memory.
+    """
+    keep_freed_memory()
+    if platform.libc_ver()[0] == "glibc" and hasattr(mmap, "MADV_HUGEPAGE"):
+        libc, size = ctypes.CDLL(None), 2**31 - 2**26
+        libc.malloc.restype = ctypes.c_void_p
+        if block := libc.malloc(ctypes.c_size_t(size)):
+            libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+            libc.free(ctypes.c_void_p(block))
+
+
+def warn_if_bfloat16_is_emulated() -> None:
+    """Only Linux is asked."""
+    info = Path("/proc/cpuinfo")
+    if info.exists() and "bf16" not in info.read_text():
+        log.warning("This CPU has no bfloat16 instructions, so --bfloat16 is slower than float32.")
 
 
 def has_nvidia_driver() -> bool:

@@ -18,6 +18,8 @@ from utils.geometry import Fit
 # A box of which less is left is kept as a region to ignore: it is no fair example, and no background either.
 MIN_VISIBLE = 0.25
 MIN_SIDE = 1.0
+# Both parameters of a beta distribution, which so stays within 0.4 to 0.6 nine times in ten.
+MIXUP_EVENNESS = 32
 
 Example = tuple[np.ndarray, Instances]
 
@@ -84,6 +86,12 @@ def augment(
                 "and `Instances` that still have their `tasks`."
             )
     return example
+
+
+def mix(first: Example, second: Example, rng: np.random.Generator) -> Example:
+    """Mixup (Zhang et al., 2018) of two finished inputs. Both show about equally, so both keep all their objects."""
+    share = rng.beta(MIXUP_EVENNESS, MIXUP_EVENNESS)
+    return cv2.addWeighted(first[0], share, second[0], 1 - share, 0), Instances.join([first[1], second[1]])
 
 
 def _is_like(example: object, canvas: np.ndarray) -> bool:

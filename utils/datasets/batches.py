@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from models.description import Preprocessing
 from models.instances import Instances
 from models.plugins import Extensions
-from utils.datasets.augmentation import Augmentation, Example, augment
+from utils.datasets.augmentation import Augmentation, Example, augment, mix
 from utils.datasets.mirroring import Mirror
 from utils.datasets.outlines import with_masks
 from utils.datasets.records import Data, Sample
@@ -41,7 +43,7 @@ class StepBatches(Dataset[list[Batch]]):
     """Item `step` is this rank's share of each of that step's `accumulate` batches. A share may be empty.
 
     An image's augmentation depends on its place in the whole step, so any number of ranks sees the same pixels.
-    `mosaic` is the chance of a mosaic, until step `mosaic_until`.
+    `mosaic` and `mixup` are the chances of a mosaic and of a blend of two inputs, until step `mosaic_until`.
     """
 
     data: Data
@@ -55,22 +57,28 @@ class StepBatches(Dataset[list[Batch]]):
     rank: int = 0
     ranks: int = 1
     mirror: Mirror | None = None
+    mixup: float = 0.0
 
     def __post_init__(self) -> None:
         self._cached: dict[str, np.ndarray] = {}
         self._pool: dict[str, np.ndarray] = {}
+        self.threads = 1
 
     def __getitem__(self, step: int) -> list[Batch]:
         indices, size = self.sampler.step(step), self._size(step)
+
+        def example(place: int) -> tuple[np.ndarray, Instances, Sample] | UnreadableImageError:
+            try:
+                return self._example(self.data.train[indices[place]], size, step, place)
+            except UnreadableImageError as error:
+                return error
+
         batches = []
-        for places in np.array_split(np.arange(len(indices)), self.accumulate):
-            examples, skipped = [], []
-            for place in np.array_split(places, self.ranks)[self.rank]:
-                try:
-                    examples.append(self._example(self.data.train[indices[place]], size, step, place))
-                except UnreadableImageError as error:
-                    skipped.append(str(error))
-            batches.append(Batch(*self._collate(examples, size), tuple(skipped)))
+        with ThreadPoolExecutor(self.threads) if self.threads > 1 else nullcontext() as pool:
+            for places in np.array_split(np.arange(len(indices)), self.accumulate):
+                made = list((pool.map if pool else map)(example, np.array_split(places, self.ranks)[self.rank]))
+                skipped = tuple(str(one) for one in made if isinstance(one, UnreadableImageError))
+                batches.append(Batch(*self._collate([one for one in made if isinstance(one, tuple)], size), skipped))
         return batches
 
     def fill_cache(self) -> int:
@@ -83,6 +91,9 @@ class StepBatches(Dataset[list[Batch]]):
         return sum(image.nbytes for image in self._cached.values())
 
     def load(self, steps: range, workers: int, pin_memory: bool) -> Iterator[list[Batch]]:
+        # Without workers, the model's cores stand idle meanwhile. Tiles' pool and users' code are not made for threads.
+        is_plain = not (workers or self.preprocessing.tile or self.augmentation.augmentations)
+        self.threads = torch.get_num_threads() if is_plain else 1
         # Spawned ranks would spawn their workers too, and send each a copy of the data.
         is_forked = os.path.exists("/proc/self")
         loader = DataLoader(
@@ -109,6 +120,17 @@ class StepBatches(Dataset[list[Batch]]):
         self, sample: Sample, size: tuple[int, int], step: int, place: int
     ) -> tuple[np.ndarray, Instances, Sample]:
         rng = np.random.default_rng([self.sampler.seed, step, place, 2])
+        image, objects, sample = self._input(sample, size, step, rng)
+        # Drawn only where it is on, so that other runs keep their random numbers.
+        if self.mixup and step < self.mosaic_until and sample.labelled and rng.random() < self.mixup:
+            partner = self.data.train[rng.choice(self._partners(sample, step))]
+            image, objects = mix((image, objects), self._input(partner, size, step, rng)[:2], rng)
+            sample = replace(sample, attributes={})
+        return to_channels(image, self.preprocessing.channels), objects, sample
+
+    def _input(
+        self, sample: Sample, size: tuple[int, int], step: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Instances, Sample]:
         parts = [sample]
         # Partners have the same label set, or their objects would become background. A mosaic has no attributes.
         if step < self.mosaic_until and rng.random() < self.mosaic and sample.labelled:
@@ -119,8 +141,7 @@ class StepBatches(Dataset[list[Batch]]):
             settings = replace(settings, scale=0, translate=0)  # Cutting it has done both.
         if self.mirror and not self.mirror.allows(sample):
             settings = replace(settings, flip=0)
-        image, objects = augment(sources, size, form.letterbox, settings, rng, form.margin, self.mirror)
-        return to_channels(image, form.channels), objects, sample
+        return *augment(sources, size, form.letterbox, settings, rng, form.margin, self.mirror), sample
 
     def _partners(self, sample: Sample, step: int) -> np.ndarray:
         """Tiles take theirs from the same step, whose images are decoded anyway."""

@@ -11,7 +11,7 @@ from utils.datasets.augmentation import Augmentation
 from utils.datasets.batches import StepBatches
 from utils.datasets.mirroring import Mirror
 from utils.datasets.sampler import TaskSampler
-from utils.hardware import cpu_count
+from utils.hardware import cpu_count, keep_memory_in_huge_pages
 from utils.training.freezing import prepare_for_training
 from utils.training.loss import Loss, task_weights
 from utils.training.ranks import Ranks
@@ -32,6 +32,7 @@ def build_learner(run: Run, ranks: Ranks) -> Learner:
         raise UserError("--sync-bn needs CUDA devices and --parallel ddp.")
     if settings.sync_bn and ranks.count > 1:
         synchronise_batch_norm(model)
+    tune_allocator(ranks)
     model.to(ranks.device).to(memory_format=torch.channels_last)
     prepare_for_training(model, [task.name for task in run.data.tasks], settings)
     if unmeasured(model):
@@ -44,6 +45,12 @@ def build_learner(run: Run, ranks: Ranks) -> Learner:
     return learner
 
 
+def tune_allocator(ranks: Ranks) -> None:
+    """Not before the datasets are read, or what parsing them took would never be handed back."""
+    if ranks.device.type != "cuda":
+        keep_memory_in_huge_pages()
+
+
 def build_sampler(run: Run) -> TaskSampler:
     settings = run.settings
     step_size = settings.batch_size * settings.accumulate
@@ -54,7 +61,7 @@ def build_batches(run: Run, ranks: Ranks) -> StepBatches:
     settings, sampler = run.settings, build_sampler(run)
     augmentation = Augmentation(**{field.name: getattr(settings, field.name) for field in fields(Augmentation)})
     if settings.overfit:
-        settings, augmentation = replace(settings, mosaic=0, multi_scale=False), Augmentation()
+        settings, augmentation = replace(settings, mosaic=0, mixup=0, multi_scale=False), Augmentation()
     mirror = Mirror(run.data.tasks) if augmentation.flip and not run.is_from_first_release else None
     if mirror:
         mirror.explain()
@@ -70,6 +77,7 @@ def build_batches(run: Run, ranks: Ranks) -> StepBatches:
         rank=ranks.rank,
         ranks=ranks.count,
         mirror=mirror,
+        mixup=settings.mixup,
     )
     if settings.cache:
         log.info("Cached %.0f MB of images.", batches.fill_cache() / 1e6)

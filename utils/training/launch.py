@@ -25,7 +25,7 @@ from models.errors import UserError
 from models.plugins import Extensions
 from utils.console import USER_ERROR, start_log
 from utils.devices import parse_devices
-from utils.hardware import cpu_count, keep_freed_memory
+from utils.hardware import cpu_count
 from utils.training.ranks import Ranks
 from utils.training.stopping import STOP_SIGNALS, handling, stop_signals
 
@@ -76,7 +76,6 @@ def configure(device: torch.device, local_ranks: int) -> None:
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
     else:
-        keep_freed_memory()
         np.finfo(np.float32), np.finfo(np.float64)  # numpy 1 works these out on first use, and would then warn.
         torch.set_flush_denormal(True)
 

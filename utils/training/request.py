@@ -12,6 +12,7 @@ from models.darknet import Darknet
 from models.errors import UserError, explaining_memory
 from models.weights.loading import load_model
 from utils.evaluation.metrics import Scores
+from utils.training.builders import tune_allocator
 from utils.training.check import check
 from utils.training.loop import Trainer
 from utils.training.preparation import ModelChoice
@@ -20,7 +21,7 @@ from utils.training.ranks import Ranks
 from utils.training.run import Run, last_checkpoint, resume_run, start_run
 from utils.training.run_lock import locked
 from utils.training.settings import OPTIMIZER_DEFAULTS, Settings
-from utils.training.starting_rates import choose_rate, choose_trunk_factor
+from utils.training.starting_rates import Shares, choose_rate, choose_trunk_factor
 
 log = logging.getLogger("multiyolo")
 
@@ -106,10 +107,12 @@ def exit_status(request: Request, ranks: Ranks) -> int:
 def _start(request: Request, ranks: Ranks) -> Run:
     given = OPTIMIZER_DEFAULTS.get(Settings(**request.given).optimizer, {}) | request.given
     run = start_run(request.choice, request.data or (), Settings(**given), request.out, request.background)
+    tune_allocator(ranks)
+    shares: Shares = {}
     for setting, choose in (("lr", choose_rate), ("trunk_lr_factor", choose_trunk_factor)):
         if setting not in given:
             with _explaining_memory(run):
-                given[setting] = ranks.from_first(choose(run) if ranks.is_first else None)
+                given[setting] = ranks.from_first(choose(run, shares) if ranks.is_first else None)
     run.settings = Settings(**given)
     return run
 

@@ -40,6 +40,7 @@ CHANGEABLE_ON_RESUME = (
     "patience",
     "val_every",
     "amp",
+    "bfloat16",
     "cache",
     "compile",
     "workers",

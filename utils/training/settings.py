@@ -49,7 +49,7 @@ class Settings:
     class_gain: float = _setting(1.0, "weight of the class loss")
 
     mosaic: float = _setting(0.0, "chance that an input is a mosaic of four images", 0, 1)
-    mosaic_end: float = _setting(0.75, "the share of all steps after which mosaics stop", 0, 1)
+    mosaic_end: float = _setting(0.75, "the share of all steps after which mosaic and mixup stop", 0, 1)
     flip: float = _setting(0.5, "chance of a left-right flip", 0, 1)
     scale: float = _setting(0.3, "zoom by up to 1 + scale, in or out", 0, 10)
     translate: float = _setting(0.1, "shift by up to this share of the input", 0, 1)
@@ -85,6 +85,9 @@ class Settings:
     point_gain: float = _setting(3.0, "weight of the loss on each prediction's guess of its keypoints")
     heatmap_gain: float = _setting(200.0, "weight of the loss on where the heatmaps put them")
     presence_gain: float = _setting(1.0, "weight of the loss on whether each keypoint is there")
+
+    mixup: float = _setting(0.0, "chance that an input is a blend of two", 0, 1)
+    bfloat16: bool = _setting(False, "mixed precision on a CPU that has instructions for it", flag=True)
 
     def __post_init__(self) -> None:
         for setting in fields(self):

@@ -28,22 +28,25 @@ FAMILIAR_SHARE = 0.5
 PROBE_IMAGES, PROBE_BATCH = 64, 8
 FOUND_IOU, FOUND_OBJECTNESS = 0.5, 0.25
 
+# By task, each `found_share` that has been measured. Both choices may be given one, so that none is measured twice.
+Shares = dict[str, float]
 
-def choose_rate(run: Run) -> float:
+
+def choose_rate(run: Run, shares: Shares | None = None) -> float:
     """FAMILIAR_LR if the model finds most boxes of every task before it is trained; else the settings' own rate."""
     if not run.pretrained or any(task.labels.per_image for task in run.data.tasks):
         return run.settings.lr
-    if not all(share > FAMILIAR_SHARE for share in _known_shares(run)):
+    if not all(share > FAMILIAR_SHARE for share in _known_shares(run, {} if shares is None else shares)):
         return run.settings.lr
     log.info("The weights already find most of the boxes, so lr is %g. --lr sets another.", FAMILIAR_LR)
     return FAMILIAR_LR
 
 
-def choose_trunk_factor(run: Run) -> float:
+def choose_trunk_factor(run: Run, shares: Shares | None = None) -> float:
     """UNFAMILIAR_TRUNK_FACTOR if every head is pretrained and misses most of its boxes; else the settings' own."""
     if "trunk" in run.settings.freeze or not _heads_can_judge_the_trunk(run):
         return run.settings.trunk_lr_factor
-    if not all(share <= FAMILIAR_SHARE for share in _known_shares(run)):
+    if not all(share <= FAMILIAR_SHARE for share in _known_shares(run, {} if shares is None else shares)):
         return run.settings.trunk_lr_factor
     log.info(
         "Most of what is labelled is new to the weights, so trunk_lr_factor is %g. --hyp sets another.",
@@ -52,14 +55,16 @@ def choose_trunk_factor(run: Run) -> float:
     return UNFAMILIAR_TRUNK_FACTOR
 
 
-def _known_shares(run: Run) -> Iterator[float]:
+def _known_shares(run: Run, shares: Shares) -> Iterator[float]:
     """Each task's `found_share`. One with a new rider that needs new features counts as not known at all."""
-    model = run.model.fused()
+    model = run.model.fused().to(memory_format=torch.channels_last)
     for index, task in enumerate(run.data.tasks):
         new = (field for field, layer in model.graph.riders_of(task.name).items() if layer not in run.pretrained)
-        yield (
-            0 if any(rider_kind(field).needs_new_features for field in new) else found_share(model, run.examples, index)
-        )
+        if any(rider_kind(field).needs_new_features for field in new):
+            shares[task.name] = 0
+        elif task.name not in shares:
+            shares[task.name] = found_share(model, run.examples, index)
+        yield shares[task.name]
 
 
 def _heads_can_judge_the_trunk(run: Run) -> bool:
@@ -87,7 +92,7 @@ def found_share(model: Darknet, data: Data, task: int) -> float:
         proposals = model.graph.kind(name).proposals(model(images.permute(0, 3, 1, 2) / 255, [name], ())[name])
         if proposals is None:
             return math.nan
-        boxes, chances = (values[targets.image] for values in proposals)
-        is_found = ((iou(boxes, targets.boxes[:, None]) > FOUND_IOU) & (chances > FOUND_OBJECTNESS)).any(1)
-        found += is_found[(targets.task == task) & ~targets.ignore].tolist()
+        for image, (boxes, chances) in enumerate(zip(*proposals, strict=True)):
+            own = targets.boxes[(targets.image == image) & (targets.task == task) & ~targets.ignore]
+            found += (iou(boxes[chances > FOUND_OBJECTNESS], own[:, None]) > FOUND_IOU).any(1).tolist()
     return sum(found) / max(len(found), 1)

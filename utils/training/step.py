@@ -13,10 +13,12 @@ from models.darknet import Darknet, DataParallel
 from models.errors import UserError
 from utils.datasets.batches import Batch
 from utils.devices import upload
+from utils.hardware import warn_if_bfloat16_is_emulated
 from utils.training.freezing import NORMS, other_buffers
 from utils.training.loss import Loss
 from utils.training.optimizer import Average, build_optimizer
 from utils.training.ranks import Ranks
+from utils.training.settings import Settings
 
 MAX_GRADIENT_NORM = 10.0
 
@@ -41,10 +43,8 @@ class Learner:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._parameters += loss.parameters()
         self._other_buffers = {module: names for module in model.modules() if (names := other_buffers(module))}
-        self._amp = settings.amp and ranks.device.type == "cuda"
-        has_bfloat16 = self._amp and torch.cuda.is_bf16_supported(including_emulation=False)
-        self._amp_type = torch.bfloat16 if has_bfloat16 else torch.float16
-        self._scaler = torch.amp.GradScaler("cuda", enabled=self._amp and not has_bfloat16)
+        self._amp_type = mixed_precision_type(settings, ranks.device)
+        self._scaler = torch.amp.GradScaler("cuda", enabled=self._amp_type == torch.float16)
 
     def step(self, batches: Sequence[Batch], step: int, rate: float) -> Tensor:
         """Learn from this rank's share of a step. Returns its (tasks,) share of the losses."""
@@ -77,9 +77,9 @@ class Learner:
             is_last = batch is batches[-1] or not isinstance(self.network, DistributedDataParallel)
             with nullcontext() if is_last else cast(DistributedDataParallel, self.network).no_sync():
                 images = upload(batch.images, device).permute(0, 3, 1, 2)
-                with torch.autocast("cuda", self._amp_type) if self._amp else nullcontext():
-                    predictions = self._forward(images.to(self._parameters[0].dtype) / 255, *running)
-                by_task = self.loss(predictions, batch.targets.to(device), counts)
+                with torch.autocast(device.type, self._amp_type) if self._amp_type else nullcontext():
+                    predictions = self._forward(images.to(self._parameters[0].dtype, copy=True).div_(255), *running)
+                by_task = self.loss(predictions, batch.targets, counts)
                 parts = torch.stack([by_task.get(task, losses.new_zeros(())) for task in tasks])
                 # DistributedDataParallel averages over ranks, and these parts are to be summed.
                 self._scaler.scale(parts.sum() * self.ranks.count).backward()
@@ -134,6 +134,15 @@ class Learner:
             total = self.ranks.sum(flat.to(dtype or flat.dtype) * weight)
             means = (total[:-1] / total[-1]).to(flat.dtype).split([tensor.numel() for tensor in tensors])
             torch._foreach_copy_(tensors, [mean.view(old.shape) for mean, old in zip(means, tensors, strict=True)])
+
+
+def mixed_precision_type(settings: Settings, device: torch.device) -> torch.dtype | None:
+    if device.type == "cuda" and settings.amp:
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if device.type == "cpu" and settings.bfloat16:
+        warn_if_bfloat16_is_emulated()
+        return torch.bfloat16
+    return None
 
 
 def wrap(model: Darknet, ranks: Ranks) -> nn.Module:

@@ -69,7 +69,8 @@ def restore_batch_norm(model: nn.Module, images: Tensor, batch_size: int = 4) ->
 
 def _by_image(output: Tensor) -> Tensor:
     """(2, images, channels) variances and means."""
-    return torch.stack(torch.var_mean(output, dim=(2, 3), correction=0))
+    means = output.mean((2, 3), keepdim=True)
+    return torch.stack([(output - means).square_().mean((2, 3)), means[..., 0, 0]])
 
 
 def _unfold(layer: Convolution, mean: Tensor, variance: Tensor) -> None:
