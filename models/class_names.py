@@ -13,6 +13,11 @@ def class_key(name: str) -> str:
 
 def class_keys(*lists: Iterable[str]) -> Callable[[str], str]:
     """`class_key` for matching these lists of classes. Names that one list keeps apart, as `A` and `a`, stay apart."""
-    spellings = [Counter(map(class_key, {unicodedata.normalize("NFC", name) for name in names})) for names in lists]
-    shared = {key for counts in spellings for key, count in counts.items() if count > 1}
+    shared = kept_apart(*lists)
     return lambda name: unicodedata.normalize("NFC", name) if class_key(name) in shared else class_key(name)
+
+
+def kept_apart(*lists: Iterable[str]) -> set[str]:
+    """The keys that one of these lists has in several spellings."""
+    spellings = [Counter(map(class_key, {unicodedata.normalize("NFC", name) for name in names})) for names in lists]
+    return {key for counts in spellings for key, count in counts.items() if count > 1}

@@ -11,11 +11,13 @@ from typing import BinaryIO
 from platformdirs import user_cache_path
 
 from models.errors import UserError
+from models.file_watch import note_file
 
 logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # It warns of every empty file.
 
 
 def read_bytes(path: str | Path) -> bytes:
+    note_file(path)
     try:
         with open(path, "rb") as file:
             return file.read()
@@ -29,6 +31,7 @@ def read_text(path: str | Path) -> str:
 
 def read_start(path: str | Path, size: int = 65536) -> str:
     """The text of a file's first bytes, to tell its format by. Empty for what is not a text file."""
+    note_file(path)
     try:
         with open(path, "rb") as file:
             return decode_text(file.read(size), path)
@@ -93,5 +96,5 @@ def refuse_existing(*paths: Path) -> None:
 
 
 def cache_folder() -> Path:
-    """Where downloads and cached exports go: $MULTIYOLO_CACHE, or the platform's cache for this user."""
+    """Where downloads, exports and indexes go: $MULTIYOLO_CACHE, or the platform's cache for this user."""
     return Path(os.environ.get("MULTIYOLO_CACHE") or user_cache_path("multiyolo", appauthor=False, opinion=False))

@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from models.errors import UserError
+from models.file_watch import note_file, note_listing
 from models.files import refuse_existing
 
 
@@ -14,6 +15,7 @@ def walk_files(folder: str | Path) -> Iterator[str]:
     """Every file below a folder, in sorted order, through links but not hidden folders."""
     visited = set()
     for root, folders, names in os.walk(folder, followlinks=True):
+        note_listing(root)
         real = os.path.realpath(root)
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")) and real not in visited)
         if real not in visited:
@@ -21,8 +23,19 @@ def walk_files(folder: str | Path) -> Iterator[str]:
         visited.add(real)
 
 
+def entries_of(folder: Path) -> list[Path]:
+    note_listing(folder)
+    return sorted(folder.iterdir())
+
+
+def is_folder(path: Path) -> bool:
+    note_file(path)
+    return path.is_dir()
+
+
 def files_in(folder: Path, *suffixes: str) -> list[Path]:
     """Those of its own files that have one of these suffixes and are not hidden."""
+    note_listing(folder)
     names = (name for name in os.listdir(folder) if name.lower().endswith(suffixes) and name[0] != ".")
     return [folder / name for name in sorted(names)]
 

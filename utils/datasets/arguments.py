@@ -9,6 +9,7 @@ from pathlib import Path
 
 from models.cfg.task_names import check_task_name
 from models.errors import UserError, did_you_mean
+from models.file_watch import note_file
 from utils.datasets.formats.box_table import is_box_table, may_hold_boxes, unclear_columns
 from utils.datasets.formats.readers import READERS, choose_layout
 from utils.datasets.formats.tables import TABLE_SUFFIXES, read_table
@@ -53,6 +54,7 @@ def parse_data_arguments(arguments: Sequence[str | Path], finder: Finder, take_f
 
     spec = DataSpec()
     for name, path in map(split_argument, arguments):
+        note_file(path)
         if not path.exists():
             raise UserError(f"{path}: no such dataset. --data takes a yaml, a .data file, a folder, or NAME=DATASET.")
         entries = read_yaml(path).folded() if path.is_file() and path.suffix.lower() in YAML_SUFFIXES else None

@@ -3,27 +3,33 @@
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from models.cfg.task_names import DEFAULT_TASK
+from models.class_names import kept_apart
 from models.description import Description
 from models.errors import UserError
+from models.file_watch import Watch, note_file, watching
 from models.instances import Instances
-from utils.datasets.arguments import DataSpec, parse_data_arguments
-from utils.datasets.cleaning import ClassIndex, clean_objects
+from utils.datasets.arguments import DataSpec, parse_data_arguments, split_argument
+from utils.datasets.cleaning import ClassIndex, clean_rows
 from utils.datasets.details import FIELDS, DetailReader
+from utils.datasets.formats.readers import FORMATS, READERS
 from utils.datasets.holding_out import hold_out
-from utils.datasets.paths import Finder
+from utils.datasets.index_file import index_path, load_index, one_at_a_time, save_index, without_collection
+from utils.datasets.paths import Finder, real_paths
+from utils.datasets.probing import Prober
 from utils.datasets.reading import SCORED_SPLITS, Reading, read_task
-from utils.datasets.records import Data, Record, Sample, pack_objects
-from utils.datasets.report import Report
-from utils.images import ImageInfo, UnreadableImageError, probe_image
+from utils.datasets.records import IGNORE, Data, Record, Sample, pack_objects, unpack_objects
+from utils.datasets.report import Report, progress
+from utils.images import ImageInfo, UnreadableImageError
 
 UNREADABLE = "unreadable image skipped"
+IMAGES_WORTH_AN_INDEX = 2000
 
 
 class Catalogue:
@@ -60,32 +66,22 @@ class Catalogue:
         """
         if split not in SCORED_SPLITS:
             raise UserError(f"The split is one of {', '.join(SCORED_SPLITS)}, not '{split}'.")
-        finder, counts, known = Finder(), number_counts or {}, (class_names or {}).values()
-        self.spec: DataSpec = parse_data_arguments(arguments, finder, as_first_release)
-        self.reports, self.split = {spec.name: Report() for spec in self.spec.tasks}, split
-        self._training, self._real = training, cache(os.path.realpath)
-        self._probes: dict[str, ImageInfo | UnreadableImageError] = {}
-        self._samples: dict[str, dict[str, Sample]] = {"train": {}, "val": {}}
-        # A name that no dataset has is one of the model's, which any of them may yet take.
-        names = set(self.reports)
-        users = {field: own if own and names.issuperset(own) else names for field, own in (details or {}).items()}
-        self.details = {
-            name: DetailReader(report, [field for field in users if name in users[field]], FIELDS * shows_details)
-            for name, report in self.reports.items()
-        }
-        readings = []
-        for spec in self.spec.tasks:
-            with (report := self.reports[spec.name]).gathering():
-                count = counts.get(spec.name, counts.get(DEFAULT_TASK))
-                readings.append(read_task(spec, None if training else split, count, known, finder, report))
-        for together in [[reading] for reading in readings] if as_first_release else [readings]:
-            self._hold_out(together)
-        for index, reading in enumerate(readings):
-            with self.reports[reading.spec.name].gathering():
-                self._add_task(index, reading)
-        self._real.cache_clear()
-        train, val = (list(samples.values()) for samples in self._samples.values())
-        self.data = Data([reading.task for reading in readings], train, val, self.spec.overlaps)
+        counts, known, watch = number_counts or {}, list((class_names or {}).values()), Watch()
+        self.split, self._training, self._prober = split, training, Prober()
+        asked = {field: sorted(tasks) for field, tasks in (details or {}).items()}
+        options = training, counts, split, sorted(kept_apart(*known)), as_first_release, asked, shows_details
+        sources = [(name, path.absolute()) for name, path in map(split_argument, arguments)]
+        index = index_path((sources, os.getcwd(), options, sorted(READERS.added), __file__))
+        with one_at_a_time(index), without_collection(), closing(self._prober), watching(watch):
+            if not self._load(index):
+                self._real = real_paths()
+                finder = Finder(lambda images: self._prober.expect(map(self._real, images)))
+                self.spec: DataSpec = parse_data_arguments(arguments, finder, as_first_release)
+                self.reports = {spec.name: Report() for spec in self.spec.tasks}
+                self.details = _detail_readers(self.reports, asked, shows_details)
+                self._read(counts, known, finder, as_first_release)
+                self._save(index, watch)
+        del self._prober
 
     @classmethod
     def for_model(cls, arguments: Sequence[str | Path], model: Description, **options: Any) -> "Catalogue":
@@ -102,13 +98,48 @@ class Catalogue:
             raise UserError("\n".join(errors[:5] + more))
         return self.data
 
+    def _load(self, index: Path) -> bool:
+        """An image that could not be read is tried again, since the fault may have been the disk's."""
+        contents = load_index(index)
+        if contents is None or any(isinstance(self._prober.probe(path), ImageInfo) for path in contents[0]):
+            return False
+        _, self.spec, self.reports, self.details, self.data = contents
+        return True
+
+    def _save(self, index: Path, watch: Watch) -> None:
+        """A user's reader may look at anything, so what it lists is not kept."""
+        is_built_in = all(name in FORMATS for task in self.data.tasks for name in task.formats)
+        if len(self._prober.found) < IMAGES_WORTH_AN_INDEX or self.errors or not is_built_in or not watch.is_settled:
+            return
+        for source in Path(__file__).parent.rglob("*.py"):  # Other code may read the same files otherwise.
+            note_file(source)
+        unreadable = [path for path, image in self._prober.found.items() if not isinstance(image, ImageInfo)]
+        save_index(index, watch, (unreadable, self.spec, self.reports, self.details, self.data))
+
+    def _read(self, counts: Mapping[str, int], known: Collection[Sequence[str]], finder: Finder, is_old: bool) -> None:
+        readings = []
+        self._samples: dict[str, dict[str, Sample]] = {"train": {}, "val": {}}
+        for spec in self.spec.tasks:
+            with (report := self.reports[spec.name]).gathering():
+                count = counts.get(spec.name, counts.get(DEFAULT_TASK))
+                readings.append(read_task(spec, None if self._training else self.split, count, known, finder, report))
+        finder.expect(record.image for one in readings for record in one.train + (one.val or []))
+        for together in [[reading] for reading in readings] if is_old else [readings]:
+            self._hold_out(together)
+        for index, reading in enumerate(readings):
+            with self.reports[reading.spec.name].gathering():
+                self._add_task(index, reading)
+        train, val = (list(samples.values()) for samples in self._samples.values())
+        self.data = Data([reading.task for reading in readings], train, val, self.spec.overlaps)
+        del self._real, self._samples
+
     def _hold_out(self, readings: list[Reading]) -> None:
         """Give every task a validation split, and point out validation images that a task trains on."""
 
         def paths(records: list[Record] | None) -> dict[str, str]:
             return {self._real(record.image): os.path.basename(record.image) for record in records or ()}
 
-        trained = {path for one in readings if one.val is not None for path in paths(one.train)}
+        trained = {self._real(record.image) for one in readings if one.val is not None for record in one.train}
         validated = {path for one in readings for path in paths(one.val)}
         held = hold_out([paths(one.train) for one in readings if one.val is None], trained, validated)
         for reading in readings:
@@ -125,7 +156,7 @@ class Catalogue:
                 continue
             for record in left:
                 report.note("training image left out, since another task holds it out", record.image)
-            own = paths(reading.train)
+            own = {self._real(record.image) for record in reading.train}
             for path in filter(trained.__contains__, paths(reading.val)):
                 whose = "the" if path in own else "another task's"
                 report.note(f"validation image also in {whose} training split, which inflates the scores", path)
@@ -138,7 +169,7 @@ class Catalogue:
         task.details = tuple(field for field in FIELDS if details.wants(field) and (task.skeleton or field == "masks"))
         counts: Counter[str] = Counter()
         for split, records in (("train", reading.train), ("val", reading.val or [])):
-            for record in records:
+            for record in progress(records, f"Checking the images of {spec.name}"):
                 with report.gathering():
                     counts[split] += self._add(split, record, index, reading, classes)
         if not counts["train" if self._training else "val"] and not report.errors:
@@ -149,7 +180,7 @@ class Catalogue:
     def _add(self, split: str, record: Record, index: int, reading: Reading, classes: ClassIndex) -> int:
         """Add a record to the task of this index. Returns how many labels it gave."""
         path, task, numbers, report = self._real(record.image), reading.task, reading.numbers, classes.report
-        image = self._probe(path)
+        image = self._prober.probe(path)
         if isinstance(image, UnreadableImageError):
             report.note(UNREADABLE, str(image))
             return 0
@@ -166,19 +197,25 @@ class Catalogue:
             return 1
         if split == "val" and record.image_id is not None:
             task.image_ids[path] = record.image_id
-        objects = clean_objects(record, image, classes, index, self.details[reading.spec.name])
-        sample.objects = Instances.join([sample.objects, objects]) if sample.labelled else objects
+        rows, fields = clean_rows(record, image, classes, index, self.details[reading.spec.name])
+        if sample.labelled:
+            sample.objects = Instances.join([sample.objects, unpack_objects(rows).replace(**fields)])
+        else:
+            sample.labels, sample.details = rows, fields or None
         if index in sample.labelled:
             report.note("image listed twice, its boxes joined", record.image)
             sample.objects = sample.objects[np.unique(pack_objects(sample.objects), axis=0, return_index=True)[1]]
         else:
             sample.labelled += (index,)
-        return len(objects) - int(objects.ignored.sum())
+        return len(rows) - int(np.count_nonzero(rows[:, IGNORE]))
 
-    def _probe(self, path: str) -> ImageInfo | UnreadableImageError:
-        if path not in self._probes:
-            try:
-                self._probes[path] = probe_image(path)
-            except UnreadableImageError as error:
-                self._probes[path] = error
-        return self._probes[path]
+
+def _detail_readers(
+    reports: Mapping[str, Report], asked: Mapping[str, list[str]], shows: bool
+) -> dict[str, DetailReader]:
+    # A name that no dataset has is one of the model's, which any of them may yet take.
+    users = {field: own if own and reports.keys() >= set(own) else reports for field, own in asked.items()}
+    return {
+        name: DetailReader(report, [field for field in users if name in users[field]], FIELDS * shows)
+        for name, report in reports.items()
+    }

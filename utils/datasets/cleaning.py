@@ -1,20 +1,18 @@
 """A record's labels as a run uses them, with the ordinary faults repaired."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from models.class_names import class_key
 from models.errors import did_you_mean
-from models.instances import Instances
+from utils.datasets.box_columns import ROUNDING, BoxColumns, ColumnBoxes
 from utils.datasets.details import DetailReader
 from utils.datasets.formats.shapes import Corners, turn_upright
-from utils.datasets.records import ANY_CLASS, RawBox, Record, unpack_objects
+from utils.datasets.records import ANY_CLASS, CLASS, TASK, RawBox, Record
 from utils.datasets.report import Report
 from utils.images import ImageInfo
-
-# Rounding in a label file moves an edge by less than this; it is clipped without a note.
-_ROUNDING = 1e-5
 
 
 class ClassIndex:
@@ -26,6 +24,7 @@ class ClassIndex:
         self._exact = {name: index for index, name in reversed(list(enumerate(names)))}
         self._loose = {class_key(name): index for name, index in self._exact.items()} if loose else {}
         self._notes: dict[str, str] = {}
+        self._numbered: dict[BoxColumns, np.ndarray | None] = {}
 
     def find(self, label: str, origin: str) -> int | None:
         index = self._exact.get(label)
@@ -39,16 +38,29 @@ class ClassIndex:
             self.report.note(self._notes[label], origin)
         return index
 
+    def numbered(self, columns: BoxColumns, task: int) -> np.ndarray | None:
+        """Their rows in this task's classes. None if a label is not among those, letter for letter."""
+        if columns not in self._numbered:
+            rows, known = columns.rows.copy(), np.array([self._exact.get(name, -1) for name in columns.names])
+            rows[:, TASK], rows[:, CLASS] = task, known[rows[:, CLASS].astype(int)]
+            self._numbered[columns] = rows if (rows[:, CLASS] >= 0).all() else None
+        return self._numbered[columns]
 
-def clean_objects(
-    record: Record, image: ImageInfo, classes: ClassIndex, task: int, details: DetailReader | None = None
-) -> Instances:
-    """With corners as fractions of the upright image."""
+
+def clean_rows(
+    record: Record, image: ImageInfo, classes: ClassIndex, task: int, details: DetailReader
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """A `Sample`'s labels and details, with corners as fractions of the upright image."""
+    boxes: Any = record.boxes
+    is_plain = record.frame == image.size and not details.used and not details.shown
+    is_sound = isinstance(boxes, ColumnBoxes) and boxes.is_sound
+    if is_plain and is_sound and (numbered := classes.numbered(boxes.columns, task)) is not None:
+        details.unused["masks"] += boxes.masks
+        return numbered[boxes.span], {}
     frame, orientation = _frame(record, image, classes.report) if record.boxes else ((1.0, 1.0), 1)
     kept = _kept_boxes(record, frame, orientation, classes, classes.report)
-    objects = unpack_objects(np.array([(task, *row) for row in kept], np.float32).reshape(-1, 7))
-    fields = details and details.read(list(kept.values()), frame, orientation)
-    return objects.replace(**fields) if fields else objects
+    rows = np.array([(task, *row) for row in kept], np.float32).reshape(-1, 7)
+    return rows, details.read(list(kept.values()), frame, orientation)
 
 
 def clean_boxes(record: Record, image: ImageInfo, classes: ClassIndex, report: Report) -> list[tuple[float, ...]]:
@@ -65,16 +77,19 @@ def _kept_boxes(
         index = ANY_CLASS if box.label == ANY_CLASS else classes.find(str(box.label), record.origin)
         if index is None:
             continue
-        corners = [value / frame[axis % 2] for axis, value in enumerate(box.corners)]
-        x1, y1, x2, y2 = clipped = [min(max(value, 0.0), 1.0) for value in corners]
-        row = (index, box.ignore, *_turn_upright((x1, y1, x2, y2), orientation))
-        if x2 - x1 < _ROUNDING or y2 - y1 < _ROUNDING:
+        left, top, right, bottom = box.corners
+        x1, y1, x2, y2 = corners = left / frame[0], top / frame[1], right / frame[0], bottom / frame[1]
+        if not (is_within := 0 <= x1 <= x2 <= 1 and 0 <= y1 <= y2 <= 1):
+            x1, y1, x2, y2 = (min(max(value, 0.0), 1.0) for value in corners)
+        row = (index, box.ignore, x1, y1, x2, y2)
+        row = row if orientation < 5 else (*row[:2], *_turn_upright(row[2:], orientation))
+        if x2 - x1 < ROUNDING or y2 - y1 < ROUNDING:
             report.note("zero-size box dropped", record.origin)
         elif row in rows:
             report.note("repeated box dropped", record.origin)
         else:
             rows[row] = box
-            if any(abs(before - after) > _ROUNDING for before, after in zip(corners, clipped, strict=True)):
+            if not is_within and (min(corners) < -ROUNDING or max(corners) - 1 > ROUNDING):
                 report.note("box clipped to the image", record.origin)
     return rows
 
@@ -102,7 +117,5 @@ def _frame(record: Record, image: ImageInfo, report: Report) -> tuple[tuple[floa
 
 
 def _turn_upright(corners: Corners, orientation: int) -> Corners:
-    if orientation < 5:
-        return corners
     x1, y1, x2, y2 = np.sort(turn_upright(np.reshape(corners, (2, 2)), orientation), axis=0).ravel().tolist()
     return x1, y1, x2, y2

@@ -53,9 +53,10 @@ class DetailReader:
     def read(self, boxes: Sequence[RawBox], frame: tuple[float, float], orientation: int) -> dict[str, np.ndarray]:
         """Fields of `Instances`, as fractions of the upright image."""
         found, details = {}, [box for box in boxes if box.mask or box.keypoints]
-        for name in FIELDS if details else ():
-            if name not in self.used:
-                self.unused[name] += sum(bool(_written(box, name)) and not box.ignore for box in details)
+        if details and "masks" not in self.used:
+            self.unused["masks"] += len([box for box in details if box.mask and not box.ignore])
+        if details and "keypoints" not in self.used:
+            self.unused["keypoints"] += len([box for box in details if box.keypoints and not box.ignore])
         if self.wants("masks") and any(box.mask for box in details):
             found["outlines"] = np.empty(len(boxes), object)
             for row, box in enumerate(boxes):

@@ -2,12 +2,11 @@
 
 import hashlib
 import os
-from contextlib import suppress
 
 import numpy as np
 
 from models.instances import Instances
-from utils.datasets.records import Data, Sample, pack_objects
+from utils.datasets.records import TASK, Data, Sample
 from utils.datasets.summary import is_labelled
 
 
@@ -24,16 +23,18 @@ def fingerprints(data: Data) -> dict[str, str]:
 
 
 def _digest(sample: Sample, task: int) -> bytes:
-    file_size = None
-    with suppress(OSError):  # The step that needs a lost file reports it.
-        file_size = os.path.getsize(sample.path)
-    objects = pack_objects(sample.objects_of(task).replace(tasks=None)).tobytes()
-    if sample.details:
-        objects += _of_details(sample.objects_of(task))
-    label = np.asarray(sample.attributes.get(task, ())).tolist()
-    return hashlib.sha256(
-        repr((os.path.basename(sample.path), sample.size, file_size, label)).encode() + objects
-    ).digest()
+    try:
+        file_size: int | None = os.stat(sample.path).st_size
+    except OSError:  # The step that needs a lost file reports it.
+        file_size = None
+    rows = sample.labels
+    if task or sample.labelled != (0,):
+        rows = rows[rows[:, TASK] == task]
+        rows[:, TASK] = 0
+    objects = rows.tobytes() + (_of_details(sample.objects_of(task)) if sample.details else b"")
+    label = np.asarray(sample.attributes[task]).tolist() if task in sample.attributes else []
+    about = os.path.basename(sample.path), sample.size, file_size, label
+    return hashlib.sha256(repr(about).encode() + objects).digest()
 
 
 def _of_details(objects: Instances) -> bytes:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from utils.datasets.naming import SPLIT_WORDS, is_structural, split_named, words_of
-from utils.datasets.paths import Finder, folder_and_name
+from utils.datasets.paths import Finder, fold, folder_and_name
+from utils.folders import is_folder
 from utils.images import is_image
 
 # Where Darknet's own guide has users put their images.
@@ -51,7 +52,7 @@ def locate_images(written: Sequence[str], folders: Sequence[str | Path], finder:
         if place is None or (is_contested and not _is_named_like(place)):
             images.append(os.path.join(folders[0], path))
         else:
-            images.append(finder.find(place.folder, name) or os.path.join(place.folder, name))
+            images.append(_image_in(place.folder, name, finder) or os.path.join(place.folder, name))
     return images
 
 
@@ -62,10 +63,7 @@ def image_folders(label_file: Path) -> list[Path]:
     splits |= {word: None for split in splits for word in SPLIT_WORDS.get(split_named(split) or "", ())}
     own = [name for split in splits for name in (split, f"images/{split}", f"{split}/images", f"{split}_images")]
     names = (*own, "", "images", "data", "JPEGImages", "imgs", "img")
-    return [
-        label_file.parent,
-        *filter(Path.is_dir, (root / name for root in (parent, parent.parent) for name in names)),
-    ]
+    return [label_file.parent, *filter(is_folder, (root / name for root in (parent, parent.parent) for name in names))]
 
 
 def _place(written: str, names: list[str], folders: Sequence[str | Path], finder: Finder) -> _Place | None:
@@ -81,13 +79,21 @@ def _place(written: str, names: list[str], folders: Sequence[str | Path], finder
             if start and not tail and not _may_be_flattened(written, place):
                 continue
             is_here = is_here or any(map(is_image, finder.listing(found)))
-            count = sum(bool(finder.find(found, name)) for name in names)
+            count = sum(bool(_image_in(found, name, finder)) for name in names)
             if 2 * count >= len(names):
                 return place
             best, most = (place, count) if count > most else (best, most)
         if is_here:  # The folder is there, so what it lacks is missing.
             break
     return best
+
+
+def _image_in(folder: str, name: str, finder: Finder) -> str | None:
+    """The folder's listing answers for most names, without asking the file system about each."""
+    listed = finder.listing(folder).get(fold(name))
+    if listed is None and finder.listing(folder):
+        return None
+    return os.path.join(folder, name) if listed == name else finder.find(folder, name)
 
 
 def _may_be_flattened(written: str, place: _Place) -> bool:

@@ -33,6 +33,7 @@ class LabelFiles:
         for image in images:
             self._images[os.path.abspath(os.path.dirname(image))].append(image)
         self._paired: dict[str, dict[str, str]] = {}
+        self._image_stems: dict[str, set[str]] = {}
         self._suffixes: dict[str, set[str]] = {}
         self._children: dict[str, dict[str, list[str]]] = {}
         self._beside: dict[tuple[str, tuple[str, ...]], Index] = {}
@@ -43,7 +44,7 @@ class LabelFiles:
             usual, unusual = dict[str, str](), list[str]()
             for folder, images in self._images.items():
                 places = [place for place in self._usual_places(folder, suffix) if suffix in self._suffixes_in(place)]
-                found = {image: file for image in images if (file := self._first(places, image, suffix))}
+                found = {image: file for image in images if places and (file := self._first(places, image, suffix))}
                 usual |= found
                 unusual += [] if found else [folder]
             near = usual | self._guess(unusual, suffix, self._indices_beside, set(usual.values()))
@@ -82,10 +83,19 @@ class LabelFiles:
         """For each folder's images, the files of their names in its first index that has any."""
         takers = defaultdict(list)
         for folder in folders:
-            found = (dict(self._fitting(folder, suffix, index, taken)) for index in indices(folder) if index)
+            found = (
+                dict(self._fitting(folder, suffix, index, taken))
+                for index in indices(folder)
+                if self._may_fit(folder, index)
+            )
             for image, file in next(filter(None, found), {}).items():
                 takers[file].append(image)
         return {_likeliest(file, images, f"{file} fits several images"): file for file, images in takers.items()}
+
+    def _may_fit(self, folder: str, index: Index) -> bool:
+        if index and folder not in self._image_stems:
+            self._image_stems[folder] = {stem for image in self._images[folder] for stem in _stems(image)}
+        return bool(index) and not self._image_stems[folder].isdisjoint(index)
 
     def _fitting(self, folder: str, suffix: str, index: Index, taken: set[str]) -> Iterator[tuple[str, str]]:
         chosen: list[str] = []  # Its other images are looked for there first, so that the choice is made once.

@@ -6,6 +6,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from models.errors import UserError
+from models.file_watch import note_file
 from models.files import read_names, read_text
 from utils.datasets.formats.box_table import box_tables
 from utils.datasets.formats.coco import coco_files
@@ -15,7 +16,7 @@ from utils.datasets.naming import SPLIT_WORDS, is_image_folder, is_split, is_str
 from utils.datasets.paths import Finder
 from utils.datasets.records import parse_number
 from utils.datasets.task_spec import TaskSpec
-from utils.folders import files_in
+from utils.folders import entries_of, files_in, is_folder
 from utils.plain_yaml import YamlMap, read_yaml
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -41,10 +42,10 @@ def describe_dataset(name: str, path: Path, finder: Finder) -> TaskSpec:
 def unwrapped(path: Path) -> Path:
     """The dataset within the folders that unpacking it made, such as `VOCdevkit`."""
     while path.is_dir():
-        entries = [entry for entry in path.iterdir() if not _BESIDE_A_DATASET.fullmatch(entry.name)]
+        entries = [entry for entry in entries_of(path) if not _BESIDE_A_DATASET.fullmatch(entry.name)]
         if len(entries) != 1 or not entries[0].is_dir() or entries[0].is_symlink() or is_structural(entries[0].name):
             break
-        if not any(map(_is_part_of_a_dataset, entries[0].iterdir())):
+        if not any(map(_is_part_of_a_dataset, entries_of(entries[0]))):
             break
         path = entries[0]
     return path
@@ -141,10 +142,11 @@ def _places_around(splits: Iterable[Path]) -> Iterator[Path]:
     for split in splits:
         folder = split.absolute() if split.is_dir() else split.absolute().parent
         above = [inner.parent for inner in takewhile(lambda p: is_structural(p.name), (folder, *folder.parents))]
-        yield from filter(Path.is_dir, (place for root in (folder, *above) for place in (root, root / "labels")))
+        yield from filter(is_folder, (place for root in (folder, *above) for place in (root, root / "labels")))
 
 
 def _export_yaml(folder: Path) -> YamlMap:
+    note_file(folder / "data.yaml")
     return read_yaml(folder / "data.yaml").folded() if (folder / "data.yaml").is_file() else YamlMap(folder)
 
 
@@ -153,7 +155,7 @@ def _describe_folder(name: str, folder: Path, finder: Finder) -> TaskSpec:
 
     def inside(child: str) -> list[Path]:
         found = finder.find(folder, child)
-        return sorted(Path(found).iterdir()) if found and Path(found).is_dir() else []
+        return entries_of(Path(found)) if found and Path(found).is_dir() else []
 
     coco, boxes, cvat = _whole_split_files(folder, finder)
     tables = [file for file in files_in(folder, *TABLE_SUFFIXES) if file not in boxes]

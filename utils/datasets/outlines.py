@@ -62,7 +62,11 @@ class Outline:
 
 
 def read_outline(written: Any, frame: tuple[float, float], orientation: int) -> Outline | None:
-    """From COCO's `segmentation`, whose list may also hold `Pixels`. None if it is empty. Raises ValueError."""
+    """From COCO's `segmentation`, or a function that gives it. Its list may also hold `Pixels`.
+
+    None if it is empty. Raises ValueError.
+    """
+    written = written() if callable(written) else written
     parts = [written] if isinstance(written, Mapping) else list(written)
     if all(np.isscalar(part) or (isinstance(part, list) and np.shape(part) == (2,)) for part in parts):
         parts = [parts]  # One polygon, without a list around it.

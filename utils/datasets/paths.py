@@ -3,17 +3,23 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 from models.errors import UserError
+from models.file_watch import note_file, note_listing
 from utils.images import is_image
 
 
 class Finder:
-    """Looks paths up whatever their separators, letter case and Unicode form. Folders are listed once."""
+    """Looks paths up whatever their separators, letter case and Unicode form. Folders are listed once.
 
-    def __init__(self) -> None:
+    A reader may tell `expect` of its images early, so that they are checked while it reads their labels.
+    """
+
+    def __init__(self, expect: Callable[[Iterable[str]], object] = lambda images: None) -> None:
+        self.expect = expect
         self._listings: dict[str, dict[str, str]] = {}
         self._stems: dict[str, dict[str, str]] = {}
 
@@ -21,6 +27,7 @@ class Finder:
         """The existing path that `written` means, seen from `folder`."""
         cleaned = os.path.expanduser(written.strip().strip('"').replace("\\", "/"))
         for path in (os.path.join(folder, written), os.path.join(folder, cleaned)):
+            note_file(path)
             if os.path.exists(path):
                 return path
         current = "/" if cleaned.startswith("/") else str(folder)
@@ -29,6 +36,7 @@ class Finder:
             if name is None:
                 return None
             current = os.path.join(current, name)
+        note_file(current)
         return current if os.path.exists(current) else None
 
     def search(self, folders: Iterable[str | Path], written: str, tails: bool = True) -> str | None:
@@ -63,11 +71,27 @@ class Finder:
     def listing(self, folder: str) -> dict[str, str]:
         """A folder's entries by their folded names. Empty for what is not a folder."""
         if folder not in self._listings:
+            note_listing(folder)
             try:
                 self._listings[folder] = {fold(name): name for name in sorted(os.listdir(folder))}
             except (OSError, ValueError):
                 self._listings[folder] = {}
         return self._listings[folder]
+
+
+def real_paths() -> Callable[[str], str]:
+    """`os.path.realpath` with a memory, for many files in few folders."""
+    of_folder = cache(os.path.realpath)
+
+    @cache
+    def real(path: str) -> str:
+        note_file(path)
+        folder, name = os.path.split(path)
+        if name in ("", ".", "..") or os.path.islink(path):
+            return os.path.realpath(path)
+        return os.path.join(of_folder(folder), name)
+
+    return real
 
 
 def _tails(written: str) -> Iterator[str]:

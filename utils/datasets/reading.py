@@ -100,7 +100,7 @@ def _splits(
 def _named_records(listings: Sequence[Listing]) -> list[Record]:
     """The records, with YOLO's class ids replaced by names."""
     for listing in listings:
-        for record in listing.records if listing.names else ():
+        for record in listing.records if listing.names and listing.format != "coco" else ():
             record.boxes = [
                 box._replace(label=listing.names[box.label]) if listing.names and _is_id(box.label) else box
                 for box in record.boxes

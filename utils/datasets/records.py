@@ -28,7 +28,7 @@ class RawBox(Extended, _RawBox):
     """A box as its file has it. `label` is a class name, or in YOLO txt a class id.
 
     `having(...)` adds the rest, in the units of the corners:
-        mask: as COCO's `segmentation`, a list of polygons or an RLE.
+        mask: as COCO's `segmentation`, a list of polygons or an RLE; or a function that gives that.
         keypoints: x, y and a visibility for each point, or a function that gives them.
         area: what the object covers, by which its keypoints are scored.
         where: its file and line, for messages.
@@ -195,7 +195,10 @@ class Data:
 
 def parse_number(text: object) -> float:
     """A finite number, written with a decimal point or a decimal comma. Raises ValueError."""
-    value = float(re.sub(r"^([-+]?\d*),(\d)", r"\1.\2", str(text).strip().replace("\u2212", "-")))
+    if (type(text) is float and math.isfinite(text)) or (type(text) is int and abs(text) < 2**53):
+        return float(text)
+    written = str(text).strip().replace("\u2212", "-")
+    value = float(re.sub(r"^([-+]?\d*),(\d)", r"\1.\2", written) if "," in written else written)
     if not math.isfinite(value):
         raise ValueError(f"'{text}' is not a finite number")
     return value

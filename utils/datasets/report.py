@@ -1,10 +1,20 @@
 """Everything that reading a dataset skipped, repaired or refused."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
+
+from tqdm import tqdm
 
 from models.errors import UserError
+
+Item = TypeVar("Item")
+
+
+def progress(items: Iterable[Item], title: str) -> Iterable[Item]:
+    """With a bar on a terminal, once they have taken a second."""
+    return tqdm(items, title, leave=False, disable=None, delay=1, unit_scale=True, unit="")
 
 
 class Report:

@@ -29,7 +29,7 @@ class TaskSampler:
         sizes = Counter(task for sample in samples for task in sample.attributes if balance and by_attributes)
         groups: dict[tuple[int, ...], list[int]] = {}
         for index, sample in enumerate(samples):
-            by_size = sorted(sizes.keys() & sample.attributes, key=lambda task: (sizes[task], task))
+            by_size = sorted(sizes.keys() & sample.attributes, key=lambda task: (sizes[task], task)) if sizes else []
             groups.setdefault(sample.labelled or tuple(by_size[:1]), []).append(index)
         self.groups = {labelled: np.array(indices) for labelled, indices in groups.items()}
         whole = {tasks: sizes.get(tasks[0], len(group)) if tasks else len(group) for tasks, group in groups.items()}

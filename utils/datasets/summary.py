@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -46,8 +47,8 @@ def class_counts(data: Data, samples: list[Sample], task: int) -> np.ndarray:
     if data.tasks[task].numeric:
         return np.full(len(data.tasks[task].names), len(image_labels(samples, task)))
     objects = _all_objects(samples, task)
-    classes = [*objects.classes[~objects.ignored].tolist(), *image_labels(samples, task).tolist()]
-    return np.bincount(np.array(classes, int), minlength=len(data.tasks[task].names))
+    classes = np.concatenate([objects.classes[~objects.ignored], image_labels(samples, task).astype(int)])
+    return np.bincount(classes, minlength=len(data.tasks[task].names))
 
 
 def image_labels(samples: list[Sample], task: int) -> np.ndarray:
@@ -66,13 +67,17 @@ def box_sizes(
 
     `shown` gives the size of the part of an image that one input shows.
     """
-    sizes = [np.zeros((0, 2))]
-    for sample in (sample for sample in data.train if task in sample.labelled):
-        objects, part = sample.objects, shown(sample.size)
-        corners = objects.boxes[(objects.tasks == task) & ~objects.ignored]
-        scaled = Fit.of(part, input_size, letterbox).scaled if input_size else part
-        sizes.append((corners[:, 2:] - corners[:, :2]) * scaled * np.divide(sample.size, part))
-    return np.concatenate(sizes).clip(min=1)
+
+    @cache
+    def gain(size: tuple[int, int]) -> tuple[float, ...]:
+        part = shown(size)
+        return *(Fit.of(part, input_size, letterbox).scaled if input_size else part), *np.divide(size, part)
+
+    samples = [sample for sample in data.train if task in sample.labelled]
+    objects, gains = _joined_objects(samples), np.reshape([gain(sample.size) for sample in samples], (-1, 4))
+    is_own = (objects.tasks == task) & ~objects.ignored
+    corners, gains = objects.boxes[is_own], gains.repeat([len(sample.labels) for sample in samples], axis=0)[is_own]
+    return ((corners[:, 2:] - corners[:, :2]) * gains[:, :2] * gains[:, 2:]).clip(min=1)
 
 
 def _column(data: Data, samples: list[Sample], index: int) -> list[tuple[str, object]]:
@@ -99,9 +104,13 @@ def _detail_rows(data: Data, splits: list[list[Sample]], index: int) -> list[lis
 
 
 def _all_objects(samples: list[Sample], task: int) -> Instances:
-    """Only classes and flags are wanted, so the samples' packed rows are joined as they are."""
-    objects = unpack_objects(np.concatenate([np.zeros((0, 7), np.float32), *(sample.labels for sample in samples)]))
+    objects = _joined_objects(samples)
     return objects[objects.tasks == task]
+
+
+def _joined_objects(samples: list[Sample]) -> Instances:
+    """Without masks and keypoints, so the samples' packed rows are joined as they are."""
+    return unpack_objects(np.concatenate([np.zeros((0, 7), np.float32), *(sample.labels for sample in samples)]))
 
 
 def scored_tasks(data: Data) -> list[str]:

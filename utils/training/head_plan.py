@@ -4,6 +4,8 @@ import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from models.cfg.graph import Graph
 from models.cfg.task_names import DEFAULT_TASK
 from models.class_names import class_key, class_keys
@@ -74,9 +76,10 @@ def adopt_class_order(data: Data, index: int, names: list[str]) -> None:
     if task.names == names or task.numeric or any(key(name) not in known for name in task.names):
         return
     rows = [known[key(name)] for name in task.names]
+    renumbered = np.array([*rows, ANY_CLASS])  # Which, being -1, finds itself.
     for sample in data.train + data.val:
-        own = (sample.labels[:, TASK] == index) & (sample.labels[:, CLASS] != ANY_CLASS)
-        sample.labels[own, CLASS] = [rows[int(label)] for label in sample.labels[own, CLASS]]
+        own = slice(None) if sample.labelled == (index,) else sample.labels[:, TASK] == index
+        sample.labels[own, CLASS] = renumbered[sample.labels[own, CLASS].astype(int)]
         if index in sample.attributes:
             sample.attributes[index] = rows[sample.attributes[index]]
     task.category_ids = {

@@ -18,9 +18,12 @@ MAX_ENTITY_LENGTH = 200
 
 def read_json(path: str | Path) -> dict[str, Any]:
     """The outermost object, with its keys in lower case."""
-    text = read_text(path)
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, path: str | Path, **options: Any) -> dict[str, Any]:
     try:
-        return lower_keys(json.loads(text))
+        return lower_keys(json.loads(text, **options))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}:{error.lineno}: not valid json: {error.msg} at column {error.colno}.") from error
     except (RecursionError, ValueError) as error:

@@ -9,7 +9,7 @@ from models.errors import UserError
 from utils.datasets.naming import is_mask_folder
 from utils.datasets.paths import fold, folder_and_name
 from utils.datasets.records import Listing, Record
-from utils.datasets.report import Report
+from utils.datasets.report import Report, progress
 from utils.folders import files_in
 
 MISSING = "missing label file, taken as background"
@@ -20,7 +20,7 @@ def read_each(
 ) -> Listing:
     """`files` are by image, and `read` takes a file and its image."""
     records = []
-    for image in _without_masks(images, files, report):
+    for image in _without_masks(progress(images, "Reading labels"), files, report):
         with report.gathering():
             records.append(read(files[image], image) if image in files else Record(image))
             if not records[-1].boxes and os.path.exists(image):

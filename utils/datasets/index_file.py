@@ -1,0 +1,104 @@
+"""Keeping what was read from a large dataset in the cache folder, for as long as none of its files changes.
+
+An index is a header, a pickle of plain records, and then the bytes of every array in one flat block. That block is
+mapped and not copied, so the ranks and workers of a machine share it.
+"""
+
+import gc
+import hashlib
+import io
+import logging
+import pickle
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from models.errors import UserError
+from models.file_watch import Watch
+from models.files import atomic_write, cache_folder
+
+log = logging.getLogger("multiyolo")
+
+# A checksum of all that follows, the pickle's length, and the number of arrays, whose lengths come next.
+_HEADER = struct.Struct("<QQQ")
+_ALIGNMENT = 8
+# All that a pickle may name, since a cache folder may be shared with other people.
+_ALLOWED = {
+    "builtins": "list",
+    "collections": "Counter defaultdict",
+    "pathlib": "PosixPath WindowsPath",
+    "numpy": "dtype ndarray _frombuffer _reconstruct scalar",
+}
+_OWN = "Data DataSpec DetailReader Outline Report Sample Skeleton Task TaskSpec Watch YamlMap"
+
+
+def index_path(request: object) -> Path:
+    """`request` has all that decides the result, other than the files."""
+    name = hashlib.sha256(repr(request).encode(errors="backslashreplace")).hexdigest()[:32]
+    return cache_folder() / "datasets" / f"{name}.index"
+
+
+@contextmanager
+def one_at_a_time(path: Path) -> Iterator[None]:
+    """So that one rank reads a dataset, and the others its index. Without a lock, each reads for itself."""
+    with ExitStack() as held:
+        with suppress(OSError, NotImplementedError):
+            held.enter_context(FileLock(path.with_suffix(".lock")))
+        yield
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """The garbage collector would walk millions of new objects again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def save_index(path: Path, watch: Watch, contents: object) -> None:
+    buffers: list[pickle.PickleBuffer] = []
+    records = pickle.dumps((watch, contents), protocol=5, buffer_callback=buffers.append)
+    arrays = [memoryview(buffer).tobytes() for buffer in buffers]
+    parts = [np.array(list(map(len, arrays)), "<i8").tobytes(), records, *arrays]
+    body = b"".join(part + bytes(-len(part) % _ALIGNMENT) for part in parts)
+    try:
+        with atomic_write(path) as file:
+            file.write(_HEADER.pack(zlib.crc32(body), len(records), len(arrays)))
+            file.write(body)
+    except UserError as error:
+        log.warning("%s The datasets will be read again at the next start.", str(error).partition(". ")[0] + ".")
+
+
+def load_index(path: Path) -> Any:
+    """None if it is missing, damaged or out of date. Its arrays may be changed, which leaves the file as it is."""
+    try:
+        whole = np.memmap(path, mode="c").data
+        checksum, length, count = _HEADER.unpack(whole[: _HEADER.size])
+        if zlib.crc32(body := whole[_HEADER.size :]) != checksum:
+            return None
+        lengths = [8 * count, length, *np.frombuffer(body, "<i8", count).tolist()]
+        starts = accumulate((size + -size % _ALIGNMENT for size in lengths), initial=0)
+        _, records, *arrays = (body[start : start + size] for size, start in zip(lengths, starts, strict=False))
+        watch, contents = _Unpickler(io.BytesIO(records), buffers=arrays).load()
+        return contents if watch.still_holds else None
+    except Exception:  # A foreign or broken pickle may raise anything.
+        return None
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        package, own = module.partition(".")[0], (one.__module__.partition(".")[0] for one in (Watch, _Unpickler))
+        if name not in (_OWN if package in own else _ALLOWED.get(package, "")).split():
+            raise pickle.UnpicklingError(f"{module}.{name} has no place in an index")
+        return super().find_class(module, name)
