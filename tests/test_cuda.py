@@ -7,6 +7,7 @@ import torch
 import train
 from models import load_checkpoint
 from models.darknet import DataParallel
+from models.weights.onnx_runtime import import_onnxruntime
 from tests.helpers import (
     ANCHOR_FREE,
     FIXTURES,
@@ -22,6 +23,7 @@ from tests.helpers import (
 )
 from tests.scenarios import CASES, gradients, relative_gap, share
 from utils.inference.detector import Detector
+from utils.inference.providers import CUDA, TENSORRT
 from utils.training.loss import Loss
 from utils.training.ranks import Ranks
 from utils.training.routing import Routing
@@ -65,7 +67,7 @@ def test_the_loss_never_makes_the_host_wait(text):
     model = build(text).to(CARD)
     loss, targets = Loss(model, Routing(NAMES)), share("r a rl", 1, Ranks(), True)[0].targets.to(CARD)
     predictions, counts = model(pictures(3).to(CARD)), dict.fromkeys([*NAMES, *model.graph.riders], 1)
-    first = loss(predictions, targets, counts)  # This one copies the routing tables to the card.
+    first = loss(predictions, targets, counts)  # This one loads the kernels.
     torch.cuda.set_sync_debug_mode("error")
     try:
         second = loss(predictions, targets, counts)
@@ -105,3 +107,13 @@ def test_sync_bn_with_mixed_precision_takes_a_rank_without_images(shapes, tmp_pa
 def test_a_compiled_model_runs_a_video(tmp_path):
     results = Detector(TRAINED, device="0", compile=True).stream(write_clip(tmp_path / "a.mp4", 60))
     assert [len(result.detections) for result in results][:6] == [4] * 6
+
+
+@pytest.mark.parametrize(("backend", "provider"), [("onnx", CUDA), ("tensorrt", TENSORRT)])
+def test_onnx_runtime_on_the_card_finds_what_the_cpu_does(backend, provider):
+    if provider not in import_onnxruntime().get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+    detectors = Detector(TRAINED, device="cpu"), Detector(TRAINED, device="0", backend=backend)
+    assert detectors[1].backend.session.get_providers()[0] == provider
+    boxes = (sorted(found.box for found in own(FIXTURES / "shapes.png").detections) for own in detectors)
+    np.testing.assert_allclose(*boxes, atol=0.5)

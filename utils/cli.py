@@ -79,13 +79,14 @@ def add_inference_flags(parser: argparse.ArgumentParser, score: float, iou: floa
     parser.add_argument("--device", help="cpu, mps, 0, or 0,1 (default: CUDA if there is one)")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--half", action="store_true", help="mixed precision on CUDA")
+    parser.add_argument("--bfloat16", action="store_true", help="mixed precision on a CPU that has instructions for it")
     parser.add_argument("--compile", action="store_true", help="run through torch.compile")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder in runs/")
 
 
 def detector_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags that are keywords of `Detector`."""
-    model = ("cfg", "names", "tasks", "img_size", "tile", "device", "backend", "half", "compile")
+    model = ("cfg", "names", "tasks", "img_size", "tile", "device", "backend", "half", "bfloat16", "compile")
     results = ("conf_thres", "iou_thres", "max_detections", "classes", "thresholds", "frame_stride", "track")
     return {name: value for name, value in vars(arguments).items() if name in model + results}
 

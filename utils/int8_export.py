@@ -13,8 +13,10 @@ from models.description import Preprocessing
 from models.files import atomic_write
 from models.weights.onnx_export import export_onnx
 from models.weights.quantisation import quantise
+from utils.datasets.augmentation import Augmentation
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.records import Sample
+from utils.datasets.tiles import cut_tile, with_tiles
 from utils.evaluation.class_matching import score_detector
 from utils.geometry import as_input
 from utils.images import UnreadableImageError, read_image
@@ -37,7 +39,10 @@ def export_int8(
         exact, quantised = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
         export_onnx(model, exact, tasks, img_size)
         quantise(exact, quantised, _calibration_inputs(data.train, form))
-        before, after = (score_detector(Detector(file), data, skip=left_out)[0] for file in (exact, quantised))
+        before, after = (
+            score_detector(Detector(file, device="cpu", frames=len(data.val)), data, skip=left_out)[0]
+            for file in (exact, quantised)
+        )
         with atomic_write(path) as file:
             file.write(quantised.read_bytes())
     rows = [
@@ -49,6 +54,11 @@ def export_int8(
 
 
 def _calibration_inputs(samples: Sequence[Sample], form: Preprocessing) -> Iterator[np.ndarray]:
-    for index in np.random.default_rng(0).permutation(len(samples))[:CALIBRATION_IMAGES]:
+    """As the model sees them: for one that is tiled, mostly tiles."""
+    samples, rng = with_tiles(list(samples), form), np.random.default_rng(0)
+    for index in rng.permutation(len(samples))[:CALIBRATION_IMAGES]:
         with suppress(UnreadableImageError):
-            yield to_network_input(as_input(read_image(samples[index].path), form)[1][None])
+            sample, image = samples[index], read_image(samples[index].path)
+            if sample.cell:
+                image = cut_tile(image, sample, form, Augmentation(), rng)[0]
+            yield to_network_input(as_input(image, form)[1][None])

@@ -21,7 +21,7 @@ from models.plugins import Plugin, load_plugins
 from models.weights.model_files import ModelFiles, locate_model
 from utils.console import shown_log
 from utils.folders import make_output_folder
-from utils.hardware import device_text
+from utils.hardware import device_text, warn_if_bfloat16_is_emulated
 from utils.inference.backend import Answers, answer_images
 from utils.inference.backend_choice import FRAMES_WORTH_EXPORTING, FRAMES_WORTH_OPENVINO, open_backend
 from utils.inference.class_filter import ClassFilter, ClassThresholds
@@ -50,10 +50,10 @@ class Detector:
         weights: a checkpoint, an .onnx file, Darknet weights (with `cfg` and `names` unless they lie beside them),
             a name in the zoo, or a model in memory, which is copied as it is now.
         device: `cpu`, `mps`, `0`, or `0,1` for DataParallel. By default CUDA if there is one.
-        backend: `torch`, `onnx`, `openvino`, or `auto` for the fastest over about `frames` images.
+        backend: `torch`, `onnx`, `openvino`, `tensorrt`, or `auto` for the fastest over about `frames` images.
         max_detections: the most that one task keeps in one image. Reaching it is logged once.
         img_size: the input's longer side; by default the model's own.
-        half, compile: mixed precision on CUDA, and torch.compile.
+        half, bfloat16, compile: mixed precision on CUDA and on a CPU, and torch.compile.
         plugins: files or modules to load first.
         classes: the only ones to report, each as `NAME` or `TASK/NAME`.
         thresholds: val.py's thresholds.yaml, or such a map of scores by task and class. Others have `conf_thres`.
@@ -83,6 +83,7 @@ class Detector:
         tile: int | None = None,
         frame_stride: int = 1,
         track: bool = False,
+        bfloat16: bool = False,
     ) -> None:
         load_plugins(plugins)
         tasks = [tasks] if isinstance(tasks, str) else tasks
@@ -92,11 +93,13 @@ class Detector:
         if track:
             import_trackers()
         model = _locate_or_copy(weights, cfg, names)
-        self._open = partial(open_backend, model, backend, device, tasks, half=half, compile=compile)
+        self._open = partial(open_backend, model, backend, device, tasks, half=half, compile=compile, bfloat16=bfloat16)
         self._model, self._version, self._frames = model, _version(model), frames
         self.backend = self._open(frames=frames)
         if half and not getattr(self.backend, "half", False):
-            log.warning("--half needs a CUDA device, so the model runs in float32.")
+            log.warning("--half needs a CUDA device and torch or tensorrt, so the model runs in float32.")
+        if getattr(self.backend, "bfloat16", False):
+            warn_if_bfloat16_is_emulated()
         description = self.backend.description
         self.tasks = choose_tasks(tasks, description.tasks)
         self.class_names = {task: description.class_names[task] for task in self.tasks}

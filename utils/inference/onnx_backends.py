@@ -24,6 +24,7 @@ from models.registry import require_registered
 from models.weights.onnx_runtime import import_onnxruntime
 from utils.hardware import cpu_count
 from utils.inference.backend import Answers, Backend, as_answers
+from utils.inference.providers import CPU, ON_CPU, TENSORRT, Providers
 
 log = logging.getLogger("multiyolo")
 
@@ -34,16 +35,24 @@ class OnnxBackend(Backend):
     name = "onnx"
     batch_size = 1
 
-    def __init__(self, path: Path, streams: int = 1) -> None:
+    def __init__(self, path: Path, streams: int = 1, providers: Providers = ON_CPU) -> None:
         runtime = import_onnxruntime()
         options = runtime.SessionOptions()
         options.intra_op_num_threads = max(cpu_count() // streams, 1)
         options.log_severity_level = 4
         options.add_session_config_entry("session.force_spinning_stop", "1")  # Idle threads would hold their cores.
+        if providers.first != CPU and hasattr(runtime, "preload_dlls"):
+            runtime.preload_dlls()  # It finds the CUDA libraries that came with torch.
+        if providers.first == TENSORRT:
+            Path(providers.listed[0][1]["trt_engine_cache_path"]).mkdir(parents=True, exist_ok=True)
         try:
-            self.session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+            self.session = runtime.InferenceSession(str(path), options, providers=list(providers.listed))
         except Exception as error:  # ONNX Runtime's errors share no base class.
             raise UserError(f"{path} is damaged, or is not an ONNX model: {error}") from error
+        if (provider := self.session.get_providers()[0]) != providers.first and providers.is_required:
+            raise UserError(f"ONNX Runtime could not start its {providers.first}. Are its libraries installed?")
+        if provider == TENSORRT:
+            self.name, self.half = "tensorrt", providers.listed[0][1]["trt_fp16_enable"]
         self.description = _describe(self.session.get_modelmeta().custom_metadata_map, path)
         self.streams, self._input = streams, self.session.get_inputs()[0].name
 
@@ -58,8 +67,8 @@ class OnnxBackend(Backend):
 class NmsBackend(OnnxBackend):
     """For a file from export.py --nms. An image that is fitted already passes through its resizing as it is."""
 
-    def __init__(self, path: Path, streams: int = 1) -> None:
-        super().__init__(path, streams)
+    def __init__(self, path: Path, streams: int = 1, providers: Providers = ON_CPU) -> None:
+        super().__init__(path, streams, providers)
         self._path, self._own = path, Thresholds(**json.loads(self.session.get_modelmeta().custom_metadata_map["nms"]))
         self._has_warned = False
 
@@ -81,11 +90,11 @@ class OpenVinoBackend(Backend):
     name = "openvino"
     batch_size = 1
 
-    def __init__(self, path: Path, streams: int = 1) -> None:
+    def __init__(self, path: Path, streams: int = 1, bfloat16: bool = False) -> None:
         # Importing OpenVINO would report usage over the network, unless this package seems to be missing.
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
         self._openvino = require("openvino", "--backend openvino")
-        self._core = self._openvino.Core()
+        self._core, self.bfloat16 = self._openvino.Core(), bfloat16
         try:
             self._model = self._core.read_model(path)
         except RuntimeError as error:
@@ -125,7 +134,12 @@ class OpenVinoBackend(Backend):
                 steps.input().model().set_layout(openvino.Layout("NCHW"))
                 steps.input().preprocess().convert_element_type(openvino.Type.f32).scale(255.0)
                 # Left alone, OpenVINO drops to bfloat16 where the CPU has it.
-                options = {"INFERENCE_PRECISION_HINT": "f32", "NUM_STREAMS": self.streams, "ENABLE_CPU_PINNING": False}
+                precision = "bf16" if self.bfloat16 else "f32"
+                options = {
+                    "INFERENCE_PRECISION_HINT": precision,
+                    "NUM_STREAMS": self.streams,
+                    "ENABLE_CPU_PINNING": False,
+                }
                 self._compiled[shape] = self._core.compile_model(steps.build(), "CPU", options)
             return self._compiled[shape]
 

@@ -20,7 +20,7 @@ class TorchBackend(Backend):
     """Runs a fused copy of the model; several CUDA devices share each batch through DataParallel.
 
     Args:
-        half: mixed precision, on CUDA.
+        half, bfloat16: mixed precision, on CUDA and on a CPU.
         compile: run through torch.compile, which on one CUDA device replays the main thread's calls as a CUDA graph.
     """
 
@@ -28,12 +28,18 @@ class TorchBackend(Backend):
     streams = 1
 
     def __init__(
-        self, model: Darknet, devices: Sequence[torch.device] = (), half: bool = False, compile: bool = False
+        self,
+        model: Darknet,
+        devices: Sequence[torch.device] = (),
+        half: bool = False,
+        compile: bool = False,
+        bfloat16: bool = False,
     ) -> None:
         self.description = model.description
         self.device = devices[0] if devices else torch.device("cpu")
         self.batch_size = 4 if self.device.type == "cpu" else 16 * len(devices)
         self.half = half and self.device.type == "cuda"
+        self.bfloat16 = bfloat16 and self.device.type == "cpu"
         fused = model.fused().to(self.device).to(memory_format=torch.channels_last)
         self.network: nn.Module = DataParallel(fused, list(devices)) if len(devices) > 1 else fused
         # CUDA graphs keep their state in the thread that first compiles one, and DataParallel has threads of its own.
@@ -46,7 +52,7 @@ class TorchBackend(Backend):
         batch = upload(torch.from_numpy(images), self.device).permute(0, 3, 1, 2) / 255
         may_compile = not self.needs_main_thread or threading.current_thread() is threading.main_thread()
         network = self._compiled if self._compiled is not None and may_compile else self.network
-        with torch.autocast("cuda", torch.float16, enabled=self.half):
+        with torch.autocast("cuda", torch.float16, self.half), torch.autocast("cpu", torch.bfloat16, self.bfloat16):
             outputs = network(batch, list(tasks))
         by_task = {}
         for task in (task for task in outputs if task in self.description.class_names):

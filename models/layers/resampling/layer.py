@@ -1,5 +1,6 @@
 """Changing a map's size without weights."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -32,4 +33,8 @@ class Focus(Reorg):
 
     def forward(self, x: Tensor) -> Tensor:
         step = self.stride
+        if torch.jit.is_tracing():  # Runtimes take several times as long over strided slices.
+            channels = int(x.shape[1])
+            picks = np.eye(step * step * channels).reshape(-1, step, step, channels).swapaxes(1, 3).copy()
+            return F.conv2d(x, torch.tensor(picks, dtype=x.dtype, device=x.device), stride=step)
         return torch.cat([x[..., dy::step, dx::step] for dx in range(step) for dy in range(step)], dim=1)
