@@ -1,4 +1,4 @@
-"""On a CUDA machine: run the CUDA tests, then time training and inference against plain PyTorch on generated data."""
+"""On a CUDA machine: run the CUDA tests, then race plain PyTorch and Ultralytics on generated data."""
 
 import argparse
 import sys
@@ -8,15 +8,19 @@ from tempfile import TemporaryDirectory
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import cv2
 import numpy as np
 import torch
 
 from benchmarks.common import describe_machine, median_seconds, run
+from benchmarks.race import Race
 from models import Darknet
 from models.heads.answers import Thresholds
 from models.heads.boxes.decode_on_device import select_batch
 from utils.datasets.generated import TASKS, write_datasets
 from utils.devices import parse_devices
+from utils.folders import walk_files
+from utils.images import is_image, read_image
 from utils.inference.torch_backend import TorchBackend
 from utils.tables import format_table
 
@@ -59,6 +63,27 @@ def time_inference(arguments: argparse.Namespace) -> None:
         _print_rates(f"inference, batch {batch}", {name: batch / seconds for name, seconds in times.items()})
 
 
+def race_ultralytics(arguments: argparse.Namespace) -> None:
+    """YOLO11n with each tool's default mixed precision and workers in training, and in float16 on video."""
+    with TemporaryDirectory() as scratch:
+        folder, batch = Path(scratch), arguments.batch_size
+        data = write_datasets(folder / "shapes", train=batch * arguments.steps, val=2, side=arguments.size).parent
+        clip = _as_video(data / next(iter(TASKS)), folder / "clip.mp4", arguments.size)
+        race = Race(folder, clip, arguments.size, arguments.device, ["torch"])
+        half = arguments.device != "cpu"
+        race.video(3, {"half": half}, {"quantize": 16 if half else 32, "batch": 16})
+        # Long turns, since workers fill their queues while the other tool runs.
+        race.training(data / next(iter(TASKS)), batch, 2, 4 * arguments.steps, warm_up=1)
+
+
+def _as_video(images: Path, path: Path, side: int) -> Path:
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), 25, (side, side))
+    for file in filter(is_image, walk_files(images)):
+        writer.write(cv2.resize(read_image(file), (side, side)))
+    writer.release()
+    return path
+
+
 def _print_rates(title: str, rates: dict[str, float]) -> None:
     rows = [[name, rate, f"{rate / rates['plain PyTorch']:.2f}"] for name, rate in rates.items()]
     print("\n" + format_table([title, "images/s", "x plain"], rows), flush=True)
@@ -69,6 +94,7 @@ def main() -> None:
     parser.add_argument("--device", default="0", help="cpu tries out the timing code and skips the tests")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--size", type=int, default=640, help="of the input in the race with Ultralytics")
     arguments = parser.parse_args()
     if arguments.device != "cpu" and not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA device, and PyTorch sees none.")
@@ -78,6 +104,7 @@ def main() -> None:
         print(run(["-m", "pytest", "-q", "tests/test_cuda.py"]).output, flush=True)
     time_training(arguments)
     time_inference(arguments)
+    race_ultralytics(arguments)
 
 
 if __name__ == "__main__":

@@ -62,7 +62,9 @@ class Race:
 
 def _rows(speeds: dict[str, list[float]]) -> list[list[object]]:
     ours = speeds["multiyolo"]
-    return [[name, statistics.median(own), "" if own is ours else paired_ratio(ours, own)] for name, own in speeds.items()]
+    return [
+        [name, statistics.median(own), "" if own is ours else paired_ratio(ours, own)] for name, own in speeds.items()
+    ]
 
 
 def _as_yolo(source: Path, folder: Path) -> Path:
@@ -76,7 +78,9 @@ def _as_yolo(source: Path, folder: Path) -> Path:
         rows = zip(objects.classes, *centres.T, *sides.T, strict=True)
         (folder / f"labels/{number}.txt").write_text("".join(" ".join(map(str, row)) + "\n" for row in rows))
     names = [str(number) for number in range(80)]
-    (folder / "data.yaml").write_text(json.dumps({"path": str(folder), "train": "images", "val": "images", "names": names}))
+    (folder / "data.yaml").write_text(
+        json.dumps({"path": str(folder), "train": "images", "val": "images", "names": names})
+    )
     return folder / "data.yaml"
 
 

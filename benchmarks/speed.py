@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 from benchmarks.common import PEAK_MEMORY, ROOT, describe_machine, median_seconds, run
 from models import Darknet, load_model, save_checkpoint
 from models.charts import save
+from models.part_costs import describe_parts
 from models.surgery.adding import Head, arrange_heads
 from models.surgery.transfer import transfer_weights
 from utils.inference.detector import Detector
@@ -72,14 +73,9 @@ class Benchmarks:
         """Latency for one frame: a model with N ten-class heads against N models with one."""
         base, files = load_model(self.weights[0]), {}
         for count in HEAD_COUNTS:
-            tasks = [f"task{index}" for index in range(count)]
-            graph = arrange_heads(base.graph, [Head(task, "default") for task in tasks])
-            graph = graph.edited({graph.outputs[task][0]: {"box_voting": 1} for task in tasks})  # As train.py's do.
-            model = Darknet(graph, dict.fromkeys(tasks, base.class_names["default"][:10]))
-            transfer_weights(base, model)
             files[count] = self.scratch / f"heads{count}.pt"
-            save_checkpoint(files[count], model)
-        frame = next(islice(find_sources([str(self.clip)])[0].frames(), FRAME_WITH_PEOPLE, None)).rgb()
+            save_checkpoint(files[count], _with_heads(base, count))
+        frame = self._frame()
         figure = Figure((9, 3), layout="constrained")
         for backend, axes in zip(("torch", "onnx", "openvino"), figure.subplots(1, 3), strict=True):
             jobs = {f"heads{n}": partial(Detector(files[n], backend=backend, device="cpu"), frame) for n in HEAD_COUNTS}
@@ -94,6 +90,20 @@ class Benchmarks:
             axes.set(title=backend, xlabel="tasks", ylabel="ms per frame", xticks=HEAD_COUNTS, ylim=0)
         figure.axes[0].legend()
         save(figure, self.arguments.out / "heads.png")
+
+    def free_heads(self) -> None:
+        """What a ten-class anchor-free head adds to a frame, beside what it adds to the FLOPs."""
+        frame, rows = self._frame(), []
+        for weights in self.arguments.anchor_free:
+            models = [_with_heads(load_model(weights), count) for count in (1, 4)]
+            few, many = (sum(part.flops for part in describe_parts(model)) for model in models)
+            rows.append([weights.stem, f"{(many / few - 1) / 3:.1%}"])
+            for backend in ("onnx", "openvino"):
+                # Two frames, for the streams of one thread that a video has.
+                one, four = (partial(Detector(own, backend=backend, device="cpu", frames=2), frame) for own in models)
+                times = [median_seconds({"one": one, "four": four}, 3, 1) for _ in range(25)]
+                rows[-1].append(f"{(statistics.median(own['four'] / own['one'] for own in times) - 1) / 3:.1%}")
+        print(format_table(["Each extra head", "FLOPs", "time, ONNX Runtime", "time, OpenVINO"], rows))
 
     def training(self) -> None:
         """Whole training steps at 320 px and batch 16 against a bare forward and backward pass."""
@@ -166,6 +176,9 @@ class Benchmarks:
         gap = np.abs(np.column_stack([ours[:, :4] / 320, ours[:, 4].sigmoid()]) - theirs[:, :5]).max()
         print(f"OpenCV 4 reads the Darknet export; boxes (as fractions) and objectness differ by at most {gap:.1e}")
 
+    def _frame(self) -> np.ndarray:
+        return next(islice(find_sources([str(self.clip)])[0].frames(), FRAME_WITH_PEOPLE, None)).rgb()
+
     def _detect(self, weights: Path, clip: Path, *flags: str) -> list[object]:
         common = ["--weights", weights, "--source", clip, "--no-draw", "--save-json", "--device", "cpu"]
         return ["detect.py", *common, *flags, "--out", mkdtemp(dir=self.scratch)]
@@ -178,6 +191,18 @@ class Benchmarks:
         return python
 
 
+def _with_heads(base: Darknet, count: int) -> Darknet:
+    """Each has the base's first ten classes, and box voting, as train.py's heads do."""
+    tasks, (template,) = [f"task{index}" for index in range(count)], base.tasks
+    graph = arrange_heads(base.graph, [Head(task, template) for task in tasks])
+    graph = graph.edited({graph.outputs[task][0]: {"box_voting": 1} for task in tasks})
+    model = Darknet(graph, dict.fromkeys(tasks, base.class_names[template][:10]))
+    transfer_weights(base, model)
+    for parameter in model.parameters():  # A runtime would compute equal heads only once.
+        parameter.data *= 1 + 1e-3 * torch.randn_like(parameter)
+    return model.eval()
+
+
 def _rate(output: str) -> float:
     return float(re.findall(r"([\d.]+) (?:frames|images)/s", output)[-1])
 
@@ -187,6 +212,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with video/people.mp4 and voc")
     parser.add_argument("--models", type=Path, help="the Darknet pairs; default: ../darknet/models beside the data")
+    parser.add_argument("--anchor-free", type=Path, nargs="+", default=[], help="models for the part free_heads")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="also time --compile, which takes minutes to start")
