@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=("video", "training"), default=["video", "training"])
     parser.add_argument("--backends", nargs="+", choices=FILES, default=list(FILES), help="Ultralytics' for video")
     parser.add_argument("--rounds", type=int, default=3, help="of the whole video")
-    parser.add_argument("--steps", type=int, default=30, help="of training")
+    parser.add_argument("--steps", type=int, default=50, help="of training")
     arguments = parser.parse_args()
     data = arguments.data.resolve()
     print(describe_machine())

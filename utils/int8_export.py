@@ -38,7 +38,7 @@ def export_int8(
     with TemporaryDirectory() as folder:
         exact, quantised = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
         export_onnx(model, exact, tasks, img_size)
-        quantise(exact, quantised, _calibration_inputs(data.train, form))
+        quantise(exact, quantised, calibration_inputs(data.train, form))
         before, after = (
             score_detector(Detector(file, device="cpu", frames=len(data.val)), data, skip=left_out)[0]
             for file in (exact, quantised)
@@ -53,7 +53,7 @@ def export_int8(
     log.info(format_table(["", "float32", "int8", "lost"], rows))
 
 
-def _calibration_inputs(samples: Sequence[Sample], form: Preprocessing) -> Iterator[np.ndarray]:
+def calibration_inputs(samples: Sequence[Sample], form: Preprocessing) -> Iterator[np.ndarray]:
     """As the model sees them: for one that is tiled, mostly tiles."""
     samples, rng = with_tiles(list(samples), form), np.random.default_rng(0)
     for index in rng.permutation(len(samples))[:CALIBRATION_IMAGES]:

@@ -1,5 +1,6 @@
 """The images and targets of each training step."""
 
+import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -62,7 +63,7 @@ class StepBatches(Dataset[list[Batch]]):
     def __post_init__(self) -> None:
         self._cached: dict[str, np.ndarray] = {}
         self._pool: dict[str, np.ndarray] = {}
-        self.threads = 1
+        self.threads, self._keeps_images = 1, False
 
     def __getitem__(self, step: int) -> list[Batch]:
         indices, size = self.sampler.step(step), self._size(step)
@@ -94,6 +95,9 @@ class StepBatches(Dataset[list[Batch]]):
         # Without workers, the model's cores stand idle meanwhile. Tiles' pool and users' code are not made for threads.
         is_plain = not (workers or self.preprocessing.tile or self.augmentation.augmentations)
         self.threads = torch.get_num_threads() if is_plain else 1
+        # Mosaics read each image four times an epoch, so a small dataset is kept as it is decoded.
+        pixels = (math.prod(sample.size) for sample in self.data.train)
+        self._keeps_images = is_plain and self.mosaic > 0 and 3 * sum(pixels) <= POOL_BYTES
         # Spawned ranks would spawn their workers too, and send each a copy of the data.
         is_forked = os.path.exists("/proc/self")
         loader = DataLoader(
@@ -160,7 +164,10 @@ class StepBatches(Dataset[list[Batch]]):
             return self._cached[sample.path]
         image = self._decode(sample)
         shrink = 2 * max(self.preprocessing.size) / min(image.shape[:2])
-        return cv2.resize(image, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_LINEAR) if shrink < 1 else image
+        image = cv2.resize(image, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_LINEAR) if shrink < 1 else image
+        if self._keeps_images:
+            self._cached[sample.path] = image
+        return image
 
     def _decode(self, sample: Sample) -> np.ndarray:
         """For tiles, the images that were used last are kept: a pool's worth, and at least one of each dataset."""
