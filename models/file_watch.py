@@ -24,7 +24,7 @@ class Watch:
     """By path, as each was before it was read: a file's size and times, and a checksum of a folder's names."""
 
     files: dict[str, tuple[int, int, int]] = field(default_factory=dict)
-    folders: dict[str, int | None] = field(default_factory=dict)
+    folders: dict[tuple[str, bool], int | None] = field(default_factory=dict)
     started: int = field(default_factory=time.time_ns)
 
     @property
@@ -35,7 +35,7 @@ class Watch:
 
     @property
     def still_holds(self) -> bool:
-        return all(_names_in(folder) == names for folder, names in self.folders.items()) and all(
+        return all(_names_in(*folder) == names for folder, names in self.folders.items()) and all(
             _state_of(path) == state for path, state in self.files.items()
         )
 
@@ -58,9 +58,10 @@ def note_file(path: str | Path) -> None:
         watch.files[name] = _state_of(name)
 
 
-def note_listing(folder: str | Path) -> None:
-    if (watch := _WATCH.get()) and (name := os.fspath(folder)) not in watch.folders:
-        watch.folders[name] = _names_in(name)
+def note_listing(folder: str | Path, is_searched: bool = False) -> None:
+    """A folder that `is_searched` for some name, and not read whole, may gain what runs leave behind."""
+    if (watch := _WATCH.get()) and (key := (os.fspath(folder), is_searched)) not in watch.folders:
+        watch.folders[key] = _names_in(*key)
 
 
 def _state_of(path: str) -> tuple[int, int, int]:
@@ -73,10 +74,10 @@ def _state_of(path: str) -> tuple[int, int, int]:
     return found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def _names_in(folder: str) -> int | None:
+def _names_in(folder: str, is_searched: bool) -> int | None:
     try:
         names = os.listdir(folder)
     except (OSError, ValueError):
         return None
-    kept = (name for name in names if not _LEFT_BY_RUNS.fullmatch(name))
+    kept = (name for name in names if not (is_searched and _LEFT_BY_RUNS.fullmatch(name)))
     return zlib.crc32(os.fsencode("/".join(sorted(kept))))

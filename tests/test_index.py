@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -86,7 +87,7 @@ CHANGES = {
     "label added": (yolo, lambda: write(Path("set/labels/train/0.txt"), ROW)),
     "label removed": (yolo, lambda: os.remove("set/labels/val/2.txt")),
     "image added": (yolo, lambda: write_image(Path("set/images/train/9.png"))),
-    "image added in a new folder": (yolo, lambda: write_image(Path("set/images/train/more/9.png"))),
+    "image added in a new folder": (yolo, lambda: write_image(Path("set/images/train/train-2/9.png"))),
     "image removed": (yolo, lambda: os.remove("set/images/train/1.png")),
     "image replaced": (yolo, lambda: write_image(Path("set/images/val/1.png"), 60, 60)),
     "image damaged": (yolo, lambda: write(Path("set/images/val/1.png"), "no image")),
@@ -148,6 +149,21 @@ def test_each_way_of_reading_has_its_own_index_and_masks_are_kept(reads):
         (outline,) = Catalogue(["set"], details={"masks": ()}).data.train[0].objects.outlines
         assert outline.polygons[0].tolist() == [[1, 1], [30, 2], [9, 20]]
     assert len(reads) == 3
+
+
+def test_keypoints_and_their_yaml_are_kept(reads):
+    write(Path(yolo(), "data.yaml"), "train: images/train\nval: images/val\nnames: [a]\nkpt_shape: [1, 3]")
+    write(Path("set/labels/train/1.txt"), "0 0.5 0.5 0.4 0.4 0.5 0.25 2")
+    for _ in range(2):
+        data = Catalogue(["set"], details={"keypoints": ()}).checked()
+        assert (data.train[1].objects.keypoints.tolist(), data.tasks[0].skeleton.points) == ([[[0.5, 0.25, 2]]], 1)
+    assert len(reads) == 1
+
+
+def test_of_several_readers_at_once_one_reads_the_files(reads):
+    with ThreadPoolExecutor(3) as pool:
+        first, *others = pool.map(contents, [yolo()] * 3)
+    assert (others, len(reads), len(list(index().parent.iterdir()))) == ([first] * 2, 1, 1)
 
 
 def test_files_that_were_only_just_written_get_no_index(monkeypatch, reads):

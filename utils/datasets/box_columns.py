@@ -63,7 +63,7 @@ class ColumnBoxes(UserList[RawBox]):
         self.columns, self.span, self.is_sound, self.masks = columns, span, is_sound, masks
 
     def __len__(self) -> int:
-        return self.span.stop - self.span.start
+        return len(self.data) if "data" in vars(self) else self.span.stop - self.span.start
 
     @cached_property
     def data(self) -> list[RawBox]:  # type: ignore[override]

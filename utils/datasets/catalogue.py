@@ -20,7 +20,7 @@ from utils.datasets.cleaning import ClassIndex, clean_rows
 from utils.datasets.details import FIELDS, DetailReader
 from utils.datasets.formats.readers import FORMATS, READERS
 from utils.datasets.holding_out import hold_out
-from utils.datasets.index_file import index_path, load_index, one_at_a_time, save_index, without_collection
+from utils.datasets.index_file import after_the_first, index_path, load_index, save_index, without_collection
 from utils.datasets.paths import Finder, real_paths
 from utils.datasets.probing import Prober
 from utils.datasets.reading import SCORED_SPLITS, Reading, read_task
@@ -72,7 +72,7 @@ class Catalogue:
         options = training, counts, split, sorted(kept_apart(*known)), as_first_release, asked, shows_details
         sources = [(name, path.absolute()) for name, path in map(split_argument, arguments)]
         index = index_path((sources, os.getcwd(), options, sorted(READERS.added), __file__))
-        with one_at_a_time(index), without_collection(), closing(self._prober), watching(watch):
+        with after_the_first(index), without_collection(), closing(self._prober), watching(watch):
             if not self._load(index):
                 self._real = real_paths()
                 finder = Finder(lambda images: self._prober.expect(map(self._real, images)))

@@ -8,17 +8,18 @@ import gc
 import hashlib
 import io
 import logging
+import os
 import pickle
 import struct
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from models.errors import UserError
 from models.file_watch import Watch
@@ -46,12 +47,21 @@ def index_path(request: object) -> Path:
 
 
 @contextmanager
-def one_at_a_time(path: Path) -> Iterator[None]:
-    """So that one rank reads a dataset, and the others its index. Without a lock, each reads for itself."""
-    with ExitStack() as held:
-        with suppress(OSError, NotImplementedError):
-            held.enter_context(FileLock(path.with_suffix(".lock")))
+def after_the_first(path: Path) -> Iterator[None]:
+    """The first process to come goes ahead, and the others once it is done, so that they find its index."""
+    lock = FileLock(path.with_suffix(".lock"))
+    with suppress(OSError, NotImplementedError):  # Without a lock, each reads for itself.
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            with lock:
+                pass
+    try:
         yield
+    finally:
+        lock.release()
+        with suppress(OSError):
+            os.unlink(lock.lock_file)
 
 
 @contextmanager

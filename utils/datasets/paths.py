@@ -71,7 +71,7 @@ class Finder:
     def listing(self, folder: str) -> dict[str, str]:
         """A folder's entries by their folded names. Empty for what is not a folder."""
         if folder not in self._listings:
-            note_listing(folder)
+            note_listing(folder, is_searched=True)
             try:
                 self._listings[folder] = {fold(name): name for name in sorted(os.listdir(folder))}
             except (OSError, ValueError):

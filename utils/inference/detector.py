@@ -100,6 +100,8 @@ class Detector:
             log.warning("--half needs a CUDA device and torch or tensorrt, so the model runs in float32.")
         if getattr(self.backend, "bfloat16", False):
             warn_if_bfloat16_is_emulated()
+        elif bfloat16:
+            log.warning("--bfloat16 is for a CPU, and changes nothing here. On CUDA, use --half.")
         description = self.backend.description
         self.tasks = choose_tasks(tasks, description.tasks)
         self.class_names = {task: description.class_names[task] for task in self.tasks}
