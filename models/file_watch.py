@@ -15,8 +15,8 @@ from pathlib import Path
 SETTLING_NANOSECONDS = 2 * 10**9
 # In the place of a size.
 _MISSING, _FOLDER = -1, -2
-# What each run leaves in its working folder, where a dataset may lie too.
-_LEFT_BY_RUNS = re.compile(r"runs|(train|val|detect|export|check)-\d+|.*\.(log|out|err|pt|pyc|onnx)")
+# What comes and goes in a working folder, where a dataset may lie too.
+_LEFT_BY_RUNS = re.compile(r"runs|(train|val|detect|export|check)-\d+|.*\.(log|out|err|md|sh|py|pyc|pt|onnx)")
 
 
 @dataclass

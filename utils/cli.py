@@ -77,7 +77,7 @@ def add_inference_flags(parser: argparse.ArgumentParser, score: float, iou: floa
     about = "cut larger images into overlapping tiles of this side; 0 does not (default: as the model was trained)"
     parser.add_argument("--tile", type=int, metavar="PIXELS", help=about)
     parser.add_argument("--device", help="cpu, mps, 0, or 0,1 (default: CUDA if there is one)")
-    parser.add_argument("--backend", choices=BACKENDS, default="auto")
+    parser.add_argument("--backend", choices=BACKENDS, default="auto", help="default: the fastest for the job")
     parser.add_argument("--half", action="store_true", help="mixed precision on CUDA")
     parser.add_argument("--bfloat16", action="store_true", help="mixed precision on a CPU that has instructions for it")
     parser.add_argument("--compile", action="store_true", help="run through torch.compile")

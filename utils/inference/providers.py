@@ -34,7 +34,10 @@ def choose_providers(installed: Collection[str], device: str | None, tensorrt: b
         where = "one CUDA device" if tensorrt else "the CPU or one CUDA device. Other devices need torch"
         raise UserError(f"--device {device}: {'TensorRT runs' if tensorrt else 'ONNX models run'} on {where}.")
     if (needed := TENSORRT if tensorrt else CUDA) not in installed:
-        raise UserError(f"This ONNX Runtime has no {needed}. Install onnxruntime-gpu in its place, or run on the CPU.")
+        raise UserError(
+            f"ONNX Runtime has no {needed}. Install onnxruntime-gpu in its place if you have an NVIDIA card. "
+            "Otherwise leave out --device and --backend."
+        )
     place = {"device_id": int(card[1] or 0)}
     engines = {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(cache_folder() / "engines")}
     first = [(TENSORRT, place | engines | {"trt_fp16_enable": half})] if tensorrt else []
