@@ -36,9 +36,10 @@ class Candidates(NamedTuple):
     prediction: Tensor
     is_real: Tensor
 
-    def where(self, condition: Tensor) -> "Candidates":
+    def where(self, condition: Tensor, most: int | None = None) -> "Candidates":
+        """With `most`, which no more than that may meet, a padded list is shorter but no longer ordered by box."""
         is_real = self.is_real & condition
-        kept = places_of(is_real)
+        kept = places_of(is_real, most)
         return Candidates(self.box[kept], self.prediction[kept], is_real[kept])
 
 

@@ -13,7 +13,7 @@ from models.heads.boxes.contest import Contest
 from models.heads.boxes.pairs import by_table
 from models.heads.iou import EPSILON
 from models.heads.supervision import OTHER
-from models.heads.waitless import places_of, upload
+from models.heads.waitless import upload
 from models.registry import Registry, Thing
 
 ANCHOR_IOU = 0.213
@@ -57,14 +57,14 @@ def by_simota(contest: Contest) -> Candidates:
     own = (_own_log_scores(contest, pairs) / 2).clamp(max=-EPSILON)
     class_cost = torch.where(roles[pairs.box] >= 0, all_absent + (-own.expm1()).log(), 0) - own
     cost = class_cost - IOU_COST * (iou + EPSILON).log()
-    return _taken(contest, pairs, _ranks(pairs, -cost) < wanted[pairs.box])
+    return pairs.where(_ranks(pairs, -cost) < wanted[pairs.box], MOST_CLAIMS * len(roles))
 
 
 def by_task_alignment(contest: Contest) -> Candidates:
     """The predictions inside a box that do best at both scoring it and overlapping it."""
     pairs = _inside(contest)
     fit = log_alignment(_own_log_scores(contest, pairs), contest.iou(pairs))
-    return _taken(contest, pairs, _ranks(pairs, fit) < MOST_CLAIMS)
+    return pairs.where(_ranks(pairs, fit) < MOST_CLAIMS, MOST_CLAIMS * len(contest.host.boxes))
 
 
 def by_default(contest: Contest) -> Candidates:
@@ -125,9 +125,3 @@ def _ranks(pairs: Candidates, merit: Tensor) -> Tensor:
     order = order[pairs.box[order].argsort(stable=True)]
     places = torch.arange(len(order), device=order.device) - torch.searchsorted(pairs.box, pairs.box)
     return torch.empty_like(order).scatter_(0, order, places)
-
-
-def _taken(contest: Contest, pairs: Candidates, is_taken: Tensor) -> Candidates:
-    is_taken = is_taken & pairs.is_real
-    kept = places_of(is_taken, MOST_CLAIMS * len(contest.host.boxes))
-    return Candidates(pairs.box[kept], pairs.prediction[kept], is_taken[kept])

@@ -21,7 +21,7 @@ class CocoDocument(dict[str, Any]):
     def __init__(self, path: Path) -> None:
         self.name, self._text = str(path), read_text(path)
         try:
-            super().__init__(parse_json(_POLYGONS.sub(_as_place, self._text), path, strict=False))
+            super().__init__(parse_json(_POLYGONS.sub(_as_place, self._text), path))
         except UserError:
             super().__init__(parse_json(self._text, path))  # For the fault's true place.
 
@@ -36,4 +36,4 @@ class CocoDocument(dict[str, Any]):
 
 def _as_place(polygons: re.Match[str]) -> str:
     """Brackets that close more than the polygons stay as they are."""
-    return polygons[0] if "}" in polygons[1] else f'"segmentation": "{_MARK}{polygons.start(1)}"'
+    return polygons[0] if "}" in polygons[1] else f'"segmentation": "\\u0000{polygons.start(1)}"'

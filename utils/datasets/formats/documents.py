@@ -21,9 +21,9 @@ def read_json(path: str | Path) -> dict[str, Any]:
     return parse_json(read_text(path), path)
 
 
-def parse_json(text: str, path: str | Path, **options: Any) -> dict[str, Any]:
+def parse_json(text: str, path: str | Path) -> dict[str, Any]:
     try:
-        return lower_keys(json.loads(text, **options))
+        return lower_keys(json.loads(text))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}:{error.lineno}: not valid json: {error.msg} at column {error.colno}.") from error
     except (RecursionError, ValueError) as error:
