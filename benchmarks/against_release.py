@@ -17,7 +17,7 @@ from benchmarks.turns import Runner, paired_ratio, take_turns
 from utils.tables import format_table
 
 # The release has no such module, so its text goes with each program.
-TURNS = (ROOT / "benchmarks/turns.py").read_text().replace("__file__", "'benchmarks/turns.py'") + "turn = Turns().end"
+TURNS = (ROOT / "benchmarks/turns.py").read_text() + "turn = Turns().end"
 TRAINING = """
 import train
 from utils.training.step import Learner

@@ -2,13 +2,13 @@
 
 import argparse
 import sys
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import cv2
 import numpy as np
 import torch
 
@@ -22,6 +22,7 @@ from utils.devices import parse_devices
 from utils.folders import walk_files
 from utils.images import is_image, read_image
 from utils.inference.torch_backend import TorchBackend
+from utils.inference.video import open_video
 from utils.tables import format_table
 
 CFG = "three-scale"
@@ -77,10 +78,9 @@ def race_ultralytics(arguments: argparse.Namespace) -> None:
 
 
 def _as_video(images: Path, path: Path, side: int) -> Path:
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), 25, (side, side))
-    for file in filter(is_image, walk_files(images)):
-        writer.write(cv2.resize(read_image(file), (side, side)))
-    writer.release()
+    with closing(open_video(path, np.zeros((side, side, 3), np.uint8), 25)) as video:
+        for number, file in enumerate(filter(is_image, walk_files(images))):
+            video.write(read_image(file), number / 25)
     return path
 
 

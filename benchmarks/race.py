@@ -52,7 +52,7 @@ class Race:
         }
         speeds = take_turns(runners, turns, warm_up)
         print(format_table(["Training", "images/s", "multiyolo's ratio"], _rows(speeds)))
-        waited = float((self.scratch / "waited.txt").read_text())
+        waited = statistics.mean(map(float, (self.scratch / "waited.txt").read_text().split()[warm_up:]))
         print(f"multiyolo waited for data for {waited:.1%} of its time.", flush=True)
 
     def _runner(self, script: Path, job: str, source: Path, options: dict[str, Any], *flags: object) -> Runner:

@@ -27,7 +27,7 @@ def video(arguments: argparse.Namespace) -> None:
 
 
 class Stepping:
-    """A callback that ends a turn after so many steps, and notes the share of the latest that went to waiting."""
+    """A callback that ends a turn after so many steps, and notes the share of each that went to waiting for data."""
 
     def __init__(self, steps: int) -> None:
         self.steps, self.turns = steps, Turns()
@@ -35,8 +35,8 @@ class Stepping:
 
     def on_step(self, trainer: Any, _: object) -> None:
         if trainer.progress.step % self.steps == 0:
-            share = (trainer.feeder.waited - self.waited) / (time.perf_counter() - self.started)
-            Path("waited.txt").write_text(str(share))
+            with open("waited.txt", "a") as file:
+                print((trainer.feeder.waited - self.waited) / (time.perf_counter() - self.started), file=file)
             self.turns.end(self.steps * trainer.settings.batch_size)
             self.started, self.waited = time.perf_counter(), trainer.feeder.waited
 

@@ -10,14 +10,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[1]
-
 
 class Runner(NamedTuple):
     """Arguments to Python, for a program that has a `Turns`."""
 
     arguments: Sequence[object]
-    folder: Path = ROOT
+    folder: Path
     environment: Mapping[str, str] = {}
 
 

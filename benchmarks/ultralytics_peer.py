@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from itertools import islice
+from itertools import count, islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ NETWORK = "yolo11n"
 # By back end: the model's file, as Ultralytics names its exports.
 FILES = {"torch": f"{NETWORK}.pt", "onnx": f"{NETWORK}.onnx", "openvino": f"{NETWORK}_openvino_model"}
 CANDIDATES_PER_FRAME = 30
+# From one small frame, batch norm's statistics are so narrow that any other input overflows.
+LEAST_FRAMES = 23
 SCORE, IOU = 0.25, 0.45
 
 
@@ -29,7 +31,7 @@ def import_offline(folder: Path) -> Any:
     (folder / "Ultralytics").mkdir(exist_ok=True)
     (folder / "Ultralytics/Arial.ttf").touch()
     os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=str(folder), YOLO_VERBOSE="false")
-    os.environ["OMP_NUM_THREADS"] = str(cpu_count())
+    os.environ.update(OMP_NUM_THREADS=str(cpu_count()), ORT_DISABLE_TELEMETRY="1")
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import ultralytics
 
@@ -42,7 +44,7 @@ def make(ultralytics: Any, arguments: argparse.Namespace) -> None:
     torch.manual_seed(0)
     yolo = ultralytics.YOLO(f"{NETWORK}.yaml")
     fit = ultralytics.data.augment.LetterBox(arguments.size)
-    frames = [fit(image=image) for image in islice(_frames(arguments.source), 0, None, 60)]
+    frames = [fit(image=image) for image in _spread_frames(arguments.source)]
     images = torch.stack([torch.from_numpy(frame) for frame in frames]).permute(0, 3, 1, 2).flip(1) / 255
     norms = [module for module in yolo.model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
     outputs = [tower[-1] for tower in yolo.model.model[-1].cv3]
@@ -67,10 +69,10 @@ def make(ultralytics: Any, arguments: argparse.Namespace) -> None:
             ultralytics.YOLO(FILES["torch"]).export(format=backend, imgsz=arguments.size)
 
 
-def _frames(path: str) -> Iterator[Any]:
+def _spread_frames(path: str) -> Iterator[Any]:
     capture = cv2.VideoCapture(path)
-    while (image := capture.read()[1]) is not None:
-        yield image
+    frames = takewhile(lambda image: image is not None, (capture.read()[1] for _ in count()))
+    return islice(frames, 0, None, max(1, int(capture.get(cv2.CAP_PROP_FRAME_COUNT)) // LEAST_FRAMES))
 
 
 def video(ultralytics: Any, arguments: argparse.Namespace) -> None:
