@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,11 +12,13 @@ import numpy as np
 import pytest
 
 import multiyolo
+import train
 from models import file_watch
 from models.errors import UserError
 from models.files import cache_folder
 from tests.helpers import ONE_HEAD, same_weights, write, write_image
-from utils.datasets import catalogue, index_file, probing
+from utils import images
+from utils.datasets import catalogue, index_file, probing, report
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.formats import coco
 from utils.datasets.records import pack_objects
@@ -50,10 +53,10 @@ def annotation(image, box, **others):
 
 def coco_set(annotations=None, **options):
     """The last image is listed, and missing."""
-    images = [{"id": number, "file_name": f"{number}.png", "width": 100, "height": 50} for number in range(5)]
+    listed = [{"id": number, "file_name": f"{number}.png", "width": 100, "height": 50} for number in range(5)]
     annotations = annotations or [annotation(number, [1, 1, 30, 20]) for number in range(5)]
     document = {
-        "images": images,
+        "images": listed,
         "annotations": annotations,
         "categories": [{"id": 1, "name": "a"}, {"id": 2, "name": "b"}],
     }
@@ -215,6 +218,32 @@ def test_a_fault_after_some_polygons_is_named_by_its_true_line():
     line = text.partition('"categories"')[0].count("\n") + 1
     with pytest.raises(UserError, match=f"instances_train.json:{line}: not valid json"):
         Catalogue(["set"]).checked()
+
+
+def test_a_bad_annotation_is_shown_without_what_stands_for_its_polygons():
+    coco_set([annotation(0, [1, 1, "wide", 20])])
+    with pytest.raises(UserError, match=r"'wide', 20\], 'segmentation': '\.\.\.'"):
+        Catalogue(["set"]).checked()
+
+
+def test_a_terminal_is_shown_each_long_stage(monkeypatch, capsys):
+    monkeypatch.setattr(report, "SECONDS_WITHOUT_A_BAR", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    train.main(["--check", "--data", coco_set()])
+    shown = capsys.readouterr().err
+    for stage in ("Parsing instances_train.json", "Checking the images of set", "Decoding images"):
+        assert f"{stage}:   0%" in shown
+
+
+def test_an_index_is_made_again_once_the_code_that_opens_images_changes(monkeypatch, reads):
+    source = shutil.copy(images.__file__, "images.py")
+    monkeypatch.setattr(images, "__file__", os.path.abspath(source))
+    Path("data").mkdir()
+    os.chdir("data")
+    assert (contents(yolo()), len(reads)) == (contents(), 1)
+    write(Path(images.__file__), "edited")
+    contents()
+    assert len(reads) == 2
 
 
 def test_other_processes_check_images_as_this_one_does(monkeypatch):

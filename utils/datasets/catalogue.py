@@ -1,5 +1,6 @@
 """All tasks' datasets, read and joined into one list of samples for training and one for validation."""
 
+import inspect
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -14,6 +15,7 @@ from models.class_names import kept_apart
 from models.description import Description
 from models.errors import UserError
 from models.file_watch import Watch, note_file, watching
+from models.files import read_text
 from models.instances import Instances
 from utils.datasets.arguments import DataSpec, parse_data_arguments, split_argument
 from utils.datasets.cleaning import ClassIndex, clean_rows
@@ -111,7 +113,9 @@ class Catalogue:
         is_built_in = all(name in FORMATS for task in self.data.tasks for name in task.formats)
         if len(self._prober.found) < IMAGES_WORTH_AN_INDEX or self.errors or not is_built_in or not watch.is_settled:
             return
-        for source in Path(__file__).parent.rglob("*.py"):  # Other code may read the same files otherwise.
+        # Other code may read the same files otherwise.
+        helpers = [Path(inspect.getfile(used)) for used in (ImageInfo, kept_apart, read_text)]
+        for source in [*Path(__file__).parent.rglob("*.py"), *helpers]:
             note_file(source)
         unreadable = [path for path, image in self._prober.found.items() if not isinstance(image, ImageInfo)]
         save_index(index, watch, (unreadable, self.spec, self.reports, self.details, self.data))

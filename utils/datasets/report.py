@@ -11,10 +11,12 @@ from models.errors import UserError
 
 Item = TypeVar("Item")
 
+SECONDS_WITHOUT_A_BAR = 1
 
-def progress(items: Iterable[Item], title: str) -> Iterable[Item]:
-    """With a bar on a terminal, once they have taken a second."""
-    return tqdm(items, title, leave=False, disable=None, delay=1, unit_scale=True, unit="")
+
+def progress(items: Iterable[Item], title: str, total: int | None = None) -> "tqdm[Item]":
+    """With a bar on a terminal, once they have taken a while."""
+    return tqdm(items, title, total, leave=False, disable=None, delay=SECONDS_WITHOUT_A_BAR, unit_scale=True, unit="")
 
 
 class Report:

@@ -20,7 +20,7 @@ from models.heads.anchor.fitting import anchor_fit, fit_anchors
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.overlaps import warn_of_overlaps
 from utils.datasets.records import Data, Sample
-from utils.datasets.report import Report
+from utils.datasets.report import Report, progress
 from utils.datasets.summary import box_sizes, class_counts, image_labels, summarise, warn_of_unscored
 from utils.datasets.tiles import suggest_tiles
 from utils.evaluation.contact_sheets import draw_labels
@@ -91,7 +91,10 @@ def _inspect_images(data: Data, report: Report) -> None:
             return error
 
     with ThreadPoolExecutor() as pool:
-        train, val = (list(zip(pool.map(digest, split), split, strict=True)) for split in (data.train, data.val))
+        train, val = (
+            list(zip(progress(pool.map(digest, split), "Decoding images", len(split)), split, strict=True))
+            for split in (data.train, data.val)
+        )
     in_train = {content: sample.path for content, sample in train}
     for content, _ in train + val:
         if isinstance(content, UnreadableImageError):

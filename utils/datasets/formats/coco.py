@@ -79,7 +79,7 @@ def read_coco(path: Path, finder: Finder, report: Report, in_columns: bool = Fal
             else:
                 owner.boxes.append(box(entry))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise bad_entry(path, entry, error) from error
+        raise bad_entry(path, document.readable(entry), error) from error
 
     parents = {str(entry.get("supercategory")) for entry in categories.values()}
     if parents := parents & {entry["name"] for entry in categories.values()}:

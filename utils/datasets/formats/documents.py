@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -21,9 +22,9 @@ def read_json(path: str | Path) -> dict[str, Any]:
     return parse_json(read_text(path), path)
 
 
-def parse_json(text: str, path: str | Path) -> dict[str, Any]:
+def parse_json(text: str, path: str | Path, object_hook: Callable[[Any], Any] | None = None) -> dict[str, Any]:
     try:
-        return lower_keys(json.loads(text))
+        return lower_keys(json.loads(text, object_hook=object_hook))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}:{error.lineno}: not valid json: {error.msg} at column {error.colno}.") from error
     except (RecursionError, ValueError) as error:
