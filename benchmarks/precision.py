@@ -20,6 +20,7 @@ from models.weights.quantisation import quantise
 from utils.datasets.catalogue import Catalogue
 from utils.evaluation.class_matching import score_detector
 from utils.inference.detector import Detector
+from utils.inference.onnx_backends import openvino_has_bfloat16
 from utils.inference.pipeline import warm_up
 from utils.int8_export import calibration_inputs
 from utils.tables import format_table
@@ -47,7 +48,9 @@ def main() -> None:
         exact, quantised = Path(scratch, "float32.onnx"), Path(scratch, "int8.onnx")
         export_onnx(model, exact)
         quantise(exact, quantised, calibration_inputs(training.checked().train, model.description.preprocessing))
-        arms = {"float32": (exact, False), "int8": (quantised, False), "bfloat16": (exact, True)}
+        arms = {"float32": (exact, False), "int8": (quantised, False)}
+        if openvino_has_bfloat16():
+            arms["bfloat16"] = (exact, True)
         scores = {
             name: score_detector(Detector(file, backend="openvino", bfloat16=on), data)[0][data.tasks[0].name]
             for name, (file, on) in arms.items()

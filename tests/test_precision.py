@@ -7,17 +7,18 @@ import onnx
 import pytest
 import torch
 
+import export
 import multiyolo
 from models import load_model
 from models.errors import UserError
 from models.weights.onnx_export import export_onnx
 from models.weights.onnx_runtime import import_onnxruntime
 from models.weights.quantisation import quantise
-from tests.helpers import FIXTURES, TRAINED, same_weights
+from tests.helpers import FIXTURES, TRAINED, call, same_weights
 from utils.geometry import as_input
 from utils.images import read_image
 from utils.inference.detector import Detector
-from utils.inference.onnx_backends import to_network_input
+from utils.inference.onnx_backends import openvino_has_bfloat16, to_network_input
 from utils.inference.providers import CPU, CUDA, TENSORRT, choose_providers
 
 
@@ -72,6 +73,26 @@ def test_bfloat16_detects_nearly_the_same_and_is_not_the_default(backend):
         for own in ({}, {"bfloat16": True})
     )
     assert 1e-3 < np.abs(exact - rounded).max() < 1
+
+
+def test_openvino_computes_in_bfloat16_or_refuses():
+    def boxes(**options):
+        return Detector(TRAINED, backend="openvino", **options)(FIXTURES / "shapes.png").objects().boxes
+
+    if openvino_has_bfloat16():
+        assert not np.array_equal(boxes(), boxes(bfloat16=True))
+    else:
+        with pytest.raises(UserError, match="no bfloat16 on this CPU"):
+            boxes(bfloat16=True)
+        assert Detector(TRAINED, device="cpu", bfloat16=True).backend.name == "torch"
+
+
+@pytest.mark.parametrize(("flags", "warns"), [([], True), (["--tasks", "round"], False)])
+def test_int8_names_the_heads_that_it_has_no_data_for(shapes, capsys, flags, warns):
+    assert (
+        call(export, "--weights", TRAINED, "--int8", "--data", shapes.parent / "round", "--out", "a.onnx", *flags) == 0
+    )
+    assert ("--data has nothing for angular," in capsys.readouterr().err) == warns
 
 
 def test_onnx_runtime_refuses_bfloat16():

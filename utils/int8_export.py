@@ -17,7 +17,7 @@ from utils.datasets.augmentation import Augmentation
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.records import Sample
 from utils.datasets.tiles import cut_tile, with_tiles
-from utils.evaluation.class_matching import score_detector
+from utils.evaluation.class_matching import find_sources, score_detector
 from utils.geometry import as_input
 from utils.images import UnreadableImageError, read_image
 from utils.inference.detector import Detector
@@ -34,6 +34,14 @@ def export_int8(
 ) -> None:
     data = Catalogue.for_model(data_arguments, model.description).checked()
     left_out = set(model.tasks) - set(tasks)
+    scored = [task for task in data.tasks if task.name not in left_out]
+    covered = {source.head for task in scored for source in find_sources(task, model.description)}
+    if without_data := [task for task in tasks if task not in covered]:
+        log.warning(
+            "--data has nothing for %s, which may lose more in int8 than the table shows. "
+            "Add each head's dataset, or choose heads with --tasks.",
+            ", ".join(without_data),
+        )
     form = model.description.preprocessing.resized(img_size)
     with TemporaryDirectory() as folder:
         exact, quantised = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")

@@ -18,7 +18,7 @@ from models.weights.quantisation import is_quantised
 from utils.hardware import cpu_count, has_nvidia_driver
 from utils.inference import BACKENDS
 from utils.inference.backend import Backend
-from utils.inference.onnx_backends import MAX_STREAMS, NmsBackend, OnnxBackend, OpenVinoBackend
+from utils.inference.onnx_backends import MAX_STREAMS, NmsBackend, OnnxBackend, OpenVinoBackend, openvino_has_bfloat16
 from utils.inference.providers import CPU, ON_CPU, Providers, choose_providers
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def open_backend(
             raise UserError("ONNX models run in the onnx, openvino or tensorrt back end. torch needs a checkpoint.")
     elif backend == "torch" or compile or device not in (None, "cpu") or (device is None and _has_cuda()):
         return open_torch(_load(files), device)
-    elif bfloat16 and not find_spec("openvino"):
+    elif bfloat16 and not (find_spec("openvino") and openvino_has_bfloat16()):
         return open_torch(_load(files), "cpu")
     else:
         device = "cpu"

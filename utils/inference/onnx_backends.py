@@ -91,9 +91,9 @@ class OpenVinoBackend(Backend):
     batch_size = 1
 
     def __init__(self, path: Path, streams: int = 1, bfloat16: bool = False) -> None:
-        # Importing OpenVINO would report usage over the network, unless this package seems to be missing.
-        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-        self._openvino = require("openvino", "--backend openvino")
+        if bfloat16 and not openvino_has_bfloat16():
+            raise UserError("OpenVINO has no bfloat16 on this CPU. Leave out --bfloat16, or run a checkpoint in torch.")
+        self._openvino = _import_openvino()
         self._core, self.bfloat16 = self._openvino.Core(), bfloat16
         try:
             self._model = self._core.read_model(path)
@@ -142,6 +142,19 @@ class OpenVinoBackend(Backend):
                 }
                 self._compiled[shape] = self._core.compile_model(steps.build(), "CPU", options)
             return self._compiled[shape]
+
+
+def openvino_has_bfloat16() -> bool:
+    """On a CPU where it cannot even emulate that, it takes the request and computes in float32."""
+    core = (openvino := _import_openvino()).Core()
+    core.set_property("CPU", {"INFERENCE_PRECISION_HINT": "bf16"})
+    return bool(core.get_property("CPU", "INFERENCE_PRECISION_HINT") == openvino.Type.bf16)
+
+
+def _import_openvino() -> Any:
+    # Importing it would report usage over the network, unless this package seems to be missing.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    return require("openvino", "--backend openvino")
 
 
 def to_network_input(images: np.ndarray) -> np.ndarray:
