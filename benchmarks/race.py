@@ -15,6 +15,7 @@ from benchmarks.turns import Runner, paired_ratio, take_turns
 from benchmarks.ultralytics_peer import FILES
 from utils.datasets.catalogue import Catalogue
 from utils.tables import format_table
+from utils.yolo_text import format_yolo
 
 PEER, OURS = ROOT / "benchmarks/ultralytics_peer.py", ROOT / "benchmarks/race_runner.py"
 # Ultralytics' default augmentation, in each tool's own words.
@@ -74,9 +75,7 @@ def _as_yolo(source: Path, folder: Path) -> Path:
     for number, sample in enumerate(Catalogue([source]).checked().train):
         (folder / f"images/{number}{Path(sample.path).suffix}").write_bytes(Path(sample.path).read_bytes())
         objects = sample.objects[~sample.objects.ignored]
-        centres, sides = (objects.boxes[:, :2] + objects.boxes[:, 2:]) / 2, objects.boxes[:, 2:] - objects.boxes[:, :2]
-        rows = zip(objects.classes, *centres.T, *sides.T, strict=True)
-        (folder / f"labels/{number}.txt").write_text("".join(" ".join(map(str, row)) + "\n" for row in rows))
+        (folder / f"labels/{number}.txt").write_text(format_yolo(zip(objects.classes, objects.boxes, strict=True)))
     names = [str(number) for number in range(80)]
     (folder / "data.yaml").write_text(
         json.dumps({"path": str(folder), "train": "images", "val": "images", "names": names})

@@ -17,7 +17,7 @@ from utils.datasets.augmentation import Augmentation
 from utils.datasets.catalogue import Catalogue
 from utils.datasets.records import Sample
 from utils.datasets.tiles import cut_tile, with_tiles
-from utils.evaluation.class_matching import find_sources, score_detector
+from utils.evaluation.class_matching import score_with_sources
 from utils.geometry import as_input
 from utils.images import UnreadableImageError, read_image
 from utils.inference.detector import Detector
@@ -34,21 +34,13 @@ def export_int8(
 ) -> None:
     data = Catalogue.for_model(data_arguments, model.description).checked()
     left_out = set(model.tasks) - set(tasks)
-    scored = [task for task in data.tasks if task.name not in left_out]
-    covered = {source.head for task in scored for source in find_sources(task, model.description)}
-    if without_data := [task for task in tasks if task not in covered]:
-        log.warning(
-            "--data has nothing for %s, which may lose more in int8 than the table shows. "
-            "Add each head's dataset, or choose heads with --tasks.",
-            ", ".join(without_data),
-        )
     form = model.description.preprocessing.resized(img_size)
     with TemporaryDirectory() as folder:
         exact, quantised = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
         export_onnx(model, exact, tasks, img_size)
         quantise(exact, quantised, calibration_inputs(data.train, form))
-        before, after = (
-            score_detector(Detector(file, device="cpu", frames=len(data.val)), data, skip=left_out)[0]
+        (before, _, sources), (after, _, _) = (
+            score_with_sources(Detector(file, device="cpu", frames=len(data.val)), data, skip=left_out)
             for file in (exact, quantised)
         )
         with atomic_write(path) as file:
@@ -59,6 +51,13 @@ def export_int8(
         for name, value in scores.overall.items()
     ]
     log.info(format_table(["", "float32", "int8", "lost"], rows))
+    covered = {source.head for own in sources.values() for source in own}
+    if without_data := [task for task in tasks if task not in covered]:
+        log.warning(
+            "--data has nothing for %s, which may lose more in int8 than the table shows. "
+            "Add each head's dataset, or choose heads with --tasks.",
+            ", ".join(without_data),
+        )
 
 
 def calibration_inputs(samples: Sequence[Sample], form: Preprocessing) -> Iterator[np.ndarray]:

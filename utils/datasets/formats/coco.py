@@ -111,10 +111,9 @@ def _fill_columns(
     """False if an annotation is anything but a known class's four numbers on a known image."""
     images, classes = ({key: place for place, key in enumerate(own)} for own in (records, categories))
     try:
-        if set().union(*entries) - _USUAL_KEYS or {type(value) for one in entries for value in one["bbox"]} - {
-            int,
-            float,
-        }:
+        if set().union(*entries) - _USUAL_KEYS:
+            return False
+        if {type(value) for entry in entries for value in entry["bbox"]} - {int, float}:
             return False
         owners = np.array([images[entry["image_id"]] for entry in entries], int)
         labels = np.array([classes[entry["category_id"]] for entry in entries], int)
