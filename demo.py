@@ -14,7 +14,7 @@ import train
 from utils.cli import run_command
 from utils.datasets.generated import KINDS, paint, random_shapes, write_datasets
 from utils.folders import make_output_folder
-from utils.inference.video import open_video
+from utils.inference.video.encoding import open_video
 
 SIDE, FPS, FRAMES = 384, 25, 75
 

@@ -42,10 +42,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def detect(arguments: argparse.Namespace) -> None:
-    from utils.inference import writers
     from utils.inference.pipeline import warm_up, write_results
     from utils.inference.sources import find_sources
-    from utils.inference.tracking import require_video
+    from utils.inference.tracking.tracker import require_video
+    from utils.inference.writers import outputs as writers
 
     given = vars(arguments)
     wanted = writers.Outputs.of(
@@ -73,9 +73,9 @@ def detect(arguments: argparse.Namespace) -> None:
 
 
 def complete(arguments: argparse.Namespace) -> None:
-    from utils.datasets.catalogue import Catalogue
     from utils.datasets.completion import COMPLETED_FILES, complete_labels
-    from utils.datasets.details import FIELDS
+    from utils.datasets.dataset import Datasets
+    from utils.datasets.fields import FIELDS
     from utils.datasets.summary import summarise
 
     for flag in ("track", "count_line", "count_zone", "save_mot", "save_csv", "save_crops", "save_conf"):
@@ -84,9 +84,9 @@ def complete(arguments: argparse.Namespace) -> None:
     detector = open_detector(arguments, frames=1)
     # A model that adds masks or keypoints must not cost a dataset its own, of either kind.
     details = dict.fromkeys(FIELDS if any(detector.riders.values()) else (), ())
-    catalogue = Catalogue.for_model(arguments.complete, detector.backend.description, details=details)
-    data = catalogue.checked()
-    print(summarise(catalogue))
+    datasets = Datasets.for_model(arguments.complete, detector.backend.description, details=details)
+    data = datasets.checked()
+    print(summarise(datasets))
     folder = make_output_folder(arguments.out, "complete", COMPLETED_FILES)
     added = complete_labels(detector, data, folder)
     print(f"Added {added} model-labelled boxes. The dataset is in {folder}; review.csv lists what to look at.")

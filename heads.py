@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from models.errors import UserError
 from models.files import refuse_existing, write_text
+from models.onnx_import.conventions import PREPROCESSING
 from models.weights import zoo
 from models.weights.model_files import CHECKPOINT_SUFFIXES, locate_model
-from models.weights.onnx_import.conventions import PREPROCESSING
-from utils.cli import NAMES_HELP, add_plugins_flag, add_rider_flags, run_command
+from utils.cli import NAMES_HELP, add_branch_flags, add_plugins_flag, run_command
 from utils.folders import make_output_folder
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands["add"].add_argument("--data", nargs="+", required=True, help="as for train.py")
     commands["add"].add_argument("--branch-at", metavar="LAYER", help="the last layer that new heads share")
     commands["add"].add_argument("--keep-base", metavar="NAME", help="a name for the model's only head")
-    add_rider_flags(commands["add"])
+    add_branch_flags(commands["add"])
     commands["extract"].add_argument("--tasks", nargs="+", required=True, metavar="[NEW_NAME=]TASK")
     arguments = parser.parse_args(argv)
     # In `--plugins mine.py best.pt`, argparse gives the flag both.
@@ -71,8 +71,8 @@ def list_heads(arguments: argparse.Namespace) -> None:
     from models import Darknet
 
     if arguments.cfg and not arguments.weights:
-        from models.cfg.graph import Graph
         from models.cfg.section import read_cfg
+        from models.graph.graph import Graph
 
         graph = Graph(read_cfg(arguments.cfg))
         unknown = {task: ["(auto)"] for task in graph.tasks if graph.output(task).is_auto("classes")}
@@ -81,7 +81,7 @@ def list_heads(arguments: argparse.Namespace) -> None:
         model = load_one(arguments)
     show(model)
     if arguments.draw:
-        from models.cfg.diagram import draw_graph
+        from models.graph.diagram import draw_graph
 
         refuse_existing(arguments.draw)
         draw_graph(model.graph, arguments.draw)
@@ -90,19 +90,19 @@ def list_heads(arguments: argparse.Namespace) -> None:
 def add(arguments: argparse.Namespace) -> None:
     """Give a model an untrained head for each dataset."""
     from models.cfg.task_names import DEFAULT_TASK
-    from utils.training.preparation import ModelChoice, load_base, prepare_model
     from utils.training.settings import Settings
+    from utils.training.setup.model import ModelChoice, load_base, prepare_model
 
     model = load_one(arguments)
     tasks, riders = model.tasks, {field: getattr(arguments, field, None) for field in ("masks", "keypoints")}
     kept = arguments.keep_base or (DEFAULT_TASK if tasks == [DEFAULT_TASK] else None)
     choice = ModelChoice(weights=model, branch_at=arguments.branch_at, keep_base=kept, **riders)
-    catalogue = load_base(choice).read_data(arguments.data)
-    catalogue.spec.unnamed.clear()  # A new head is wanted, even where an old one is free.
-    for task in catalogue.checked().tasks:
+    datasets = load_base(choice).read_data(arguments.data)
+    datasets.spec.unnamed.clear()  # A new head is wanted, even where an old one is free.
+    for task in datasets.checked().tasks:
         if task.name in tasks:
             raise UserError(f"The model already has a head '{task.name}'. Name the new one: --data NAME=DATASET.")
-    path = save(prepare_model(choice, catalogue, Settings()).model, arguments.out)
+    path = save(prepare_model(choice, datasets, Settings()).model, arguments.out)
     print(f"Train it with: train.py --weights {path} --data {' '.join(arguments.data)} --freeze trunk")
 
 
@@ -153,7 +153,7 @@ def load_one(arguments: argparse.Namespace) -> "Darknet":
 
 
 def show(model: "Darknet") -> None:
-    from models.part_costs import describe_parts, fork_costs
+    from models.surgery.costs import describe_parts, fork_costs
     from models.surgery.transfer import format_ranges
     from utils.tables import format_table
 
@@ -164,7 +164,7 @@ def show(model: "Darknet") -> None:
     size = " x ".join(map(str, model.graph.size))
     print(format_table(["part", "layers", "classes", "parameters", f"MFLOPs at {size}"], rows), end="\n\n")
     for task, names in model.class_names.items():
-        riders = " and ".join(model.graph.riders_of(task))
+        riders = " and ".join(model.graph.branches_of(task))
         print(f"{task}{f' (with {riders})' * bool(riders)}: {', '.join(names)}")
     if model.graph.licences:
         print(f"\nLicence of the weights: {'; '.join(model.graph.licences)}")

@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from utils.cli import NAMES_HELP, WEIGHTS_HELP, add_plugins_flag, add_rider_flags, run_command
+from utils.cli import NAMES_HELP, WEIGHTS_HELP, add_branch_flags, add_plugins_flag, run_command
 from utils.training.settings import add_flags, given_flags, read_hyp
 
 if TYPE_CHECKING:
-    from utils.training.ranks import Ranks
+    from utils.training.distributed.ranks import Ranks
     from utils.training.request import Request
 
 MODEL_FLAGS = ("cfg", "weights", "weights_cfg", "names", "branch_at", "keep_base", "masks", "keypoints", "tile")
@@ -27,7 +27,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--names", metavar="FILE", help=NAMES_HELP)
     parser.add_argument("--branch-at", metavar="LAYER", help="the last layer that heads share, by name or number")
     parser.add_argument("--keep-base", metavar="NAME", help="keep the pretrained head as a task of this name")
-    add_rider_flags(parser)
+    add_branch_flags(parser)
     about = "train on crops of this side at the images' own resolution; 0 ends a model's tiling"
     parser.add_argument("--tile", type=int, metavar="PIXELS", help=about)
     about = "images or videos that hold none of a task's objects, or none of any task's"
@@ -45,8 +45,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def request_of(arguments: argparse.Namespace) -> "Request":
-    from utils.training.preparation import ModelChoice
     from utils.training.request import Request
+    from utils.training.setup.model import ModelChoice
 
     choice = ModelChoice(**{flag: getattr(arguments, flag, None) for flag in MODEL_FLAGS})
     given = (read_hyp(arguments.hyp) if arguments.hyp else {}) | given_flags(arguments)
@@ -64,7 +64,7 @@ def train(arguments: argparse.Namespace, ranks: "Ranks") -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from utils.training.launch import launch
+    from utils.training.distributed.launch import launch
     from utils.training.request import exit_status
 
     work = partial(exit_status, request_of(arguments))

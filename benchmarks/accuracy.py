@@ -23,14 +23,14 @@ from matplotlib.figure import Figure
 from benchmarks.common import describe_machine, median_seconds, run
 from models.charts import save
 from models.errors import UserError
-from models.part_costs import describe_parts
+from models.surgery.costs import describe_parts
 from models.weights.loading import load_model
 from utils.cli import run_command
 from utils.datasets.formats.attribute_table import read_table
-from utils.evaluation.metrics import score_classes
 from utils.hardware import cpu_count
 from utils.images import read_image
 from utils.inference.detector import Detector
+from utils.metrics.scores import score_classes
 from utils.tables import format_table
 from utils.training.settings import read_hyp
 

@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import multiyolo
 from benchmarks.common import describe_machine
 from utils.inference.sources import find_sources
-from utils.inference.video import open_video
+from utils.inference.video.encoding import open_video
 from utils.tables import format_table
 
 

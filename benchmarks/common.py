@@ -10,14 +10,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from shutil import which
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
 from utils.hardware import cpu_count
 
 ROOT = Path(__file__).resolve().parents[1]
-RELEASE = "a3de279"  # 0.1.0
 # An expression for a child's own peak memory in MB. Its rusage would be no lower than its parent's.
 PEAK_MEMORY = 'int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024'
 
@@ -45,14 +43,6 @@ def run(
     if process.returncode:
         raise SystemExit(f"{' '.join(arguments)} failed:\n{output[-3000:]}")
     return Finished(output, time.perf_counter() - started, usage.ru_utime + usage.ru_stime)
-
-
-def extract_release(folder: Path) -> bool:
-    """Write the release's tree there. False if this copy has no git history."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True) if which("git") else None
-    if archive and not archive.returncode:
-        subprocess.run(["tar", "-xC", folder], input=archive.stdout, check=True)
-    return (folder / "train.py").exists()
 
 
 def median_seconds(jobs: Mapping[str, Callable[[], object]], rounds: int = 60, warm_up: int = 5) -> dict[str, float]:

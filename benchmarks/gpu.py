@@ -15,14 +15,14 @@ import torch
 from benchmarks.common import describe_machine, median_seconds, run
 from benchmarks.race import Race
 from models import Darknet
-from models.heads.answers import Thresholds
-from models.heads.boxes.decode_on_device import select_batch
+from models.heads.detection.decode_torch import select_batch
+from models.heads.predictions import Thresholds
 from utils.datasets.generated import TASKS, write_datasets
 from utils.devices import parse_devices
 from utils.folders import walk_files
 from utils.images import is_image, read_image
-from utils.inference.torch_backend import TorchBackend
-from utils.inference.video import open_video
+from utils.inference.backends.torch import TorchBackend
+from utils.inference.video.encoding import open_video
 from utils.tables import format_table
 
 CFG = "three-scale"

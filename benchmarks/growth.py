@@ -20,10 +20,10 @@ from models.surgery.adding import Head, arrange_heads
 from utils.hardware import keep_memory_in_huge_pages
 from utils.tables import format_table
 from utils.training import Targets
-from utils.training.launch import configure
-from utils.training.loss import Loss
+from utils.training.criterion import Criterion
+from utils.training.distributed.launch import configure
+from utils.training.matching import Routing
 from utils.training.optimizer import build_optimizer
-from utils.training.routing import Routing
 from utils.training.settings import Settings
 
 SIDE, IMAGES, CLASSES = 320, 96, 10
@@ -92,7 +92,7 @@ def loss_share(weights: Path, heads: int, classes: int, side: int, steps: int) -
 
     labels = [{task: objects(50) for task in tasks} if heads <= 2 else {tasks[n]: objects(100)} for n in range(4)]
     images, targets = torch.rand(4, side, side, 3).permute(0, 3, 1, 2), Targets.from_dicts(labels, tasks)
-    loss, optimizer, times = Loss(model, Routing(names)), build_optimizer(model, (), Settings(lr=1e-5)), []
+    loss, optimizer, times = Criterion(model, Routing(names)), build_optimizer(model, (), Settings(lr=1e-5)), []
     for _ in range(steps + 1):
         started, outputs = time.perf_counter(), model(images)
         sections, predicted = [section for own in outputs.values() for section in own], time.perf_counter()

@@ -17,10 +17,10 @@ from benchmarks.turns import paired_ratio
 from models import load_model
 from models.weights.onnx_export import export_onnx
 from models.weights.quantisation import quantise
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.dataset import Datasets
 from utils.evaluation.class_matching import score_detector
+from utils.inference.backends.onnx import openvino_has_bfloat16
 from utils.inference.detector import Detector
-from utils.inference.onnx_backends import openvino_has_bfloat16
 from utils.inference.pipeline import warm_up
 from utils.int8_export import calibration_inputs
 from utils.tables import format_table
@@ -43,7 +43,7 @@ def main() -> None:
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     model, voc = load_model(arguments.weights, names=arguments.names), arguments.data / "voc"
-    training, data = Catalogue([voc / "merged_train.json"]), Catalogue([voc / "val.json"], training=False).checked()
+    training, data = Datasets([voc / "merged_train.json"]), Datasets([voc / "val.json"], training=False).checked()
     with TemporaryDirectory() as scratch:
         exact, quantised = Path(scratch, "float32.onnx"), Path(scratch, "int8.onnx")
         export_onnx(model, exact)

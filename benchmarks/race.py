@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmarks.common import ROOT, describe_machine, run
 from benchmarks.turns import Runner, paired_ratio, take_turns
 from benchmarks.ultralytics_peer import FILES
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.dataset import Datasets
 from utils.tables import format_table
 from utils.yolo_text import format_yolo
 
@@ -72,7 +72,7 @@ def _as_yolo(source: Path, folder: Path) -> Path:
     """The training images in the one format that both read. COCO's 80 outputs stay, so that the networks are alike."""
     for kind in ("images", "labels"):
         (folder / kind).mkdir(parents=True)
-    for number, sample in enumerate(Catalogue([source]).checked().train):
+    for number, sample in enumerate(Datasets([source]).checked().train):
         (folder / f"images/{number}{Path(sample.path).suffix}").write_bytes(Path(sample.path).read_bytes())
         objects = sample.objects[~sample.objects.ignored]
         (folder / f"labels/{number}.txt").write_text(format_yolo(zip(objects.classes, objects.boxes, strict=True)))

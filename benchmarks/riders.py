@@ -25,12 +25,12 @@ from models.surgery.cfg_builder import CfgBuilder
 from models.surgery.extracting import extract_tasks
 from models.weights.loading import load_model
 from utils.cli import run_command
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.dataset import Datasets
 from utils.hardware import cpu_count
 from utils.images import read_image
 from utils.inference.detector import Detector
 from utils.inference.pipeline import warm_up
-from utils.inference.video import open_video
+from utils.inference.video.encoding import open_video
 from utils.tables import format_table
 
 TOGETHER = ("aquarium", "carparts", "people")
@@ -66,7 +66,7 @@ def without_riders(model: Darknet) -> Darknet:
 
 def crowded_clip(model: Darknet, data: Path, path: Path) -> Path:
     """A slow pan over the validation image in which the model finds most."""
-    detector, samples = Detector(model), Catalogue([data], training=False).checked().val
+    detector, samples = Detector(model), Datasets([data], training=False).checked().val
     frames = (cv2.resize(read_image(sample.path), FRAME) for sample in samples)
     frame = max(frames, key=lambda frame: len(detector(frame).detections))
     path.unlink(missing_ok=True)
@@ -102,7 +102,7 @@ def video_rows(arguments: argparse.Namespace, name: str, backends: Sequence[str]
 
 def one_against_three(arguments: argparse.Namespace, backend: str) -> float:
     """The three are its own tasks, each with a trunk to itself, so that both sides find the same objects."""
-    (sample, *_) = Catalogue([arguments.data / "people"], training=False).checked().val
+    (sample, *_) = Datasets([arguments.data / "people"], training=False).checked().val
     image, model = read_image(sample.path), load_model(arguments.out / "together/last.pt")
     models = {"together": model} | {task: extract_tasks(model, [task]) for task in TOGETHER}
     detectors = {name: Detector(own, backend=backend, device="cpu") for name, own in models.items()}

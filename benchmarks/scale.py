@@ -31,10 +31,10 @@ train.main(sys.argv[1:])
 """
 SCORING = f"""
 import sys, time, numpy as np
-from models.instances import Instances
-from utils.datasets.catalogue import Catalogue
+from models.structures.instances import Instances
+from utils.datasets.dataset import Datasets
 from utils.evaluation.validation import score_tasks
-data, rng, answers = Catalogue(sys.argv[1:], training=False).checked(), np.random.default_rng(0), {{}}
+data, rng, answers = Datasets(sys.argv[1:], training=False).checked(), np.random.default_rng(0), {{}}
 open("/proc/self/clear_refs", "w").write("5")
 before = {PEAK_MEMORY}
 for number, sample in enumerate(data.val):

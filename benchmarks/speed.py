@@ -19,8 +19,8 @@ from matplotlib.figure import Figure
 from benchmarks.common import PEAK_MEMORY, ROOT, describe_machine, median_seconds, run
 from models import Darknet, load_model, save_checkpoint
 from models.charts import save
-from models.part_costs import describe_parts
 from models.surgery.adding import Head, arrange_heads
+from models.surgery.costs import describe_parts
 from models.surgery.transfer import transfer_weights
 from utils.inference.detector import Detector
 from utils.inference.sources import find_sources

@@ -14,9 +14,9 @@ from PIL import Image
 
 import multiyolo
 from benchmarks.common import PEAK_MEMORY, describe_machine, run
-from models.heads.nms import suppress
-from models.instances import Instances
-from utils.datasets.catalogue import Catalogue
+from models.heads.detection.decode import suppress
+from models.structures.instances import Instances
+from utils.datasets.dataset import Datasets
 from utils.evaluation.validation import VALIDATION, score_tasks
 from utils.images import read_image
 from utils.inference.tiles import tile_grid
@@ -38,7 +38,7 @@ def merging(arguments: argparse.Namespace) -> Iterator[list[object]]:
     """Most of VOC's objects are larger than these tiles."""
     options = {"names": arguments.names, "img_size": 192, "conf_thres": VALIDATION.score, "iou_thres": VALIDATION.iou}
     whole, tiled = (multiyolo.Detector(arguments.weights, tile=tile, frames=10_000, **options) for tile in (0, 160))
-    data = Catalogue([arguments.data / "voc/val.json"], training=False).checked()
+    data = Datasets([arguments.data / "voc/val.json"], training=False).checked()
     data, (task,), (names,) = replace(data, val=data.val[:200]), data.tasks, whole.class_names.values()
     classes = np.array([task.names.index(name) if name in task.names else -1 for name in names])
 

@@ -17,11 +17,11 @@ import trackers
 from trackers.eval import box_iou, compute_hota_metrics, compute_identity_metrics
 
 from benchmarks.common import PEAK_MEMORY, describe_machine, run
-from utils.inference.counting import Counter
 from utils.inference.detector import Detector
 from utils.inference.pipeline import warm_up
 from utils.inference.results import Detection, Result
 from utils.inference.sources import find_sources
+from utils.inference.tracking.counting import Counter
 from utils.tables import format_table
 
 PEERS = {"ByteTrack": trackers.ByteTrackTracker, "OC-SORT": trackers.OCSORTTracker}

@@ -13,11 +13,11 @@ import torch
 
 from models import Darknet
 from utils.training.builders import build_batches, build_learner, default_workers
-from utils.training.launch import launch
-from utils.training.preparation import ModelChoice
-from utils.training.ranks import Ranks
-from utils.training.run import Run, start_run
+from utils.training.distributed.launch import launch
+from utils.training.distributed.ranks import Ranks
+from utils.training.run.state import Run, start_run
 from utils.training.settings import Settings
+from utils.training.setup.model import ModelChoice
 
 WARM_UP_STEPS = 4
 

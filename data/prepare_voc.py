@@ -60,7 +60,7 @@ class Preparation:
             image.resize(self.sizes[name], Image.Resampling.BOX).save(self.out / "images" / f"{name}.jpg", quality=90)
         self.boxes[name] = [  # VOC counts pixels from 1.
             RawBox(label, ((x1 - 1) * scale, (y1 - 1) * scale, x2 * scale, y2 * scale), difficult)
-            for label, (x1, y1, x2, y2), difficult in read_annotation(
+            for label, (x1, y1, x2, y2), difficult, *_ in read_annotation(
                 str(self.voc / "Annotations" / f"{name}.xml"), name
             ).boxes
         ]
@@ -70,7 +70,7 @@ class Preparation:
         for name, own in labelled.items():
             width, height = self.sizes[name]
             images.append({"id": int(name), "file_name": f"images/{name}.jpg", "width": width, "height": height})
-            for label, (x1, y1, x2, y2), difficult in (box for box in self.boxes[name] if box.label in own):
+            for label, (x1, y1, x2, y2), difficult, *_ in (box for box in self.boxes[name] if box.label in own):
                 box = [round(value, 1) for value in (x1, y1, x2 - x1, y2 - y1)]
                 ids = {"id": len(annotations) + 1, "image_id": int(name), "category_id": CLASSES.index(str(label)) + 1}
                 annotations.append({**ids, "bbox": box, "area": round(box[2] * box[3], 1), "iscrowd": int(difficult)})

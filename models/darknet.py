@@ -9,11 +9,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from models.cfg.graph import IMAGE, Graph
 from models.cfg.section import read_cfg
-from models.description import Description
 from models.errors import UserError
-from models.heads.anchor.layer import YOLOLayer
+from models.graph.description import Description
+from models.graph.graph import IMAGE, Graph
+from models.heads.detection.anchor.layer import YOLOLayer
 from models.heads.grid import GridLayer
 from models.heads.kind import HeadKind
 from models.layers.backbone.layer import Backbone

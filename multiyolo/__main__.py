@@ -12,7 +12,7 @@ def main() -> int:
     parser.add_argument("command", choices=COMMANDS, help="each has its own --help")
     command, arguments = parser.parse_args(sys.argv[1:2]).command, sys.argv[2:]
     sys.argv[0] = f"multiyolo {command}"
-    return import_module(f"multiyolo.{command}").main(arguments)
+    return import_module(f"multiyolo.{command}_script").main(arguments)
 
 
 if __name__ == "__main__":

@@ -6,24 +6,28 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import find_spec
+from importlib.util import find_spec, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ("models", "utils")
-SCRIPTS = ("train", "detect", "val", "export", "heads")
+# By module name. `multiyolo.train` is the function, so the script needs another.
+SCRIPTS = {f"{name}_script": f"{name}.py" for name in ("train", "detect", "val", "export", "heads")}
 
 _OWN_IMPORT = re.compile(rf"^( *from )((?:{'|'.join(PACKAGES)})[. ])", re.MULTILINE)
 
 
 def prefixed(source: str) -> str:
-    """With the project's own imports under `multiyolo.`."""
+    """Rewrite the imports of `models` and `utils` in this source text to start with `multiyolo.`."""
     return _OWN_IMPORT.sub(r"\1multiyolo.\2", source)
 
 
 def mount() -> None:
-    """As second names for `models` and `utils`; or, if the user has modules of those names, as the only ones."""
+    """Make `multiyolo.models` and `multiyolo.utils` importable.
+
+    They are aliases of `models` and `utils`. If the user has modules of those names, they are separate modules.
+    """
     sys.meta_path.insert(0, _Finder(is_hidden=not all(map(_is_ours, PACKAGES))))
 
 
@@ -45,7 +49,10 @@ class _Finder(MetaPathFinder):
             return None
         if inner not in SCRIPTS and not self._is_hidden:
             return find_spec(inner) and ModuleSpec(name, _Alias())
-        spec = PathFinder.find_spec(name, path if "." in inner else [str(ROOT)])
+        if inner in SCRIPTS:
+            spec = spec_from_file_location(name, ROOT / SCRIPTS[inner])
+        else:
+            spec = PathFinder.find_spec(name, path if "." in inner else [str(ROOT)])
         if spec and spec.origin and self._is_hidden:
             spec.loader = _Prefixing(name, spec.origin)
         return spec
@@ -58,5 +65,5 @@ class _Alias(Loader):
 
 class _Prefixing(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
-        """Never from or to __pycache__, which holds the code as it is written."""
+        """Compile the rewritten source. __pycache__ is bypassed, since it holds the code as it is written."""
         return compile(prefixed(Path(self.path).read_text("utf-8")), self.path, "exec")

@@ -8,8 +8,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
-SCRIPTS = ("train.py", "detect.py", "val.py", "export.py", "heads.py")
-CONTENTS = ("models/**/*.py", "utils/**/*.py", "utils/**/*.html", "cfg/*.cfg", *SCRIPTS)
+CONTENTS = ("models/**/*.py", "utils/**/*.py", "models/**/*.pyi", "utils/**/*.pyi", "utils/**/*.html", "cfg/*.cfg")
 
 
 class Requirements(MetadataHookInterface):
@@ -25,13 +24,14 @@ class Prefix(BuildHookInterface):
         self._staging, root = TemporaryDirectory(), Path(self.root)
         if version == "editable":  # It only puts the checkout on the path.
             return
-        prefixed = run_path(str(root / "multiyolo/_checkout.py"))["prefixed"]
+        checkout = run_path(str(root / "multiyolo/_checkout.py"))
         files = {path: path.relative_to(root) for pattern in CONTENTS for path in root.glob(pattern)}
-        files |= {path: Path(path.name) for path in root.glob("multiyolo/__*.py")}
+        files |= {path: Path(path.name) for path in root.glob("multiyolo/__*.py*")}
+        files |= {root / script: Path(f"{name}.py") for name, script in checkout["SCRIPTS"].items()}
         for source, name in files.items():
             target = Path(self._staging.name, name)
             target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_text(prefixed(source.read_text("utf-8")), "utf-8")
+            target.write_text(checkout["prefixed"](source.read_text("utf-8")), "utf-8")
             build_data["force_include"][str(target)] = f"multiyolo/{name.as_posix()}"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

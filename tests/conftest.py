@@ -1,7 +1,6 @@
 import gc
 import logging
 import os
-import re
 import signal
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The models are tiny, and tests run side by side.
@@ -11,7 +10,6 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 import pytest
 
-from benchmarks.common import extract_release
 from models.plugins import LOADED
 from models.registry import REGISTRIES
 from tests.helpers import ROOT, TWO_HEADS, write
@@ -33,27 +31,6 @@ def shared():
 @pytest.fixture(scope="session")
 def fastest(shared):
     return shared / "darknet/models/yolo-fastest-1.1.weights"
-
-
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """The tree of release 0.1.0."""
-    folder = tmp_path_factory.mktemp("release")
-    if not extract_release(folder):
-        pytest.skip("git does not have the release here")
-    return folder
-
-
-@pytest.fixture(scope="session")
-def released_imports(release):
-    """From a prefix to a program that imports every class, function and constant that the release defined."""
-    found = []
-    for path in (*release.glob("models/**/*.py"), *release.glob("utils/**/*.py")):
-        module = ".".join(path.relative_to(release).with_suffix("").parts).removesuffix(".__init__")
-        names = re.findall(r"(?m)^(?:(?:def|class) ([a-zA-Z]\w*)|([A-Z]\w*)(?::.*)? = )", path.read_text())
-        found += [(module, name) for name in map("".join, names)]
-    assert len(found) > 350
-    return lambda prefix: "\n".join(f"from {prefix}{module} import {name}" for module, name in found)
 
 
 @pytest.fixture(scope="session")

@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 
 from models import Darknet
-from models.cfg.graph import Graph
 from models.cfg.section import parse_cfg
-from utils.datasets.catalogue import Catalogue
-from utils.inference.video import open_video
+from models.graph.graph import Graph
+from utils.datasets.dataset import Datasets
+from utils.inference.video.encoding import open_video
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests/fixtures"
@@ -95,7 +95,7 @@ def write_image(path, width=100, height=50, seed=0, **options):
 
 def read_labels(*arguments, split="val"):
     """By file name, each image's (class name, ignore flag, corners in pixels)."""
-    data = Catalogue(arguments, training=split == "train").checked()
+    data = Datasets(arguments, training=split == "train").checked()
     return {
         Path(sample.path).name: [
             (
@@ -110,7 +110,7 @@ def read_labels(*arguments, split="val"):
 
 
 def notes(*arguments):
-    (report,) = Catalogue(arguments, training=False).reports.values()
+    (report,) = Datasets(arguments, training=False).reports.values()
     return dict(report.counts)
 
 

@@ -13,15 +13,15 @@ import torch
 
 from models.plugins import load_plugins
 from tests.helpers import ANCHOR_FREE, EXAMPLES, NAMES, RIDERS, TWO_HEADS, WITH_CLASSIFIER, build
-from utils.datasets.batches import Batch
+from utils.datasets.loading.batches import Batch
 from utils.training import Targets
-from utils.training.freezing import prepare_for_training
-from utils.training.launch import launch
-from utils.training.loss import Loss
-from utils.training.routing import Routing
+from utils.training.criterion import Criterion
+from utils.training.distributed.launch import launch
+from utils.training.distributed.sync_batch_norm import synchronise_batch_norm
+from utils.training.matching import Routing
 from utils.training.settings import Settings
+from utils.training.setup.freezing import prepare_for_training
 from utils.training.step import Learner
-from utils.training.sync_batch_norm import synchronise_batch_norm
 
 # A word is an image: r and a have boxes of that task, R is labelled for `round` but empty, l has an attribute,
 # and + makes the image wider.
@@ -75,7 +75,7 @@ def make_learner(ranks, cross_task=True, freeze=("bn",), sync_bn=False, text=WIT
     if sync_bn:
         synchronise_batch_norm(model)
     prepare_for_training(model, model.tasks, settings)
-    return Learner(model, Loss(model, Routing(NAMES, cross_task=cross_task), settings, {"angular": 2.0}), ranks)
+    return Learner(model, Criterion(model, Routing(NAMES, cross_task=cross_task), settings, {"angular": 2.0}), ranks)
 
 
 def gradients(ranks, name, accumulate, cross_task, **options):
@@ -131,7 +131,7 @@ def gradients_with_plugins(ranks, name, accumulate):
     names, settings = NAMES | {"light": ["0"]}, Settings(freeze=("bn",), amp=False, loss_terms=("centre",))
     model = build(TWO_HEADS + "[regress]\ntask=light\nlayers=middle,top\n", names).double().to(ranks.device)
     prepare_for_training(model, model.tasks, settings)
-    learner = Learner(model, Loss(model, Routing(names), settings), ranks)
+    learner = Learner(model, Criterion(model, Routing(names), settings), ranks)
     batches = [
         batch._replace(
             targets=replace(batch.targets, numbers={"light": batch.targets.attributes[:, 2:].clamp(min=0).double()})

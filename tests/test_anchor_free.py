@@ -13,8 +13,8 @@ import multiyolo
 import train
 from models import Darknet, UserError
 from models.darknet import DataParallel
-from models.heads.anchor_free.box_forms import box_form
-from models.heads.iou import to_corners
+from models.heads.detection.anchor_free.box_forms import box_form
+from models.heads.detection.iou import to_corners
 from models.surgery.adding import Head, arrange_heads
 from models.surgery.extracting import extract_tasks
 from models.surgery.merging import merge_models
@@ -36,8 +36,8 @@ from tests.simulated_devices import simulate_devices
 from utils.datasets.generated import write_datasets
 from utils.inference.detector import Detector
 from utils.training import Targets, build_targets
-from utils.training.loss import Loss
-from utils.training.routing import OTHER, Routing
+from utils.training.criterion import Criterion
+from utils.training.matching import OTHER, Routing
 from utils.training.settings import Settings
 
 TASKS = ["round", "angular"]
@@ -189,7 +189,7 @@ def test_another_tasks_box_teaches_a_box_of_no_class_and_nothing_else(task, othe
     assert set(found.classes[found.positive].tolist()) == {OTHER}
     assert not found.background.any()
     targets = Targets.from_dicts([{other: labels(BOX)}], TASKS)
-    loss = Loss(build(ANCHOR_FREE), Routing(NAMES))({task: [output.requires_grad_()]}, targets, {task: 1})[task]
+    loss = Criterion(build(ANCHOR_FREE), Routing(NAMES))({task: [output.requires_grad_()]}, targets, {task: 1})[task]
     (gradient,) = torch.autograd.grad(loss, output)
     assert (gradient[found.positive][:, 5:7] > 0).all() and gradient[found.positive][:, :4].any()
     assert not gradient[~found.positive].any()
@@ -206,7 +206,7 @@ def test_the_loss_reads_no_value_back():
     """Tensors on the meta device have shapes and no values, so whatever would make a GPU wait fails there."""
     model = build(ANCHOR_FREE).to("meta")
     targets = Targets.from_dicts([{"round": labels(BOX)}, {"angular": labels(BOX, BOX)}], TASKS).to("meta")
-    losses = Loss(model, Routing(NAMES))(model(pictures(2).to("meta"), TASKS), targets, dict.fromkeys(TASKS, 1))
+    losses = Criterion(model, Routing(NAMES))(model(pictures(2).to("meta"), TASKS), targets, dict.fromkeys(TASKS, 1))
     sum(losses.values()).backward()
     assert model.layers[0].conv.weight.grad.shape == (8, 3, 3, 3)
 

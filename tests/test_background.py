@@ -9,13 +9,13 @@ import pytest
 import multiyolo
 import train
 from tests.helpers import TRAINED, call, same_weights, write, write_clip, write_image
-from utils.datasets.catalogue import Catalogue
-from utils.inference.video import open_video
-from utils.training.background import add_background
+from utils.datasets.dataset import Datasets
+from utils.inference.video.encoding import open_video
+from utils.training.setup.background import add_background
 
 
 def test_images_and_frames_join_the_tasks_that_are_named(shapes, tmp_path):
-    data, clip = Catalogue([shapes]).checked(), write_clip(tmp_path / "a=b.mp4", 70)
+    data, clip = Datasets([shapes]).checked(), write_clip(tmp_path / "a=b.mp4", 70)
     before, images = len(data.train), [write_image(tmp_path / f"empty/{name}") for name in ("a.jpg", "deep/b.png")]
     write(tmp_path / "empty/broken.png", "x")
     add_background(data, [f"angular={clip}", str(tmp_path / "empty"), f"round={images[0]}", data.val[0].path])

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from models.description import Preprocessing
-from models.instances import Instances
-from utils.datasets.augmentation import Augmentation, augment
-from utils.datasets.batches import StepBatches
-from utils.datasets.catalogue import Catalogue
+from models.graph.description import Preprocessing
+from models.structures.instances import Instances
+from utils.datasets.dataset import Datasets
+from utils.datasets.loading.augmentation import Augmentation, augment
+from utils.datasets.loading.batches import StepBatches
+from utils.datasets.loading.sampler import TaskSampler
 from utils.datasets.records import Sample, Task
-from utils.datasets.sampler import TaskSampler
-from utils.training.loss import task_weights
+from utils.training.criterion import task_weights
 
 STRONG = Augmentation(flip=0.5, scale=0.5, translate=0.2, hue=0.1, saturation=0.5, brightness=0.2)
 
@@ -19,7 +19,7 @@ def samples(*sizes):
 
 
 def batches(shapes, **options):
-    data = Catalogue([shapes]).checked()
+    data = Datasets([shapes]).checked()
     sampler, form = TaskSampler(data.train, 7, seed=3), Preprocessing((64, 64), 8, False, 3)
     return StepBatches(data, sampler, form, STRONG, **{"mosaic": 1, "mosaic_until": 99, "multi_scale": True, **options})
 

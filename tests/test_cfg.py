@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from models import Darknet, UserError
-from models.cfg.graph import Graph
 from models.cfg.section import parse_cfg, read_cfg
+from models.graph.graph import Graph
 from tests.helpers import NAMES, ONE_HEAD, ROOT, TRUNK, TWO_HEADS, build, conv, head, pictures, same_outputs, write
 
 

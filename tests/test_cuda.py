@@ -22,11 +22,11 @@ from tests.helpers import (
     write_clip,
 )
 from tests.scenarios import CASES, gradients, relative_gap, share
+from utils.inference.backends.providers import CUDA, TENSORRT
 from utils.inference.detector import Detector
-from utils.inference.providers import CUDA, TENSORRT
-from utils.training.loss import Loss
-from utils.training.ranks import Ranks
-from utils.training.routing import Routing
+from utils.training.criterion import Criterion
+from utils.training.distributed.ranks import Ranks
+from utils.training.matching import Routing
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
@@ -65,7 +65,7 @@ def test_grids_are_built_on_the_master():
 @pytest.mark.parametrize("text", [WITH_CLASSIFIER, ANCHOR_FREE, RIDERS], ids=["anchors", "anchor-free", "riders"])
 def test_the_loss_never_makes_the_host_wait(text):
     model = build(text).to(CARD)
-    loss, targets = Loss(model, Routing(NAMES)), share("r a rl", 1, Ranks(), True)[0].targets.to(CARD)
+    loss, targets = Criterion(model, Routing(NAMES)), share("r a rl", 1, Ranks(), True)[0].targets.to(CARD)
     predictions, counts = model(pictures(3).to(CARD)), dict.fromkeys([*NAMES, *model.graph.riders], 1)
     first = loss(predictions, targets, counts)  # This one loads the kernels.
     torch.cuda.set_sync_debug_mode("error")

@@ -10,8 +10,8 @@ from PIL import Image
 
 import val
 from models import Darknet, UserError, load_darknet_weights, load_model
-from models.cfg.graph import Graph
 from models.cfg.section import read_cfg
+from models.graph.graph import Graph
 from tests.helpers import call, same_outputs, write
 
 

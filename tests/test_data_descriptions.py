@@ -6,7 +6,7 @@ import pytest
 
 from models import UserError
 from tests.helpers import read_labels, write, write_image
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.dataset import Datasets
 from utils.datasets.overlaps import warn_of_overlaps
 from utils.datasets.summary import summarise
 
@@ -53,7 +53,7 @@ def test_a_failure_lists_the_paths_tried(export):
 
 def test_class_and_task_names_stay_text(export):
     write(export / "data.yaml", "train: train\nval: valid\nnames: [no, on, 007, 1.10, null, ~]")
-    (task,) = Catalogue([write(export / "tasks.yaml", "tasks:\n  010: data.yaml")]).checked().tasks
+    (task,) = Datasets([write(export / "tasks.yaml", "tasks:\n  010: data.yaml")]).checked().tasks
     assert (task.name, task.names) == ("010", ["no", "on", "007", "1.10", "null", "~"])
 
 
@@ -73,7 +73,7 @@ def test_a_blank_line_among_names_is_refused(export):
 def test_names_pick_and_order_the_classes_of_an_export(export):
     write(export / "data.yaml", "train: train\nval: valid\nnames: [cat, dog]")
     text = "tasks:\n  t:\n    train: train/images\n    val: valid/images\n    names: [dog]\n    weight: 0,5"
-    data = Catalogue([write(export / "tasks.yaml", text)]).checked()
+    data = Datasets([write(export / "tasks.yaml", text)]).checked()
     assert (data.tasks[0].names, data.tasks[0].weight, data.train[0].labels[0, 1]) == (["dog"], 0.5, 0)
 
 
@@ -92,13 +92,13 @@ def test_names_pick_and_order_the_classes_of_an_export(export):
 )
 def test_a_mistake_in_a_yaml_names_its_line(export, text, message):
     with pytest.raises(UserError, match=rf"d\.yaml{message}"):
-        Catalogue([write(export / "d.yaml", text)]).checked()
+        Datasets([write(export / "d.yaml", text)]).checked()
 
 
 def test_an_image_that_two_datasets_name_is_one_sample(export, tmp_path):
     (tmp_path / "link").symlink_to(export)
     table = write(tmp_path / "w.csv", f"image,weather\nlink/train/images/{NAME},sun")
-    (sample,) = Catalogue([f"a={export}", f"b={tmp_path / 'link'}", table]).checked().train
+    (sample,) = Datasets([f"a={export}", f"b={tmp_path / 'link'}", table]).checked().train
     assert (sample.labelled, sample.attributes, sample.labels[:, 0].tolist()) == ((0, 1), {2: 0}, [0, 1])
 
 
@@ -113,7 +113,7 @@ def test_an_image_that_two_datasets_name_is_one_sample(export, tmp_path):
 )
 def test_training_on_validation_images_is_pointed_out(export, splits, is_shared, is_nested):
     write_image(export / "valid/images/other.jpg")
-    summary = summarise(Catalogue([write(export / "data.yaml", f"{splits}\nnames: [cat, dog]")]))
+    summary = summarise(Datasets([write(export / "data.yaml", f"{splits}\nnames: [cat, dog]")]))
     assert ("also in the training split" in summary, "all read as one split" in summary) == (is_shared, is_nested)
 
 
@@ -121,13 +121,13 @@ def test_a_dataset_of_one_split_gets_the_same_held_out_images_wherever_it_lies(t
     for index in range(20):
         write_image(tmp_path / f"here/{index}.jpg")
         write(tmp_path / f"here/{index}.txt", "0 0.5 0.5 0.2 0.2")
-    catalogue = Catalogue([tmp_path / "here"])
-    moved = Catalogue([(tmp_path / "here").rename(tmp_path / "there")])
+    datasets = Datasets([tmp_path / "here"])
+    moved = Datasets([(tmp_path / "here").rename(tmp_path / "there")])
     train, val, again = (
-        {Path(s.path).name for s in split} for split in (moved.data.train, moved.data.val, catalogue.data.val)
+        {Path(s.path).name for s in split} for split in (moved.data.train, moved.data.val, datasets.data.val)
     )
     assert (len(train), len(val), train & val, again) == (17, 3, set(), val)
-    assert "no validation split: 3 images held out" in summarise(catalogue)
+    assert "no validation split: 3 images held out" in summarise(datasets)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_an_attribute_table_in_any_dress(tmp_path, content):
     for name in "ab":
         write_image(tmp_path / f"{name}.jpg")
     table = write(tmp_path / "labels.csv", content)
-    data = Catalogue([f"weather={table}", f"size={table}"], training=False).checked()
+    data = Datasets([f"weather={table}", f"size={table}"], training=False).checked()
     assert [task.names for task in data.tasks] == [["sun"], ["007"]]
     assert {Path(sample.path).name: sample.attributes for sample in data.val} == {"a.jpg": {0: 0}, "b.jpg": {1: 0}}
 
@@ -168,7 +168,7 @@ def test_an_ambiguous_table_is_refused(tmp_path, content, message):
 def test_a_folder_for_each_class(tmp_path):
     for path in ("train/sun/a.jpg", "train/rain/deep/b.png", "val/sun/c.jpg"):
         write_image(tmp_path / "weather" / path)
-    data = Catalogue([tmp_path / "weather"]).checked()
+    data = Datasets([tmp_path / "weather"]).checked()
     assert (data.tasks[0].classifies, data.tasks[0].names) == (True, ["rain", "sun"])
     assert [sample.attributes[0] for sample in data.train + data.val] == [0, 1, 1]
 
@@ -187,5 +187,5 @@ def test_a_folder_for_each_class(tmp_path):
 def test_tasks_that_seem_to_overlap_are_pointed_out(export, caplog, second, split, overlaps, warns):
     text = f"tasks:\n  a: {{train: train, names: [car, person]}}\n  b: {{train: {split}, names: {second}}}\n"
     text += f"overlaps: {overlaps}"
-    warn_of_overlaps(Catalogue([write(export / "tasks.yaml", text)]).checked())
+    warn_of_overlaps(Datasets([write(export / "tasks.yaml", text)]).checked())
     assert ("may overlap" in caplog.text) == warns

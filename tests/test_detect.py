@@ -10,9 +10,9 @@ from PIL import Image
 import detect
 import multiyolo
 from models import UserError, load_model, save_checkpoint
-from models.boxes import pairwise_iou
 from models.darknet import Darknet
 from models.fonts import legible
+from models.structures.boxes import pairwise_iou
 from tests.helpers import (
     FIXTURES,
     ONE_HEAD,

@@ -18,9 +18,9 @@ from tests.simulated_devices import simulate_devices
 from utils import devices
 from utils.inference.detector import Detector
 from utils.inference.sources import result_stems
-from utils.training.launch import choose_backend
-from utils.training.ranks import Ranks
-from utils.training.sync_batch_norm import synchronise_batch_norm
+from utils.training.distributed.launch import choose_backend
+from utils.training.distributed.ranks import Ranks
+from utils.training.distributed.sync_batch_norm import synchronise_batch_norm
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, None])

@@ -31,7 +31,7 @@ from tests.helpers import (
     saved,
     write,
 )
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.dataset import Datasets
 
 LAYER, TERM, HEAD = (EXAMPLES / name for name in ("squeeze_excite.py", "centre_loss.py", "regress_head.py"))
 REGRESS = "[regress]\ntask=level\nlayers=middle,top\nhidden=16\n"
@@ -115,12 +115,12 @@ def test_an_export_names_the_head_that_it_lacks(tmp_path):
 )
 def test_numbers_are_read_as_meant_or_refused(levels, cells, expected):
     rows = "".join(f"val{index}.png;{cell}\n" for index, cell in enumerate(cells))
-    catalogue = Catalogue([write(levels / "few.csv", "image;level\n" + rows)], False, {"level": 1})
+    datasets = Datasets([write(levels / "few.csv", "image;level\n" + rows)], False, {"level": 1})
     if isinstance(expected, str):
         with pytest.raises(multiyolo.UserError, match=expected):
-            catalogue.checked()
+            datasets.checked()
     else:
-        assert [sample.attributes[0].item() for sample in catalogue.checked().val] == expected
+        assert [sample.attributes[0].item() for sample in datasets.checked().val] == expected
 
 
 def test_nothing_else_in_the_project_knows_of_the_examples():

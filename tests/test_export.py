@@ -10,12 +10,12 @@ import val
 from models import load_model, save_checkpoint
 from models.cfg.section import read_cfg
 from models.files import cache_folder
-from models.heads.answers import Thresholds
-from models.heads.boxes.decode import select_boxes
-from models.heads.boxes.decode_on_device import select_batch
+from models.heads.detection.decode import select_boxes
+from models.heads.detection.decode_torch import select_batch
+from models.heads.predictions import Thresholds
 from tests.helpers import FIXTURES, TRAINED, WITH_CLASSIFIER, build, call, pictures, python, read_jsonl, same_outputs
+from utils.inference.backends.onnx import import_onnxruntime
 from utils.inference.detector import Detector
-from utils.inference.onnx_backends import import_onnxruntime
 
 PICTURE = FIXTURES / "shapes.png"
 

@@ -7,14 +7,14 @@ from PIL import Image
 
 import train
 from models import Darknet, load_checkpoint, load_model
-from models.surgery.adding import add_rider
+from models.surgery.adding import add_branch
 from tests.helpers import TRAINED, build, call, python, write
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.dataset import Datasets
 from utils.datasets.generated import write_datasets
 from utils.datasets.records import Task
-from utils.training.preparation import ModelChoice
-from utils.training.run import start_run
+from utils.training.run.state import start_run
 from utils.training.settings import Settings
+from utils.training.setup.model import ModelChoice
 from utils.training.starting_rates import choose_rate, choose_trunk_factor, found_share
 
 
@@ -23,7 +23,7 @@ def saved_rate(folder):
 
 
 def test_a_trained_head_finds_its_boxes_and_an_untrained_one_none(shapes):
-    data = Catalogue([shapes]).checked()
+    data = Datasets([shapes]).checked()
     assert found_share(load_model(TRAINED), data, 0) > 0.8
     assert found_share(build(), data, 0) == 0
 
@@ -83,7 +83,9 @@ def test_to_cocos_weights_voc_is_familiar_and_chess_is_not(shared, fastest, data
 def test_new_keypoints_make_any_task_unfamiliar_and_new_masks_do_not(shapes):
     def rates(field, anchors):
         run = start_run(ModelChoice(weights=str(TRAINED)), [str(shapes)], Settings(), None)
-        model = Darknet(add_rider(add_rider(run.model.graph, "round", field), "angular", field), run.model.class_names)
+        model = Darknet(
+            add_branch(add_branch(run.model.graph, "round", field), "angular", field), run.model.class_names
+        )
         model.load_state_dict(run.model.state_dict(), strict=False)
         for task in model.tasks:
             model.yolo_layers(task)[0].anchors *= anchors

@@ -11,10 +11,10 @@ from models.darknet import DataParallel
 from tests.helpers import TRAINED, build, pictures
 from tests.simulated_devices import simulate_devices
 from utils.datasets.generated import KINDS, paint, random_shapes
+from utils.inference.backends.torch import TorchBackend
 from utils.inference.detector import Detector
-from utils.inference.torch_backend import TorchBackend
 from utils.training import Targets, build_targets
-from utils.training.optimizer import Average
+from utils.training.optimizer import ModelEma
 
 
 def test_the_grid_is_a_lazy_buffer_that_follows_the_size():
@@ -79,7 +79,7 @@ def test_two_threads_with_two_sizes_get_the_same_results_as_in_turn():
 
 def test_checkpoints_and_the_average_hold_no_grid_and_exact_anchors(tmp_path):
     model = build().train()
-    average = Average(model, 0.9)
+    average = ModelEma(model, 0.9)
     save_checkpoint(tmp_path / "before.pt", model)
     model.eval()(pictures(1, 96, 32))
     save_checkpoint(tmp_path / "after.pt", model)

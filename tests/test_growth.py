@@ -8,13 +8,13 @@ import torchvision.ops
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import multiyolo
-from models.heads import waitless
-from models.heads.boxes import absence
-from models.heads.boxes.candidates import Planes, cells_within
+from models.heads import sync_free as waitless
+from models.heads.detection import background_loss as absence
+from models.heads.detection.candidates import Planes, cells_within
 from tests.helpers import TRUNK, build, free_head, head, pictures
 from utils.training import Targets, build_targets
-from utils.training.loss import Loss
-from utils.training.routing import Routing
+from utils.training.criterion import Criterion
+from utils.training.matching import Routing
 from utils.training.settings import Settings
 
 KINDS = {
@@ -46,7 +46,7 @@ def case(kind, heads=3, boxes=6, seed=0):
 
 
 def gradients(model, outputs, targets, together=True, **settings):
-    loss, counts = Loss(model, Routing(model.class_names), Settings(**settings)), dict.fromkeys(outputs, 3)
+    loss, counts = Criterion(model, Routing(model.class_names), Settings(**settings)), dict.fromkeys(outputs, 3)
     parts = [outputs] if together else [{task: own} for task, own in outputs.items()]
     totals = [total for part in parts for total in loss(part, targets, counts).values()]
     return [*totals, *torch.autograd.grad(sum(totals), [section for own in outputs.values() for section in own])]

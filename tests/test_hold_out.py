@@ -5,7 +5,7 @@ import pytest
 from benchmarks.hold_out import Found, Labeller, hold_out
 from models.errors import UserError
 from tests.helpers import write, write_image
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.dataset import Datasets
 
 FOUND = [
     Found("chair", 0.99, [0.0, 0.0, 0.5, 0.5]),
@@ -32,7 +32,7 @@ def voc(tmp_path):
 def test_only_held_out_images_gain_boxes_and_only_of_the_task_that_they_lack(voc, tmp_path):
     hold_out(voc, tmp_path / "held", Labeller(["chair", "couch", "vase"], lambda path: FOUND))
     text = "tasks:\n  all: {train: held/merged_train.json, val: held/val.json}"
-    data = Catalogue([write(tmp_path / "data.yaml", text)]).checked()
+    data = Datasets([write(tmp_path / "data.yaml", text)]).checked()
     assert (len(data.train), len(data.val), len({sample.path for sample in data.train + data.val})) == (20, 10, 30)
 
     def rows(samples):

@@ -14,7 +14,7 @@ import heads
 import multiyolo
 import train
 from models import UserError, load_model
-from models.heads.iou import to_corners
+from models.heads.detection.iou import to_corners
 from models.heads.masks.decode import LEVELS_PER_LOGIT
 from models.weights.onnx_runtime import import_onnxruntime
 from multiyolo import Detector

@@ -23,7 +23,7 @@ from models.weights.onnx_runtime import import_onnxruntime
 from models.weights.quantisation import quantise
 from tests.helpers import call, pictures, read_jsonl, same_outputs, write
 from tests.servers import serve
-from utils.datasets.augmentation import Augmentation, augment
+from utils.datasets.loading.augmentation import Augmentation, augment
 from utils.datasets.records import NO_OBJECTS
 from utils.geometry import as_input
 from utils.inference.detector import Detector

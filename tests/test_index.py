@@ -18,9 +18,10 @@ from models.errors import UserError
 from models.files import cache_folder
 from tests.helpers import ONE_HEAD, same_weights, write, write_image
 from utils import images
-from utils.datasets import catalogue, index_file, probing, report
-from utils.datasets.catalogue import Catalogue
+from utils.datasets import dataset as datasets, report
+from utils.datasets.dataset import Datasets
 from utils.datasets.formats import coco
+from utils.datasets.index import cache as index_file, probing
 from utils.datasets.records import pack_objects
 from utils.datasets.summary import summarise
 
@@ -30,10 +31,10 @@ ROW = "0 0.5 0.5 0.4 0.4\n"
 @pytest.fixture(autouse=True)
 def reads(monkeypatch):
     """Any dataset gets an index at once. The list grows with each task that is read from its files."""
-    monkeypatch.setattr(catalogue, "IMAGES_WORTH_AN_INDEX", 1)
+    monkeypatch.setattr(datasets, "IMAGES_WORTH_AN_INDEX", 1)
     monkeypatch.setattr(file_watch, "SETTLING_NANOSECONDS", 0)
-    calls, read_task = [], catalogue.read_task
-    monkeypatch.setattr(catalogue, "read_task", lambda *arguments: calls.append(1) or read_task(*arguments))
+    calls, read_task = [], datasets.read_task
+    monkeypatch.setattr(datasets, "read_task", lambda *arguments: calls.append(1) or read_task(*arguments))
     return calls
 
 
@@ -68,7 +69,7 @@ def coco_set(annotations=None, **options):
 
 
 def contents(source="set", **options):
-    found = Catalogue([source], **options)
+    found = Datasets([source], **options)
     samples = [(one.path, one.size, one.labels.tolist(), one.attributes) for one in found.data.train + found.data.val]
     return samples, found.data.tasks, summarise(found), found.errors
 
@@ -138,7 +139,7 @@ def test_the_trap_springs_in_a_plain_pickle():
 
 def test_labels_are_views_of_the_file_that_a_run_may_change_for_itself():
     expected = contents(coco_set())
-    labels = Catalogue(["set"]).data.train[0].labels
+    labels = Datasets(["set"]).data.train[0].labels
     assert not labels.flags.owndata
     labels[:] = 7
     assert contents() == expected
@@ -147,9 +148,9 @@ def test_labels_are_views_of_the_file_that_a_run_may_change_for_itself():
 def test_each_way_of_reading_has_its_own_index_and_masks_are_kept(reads):
     coco_set()
     for _ in range(2):
-        assert Catalogue(["set"]).data.train[0].details is None
-        assert not Catalogue(["set"], training=False).data.train
-        (outline,) = Catalogue(["set"], details={"masks": ()}).data.train[0].objects.outlines
+        assert Datasets(["set"]).data.train[0].details is None
+        assert not Datasets(["set"], training=False).data.train
+        (outline,) = Datasets(["set"], details={"masks": ()}).data.train[0].objects.outlines
         assert outline.polygons[0].tolist() == [[1, 1], [30, 2], [9, 20]]
     assert len(reads) == 3
 
@@ -158,7 +159,7 @@ def test_keypoints_and_their_yaml_are_kept(reads):
     write(Path(yolo(), "data.yaml"), "train: images/train\nval: images/val\nnames: [a]\nkpt_shape: [1, 3]")
     write(Path("set/labels/train/1.txt"), "0 0.5 0.5 0.4 0.4 0.5 0.25 2")
     for _ in range(2):
-        data = Catalogue(["set"], details={"keypoints": ()}).checked()
+        data = Datasets(["set"], details={"keypoints": ()}).checked()
         assert (data.train[1].objects.keypoints.tolist(), data.tasks[0].skeleton.points) == ([[[0.5, 0.25, 2]]], 1)
     assert len(reads) == 1
 
@@ -195,7 +196,7 @@ def test_boxes_in_columns_are_repaired_and_counted_as_single_ones_are(seed, monk
     images = [*rng.integers(4, size=4).tolist(), 1, 1, *rng.integers(5, size=8).tolist()]
     others = [{"iscrowd": int(rng.random() < 0.2), "category_id": int(rng.integers(1, 3))} for _ in boxes]
     coco_set([annotation(image, box, **own) for image, box, own in zip(images, boxes, others, strict=True)])
-    monkeypatch.setattr(catalogue, "IMAGES_WORTH_AN_INDEX", 99)
+    monkeypatch.setattr(datasets, "IMAGES_WORTH_AN_INDEX", 99)
     in_columns = contents()
     monkeypatch.setattr(coco, "_USUAL_KEYS", set())
     assert in_columns == contents()
@@ -206,7 +207,7 @@ def test_polygons_that_wait_as_text_are_read_in_any_layout(layout):
     note = 'a "segmentation": [[1, 2]] in a string'
     polygons = [[10, 10, 40, 10, 4e1, 30], [50.5, 5, 60, 5, 60, 9]]
     coco_set([annotation(0, None, note=note, segmentation=polygons)], **layout)
-    objects = Catalogue(["set"], details={"masks": ()}).checked().train[0].objects
+    objects = Datasets(["set"], details={"masks": ()}).checked().train[0].objects
     assert [own.ravel().tolist() for own in objects.outlines[0].polygons] == polygons
     np.testing.assert_allclose(pack_objects(objects)[0, 3:], [0.1, 0.1, 0.6, 0.6])
 
@@ -217,13 +218,13 @@ def test_a_fault_after_some_polygons_is_named_by_its_true_line():
     path.write_text(text.replace('"categories"', "categories"))
     line = text.partition('"categories"')[0].count("\n") + 1
     with pytest.raises(UserError, match=f"instances_train.json:{line}: not valid json"):
-        Catalogue(["set"]).checked()
+        Datasets(["set"]).checked()
 
 
 def test_a_bad_annotation_is_shown_without_what_stands_for_its_polygons():
     coco_set([annotation(0, [1, 1, "wide", 20])])
     with pytest.raises(UserError, match=r"'wide', 20\], 'segmentation': '\.\.\.'"):
-        Catalogue(["set"]).checked()
+        Datasets(["set"]).checked()
 
 
 def test_a_terminal_is_shown_each_long_stage(monkeypatch, capsys):
@@ -247,7 +248,7 @@ def test_an_index_is_made_again_once_the_code_that_opens_images_changes(monkeypa
 
 
 def test_other_processes_check_images_as_this_one_does(monkeypatch):
-    monkeypatch.setattr(catalogue, "IMAGES_WORTH_AN_INDEX", 99)
+    monkeypatch.setattr(datasets, "IMAGES_WORTH_AN_INDEX", 99)
     write(Path(yolo(), "images/train/0.png"), "no image")
     write_image(Path("set/images/train/f\xfcr \u732b.png"), 30, 70)
     expected, here, probe = contents(), [], probing.probe_image

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from models.masks import EDGE
+from models.heads.masks.mask import EDGE
 from multiyolo import Instances, Result
-from utils.datasets.augmentation import Augmentation, augment
+from utils.datasets.loading.augmentation import Augmentation, augment
 from utils.datasets.records import Sample
 
 

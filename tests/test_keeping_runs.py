@@ -12,7 +12,7 @@ import torch
 import multiyolo
 import train
 from models import UserError, load_checkpoint
-from models.heads.anchor.spec import AnchorHead
+from models.heads.detection.anchor.spec import AnchorHead
 from tests.helpers import TRAINED, call, metrics, same_weights, write
 from utils.datasets.generated import write_datasets
 from utils.training import loop

@@ -7,7 +7,7 @@ from PIL import Image
 
 from models import UserError
 from tests.helpers import notes, read_labels, write, write_image
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.dataset import Datasets
 from utils.images import read_image
 
 DOG = ("dog", False, 40, 15, 60, 35)
@@ -102,7 +102,7 @@ def test_an_unreadable_image_is_named_and_skipped(yolo):
     write(folder / "images/cut.jpg", (folder / "images/a.jpg").read_bytes()[:1500])
     write(folder / "images/text.png", "not a picture")
     assert list(read_labels(folder)) == ["a.jpg"]
-    examples = Catalogue([folder], training=False).reports["set"].examples["unreadable image skipped"]
+    examples = Datasets([folder], training=False).reports["set"].examples["unreadable image skipped"]
     assert ["cut.jpg" in examples[0], "text.png" in examples[1]] == [True, True]
 
 
@@ -127,7 +127,7 @@ def test_coco_with_odd_ids_a_parent_and_a_crowd(tmp_path, encoding, name):
     write_image(tmp_path / "a.jpg")
     path = write(tmp_path / "set.json", json.dumps(coco(file_name=name)).encode(encoding))
     assert read_labels(path) == {"a.jpg": [DOG, ("cat", True, 0, 0, 10.5, 10)]}
-    assert Catalogue([path], training=False).data.tasks[0].category_ids == {"cat": 7, "dog": 90}
+    assert Datasets([path], training=False).data.tasks[0].category_ids == {"cat": 7, "dog": 90}
 
 
 def test_coco_as_downloaded(tmp_path):
@@ -217,6 +217,6 @@ def test_a_class_outside_names_is_dropped_and_a_near_miss_pointed_out(voc, tmp_p
 
 
 def test_the_real_datasets_load_as_exported(shared):
-    data = Catalogue([shared / "data" / name for name in ("aquarium", "chess", "bccd")]).checked()
+    data = Datasets([shared / "data" / name for name in ("aquarium", "chess", "bccd")]).checked()
     assert [len(task.names) for task in data.tasks] == [7, 13, 3]
     assert [sum(index in sample.labelled for sample in data.train) for index in range(3)] == [448, 202, 205]

@@ -5,13 +5,13 @@ import torch
 from torchvision import ops
 
 import multiyolo
-from models.heads.boxes.loss import cross_entropy
-from models.heads.iou import OVERLAPS
+from models.heads.detection.iou import OVERLAPS
+from models.heads.detection.loss import cross_entropy
 from tests.helpers import WITH_CLASSIFIER, build, same_weights, saved
 from tests.scenarios import share
-from utils.training.loss import Loss
-from utils.training.ranks import Ranks
-from utils.training.routing import Routing
+from utils.training.criterion import Criterion
+from utils.training.distributed.ranks import Ranks
+from utils.training.matching import Routing
 from utils.training.settings import Settings, read_hyp
 
 PEERS = {
@@ -25,7 +25,7 @@ PEERS = {
 def terms(**settings):
     model, (batch,) = build(WITH_CLASSIFIER), share("r a rl l", 1, Ranks())
     loss, outputs = (
-        Loss(model, Routing(model.class_names), Settings(**settings)),
+        Criterion(model, Routing(model.class_names), Settings(**settings)),
         model(batch.images.permute(0, 3, 1, 2) / 255),
     )
     totals = loss(outputs, batch.targets, dict.fromkeys(model.tasks, 1))

@@ -9,9 +9,9 @@ from pycocotools.cocoeval import COCOeval
 
 import val
 from tests.helpers import TRAINED, call, write
-from utils.datasets.catalogue import Catalogue
-from utils.evaluation.metrics import score_classes, score_detections
-from utils.evaluation.validation import truth_rows
+from utils.datasets.dataset import Datasets
+from utils.evaluation.validation import flagged_rows, truth_of
+from utils.metrics.scores import score_classes, score_detections
 
 
 def reference(truth, results):
@@ -61,12 +61,12 @@ def test_ap_equals_pycocotools_with_crowds_ties_and_absent_classes(seed):
 
 
 def test_val_writes_results_with_the_datasets_own_ids_that_pycocotools_scores_alike(shapes, tmp_path):
-    samples = Catalogue([shapes.parent / "round"], training=False).data.val
+    samples = Datasets([shapes.parent / "round"], training=False).data.val
     ids = {"image_id": lambda index: 900 - 7 * index, "category_id": lambda label: 50 - int(label) * 10}
     truth = {
         "images": [{"id": ids["image_id"](index), "file_name": sample.path} for index, sample in enumerate(samples)],
         "categories": [{"id": 40, "name": "Ring"}, {"id": 50, "name": "circle"}],
-        "annotations": as_coco([truth_rows(sample, 0) for sample in samples], "iscrowd", **ids),
+        "annotations": as_coco([flagged_rows(truth_of(sample, 0)) for sample in samples], "iscrowd", **ids),
     }
     assert (
         call(val, "--weights", TRAINED, "--data", write(tmp_path / "mine.json", truth), "--save-json", "--out", "v")

@@ -6,7 +6,7 @@ import pytest
 
 import detect
 from models import UserError
-from models.instances import Instances
+from models.structures.instances import Instances
 from tests.helpers import TRAINED, call, notes, read_labels, write, write_image
 from tests.label_writers import (
     EXPECTED,
@@ -21,10 +21,10 @@ from tests.label_writers import (
     write_kitti,
     write_voc,
 )
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.dataset import Datasets
 from utils.evaluation.contact_sheets import draw_labels
 from utils.evaluation.validation import score_tasks
-from utils.training.head_plan import adopt_class_order
+from utils.training.setup.heads import adopt_class_order
 
 DOG = ("dog", False, 40, 15, 60, 35)
 
@@ -66,18 +66,18 @@ def test_kitti_as_downloaded(tmp_path):
     write_kitti(tmp_path / "kitti/training/label_2")
     write(tmp_path / "kitti/training/calib/a.txt", "P0: " + "7.07e+02 " * 12)
     assert read_labels(tmp_path / "kitti") == EXPECTED
-    assert all("image_2" in sample.path for sample in Catalogue([tmp_path / "kitti"]).checked().train)
+    assert all("image_2" in sample.path for sample in Datasets([tmp_path / "kitti"]).checked().train)
     write(tmp_path / "kitti/ImageSets/train.txt", "a\n"), write(tmp_path / "kitti/ImageSets/val.txt", "b\n")
     assert read_labels(tmp_path / "kitti") == {"b.jpg": EXPECTED["b.jpg"]}
     write(tmp_path / "kitti/ImageSets/test.txt", "a\n")
     with pytest.raises(UserError, match="test.txt: no labels"):
-        Catalogue([tmp_path / "kitti"], False, split="test").checked()
+        Datasets([tmp_path / "kitti"], False, split="test").checked()
 
 
 def test_a_dont_care_region_is_no_class_and_excuses_every_class(one, tmp_path):
     rows = ["cat 0 0 0 10 5 30 25", "dog 0 0 0 40 15 60 35", "DontCare -1 -1 -10 70 0 100 50"]
     folder = one("a.txt", "".join(f"{row} {THREE_D}\n" for row in rows))
-    data = Catalogue([folder], training=False).checked()
+    data = Datasets([folder], training=False).checked()
     assert data.tasks[0].names == ["cat", "dog"]
     adopt_class_order(data, 0, ["dog", "cat"])
     assert data.val[0].labels[:, 1:3].tolist() == [[1, 0], [0, 0], [-1, 1]]
@@ -87,7 +87,7 @@ def test_a_dont_care_region_is_no_class_and_excuses_every_class(one, tmp_path):
         return score_tasks(data, {0: {"set": Instances.from_rows(np.array(found))}})["set"].by_class["AP50"]
 
     np.testing.assert_allclose([ap50(80), ap50(50)], [[100, 100], [50, 50]])
-    draw_labels(Catalogue([folder]).checked(), tmp_path / "labels.jpg")
+    draw_labels(Datasets([folder]).checked(), tmp_path / "labels.jpg")
     assert call(detect, "--weights", TRAINED, "--conf-thres", 1, "--complete", folder, "--out", "done") == 0
     assert [box[0] for box in read_labels(tmp_path / "done/images/train")["a.jpg"]] == ["cat", "dog"]
 
@@ -169,7 +169,7 @@ def test_a_csv_may_give_each_images_split(tmp_path, column, train, val):
 
 def test_a_csv_of_boxes_may_also_label_the_whole_image(one):
     table = one("boxes.csv", "image,class,xmin,ymin,xmax,ymax,weather\na.jpg,dog,40,15,60,35,sun") / "boxes.csv"
-    tasks = Catalogue([f"things={table}", f"weather={table}"], training=False).checked().tasks
+    tasks = Datasets([f"things={table}", f"weather={table}"], training=False).checked().tasks
     assert [(task.names, task.classifies) for task in tasks] == [(["dog"], False), (["sun"], True)]
 
 
@@ -203,7 +203,7 @@ def test_every_shape_of_cvat(one):
     labels = "".join(f"<label><name>{name}</name></label>" for name in ("dog", "lane", "bird", "cat", "sun"))
     folder = one("annotations.xml", cvat(cvat_image("a", shapes), labels))
     assert read_labels(folder)["a.jpg"] == [DOG, ("cat", False, 15, 10, 25, 30), ("cat", False, 70, 10, 80, 15)]
-    assert Catalogue([folder]).data.tasks[0].names == ["dog", "bird", "cat"]
+    assert Datasets([folder]).data.tasks[0].names == ["dog", "bird", "cat"]
     assert notes(folder) == {"polyline skipped": 1, "tag skipped": 1}
 
 
@@ -213,8 +213,8 @@ def test_a_cvat_project_keeps_its_subsets(tmp_path):
         write_image(tmp_path / f"set/images/{subset}/a.jpg")
     images = [cvat_image("a.jpg", cvat_box(name, 1, 1, 9, 9), subset) for subset, name in subsets.items()]
     write(tmp_path / "set/annotations.xml", cvat("".join(images)))
-    data = Catalogue([tmp_path / "set"]).checked()
-    samples = [*data.train, *data.val, *Catalogue([tmp_path / "set"], False, split="test").checked().val]
+    data = Datasets([tmp_path / "set"]).checked()
+    samples = [*data.train, *data.val, *Datasets([tmp_path / "set"], False, split="test").checked().val]
     assert [(sample.path.split("/")[-2], *data.class_names_of(sample.objects)) for sample in samples] == [
         *subsets.items()
     ]

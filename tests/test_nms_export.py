@@ -8,7 +8,7 @@ import pytest
 
 import export
 import multiyolo
-from models.boxes import pairwise_iou
+from models.structures.boxes import pairwise_iou
 from tests.helpers import ANCHOR_FREE, EXAMPLES, FIXTURES, RIDERS, TRAINED, TRUNK, build, call
 from utils.images import read_image
 

@@ -18,9 +18,7 @@ def install(site, *source):
 
 
 @pytest.mark.parametrize("way", ["wheel", "editable"])
-def test_an_installed_copy_runs_the_main_job_beside_a_users_own_utils_and_models(
-    shapes, released_imports, tmp_path, way
-):
+def test_an_installed_copy_runs_the_main_job_beside_a_users_own_utils_and_models(shapes, tmp_path, way):
     if way == "wheel":
         built = python("-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT)
         assert built.returncode == 0, built.stderr
@@ -58,26 +56,27 @@ def test_an_installed_copy_runs_the_main_job_beside_a_users_own_utils_and_models
         *term,
     )
     assert "1 frames" in run(command, "detect", "--weights", "runs/train-1/best.pt", "--source", PICTURE)
-    script = f"""{released_imports("multiyolo.")}
-from multiyolo.train import main
-import multiyolo.train
+    script = f"""import multiyolo
+from multiyolo.models.darknet import Darknet
 run = multiyolo.train("runs/train-1", r"{shapes}", epochs=1, device="cpu")
-assert multiyolo.train.main is main and Darknet is multiyolo.Darknet is type(run.model)
+assert Darknet is multiyolo.Darknet is type(run.model)
 print(multiyolo.__version__, multiyolo.Detector(run.best)(r"{PICTURE}").width)"""
     assert run("-c", script).endswith("\n0.1.0 96\n")
 
 
 def test_in_a_checkout_both_names_of_a_module_are_one():
-    script = """import multiyolo.models.graph, multiyolo.utils.training.loss, models.cfg.graph, utils.training.loss
-assert multiyolo.models.graph.Graph is models.cfg.graph.Graph and multiyolo.Darknet is models.Darknet
-assert multiyolo.utils.training.loss is utils.training.loss"""
+    script = """import multiyolo.models.graph.graph, multiyolo.utils.training.criterion
+import models.graph.graph, utils.training.criterion
+assert multiyolo.models.graph.graph.Graph is models.graph.graph.Graph and multiyolo.Darknet is models.Darknet
+assert multiyolo.utils.training.criterion is utils.training.criterion"""
     assert python("-c", script).returncode == 0
 
 
 def test_a_cfg_is_checked_and_an_export_runs_without_torch(tmp_path):
     assert python("export.py", "--weights", TRAINED, "--out", tmp_path / "a.onnx").returncode == 0
     script = f"""import sys, multiyolo
-from models.cfg import graph, section
+from models.cfg import section
+from models.graph import graph
 assert graph.Graph(section.read_cfg("three-scale")).tasks
 assert multiyolo.Detector(r"{tmp_path / "a.onnx"}")(r"{PICTURE}").detections
 assert "torch" not in sys.modules"""

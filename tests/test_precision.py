@@ -17,9 +17,9 @@ from models.weights.quantisation import quantise
 from tests.helpers import FIXTURES, TRAINED, call, same_weights
 from utils.geometry import as_input
 from utils.images import read_image
+from utils.inference.backends.onnx import openvino_has_bfloat16, to_network_input
+from utils.inference.backends.providers import CPU, CUDA, TENSORRT, choose_providers
 from utils.inference.detector import Detector
-from utils.inference.onnx_backends import openvino_has_bfloat16, to_network_input
-from utils.inference.providers import CPU, CUDA, TENSORRT, choose_providers
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -3,7 +3,7 @@ import tarfile
 
 from tests.helpers import ROOT, python, write, write_image
 from tests.test_label_files import voc_object
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.dataset import Datasets
 
 
 def test_each_training_image_goes_to_one_task_that_has_an_object_in_it(tmp_path):
@@ -18,7 +18,7 @@ def test_each_training_image_goes_to_one_task_that_has_an_object_in_it(tmp_path)
         archive.add(voc.parent, "VOCdevkit")
     assert python("data/prepare_voc.py", tmp_path / "voc.tar", "--out", tmp_path / "datasets/voc").returncode == 0
 
-    data = Catalogue([write(tmp_path / "data/voc.yaml", (ROOT / "data/voc-10+10.yaml").read_text())]).checked()
+    data = Datasets([write(tmp_path / "data/voc.yaml", (ROOT / "data/voc-10+10.yaml").read_text())]).checked()
     labelled = [sample.labelled for sample in sorted(data.train, key=lambda sample: sample.path)]
     assert (labelled[:2], set(labelled[2:]), data.val[0].labelled) == ([(0,), (1,)], {(0,), (1,)}, (0, 1))
     first = json.loads((tmp_path / "datasets/voc/first10_train.json").read_text())["annotations"][0]

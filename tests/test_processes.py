@@ -15,8 +15,8 @@ import train
 from models import load_checkpoint
 from tests.helpers import ROOT, TRAINED, TWO_HEADS, call, python, write
 from tests.servers import free_port
+from utils.training.distributed.stopping import StopRequest
 from utils.training.step import Learner
-from utils.training.stopping import StopRequest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds a process's children through /proc")
 
@@ -179,7 +179,7 @@ def test_an_exception_on_one_rank_is_shown_once(start, tmp_path):
     script = """
 import sys, time
 sys.path.insert(0, ".")
-from utils.training.launch import launch
+from utils.training.distributed.launch import launch
 def work(ranks):
     if ranks.rank == 1:
         raise ZeroDivisionError("the " + "cause")
@@ -197,7 +197,7 @@ def test_a_mistake_that_all_ranks_meet_is_shown_once(tmp_path):
 import os, sys, time
 sys.path.insert(0, ".")
 from models import UserError
-from utils.training.launch import launch
+from utils.training.distributed.launch import launch
 def work(ranks):
     leave = os._exit
     os._exit = lambda status: time.sleep(1) or leave(status)  # So that no rank is ended before it could speak.

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from models import UserError, load_darknet_weights
-from models.cfg.graph import Graph
 from models.cfg.section import parse_cfg
+from models.graph.graph import Graph
 from models.weights.darknet_weights import write_darknet_weights
 from tests.helpers import WITH_CLASSIFIER, build, write, write_image
 from tests.test_label_files import coco, voc_object
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.dataset import Datasets
 from utils.geometry import Fit
 
 WORDS = [
@@ -112,7 +112,7 @@ def test_any_label_text(tmp_path, name, text, entry):
 
     def read(content):
         write(tmp_path / "set" / name, content)
-        for sample in Catalogue([tmp_path / "set" / entry], training=False).checked().val:
+        for sample in Datasets([tmp_path / "set" / entry], training=False).checked().val:
             assert ((sample.labels[:, 3:] >= 0) & (sample.labels[:, 3:] <= 1)).all()
 
     assert_results_and_refusals(read, mutations(text, 800))

@@ -17,7 +17,7 @@ from tests.scenarios import (
     states,
 )
 from tests.simulated_devices import simulate_devices
-from utils.training.ranks import Ranks
+from utils.training.distributed.ranks import Ranks
 
 
 @pytest.fixture(scope="module")

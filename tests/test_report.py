@@ -13,21 +13,21 @@ from pycocotools.cocoeval import COCOeval
 
 import multiyolo
 import val
-from models.description import Description, Preprocessing
-from models.instances import Instances
+from models.graph.description import Description, Preprocessing
+from models.heads.masks.outlines import with_masks
+from models.structures.instances import Instances
 from tests.helpers import NAMES, RIDERS, TRAINED, build, call, write, write_image
 from tests.wedges import write_rich
-from utils.datasets.catalogue import Catalogue
-from utils.datasets.outlines import with_masks
+from utils.datasets.dataset import Datasets
 from utils.datasets.records import Data, Sample, Task, pack_objects
 from utils.evaluation import comparison
-from utils.evaluation.causes import Cause, error_costs, find_errors
 from utils.evaluation.class_matching import Source
-from utils.evaluation.ranking import pair_boxes, precision_by_class, precision_by_size, rank
+from utils.evaluation.error_analysis import Cause, error_costs, find_errors
 from utils.evaluation.report.page import write_report
-from utils.evaluation.study import TaskStudy
+from utils.evaluation.task_evaluation import TaskEvaluation
 from utils.evaluation.thresholds import best_thresholds
 from utils.evaluation.validation import VALIDATION, flagged_rows, score_tasks
+from utils.metrics.average_precision import pair_boxes, precision_by_class, precision_by_size, rank
 
 
 def scene(seed, images=25, classes=3, noise=6.0):
@@ -72,7 +72,7 @@ def study_of(truths, found, names=("a", "b", "c"), paths=None):
     data, answers = Data([task], [], samples), {number: {"task": own} for number, own in enumerate(found)}
     description = Description(Preprocessing((64, 64), 8, True, 3), {"task": task.names}, [])
     sources = [Source("task", np.arange(len(names)))]
-    return TaskStudy(data, 0, answers, score_tasks(data, answers)["task"], sources, description, VALIDATION)
+    return TaskEvaluation(data, 0, answers, score_tasks(data, answers)["task"], sources, description, VALIDATION)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -96,7 +96,7 @@ def test_a_draw_of_the_bootstrap_scores_as_pycocotools_does_on_those_images():
 
 def test_masks_and_keypoints_are_ranked_as_they_are_scored(tmp_path):
     details, rng = {"masks": (), "keypoints": ()}, np.random.default_rng(0)
-    data = Catalogue(
+    data = Datasets(
         [f"task={write_rich(tmp_path, list(details), 10)}"], False, split="train", details=details
     ).checked()
     data.val[0].details["keypoints"][0] = 0
@@ -105,7 +105,7 @@ def test_masks_and_keypoints_are_ranked_as_they_are_scored(tmp_path):
         own = with_masks(sample.objects, sample.size).scaled(sample.size)[[0, 1, 0]]
         own = own.scaled(1, rng.normal(size=2) * 2).replace(scores=np.sort(rng.random(3))[::-1], ignore=None)
         answers[number] = {"task": own.replace(keypoints=own.keypoints + np.array([0, 0, 1]))}
-    study = TaskStudy(data, 0, answers, score_tasks(data, answers)["task"], [], None, VALIDATION)
+    study = TaskEvaluation(data, 0, answers, score_tasks(data, answers)["task"], [], None, VALIDATION)
     rankings = comparison._rankings(study)
     assert list(rankings) == ["", "mask_", "keypoint_"]
     for prefix, ranking in rankings.items():
@@ -151,7 +151,7 @@ def test_a_real_gain_is_told_from_noise():
         for own, shift in zip(rough, np.random.default_rng(1).normal(size=(60, 2)) / 2, strict=True)
     ]
     models = {"first": rough, "same": rough, "alike": other, "better": scene(0, 60, noise=1)[1]}
-    rows = comparison.compare_studies({name: [study_of(truths, found)] for name, found in models.items()})
+    rows = comparison.compare_evaluations({name: [study_of(truths, found)] for name, found in models.items()})
     _, same, alike, better = (row for row in rows if row.metric == "AP")
     assert (same.low, same.high, same.verdict) == (0, 0, "within noise")
     assert alike.low < 0 < alike.high and better.verdict == "higher" and better.low < better.difference < better.high
@@ -185,7 +185,7 @@ def test_val_writes_thresholds_that_detection_and_the_confusion_matrix_follow(sh
 
 
 def test_a_missing_label_is_pointed_out_and_so_is_firing_on_another_tasks_objects(shapes, tmp_path):
-    data = Catalogue([shapes.parent / "round"], training=False).checked()
+    data = Datasets([shapes.parent / "round"], training=False).checked()
     listing = {
         "images": [],
         "annotations": [],

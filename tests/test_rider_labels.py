@@ -14,14 +14,14 @@ from pycocotools import mask as coco
 from pycocotools.coco import COCO
 
 import train
-from models.skeleton import COCO as COCO_POINTS
+from models.heads.keypoints.skeleton import COCO as COCO_POINTS
+from models.heads.masks.outlines import with_masks
 from multiyolo import Instances, Mask, Skeleton, Targets, UserError
 from tests.helpers import call, write, write_image
 from tests.wedges import SIZE, write_rich
-from utils.datasets.augmentation import Augmentation, augment
-from utils.datasets.catalogue import Catalogue
-from utils.datasets.mirroring import Mirror
-from utils.datasets.outlines import with_masks
+from utils.datasets.dataset import Datasets
+from utils.datasets.loading.augmentation import Augmentation, augment
+from utils.datasets.loading.mirroring import Mirror
 from utils.datasets.records import Sample, Task
 from utils.datasets.summary import summarise
 from utils.images import read_image
@@ -33,7 +33,7 @@ L_PIXELS[10:20, 10:40] = L_PIXELS[10:40, 10:20] = True
 
 
 def read(path):
-    return Catalogue([path], training=False, details=BOTH).checked()
+    return Datasets([path], training=False, details=BOTH).checked()
 
 
 def masks_of(sample):
@@ -177,10 +177,8 @@ def test_a_score_after_every_polygon_is_left_out():
 
 
 def test_points_in_other_units_than_their_box_are_pointed_out():
-    catalogue = Catalogue(
-        [coco_file({"keypoints": [0.2, 0.4, 2], "bbox": [50, 20, 9, 9]})], training=False, details=BOTH
-    )
-    assert "keypoints all lie far from its box" in summarise(catalogue)
+    datasets = Datasets([coco_file({"keypoints": [0.2, 0.4, 2], "bbox": [50, 20, 9, 9]})], training=False, details=BOTH)
+    assert "keypoints all lie far from its box" in summarise(datasets)
 
 
 def test_categories_with_points_of_their_own_share_one_list():
@@ -240,21 +238,21 @@ def test_a_malformed_label_is_named_and_stops_only_a_run_that_uses_it(message):
     path = MALFORMED[message]()
     with pytest.raises(UserError, match=message):
         read(path)
-    assert not Catalogue([path], training=False).errors
-    shown = Catalogue([path], training=False, shows_details=True)
+    assert not Datasets([path], training=False).errors
+    shown = Datasets([path], training=False, shows_details=True)
     assert not shown.errors and "would refuse" in summarise(shown)
 
 
 def test_the_summary_counts_unused_labels_and_objects_with_only_a_box():
     path = coco_file({"segmentation": [L_SHAPE]}, {"bbox": [1, 1, 5, 5], "segmentation": []}, {"bbox": [2, 2, 5, 5]})
-    assert "1 objects have masks, which are not used" in summarise(Catalogue([path], training=False))
-    words = " ".join(summarise(Catalogue([path], training=False, details=BOTH)).split())
+    assert "1 objects have masks, which are not used" in summarise(Datasets([path], training=False))
+    words = " ".join(summarise(Datasets([path], training=False, details=BOTH)).split())
     assert "(with masks) 1 (without masks) 2" in words and "not used" not in words
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_augmentation_keeps_masks_boxes_and_points_on_their_pixels(tmp_path, seed):
-    data = Catalogue([write_rich(tmp_path, BOTH, 4)], details=BOTH).checked()
+    data = Datasets([write_rich(tmp_path, BOTH, 4)], details=BOTH).checked()
     sources = [(read_image(one.path), with_masks(one.objects, SIZE)) for one in data.train[: 4 if seed % 2 else 1]]
     settings, rng = Augmentation(0.5, 0.5, 0.3, 30 * (seed % 3 == 0)), np.random.default_rng(seed)
     image, objects = augment(sources, (192, 160), seed < 6, settings, rng, mirror=Mirror(data.tasks))

@@ -18,13 +18,13 @@ import heads
 import multiyolo
 import train
 from models.heads.keypoints.decode import decode_keypoints
+from models.heads.keypoints.skeleton import TYPICAL_SIGMA
 from models.heads.masks.decode import decode_masks
-from models.skeleton import TYPICAL_SIGMA
+from models.heads.masks.outlines import with_masks
 from multiyolo import Detector, Mask, UserError, load_model
 from tests.helpers import RIDERS, TRUNK, build, call, conv, head, pictures, read_jsonl, same_weights, write
 from tests.wedges import POINTS, SIZE, wedges, write_rich
-from utils.datasets.catalogue import Catalogue
-from utils.datasets.outlines import with_masks
+from utils.datasets.dataset import Datasets
 from utils.evaluation.score_files import write_coco_results
 from utils.evaluation.validation import fitness, score_tasks
 from utils.images import read_image
@@ -82,7 +82,7 @@ def test_both_are_learned_and_scored_as_pycocotools_scores_them(trained, rich):
 )
 def test_real_coco_with_crowds_is_scored_as_pycocotools_scores_it(shared, tmp_path, name, word, shape):
     path, rng, answers = shared / f"data/coco-sample/annotations/{name}_val2017.json", np.random.default_rng(0), {}
-    data = Catalogue([f"a={path}"], training=False, details=BOTH).checked()
+    data = Datasets([f"a={path}"], training=False, details=BOTH).checked()
     for index, sample in enumerate(data.val):
         truth = with_masks(sample.objects, sample.size).scaled(sample.size)
         found = multiyolo.Instances.join([truth.scaled(1, rng.normal(0, 2.5, 2)) for _ in range(3)]).clipped(

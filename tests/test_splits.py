@@ -11,16 +11,16 @@ from models import UserError
 from models.surgery.transfer import transfer_weights
 from tests.helpers import ONE_HEAD, TRAINED, build, call, write, write_image
 from tests.label_writers import write_images, write_voc
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.dataset import Datasets
+from utils.datasets.discovery.image_paths import locate_images
+from utils.datasets.discovery.paths import Finder
 from utils.datasets.generated import write_datasets
-from utils.datasets.image_paths import locate_images
-from utils.datasets.paths import Finder
+from utils.datasets.loading.sampler import TaskSampler
 from utils.datasets.records import Sample, Task
-from utils.datasets.sampler import TaskSampler
 from utils.evaluation.class_matching import find_sources
 from utils.training import Targets
-from utils.training.head_plan import adopt_class_order
-from utils.training.routing import Routing
+from utils.training.matching import Routing
+from utils.training.setup.heads import adopt_class_order
 
 
 def stems(samples):
@@ -40,7 +40,7 @@ def test_a_voc_list_may_be_named_by_any_word_for_its_split(tmp_path, train, word
     write_image(tmp_path / "set/JPEGImages/c.jpg")
     for name, stem in {train: "a", word: "b", "test": "c", "dog_val": "c"}.items():
         write(tmp_path / f"set/ImageSets/Main/{name}.txt", stem)
-    data = Catalogue([tmp_path / "set"]).checked()
+    data = Datasets([tmp_path / "set"]).checked()
     assert (stems(data.train), stems(data.val)) == (["a"], ["b"])
 
 
@@ -79,15 +79,15 @@ def test_a_listed_image_that_is_missing_is_reported(tmp_path, kind):
         "csv": ("a.csv", "image,xmin,ymin,xmax,ymax\n" + "".join(f"{name},1,1,4,4\n" for name in names)),
         "attributes": ("a.csv", "image,a\n" + "".join(f"{name},sun\n" for name in names)),
     }[kind]
-    catalogue = Catalogue([write(tmp_path / "set" / file, content)], training=False)
-    assert stems(catalogue.checked().val) == ["2"]
-    assert "night/1.png: cannot be read" in catalogue.reports["a"].examples["unreadable image skipped"][0]
+    datasets = Datasets([write(tmp_path / "set" / file, content)], training=False)
+    assert stems(datasets.checked().val) == ["2"]
+    assert "night/1.png: cannot be read" in datasets.reports["a"].examples["unreadable image skipped"][0]
 
 
 def test_a_missing_split_file_is_not_taken_for_one_above_it(tmp_path):
     write(labelled(tmp_path / "set", ["night/1", "2"]) / "list.txt", "2.png")
     with pytest.raises(UserError, match=r"'night/list\.txt' was not found"):
-        Catalogue([write(tmp_path / "set/data.yaml", "train: night/list.txt")])
+        Datasets([write(tmp_path / "set/data.yaml", "train: night/list.txt")])
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -102,7 +102,7 @@ def test_an_image_is_held_out_for_every_task_or_none(tmp_path, seed):
             write(folder / f"v{task}.list", "\n".join(images[:4])),
         )
         tasks += f"  t{task}:\n    train: t{task}.list\n" + f"    val: v{task}.list\n" * has_val
-    data = Catalogue([write(folder / "tasks.yaml", tasks)]).checked()
+    data = Datasets([write(folder / "tasks.yaml", tasks)]).checked()
     assert not set(stems(data.train)) & set(stems(data.val))
     for split in (data.train, data.val):
         assert {task for sample in split for task in sample.labelled} == {0, 1, 2}
@@ -111,15 +111,15 @@ def test_an_image_is_held_out_for_every_task_or_none(tmp_path, seed):
 def test_a_task_that_labels_only_anothers_training_images_takes_some_from_both(tmp_path):
     labelled(tmp_path / "set/train", range(20)), labelled(tmp_path / "set/val", ["v"])
     table = write(tmp_path / "sky.csv", "image,sky\n" + "".join(f"set/train/{n}.png,{n % 2}\n" for n in range(20)))
-    catalogue = Catalogue([tmp_path / "set", table])
-    assert (len(catalogue.data.train), len(catalogue.data.val)) == (17, 4)
-    assert catalogue.reports["set"].counts["training image left out, since another task holds it out"] == 3
+    datasets = Datasets([tmp_path / "set", table])
+    assert (len(datasets.data.train), len(datasets.data.val)) == (17, 4)
+    assert datasets.reports["set"].counts["training image left out, since another task holds it out"] == 3
 
 
 def test_validating_on_another_tasks_training_images_is_pointed_out(tmp_path):
     labelled(tmp_path / "x", "a"), labelled(tmp_path / "y", "b")
     tasks = write(tmp_path / "t.yaml", "tasks:\n  a: {train: x, val: y}\n  b: {train: y, val: x}")
-    assert "also in another task's training split" in Catalogue([tasks]).reports["a"].lines(0)[0]
+    assert "also in another task's training split" in Datasets([tasks]).reports["a"].lines(0)[0]
 
 
 @pytest.mark.parametrize("description", ["", "train: train\nval: valid\ntest: ../test"])
@@ -128,7 +128,7 @@ def test_any_split_can_be_read_for_scoring(tmp_path, description):
         labelled(tmp_path / "set" / split, name)
     write(tmp_path / "set/data.yaml", description)
     found = [
-        stems(Catalogue([tmp_path / "set"], False, split=split).checked().val) for split in ("train", "val", "test")
+        stems(Datasets([tmp_path / "set"], False, split=split).checked().val) for split in ("train", "val", "test")
     ]
     assert found == [["a"], ["b"], ["c"]]
 
@@ -137,9 +137,9 @@ def test_any_split_can_be_read_for_scoring(tmp_path, description):
 def test_a_test_split_that_is_not_there_matters_only_when_it_is_asked_for(tmp_path, line, message):
     labelled(tmp_path / "set/train", "a"), labelled(tmp_path / "set/val", "b")
     data = write(tmp_path / "set/data.yaml", f"train: train\nval: val\n{line}")
-    assert not Catalogue([data]).errors
+    assert not Datasets([data]).errors
     with pytest.raises(UserError, match=message):
-        Catalogue([data], False, split="test").checked()
+        Datasets([data], False, split="test").checked()
 
 
 def test_val_scores_the_test_split(tmp_path, capsys):
@@ -159,7 +159,7 @@ def test_classes_that_a_model_keeps_apart_stay_apart(tmp_path):
     table = write(
         tmp_path / "t.csv", "image,class,xmin,ymin,xmax,ymax\nx.jpg,A,1,1,9,9\nx.jpg,a,2,2,9,9\nx.jpg,a,3,3,9,9"
     )
-    data = Catalogue.for_model([table], model.description).checked()
+    data = Datasets.for_model([table], model.description).checked()
     adopt_class_order(data, 0, ["a", "A"])
     assert data.class_names_of(data.train[0].objects) == ["A", "a", "a"]
     assert find_sources(Task("t", ["A", "a"]), model.description)[0].classes.tolist() == [1, 0]

@@ -7,7 +7,7 @@ import pytest
 from models import UserError
 from tests.helpers import notes, read_labels, write, write_image
 from tests.label_writers import EXPECTED, FOR_EACH_IMAGE, WRITERS, write_images, write_voc, write_yolo
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.dataset import Datasets
 from utils.datasets.summary import summarise
 
 
@@ -22,7 +22,7 @@ def test_each_format_is_told_from_its_files_and_named_in_the_summary(root, forma
     for folder in [root] if layout == "flat" else [root / "train", root / "valid"]:
         WRITERS[format](write_images(folder))
     assert read_labels(root) == EXPECTED
-    assert f"Format: {format} (" in summarise(Catalogue([root]))
+    assert f"Format: {format} (" in summarise(Datasets([root]))
 
 
 @pytest.mark.parametrize("format", FOR_EACH_IMAGE)
@@ -52,9 +52,9 @@ def test_label_files_in_a_folder_of_any_name_are_paired_by_stem(root, format, im
 def test_another_splits_labels_of_the_same_name_are_not_taken(root, train, val):
     write_images(root / "train"), write_images(root / "val")
     write_voc(root / train)
-    assert [sample.labels.size for sample in Catalogue([root]).checked().val] == [0, 0]
+    assert [sample.labels.size for sample in Datasets([root]).checked().val] == [0, 0]
     write_voc(root / val, "<difficult>1</difficult>")
-    data = Catalogue([root]).checked()
+    data = Datasets([root]).checked()
     assert [sample.objects.ignored.all() for sample in data.train + data.val] == [False, False, True, True]
 
 
@@ -79,13 +79,13 @@ def test_two_formats_are_refused_until_one_is_stated(root, tmp_path, pair):
     write(root / "data.yaml", f"format: {pair[1].upper()}")
     for argument, format in zip((tasks, root), pair, strict=True):
         assert read_labels(argument) == EXPECTED
-        assert Catalogue([argument]).data.tasks[0].formats == (format,)
+        assert Datasets([argument]).data.tasks[0].formats == (format,)
 
 
 def test_a_darknet_data_file_means_yolo_txt(root):
     write_yolo(write_images(root / "obj")), write_voc(root / "obj")
     write(root / "list.txt", "obj/a.jpg\nobj/b.jpg")
-    assert Catalogue([write(root / "obj.data", "train = list.txt")]).checked().tasks[0].formats == ("yolo",)
+    assert Datasets([write(root / "obj.data", "train = list.txt")]).checked().tasks[0].formats == ("yolo",)
 
 
 @pytest.mark.parametrize("folders", [("day", "night"), ("image_2", "image_2"), ("images", "images"), (".", ".")])
@@ -109,7 +109,7 @@ def test_labels_of_an_unknown_format_are_named_and_make_no_classifier(root, fold
         write_image(root / folder / f"{stem}.jpg")
         write(root / place.format(folder=folder, stem=stem), content)
     with pytest.raises(UserError, match=r"Seen: 2 images, and .*The formats are coco .*labelme") as error:
-        Catalogue([root]).checked()
+        Datasets([root]).checked()
     assert place.format(folder=".", stem="a").rpartition("/")[2] in str(error.value)
 
 
@@ -118,40 +118,40 @@ def test_folders_that_are_no_classes_make_no_classifier(root, folders):
     for folder in folders:
         write_images(root / folder)
     with pytest.raises(UserError, match="no file that could hold labels"):
-        Catalogue([root]).checked()
+        Datasets([root]).checked()
 
 
 def test_class_folders_with_notes_or_a_stated_format_are_a_classifier(root):
     write_images(root / "mask"), write_image(root / "no mask/c.jpg")
     write(root / "README.txt", "a.jpg 1 2 3 4"), write(root / "sources.csv", "image,author\na.jpg,unknown")
-    assert Catalogue([root]).checked().tasks[0].names == ["mask", "no mask"]
+    assert Datasets([root]).checked().tasks[0].names == ["mask", "no mask"]
     assert notes(root) == {"file not read, though it may hold labels": 1}
     write(root / "mask/a.txt", "a caption"), write(root / "data.yaml", "format: folders")
-    assert Catalogue([root]).checked().tasks[0].classifies
+    assert Datasets([root]).checked().tasks[0].classifies
 
 
 def test_a_label_file_that_no_image_is_named_like_is_pointed_out(root):
     write_images(root / "images"), write_yolo(root / "labels")
     (root / "labels/b.txt").rename(root / "labels/b (copy).txt")
-    summary = summarise(Catalogue([root]))
+    summary = summarise(Datasets([root]))
     assert "1 x missing label file" in summary
     assert f"1 x file not read, though it may hold labels\n      {root / 'labels/b (copy).txt'}" in summary
 
 
 def test_a_split_in_an_unknown_format_is_not_background(root):
     write_yolo(write_images(root / "train")), write_images(root / "val")
-    assert not Catalogue([root]).errors
+    assert not Datasets([root]).errors
     write(root / "val/_annotations.txt", "a.jpg 10,5,30,25,0")
     with pytest.raises(UserError, match=r"val: its format is not known.*_annotations\.txt"):
-        Catalogue([root]).checked()
+        Datasets([root]).checked()
 
 
 def test_a_folder_with_a_table_of_labels_is_read_once_that_is_stated(root):
     write_images(root / "images"), write(root / "labels.csv", "image,label\na.jpg,sun\nb.jpg,rain")
     with pytest.raises(UserError, match=r"labels\.csv, which no reader takes"):
-        Catalogue([root]).checked()
+        Datasets([root]).checked()
     write(root / "data.yaml", "format: attributes")
-    assert Catalogue([root]).checked().tasks[0].names == ["rain", "sun"]
+    assert Datasets([root]).checked().tasks[0].names == ["rain", "sun"]
 
 
 @pytest.mark.parametrize("format", FOR_EACH_IMAGE)
@@ -159,7 +159,7 @@ def test_masks_are_not_taken_for_background(root, format):
     for folder in ("images", "SegmentationClass", "semantic_rgb"):
         write_images(root / folder)
     FOR_EACH_IMAGE[format](root / "truth")
-    assert len(Catalogue([root], training=False).checked().val) == 2
+    assert len(Datasets([root], training=False).checked().val) == 2
     assert (read_labels(root), notes(root)) == (EXPECTED, {"mask or depth map left out": 4})
 
 
@@ -177,5 +177,5 @@ def test_a_dataset_is_found_within_the_folders_that_unpacking_made(tmp_path):
 
 def test_a_validation_list_that_is_not_used_is_named(root):
     write_voc(write_images(root / "images")), write(root / "val_list.txt", "images/b.jpg images/b.xml")
-    assert "val_list.txt" in summarise(Catalogue([root]))
+    assert "val_list.txt" in summarise(Datasets([root]))
     assert read_labels(root / "val_list.txt") == {"b.jpg": EXPECTED["b.jpg"]}

@@ -12,19 +12,19 @@ import detect
 import multiyolo
 import train
 import val
-from models.boxes import pairwise_iou
-from models.description import Description, Preprocessing
-from models.heads.answers import Thresholds
-from models.instances import Instances
-from models.masks import Mask
+from models.graph.description import Description, Preprocessing
+from models.heads.masks.mask import Mask
+from models.heads.predictions import Thresholds
+from models.structures.boxes import pairwise_iou
+from models.structures.instances import Instances
 from tests.helpers import FIXTURES, ONE_HEAD, RIDERS, TRAINED, build, call, read_jsonl, same_weights, saved, write
 from tests.wedges import write_rich
-from utils.datasets import batches, sampler
-from utils.datasets.augmentation import Augmentation
-from utils.datasets.catalogue import Catalogue
-from utils.datasets.tiles import with_tiles
+from utils.datasets.dataset import Datasets
+from utils.datasets.loading import batches, sampler
+from utils.datasets.loading.augmentation import Augmentation
+from utils.datasets.loading.tiles import with_tiles
 from utils.images import read_image
-from utils.inference.backend import Backend
+from utils.inference.backends.backend import Backend
 from utils.inference.tiles import answer_tiled, tile_grid
 
 FORM = Preprocessing((128, 128), 8, True, 3, tile=128)
@@ -143,7 +143,7 @@ def tile_batches(data, **augmentation):
 
 
 def test_an_epoch_of_tiles_covers_each_image_once_at_its_resolution_and_slivers_are_ignored(tmp_path):
-    steps = tile_batches(Catalogue([write_large(tmp_path)]).checked(), translate=0.1)
+    steps = tile_batches(Datasets([write_large(tmp_path)]).checked(), translate=0.1)
     assert len(steps.data.train) == 3 * (4 * 3 + 1) and steps.sampler.steps_per_epoch == 3
     areas, ignored = [], []
     for step in range(6):
@@ -160,8 +160,8 @@ def test_an_epoch_of_tiles_covers_each_image_once_at_its_resolution_and_slivers_
 
 
 def test_tiles_carry_masks_and_keypoints(tmp_path):
-    catalogue = Catalogue([write_rich(tmp_path, ["masks", "keypoints"], 4)], details={"masks": (), "keypoints": ()})
-    steps, checked = tile_batches(catalogue.checked(), translate=0.1, scale=0.3), 0
+    datasets = Datasets([write_rich(tmp_path, ["masks", "keypoints"], 4)], details={"masks": (), "keypoints": ()})
+    steps, checked = tile_batches(datasets.checked(), translate=0.1, scale=0.3), 0
     for step in range(4):
         ((images, targets, _),) = steps[step]
         for place, image in enumerate(images.numpy()):
@@ -181,7 +181,7 @@ def test_each_image_is_decoded_once_an_epoch_though_few_fit_in_memory(tmp_path, 
         monkeypatch.setattr(module, "POOL_BYTES", 2 * 256 * 192 * 3)
     reads = []
     monkeypatch.setattr(batches, "read_image", lambda path: reads.append(path) or read_image(path))
-    steps = tile_batches(Catalogue([write_large(tmp_path, 8)]).checked())
+    steps = tile_batches(Datasets([write_large(tmp_path, 8)]).checked())
     order = np.concatenate([steps.sampler.step(step) for step in range(8)])
     assert sorted(order) == list(range(8 * 13)) and len(set(order[:13] // 13)) == 2
     for step in range(8):

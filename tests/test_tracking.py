@@ -11,12 +11,12 @@ import pytest
 import detect
 import multiyolo
 from benchmarks.tracking import score
-from models.instances import Instances
+from models.structures.instances import Instances
 from multiyolo import Counter, Detection, Detector, Result, Tracker
 from tests.helpers import FIXTURES, RIDERS, TRAINED, build, call, read_jsonl, write_clip
 from utils.images import read_image
-from utils.inference.capture import recorded_frames
-from utils.inference.video import open_video
+from utils.inference.video.capture import recorded_frames
+from utils.inference.video.encoding import open_video
 
 RED, BLUE = (200, 30, 30), (30, 30, 200)
 

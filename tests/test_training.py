@@ -24,9 +24,9 @@ from tests.helpers import (
 )
 from utils.datasets.generated import write_datasets
 from utils.training.optimizer import learning_rate
-from utils.training.preparation import ModelChoice
-from utils.training.run import start_run
+from utils.training.run.state import start_run
 from utils.training.settings import Settings, read_hyp
+from utils.training.setup.model import ModelChoice
 
 
 def fit(*arguments, out="run", epochs=1):

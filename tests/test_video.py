@@ -15,10 +15,10 @@ from models import UserError
 from tests.helpers import FIXTURES, TRAINED, call, python, read_jsonl, write
 from tests.servers import serve
 from utils.images import read_image
-from utils.inference import capture, video
 from utils.inference.detector import Detector
 from utils.inference.pipeline import detect_sources
 from utils.inference.sources import Frame, Source
+from utils.inference.video import capture, encoding as video
 
 PICTURE = read_image(FIXTURES / "shapes.png")
 

@@ -11,8 +11,8 @@ import train
 from models import load_model, save_checkpoint
 from models.darknet import Darknet
 from models.errors import UserError
-from models.heads.boxes.decode import vote
-from models.instances import Instances
+from models.heads.detection.decode import vote
+from models.structures.instances import Instances
 from models.surgery.extracting import extract_tasks
 from models.surgery.merging import merge_models
 from tests.helpers import FIXTURES, ONE_HEAD, TRAINED, TWO_HEADS, build, call, write

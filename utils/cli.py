@@ -32,7 +32,7 @@ def run_command(command: Callable[[], int | None], plugins: Iterable[str] = ()) 
         return INTERRUPTED
 
 
-def add_rider_flags(parser: argparse.ArgumentParser) -> None:
+def add_branch_flags(parser: argparse.ArgumentParser) -> None:
     for field in ("masks", "keypoints"):
         about = f"also learn {field}, for these tasks or for all that have such labels"
         parser.add_argument(f"--{field}", nargs="*", action="extend", metavar="TASK", help=about)

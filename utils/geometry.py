@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 
 from models.cfg.input_form import Margin
-from models.description import Preprocessing
-from models.instances import Instances
+from models.graph.description import Preprocessing
+from models.structures.instances import Instances
 
 PADDING = Margin.fill
 

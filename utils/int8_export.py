@@ -9,19 +9,19 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from models.darknet import Darknet
-from models.description import Preprocessing
 from models.files import atomic_write
+from models.graph.description import Preprocessing
 from models.weights.onnx_export import export_onnx
 from models.weights.quantisation import quantise
-from utils.datasets.augmentation import Augmentation
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.dataset import Datasets
+from utils.datasets.loading.augmentation import Augmentation
+from utils.datasets.loading.tiles import cut_tile, with_tiles
 from utils.datasets.records import Sample
-from utils.datasets.tiles import cut_tile, with_tiles
 from utils.evaluation.class_matching import score_with_sources
 from utils.geometry import as_input
 from utils.images import UnreadableImageError, read_image
+from utils.inference.backends.onnx import to_network_input
 from utils.inference.detector import Detector
-from utils.inference.onnx_backends import to_network_input
 from utils.tables import format_table
 
 log = logging.getLogger("multiyolo")
@@ -32,7 +32,7 @@ CALIBRATION_IMAGES = 100
 def export_int8(
     model: Darknet, path: Path, tasks: Sequence[str], img_size: int | None, data_arguments: Sequence[str]
 ) -> None:
-    data = Catalogue.for_model(data_arguments, model.description).checked()
+    data = Datasets.for_model(data_arguments, model.description).checked()
     left_out = set(model.tasks) - set(tasks)
     form = model.description.preprocessing.resized(img_size)
     with TemporaryDirectory() as folder:

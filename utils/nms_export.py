@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from models.description import Description
-from models.heads.answers import Thresholds
+from models.graph.description import Description
+from models.heads.predictions import Thresholds
 from models.weights.onnx_nms import add_nms, decoding_graphs
 from utils.inference.class_filter import ClassFilter, ClassThresholds
 

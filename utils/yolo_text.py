@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from models.instances import Instances
-from models.masks import Mask
+from models.heads.masks.mask import Mask
+from models.structures.instances import Instances
 
 
 def format_yolo(rows: Iterable[tuple[int, Sequence[float]]]) -> str:

@@ -1,1 +1,1 @@
-"""From cfg text to a checked graph: sections, keys, shapes, strides and tasks. Nothing here needs torch."""
+"""Cfg text as sections, and the keys and shapes that all sections share. Nothing here imports torch."""

@@ -1,12 +1,11 @@
-"""A folder for each kind of head, beside what the kinds share. `kind.py` says what a kind answers for.
+"""A folder for each kind of head. `kind.py` says what a head must provide, and `branch.py` an instance branch.
 
-In a folder, spec.py has the section, layer.py the module, loss.py the loss terms, and decode.py the way from outputs to
-answers. spec.py and decode.py need no torch, so that an ONNX model starts without it.
+In a folder, spec.py has the cfg section, layer.py the module, loss.py the loss terms, and decode.py the decoding.
+Only layer.py and loss.py import torch, so a cfg is checked and an ONNX model runs without it.
 """
 
 from importlib import import_module
-from pkgutil import iter_modules
 
-for _kind in iter_modules(__path__):
-    if _kind.ispkg:
-        import_module(f".{_kind.name}.spec", __name__)
+# Importing a spec registers its section and any field. Scores and output files list fields in this order.
+for _folder in ("detection.anchor", "detection.anchor_free", "classify", "masks", "keypoints"):
+    import_module(f".{_folder}.spec", __name__)

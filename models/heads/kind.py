@@ -7,16 +7,15 @@ import numpy as np
 
 from models.cfg.section import Section
 from models.errors import UserError
-from models.heads.answers import Answer, Thresholds
-from models.heads.labels import Labels
-from models.heads.supervision import HeadTargets, LossTerm
+from models.heads.predictions import Answer, Thresholds
+from models.heads.targets import HeadTargets, Labels, LossTerm
 from models.layers.kind import SECTIONS, Kind, LayerKind, register_section
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from models.cfg.graph import Graph
     from models.darknet import Darknet
+    from models.graph.graph import Graph
 
 # Keys to change, by layer index. None removes a key.
 Edits = dict[int, dict[str, object]]

@@ -1,5 +1,7 @@
 """The modules of a tower, and of the outputs at its end."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -34,3 +36,13 @@ def _build_step(step: Step, channels: int, activation: str) -> nn.Module:
     return Convolution(
         channels, filters or channels, size, (1, 1), size // 2, 1, 1 if filters else channels, True, activation
     )
+
+
+@torch.no_grad()
+def copy_rows(old: nn.Module, new: nn.Module, rows: Sequence[tuple[int, int]], sizes: tuple[int, int]) -> None:
+    """Copy (old, new) output rows within each block of `sizes` = (old, new) rows; a block is one anchor."""
+    old_rows, new_rows = (list(side) for side in zip(*rows, strict=True))
+    old_state = old.state_dict()
+    for name, tensor in new.state_dict().items():
+        if tensor.ndim:
+            tensor.unflatten(0, (-1, sizes[1]))[:, new_rows] = old_state[name].unflatten(0, (-1, sizes[0]))[:, old_rows]

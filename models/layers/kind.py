@@ -12,7 +12,7 @@ from models.registry import Registry
 if TYPE_CHECKING:
     from torch import nn
 
-    from models.cfg.graph import Graph, Node
+    from models.graph.graph import Graph, Node
 
 
 class LayerKind:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from models.cfg.graph import Graph, Node
+from models.graph.graph import Graph, Node
 from models.layers.convolution.layer import fuse_convolutions
 
 

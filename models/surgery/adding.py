@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from models.cfg.graph import IMAGE, Graph
 from models.cfg.section import Section
-from models.heads.labels import DEFAULT_SECTIONS, Labels
+from models.graph.graph import IMAGE, Graph
+from models.heads.targets import DEFAULT_SECTIONS, Labels
 from models.surgery.cfg_builder import CfgBuilder
 
 
@@ -49,7 +49,7 @@ def arrange_heads(
             continue
         changes = {"task": task} if kept else {"task": task, "classes": "auto"}
         edits = dict.fromkeys(graph.outputs[template], changes)
-        own = graph.riders_of(template)
+        own = graph.branches_of(template)
         edits |= {own[field]: {"task": task} for field in own if field in (riders or {}).get(task, own)}
         placed = builder.copy(graph, graph.ancestors(edits), among_kept if kept else shared, edits)
         among_kept = placed if kept else among_kept
@@ -58,7 +58,7 @@ def arrange_heads(
     return builder.graph()
 
 
-def add_rider(graph: Graph, task: str, field: str) -> Graph:
+def add_branch(graph: Graph, task: str, field: str) -> Graph:
     """With a [masks] or [keypoints] section of default keys on this task's head."""
     head = graph.output(task)
     return Graph([*graph.sections, Section(field, {"task": task}, head.source, head.line)])

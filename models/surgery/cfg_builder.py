@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from models.cfg.graph import Graph, Node
 from models.cfg.section import Section
 from models.darknet import Darknet, require_as_in_cfg
+from models.graph.graph import Graph, Node
 from models.layers.kind import SECTIONS
 
 # A reference counts back up to this many layers. Further ones are easier to find by name or number.

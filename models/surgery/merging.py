@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
-from models.cfg.graph import IMAGE, joint_licence
 from models.cfg.input_form import MARGIN_KEYS, PIXEL_KEYS
 from models.cfg.section import Section
 from models.darknet import Darknet
 from models.errors import UserError
+from models.graph.graph import IMAGE, joint_licence
+from models.heads.branch import BranchKind
 from models.heads.kind import HeadKind
-from models.heads.riders.spec import RiderKind
 from models.surgery.cfg_builder import CfgBuilder
 
 
@@ -72,7 +72,7 @@ def _fingerprints(model: Darknet) -> dict[int, bytes]:
         inputs = [found[source] if source >= IMAGE else found[0] + bytes([-source]) for source in node.inputs]
         spec = node.spec
         role = (node.section.options.get("task"), spec.options([node.section])) if isinstance(spec, HeadKind) else None
-        if isinstance(spec, RiderKind):
+        if isinstance(spec, BranchKind):
             role = node.section.options.get("task"), spec.options(node.section, node.layout)
         digest = hashlib.sha256(repr((node.kind, node.layout.arguments, role, inputs)).encode())
         for tensor in filter(torch.is_floating_point, layer.state_dict().values()):

@@ -58,8 +58,8 @@ def transfer_weights(
             else:
                 continue
             result.loaded.add(index)
-        for kind, index in target.graph.riders_of(task).items():
-            known = source.graph.riders_of(origin).get(kind)
+        for kind, index in target.graph.branches_of(task).items():
+            known = source.graph.branches_of(origin).get(kind)
             if known is None or known in untrained or (covered is not None and known >= covered):
                 continue
             is_fed_alike = _reads_the_same(old_network, known, new_network, index, pairs)
@@ -124,7 +124,7 @@ def _transfer_rider(source: Darknet, old: int, target: Darknet, new: int) -> boo
 def _signatures(network: _Network, task: str) -> dict[int, str]:
     """What must be equal in two layers for one to start from the other: all but the activation and the classes."""
     graph, signatures = network.model.graph, {}
-    output_convolutions, riders = graph.output_convolutions(), set(graph.riders_of(task).values())
+    output_convolutions, riders = graph.output_convolutions(), set(graph.branches_of(task).values())
     for node in (graph.nodes[index] for index in sorted(graph.paths[task] & network.weighted - riders)):
         arguments = {**node.layout.arguments, "activation": None, "classes": None}
         if output := output_convolutions.get(node.index):

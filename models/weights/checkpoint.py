@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from models.cfg.graph import Graph
 from models.cfg.section import parse_cfg
 from models.darknet import Darknet, require_as_in_cfg, unwrap
 from models.errors import UserError
 from models.files import atomic_write, read_bytes
+from models.graph.graph import Graph
 from models.registry import require_registered
 
 log = logging.getLogger("multiyolo")

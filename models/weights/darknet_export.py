@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from models.cfg.graph import Graph, Node
 from models.cfg.input_form import Margin, Pixels
 from models.cfg.section import Section, format_cfg
 from models.darknet import Darknet
 from models.errors import UserError
 from models.files import atomic_write, format_names, write_text
+from models.graph.graph import Graph, Node
 from models.layers.activations import ACTIVATIONS
 from models.surgery.extracting import extract_tasks
 from models.weights.darknet_weights import write_darknet_weights

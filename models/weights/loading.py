@@ -4,11 +4,11 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from models.cfg.graph import Graph
 from models.cfg.section import read_cfg
 from models.darknet import Darknet
 from models.errors import UserError, require
 from models.files import read_names
+from models.graph.graph import Graph
 from models.weights import zoo
 from models.weights.checkpoint import load_checkpoint
 from models.weights.darknet_weights import layers_left_out, load_darknet_weights
@@ -60,7 +60,7 @@ def load_pretrained(files: ModelFiles) -> Pretrained:
 def import_model(files: ModelFiles, preprocessing: str | None = None) -> Darknet:
     """From another tool's ONNX file."""
     require("onnx", "Importing an ONNX model")
-    from models.weights.onnx_import.importing import import_onnx
+    from models.onnx_import.importing import import_onnx
 
     if files.names and files.names.suffix.lower() in (".yaml", ".yml", ".json"):
         raise UserError(f"--names takes a text file with a class on each line, not {files.names}.")

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models.cfg.graph import Graph
 from models.darknet import Darknet
 from models.errors import UserError, require
 from models.files import atomic_write
-from models.heads.riders.spec import rider_name
+from models.graph.graph import Graph
+from models.heads.branch import branch_name
 from models.surgery.extracting import extract_tasks
 
 OPSET = 17
@@ -32,7 +32,7 @@ class _Flattened(nn.Module):
         flat = []
         for task in graph.tasks:
             flat.append(graph.kind(task).for_decoding(outputs[task], graph.classes(task)))
-            flat += [own for field in graph.riders_of(task) for own in outputs[rider_name(task, field)]]
+            flat += [own for field in graph.branches_of(task) for own in outputs[branch_name(task, field)]]
         return tuple(flat)
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from models.description import Description, Preprocessing
 from models.errors import UserError, require
 from models.files import atomic_write
-from models.heads.answers import Thresholds
+from models.graph.description import Description, Preprocessing
+from models.heads.predictions import Thresholds
 
 # In ONNX's text syntax. Sizes are (height, width), and are rounded as `Fit.of` rounds them.
 _FIT = """fit (uint8[H, W, 3] image) => (float[1, C, h, w] input, float[4] gain, float[4] offset, float[4] limit) <

@@ -10,9 +10,11 @@ from pathlib import Path
 from models.cfg.task_names import check_task_name
 from models.errors import UserError, did_you_mean
 from models.file_watch import note_file
+from utils.datasets.discovery.paths import Finder
+from utils.datasets.discovery.tables import TABLE_SUFFIXES, read_table
+from utils.datasets.discovery.task_spec import TaskSpec
 from utils.datasets.formats.box_table import is_box_table, may_hold_boxes, unclear_columns
 from utils.datasets.formats.readers import READERS, choose_layout
-from utils.datasets.formats.tables import TABLE_SUFFIXES, read_table
 from utils.datasets.layouts import (
     SPLIT_KEYS,
     YAML_SUFFIXES,
@@ -24,10 +26,8 @@ from utils.datasets.layouts import (
     parse_names,
     unwrapped,
 )
-from utils.datasets.paths import Finder
 from utils.datasets.records import parse_number
 from utils.datasets.skeletons import SKELETON_KEYS
-from utils.datasets.task_spec import TaskSpec
 from utils.plain_yaml import YamlMap, read_yaml
 
 DataPath = str | os.PathLike[str]

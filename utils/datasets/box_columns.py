@@ -1,7 +1,7 @@
 """A whole file's boxes as arrays. Most images need no repair, and their boxes so never become Python objects."""
 
 from collections import UserList
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -16,7 +16,8 @@ class BoxColumns:
     """Gives each record its `boxes`.
 
     Args:
-        owners, labels, ignore, has_mask: (boxes,) each one's record, its place in `names`, and its flags.
+        owners, labels, ignore: (boxes,) each one's record, its place in `names`, and its ignore flag.
+        has_field: by the name of a field, (boxes,) whether each box has a label of it.
         corners: (boxes, 4) in its record's frame.
         box: from a box's number to the box, for the records that need a closer look.
     """
@@ -29,7 +30,7 @@ class BoxColumns:
         labels: np.ndarray,
         corners: np.ndarray,
         ignore: np.ndarray,
-        has_mask: np.ndarray,
+        has_field: Mapping[str, np.ndarray],
         box: Callable[[int], RawBox],
     ) -> None:
         self.names, self.box, self.order = names, box, np.argsort(owners, kind="stable")
@@ -45,22 +46,23 @@ class BoxColumns:
         self.rows = np.zeros((len(owners), 7), np.float32)
         self.rows[:, CLASS], self.rows[:, IGNORE], self.rows[:, CORNERS] = labels, ignore, clipped
         self.rows = self.rows[self.order]
-        counts, faults, masks = (
-            np.bincount(own, minlength=len(records)).tolist()
-            for own in (owners, owners[~is_sound], owners[has_mask & ~ignore])
-        )
+        counts, faults = (np.bincount(own, minlength=len(records)).tolist() for own in (owners, owners[~is_sound]))
+        by_field = {
+            name: np.bincount(owners[has & ~ignore], minlength=len(records)).tolist() for name, has in has_field.items()
+        }
         start = 0
-        for record, count, fault, masked in zip(records, counts, faults, masks, strict=True):
+        for index, (record, count, fault) in enumerate(zip(records, counts, faults, strict=True)):
             if count:
-                record.boxes = ColumnBoxes(self, slice(start, start + count), not fault, masked)  # type: ignore[assignment]
+                field_counts = {name: totals[index] for name, totals in by_field.items() if totals[index]}
+                record.boxes = ColumnBoxes(self, slice(start, start + count), not fault, field_counts)  # type: ignore[assignment]
             start += count
 
 
 class ColumnBoxes(UserList[RawBox]):
     """One record's, which are made when they are first read. If `is_sound`, its `span` of the rows serves instead."""
 
-    def __init__(self, columns: BoxColumns, span: slice, is_sound: bool, masks: int) -> None:
-        self.columns, self.span, self.is_sound, self.masks = columns, span, is_sound, masks
+    def __init__(self, columns: BoxColumns, span: slice, is_sound: bool, field_counts: dict[str, int]) -> None:
+        self.columns, self.span, self.is_sound, self.field_counts = columns, span, is_sound, field_counts
 
     def __len__(self) -> int:
         return len(self.data) if "data" in vars(self) else self.span.stop - self.span.start

@@ -7,9 +7,9 @@ import numpy as np
 
 from models.class_names import class_key
 from models.errors import did_you_mean
+from models.structures.shapes import Corners, turn_upright
 from utils.datasets.box_columns import ROUNDING, BoxColumns, ColumnBoxes
-from utils.datasets.details import DetailReader
-from utils.datasets.formats.shapes import Corners, turn_upright
+from utils.datasets.fields import DetailReader
 from utils.datasets.records import ANY_CLASS, CLASS, TASK, RawBox, Record
 from utils.datasets.report import Report
 from utils.images import ImageInfo
@@ -55,7 +55,7 @@ def clean_rows(
     is_plain = record.frame == image.size and not details.used and not details.shown
     is_sound = isinstance(boxes, ColumnBoxes) and boxes.is_sound
     if is_plain and is_sound and (numbered := classes.numbered(boxes.columns, task)) is not None:
-        details.unused["masks"] += boxes.masks
+        details.unused.update(boxes.field_counts)
         return numbered[boxes.span], {}
     frame, orientation = _frame(record, image, classes.report) if record.boxes else ((1.0, 1.0), 1)
     kept = _kept_boxes(record, frame, orientation, classes, classes.report)

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 import numpy as np
 from tqdm import tqdm
 
-from models.boxes import pairwise_iou
 from models.class_names import class_keys
 from models.files import write_text
-from models.instances import Instances
-from models.skeleton import MIN_POINT_SCORE, Skeleton
-from utils.datasets.completed_files import Completed, write_labels
-from utils.datasets.details import having
+from models.heads.keypoints.skeleton import MIN_POINT_SCORE, Skeleton
+from models.structures.boxes import pairwise_iou
+from models.structures.instances import Instances
+from utils.datasets.fields import having
+from utils.datasets.formats.writing import Completed, write_labels
 from utils.datasets.records import ANY_CLASS, Data, Sample
 from utils.images import UnreadableImageError
 from utils.tables import format_csv

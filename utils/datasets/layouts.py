@@ -8,14 +8,21 @@ from pathlib import Path
 from models.errors import UserError
 from models.file_watch import note_file
 from models.files import read_names, read_text
+from utils.datasets.discovery.naming import (
+    SPLIT_WORDS,
+    is_image_folder,
+    is_split,
+    is_structural,
+    split_named,
+    splits_mentioned,
+)
+from utils.datasets.discovery.paths import Finder
+from utils.datasets.discovery.tables import TABLE_SUFFIXES
+from utils.datasets.discovery.task_spec import TaskSpec
 from utils.datasets.formats.box_table import box_tables
 from utils.datasets.formats.coco import coco_files
 from utils.datasets.formats.cvat import cvat_files
-from utils.datasets.formats.tables import TABLE_SUFFIXES
-from utils.datasets.naming import SPLIT_WORDS, is_image_folder, is_split, is_structural, split_named, splits_mentioned
-from utils.datasets.paths import Finder
 from utils.datasets.records import parse_number
-from utils.datasets.task_spec import TaskSpec
 from utils.folders import entries_of, files_in, is_folder
 from utils.plain_yaml import YamlMap, read_yaml
 

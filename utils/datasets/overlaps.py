@@ -7,8 +7,8 @@ from itertools import combinations
 
 import numpy as np
 
-from models.boxes import pairwise_iou
 from models.class_names import class_key
+from models.structures.boxes import pairwise_iou
 from utils.datasets.records import Data
 
 log = logging.getLogger("multiyolo")

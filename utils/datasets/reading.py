@@ -1,22 +1,24 @@
 """One task's label files, read and sorted into splits. No image is opened yet."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+import hashlib
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeGuard
 
 from models.class_names import class_keys
 from models.errors import UserError
-from models.skeleton import Skeleton
+from models.heads.keypoints.skeleton import Skeleton
+from utils.datasets.discovery.paths import Finder
+from utils.datasets.discovery.split import Split
+from utils.datasets.discovery.task_spec import TaskSpec
 from utils.datasets.formats.readers import read_source, unknown_format
-from utils.datasets.formats.split import Split
-from utils.datasets.number_labels import NumberParser
-from utils.datasets.paths import Finder
 from utils.datasets.records import ANY_CLASS, Listing, Record, Task
 from utils.datasets.report import Report
 from utils.datasets.skeletons import find_skeleton
-from utils.datasets.task_spec import TaskSpec
+from utils.labels.numbers import NumberParser
 
 SCORED_SPLITS = ("val", "test", "train")
 
@@ -124,3 +126,29 @@ def _class_names(listings: Sequence[Listing], known: Collection[Sequence[str]]) 
     declared = set(map(class_key, names))
     numbered = [str(number) for number in range(max(ids, default=-1) + 1)]
     return names + numbered + [spellings[key] for key in sorted(spellings) if key not in declared]
+
+
+HELD_OUT_SHARE = 0.15
+
+
+def hold_out(unsplit: Iterable[Mapping[str, str]], trained: Set[str], validated: Set[str]) -> set[str]:
+    """The images that no task trains on. An image is held out for every task or for none.
+
+    They are chosen by a hash of each file's name, which holds when the dataset moves.
+
+    Args:
+        unsplit: for each task without a validation split, its images' names by their real paths.
+        trained, validated: the real paths in the other tasks' splits.
+    """
+    held, decided = set(validated), set(trained | validated)
+    for names in sorted(unsplit, key=len):  # A small task chooses first, or a large one might leave it none.
+        by_hash = defaultdict(set)
+        for path, name in names.items():
+            by_hash[hashlib.sha256(os.fsencode(name)).digest()].add(path)
+        ranked = [by_hash[key] for key in sorted(by_hash)]
+        wanted = min(max(round(len(ranked) * HELD_OUT_SHARE), 1), len(ranked) - 1)
+        present = sum(not paths.isdisjoint(held) for paths in ranked)
+        free = [paths for paths in ranked if paths.isdisjoint(decided)]
+        held.update(*(free or ranked * (not present))[: max(wanted - present, 0)])
+        decided.update(names)
+    return held

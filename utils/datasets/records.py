@@ -2,53 +2,43 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from models.extended import Extended
-from models.heads.labels import Labels
-from models.instances import Instances
-from models.skeleton import Skeleton
-from utils.datasets.formats.shapes import Corners, around_boxes
+from models.heads.keypoints.skeleton import Skeleton
+from models.heads.targets import Labels
+from models.structures.instances import Instances
 
 # The class of a region that was left unlabelled, and so may hold objects of any.
 ANY_CLASS = -1
 
 
-class _RawBox(NamedTuple):
-    label: str | int
-    corners: tuple[float, float, float, float]
-    ignore: bool = False
+class RawBox(NamedTuple):
+    """One object as its label file has it.
 
-
-class RawBox(Extended, _RawBox):
-    """A box as its file has it. `label` is a class name, or in YOLO txt a class id.
-
-    `having(...)` adds the rest, in the units of the corners:
-        mask: as COCO's `segmentation`, a list of polygons or an RLE; or a function that gives that.
-        keypoints: x, y and a visibility for each point, or a function that gives them.
-        area: what the object covers, by which its keypoints are scored.
+    Attributes:
+        label: a class name, or in YOLO txt a class id.
+        corners: x1, y1, x2, y2 in its record's `frame`.
+        ignore: whether it is a crowd or a difficult object.
+        fields: its other labels, by the name of their field and in the units of the corners. Each is in the form that
+            the field's `read` takes.
         where: its file and line, for messages.
     """
 
-    mask: Any = None
-    keypoints: Any = None
-    area: float = math.nan
+    label: str | int
+    corners: tuple[float, float, float, float]
+    ignore: bool = False
+    fields: Mapping[str, Any] = MappingProxyType({})
     where: str = ""
 
     @classmethod
     def region(cls, corners: tuple[float, float, float, float]) -> "RawBox":
         """One that is neither object nor background, for every class."""
         return cls(ANY_CLASS, corners, ignore=True)
-
-
-def joined_parts(label: str, parts: Sequence[tuple[Corners, object]], where: str) -> RawBox:
-    """One object from its shapes, each a box and a part of the mask or None."""
-    box = RawBox(label, around_boxes(corners for corners, _ in parts))
-    return box.having(mask=[part for _, part in parts if part is not None], where=f"{where}: '{label}'")
 
 
 @dataclass(slots=True)
@@ -77,8 +67,8 @@ class Record:
 class Listing:
     """What one source holds. `names` are the classes that it declares, in order; `category_ids` are COCO's.
 
-    It `classifies` if its records label whole images. `read_source` sets `format`. If its boxes have keypoints,
-    `skeleton` is called to describe them.
+    It `classifies` if its records label whole images. `read_source` sets `format`. `metadata` has, by field, a
+    function that describes the field's values in this source.
     """
 
     records: list[Record]
@@ -86,7 +76,7 @@ class Listing:
     category_ids: dict[str, int | str] = field(default_factory=dict)
     classifies: bool = False
     format: str = ""
-    skeleton: Callable[[], Skeleton] | None = None
+    metadata: dict[str, Callable[[], Any]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from models.errors import UserError
-from models.skeleton import Skeleton
+from models.heads.keypoints.skeleton import Skeleton
+from utils.datasets.discovery.task_spec import TaskSpec
 from utils.datasets.records import Listing, parse_number
-from utils.datasets.task_spec import TaskSpec
 from utils.plain_yaml import YamlMap
 
 
@@ -38,7 +38,7 @@ SKELETON_KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
 
 def find_skeleton(spec: TaskSpec, listings: Sequence[Listing]) -> Skeleton | None:
     """That of the label files, with whatever the yamls state in its place."""
-    stated = [listing.skeleton() for listing in listings if listing.skeleton]
+    stated = [listing.metadata["keypoints"]() for listing in listings if listing.metadata]
     if len({(own.points, own.names) for own in stated}) > 1:
         raise UserError(f"The splits of task '{spec.name}' name different keypoints. Give each the same list.")
     try:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from models.instances import Instances
-from utils.datasets.catalogue import Catalogue
-from utils.datasets.details import count_having
+from models.structures.instances import Instances
+from utils.datasets.dataset import Datasets
+from utils.datasets.fields import count_having
 from utils.datasets.formats.readers import FORMATS
 from utils.datasets.records import Data, Sample, unpack_objects
 from utils.geometry import Fit
@@ -18,22 +18,22 @@ from utils.tables import format_table
 log = logging.getLogger("multiyolo")
 
 
-def summarise(catalogue: Catalogue, examples: int = 1) -> str:
-    data, blocks = catalogue.data, []
-    splits = {name: samples for name, samples in (("train", data.train), (catalogue.split, data.val)) if samples}
+def summarise(datasets: Datasets, examples: int = 1) -> str:
+    data, blocks = datasets.data, []
+    splits = {name: samples for name, samples in (("train", data.train), (datasets.split, data.val)) if samples}
     for index, task in enumerate(data.tasks):
         columns = [_column(data, samples, index) for samples in splits.values()]
         rows = [[cells[0][0], *(value for _, value in cells)] for cells in zip(*columns, strict=True)]
         rows = rows if task.numeric or any(rows[-1][1:]) else rows[:-1]
         rows += _detail_rows(data, list(splits.values()), index)
-        unused = catalogue.details[task.name].unused.items()
+        unused = datasets.details[task.name].unused.items()
         formats = [
             f"Format: {name}" + (f" ({FORMATS[name].title})" if name in FORMATS else "") for name in task.formats
         ]
         formats += [
             f"{count} objects have {name}, which are not used: see train.py --{name}" for name, count in unused if count
         ]
-        notes = [f"  {line}" for line in formats + catalogue.reports[task.name].lines(examples)]
+        notes = [f"  {line}" for line in formats + datasets.reports[task.name].lines(examples)]
         blocks.append("\n".join([format_table([f"Task {task.name}", *splits], rows), *notes]))
     return "\n\n".join(blocks) + "\n"
 

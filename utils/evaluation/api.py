@@ -11,21 +11,21 @@ from models.errors import UserError
 from models.files import write_text
 from utils.console import shown_log
 from utils.datasets.arguments import DataArgument, as_arguments
-from utils.datasets.catalogue import Catalogue
+from utils.datasets.dataset import Datasets
 from utils.datasets.records import Data
 from utils.datasets.summary import summarise
 from utils.evaluation.class_matching import score_with_sources
-from utils.evaluation.comparison import COLUMNS, Difference, compare_studies, format_comparison
+from utils.evaluation.comparison import COLUMNS, Difference, compare_evaluations, format_comparison
 from utils.evaluation.contact_sheets import draw_predictions
-from utils.evaluation.metrics import Scores
 from utils.evaluation.plots import plot_scores, score_plot_names
 from utils.evaluation.report.page import write_comparison, write_report
 from utils.evaluation.score_files import coco_results_name, write_coco_results, write_scores
-from utils.evaluation.study import TaskStudy, thresholds_by_head
+from utils.evaluation.task_evaluation import TaskEvaluation, thresholds_by_head
 from utils.evaluation.validation import VALIDATION, format_scores, warn_of_crowds
 from utils.folders import make_output_folder
 from utils.inference.class_filter import format_thresholds
 from utils.inference.detector import Detector
+from utils.metrics.scores import Scores
 from utils.tables import format_csv
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def compare(
         log.info("")
         if folder:
             _write(studies[name], folder / folders[name], name, _about(detector, split), save_json)
-    rows = compare_studies(studies)
+    rows = compare_evaluations(studies)
     log.info(format_comparison(rows))
     if folder:
         cells = [[*row[:3], *("" if math.isnan(x) else round(x, 4) for x in row[3:]), row.verdict] for row in rows]
@@ -126,20 +126,20 @@ def _open(
 
 
 def _read(data: DataArgument, detector: Detector, split: str, is_shown: bool = True) -> Data:
-    catalogue = Catalogue.for_model(as_arguments(data), detector.backend.description, training=False, split=split)
-    found = catalogue.checked()
+    datasets = Datasets.for_model(as_arguments(data), detector.backend.description, training=False, split=split)
+    found = datasets.checked()
     if is_shown:
-        log.info(summarise(catalogue))
+        log.info(summarise(datasets))
         warn_of_crowds(found, detector.thresholds)
     return found
 
 
-def _study(detector: Detector, data: Data) -> list[TaskStudy]:
+def _study(detector: Detector, data: Data) -> list[TaskEvaluation]:
     scores, answers, sources = score_with_sources(detector, data, detector.thresholds)
     log.info(format_scores(scores))
     model = detector.backend.description, detector.thresholds
     studies = [
-        TaskStudy(data, index, answers, scores[task.name], sources[task.name], *model)
+        TaskEvaluation(data, index, answers, scores[task.name], sources[task.name], *model)
         for index, task in enumerate(data.tasks)
     ]
     for study in studies:
@@ -147,7 +147,7 @@ def _study(detector: Detector, data: Data) -> list[TaskStudy]:
     return studies
 
 
-def _write(studies: list[TaskStudy], folder: Path, name: str, about: str, save_json: bool) -> None:
+def _write(studies: list[TaskEvaluation], folder: Path, name: str, about: str, save_json: bool) -> None:
     scores, data, answers = {study.task.name: study.scores for study in studies}, studies[0].data, studies[0].answers
     write_scores(scores, folder / "metrics.csv")
     write_text(folder / "thresholds.yaml", format_thresholds(thresholds_by_head(studies)))

@@ -7,16 +7,16 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from models.class_names import class_keys
-from models.description import Description
 from models.errors import UserError, did_you_mean
-from models.heads.answers import Answer, Thresholds
-from models.instances import Instances
-from utils.datasets.details import WHERE_FOUND, any_having
+from models.graph.description import Description
+from models.heads.predictions import Answer, Thresholds
+from models.structures.instances import Instances
+from utils.datasets.fields import WHERE_FOUND, any_having
 from utils.datasets.records import Data, Task
-from utils.evaluation.metrics import Scores
 from utils.evaluation.validation import VALIDATION, answer_samples, score_tasks
-from utils.inference.backend import Answers
+from utils.inference.backends.backend import Answers
 from utils.inference.detector import Detector
+from utils.metrics.scores import Scores
 
 log = logging.getLogger("multiyolo")
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from utils.evaluation.metrics import score_classes
-from utils.evaluation.ranking import Ranking, average_precision, rank
 from utils.evaluation.rider_metrics import most_poses, pair_masks, pair_poses
-from utils.evaluation.study import TaskStudy
+from utils.evaluation.task_evaluation import TaskEvaluation
 from utils.grouping import rows_by
+from utils.metrics.average_precision import Ranking, average_precision, rank
+from utils.metrics.scores import score_classes
 from utils.tables import format_table
 
 DRAWS = 500
@@ -39,7 +39,7 @@ class Difference(NamedTuple):
         return "higher" if self.low > 0 else "lower" if self.high < 0 else "within noise"
 
 
-def compare_studies(models: dict[str, list[TaskStudy]]) -> list[Difference]:
+def compare_evaluations(models: dict[str, list[TaskEvaluation]]) -> list[Difference]:
     """Every model gets the same draws of the images that all were scored on."""
     rows = []
     for studies in zip(*models.values(), strict=True):
@@ -74,7 +74,7 @@ def format_comparison(rows: Sequence[Difference]) -> str:
     return format_table([*COLUMNS[:5], "95% interval", ""], comparison_cells(rows))
 
 
-def _drawn_scores(study: TaskStudy, paths: list[str]) -> dict[str, np.ndarray]:
+def _drawn_scores(study: TaskEvaluation, paths: list[str]) -> dict[str, np.ndarray]:
     """(DRAWS,) for each metric."""
     parts: dict[str, list[np.ndarray]] = {}
     rankings = {} if study.task.labels.per_image else _rankings(study)
@@ -88,7 +88,7 @@ def _drawn_scores(study: TaskStudy, paths: list[str]) -> dict[str, np.ndarray]:
     return {metric: np.concatenate(own) for metric, own in parts.items()}
 
 
-def _draws(study: TaskStudy, paths: list[str]) -> Iterator[np.ndarray]:
+def _draws(study: TaskEvaluation, paths: list[str]) -> Iterator[np.ndarray]:
     """(DRAWS_AT_ONCE, the study's images): how often each was drawn."""
     rng, places = np.random.default_rng(0), {sample.path: place for place, sample in enumerate(study.samples)}
     for _ in range(DRAWS // DRAWS_AT_ONCE):
@@ -99,7 +99,7 @@ def _draws(study: TaskStudy, paths: list[str]) -> Iterator[np.ndarray]:
         yield weights
 
 
-def _rankings(study: TaskStudy) -> dict[str, Ranking]:
+def _rankings(study: TaskEvaluation) -> dict[str, Ranking]:
     """By the prefix of their metrics."""
     rankings, images = {"": study.ranking}, (study.truths, study.found, [sample.size for sample in study.samples])
     if "mask_AP" in study.scores:
@@ -122,7 +122,7 @@ def _mean_precisions(ranking: Ranking, classes: int, weights: np.ndarray) -> np.
         return np.nanmean(by_class, axis=0)
 
 
-def _whole_image_scores(study: TaskStudy, weights: np.ndarray) -> dict[str, np.ndarray]:
+def _whole_image_scores(study: TaskEvaluation, weights: np.ndarray) -> dict[str, np.ndarray]:
     kind, guesses = study.description.kind(study.sources[0].head), np.array([own.argmax() for own in study.found])
     draws = []
     for images in (np.repeat(np.arange(len(own)), own).tolist() for own in weights):

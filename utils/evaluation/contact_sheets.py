@@ -10,18 +10,18 @@ import numpy as np
 from PIL import Image
 
 from models.files import atomic_write
-from models.heads.answers import Answer, Thresholds
-from models.instances import Instances
-from models.skeleton import Skeleton
-from utils.datasets.outlines import with_masks
+from models.heads.keypoints.skeleton import Skeleton
+from models.heads.masks.outlines import with_masks
+from models.heads.predictions import Answer, Thresholds
+from models.structures.instances import Instances
 from utils.datasets.records import Data, Sample
+from utils.drawing.objects import draw_result
 from utils.geometry import Fit
 from utils.images import UnreadableImageError, read_image
-from utils.inference.drawing import draw_result
 from utils.inference.results import Attribute, Result, to_detections
 
 if TYPE_CHECKING:
-    from utils.datasets.targets import Targets
+    from utils.datasets.loading.targets import Targets
 
 TILE = (416, 416)
 MAX_TILES = 12

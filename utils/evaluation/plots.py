@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from models.charts import add_legend, name_ticks, save, show_names
-from utils.evaluation.metrics import Scores
 from utils.folders import safe_filename
+from utils.metrics.scores import Scores
 
 MAX_MATRIX = 100
 PANELS_PER_ROW = 4

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from faster_coco_eval.core import mask as coco
 
-from models.instances import Instances
-from models.masks import Mask
-from models.skeleton import AREA_OF_BOX
-from utils.datasets.details import having
+from models.heads.keypoints.skeleton import AREA_OF_BOX
+from models.heads.masks.mask import Mask
+from models.structures.instances import Instances
+from utils.datasets.fields import having
 from utils.datasets.records import Task
-from utils.evaluation.metrics import (
+from utils.metrics.average_precision import Pairing
+from utils.metrics.scores import (
     COCO_MOST,
     Annotations,
     Scores,
@@ -21,7 +22,6 @@ from utils.evaluation.metrics import (
     coco_precision,
     mean,
 )
-from utils.evaluation.ranking import Pairing
 
 COCO_MOST_POSES = 20
 

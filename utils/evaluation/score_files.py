@@ -9,14 +9,14 @@ from typing import Any, cast
 import numpy as np
 
 from models.files import atomic_write, write_text
-from models.heads.answers import Answer
-from models.instances import Instances
-from models.masks import Mask
+from models.heads.masks.mask import Mask
+from models.heads.predictions import Answer
+from models.structures.instances import Instances
 from utils.datasets.records import Data, Task
 from utils.datasets.summary import is_labelled
-from utils.evaluation.metrics import Scores
 from utils.folders import safe_filename
-from utils.inference.backend import as_answers
+from utils.inference.backends.backend import as_answers
+from utils.metrics.scores import Scores
 from utils.tables import format_csv
 
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from models.heads.answers import Thresholds
-from utils.evaluation.ranking import HIT, IGNORED, Ranking
+from models.heads.predictions import Thresholds
 from utils.grouping import rows_by
+from utils.metrics.average_precision import HIT, IGNORED, Ranking
 
 
 class OperatingPoints(NamedTuple):

@@ -11,20 +11,20 @@ from typing import Any, cast
 import numpy as np
 from tqdm import tqdm
 
-from models.description import Preprocessing
 from models.errors import UserError
-from models.heads.answers import Answer, Thresholds
+from models.graph.description import Preprocessing
 from models.heads.kind import HeadKind
-from models.heads.labels import Labels
-from models.instances import Instances
+from models.heads.predictions import Answer, Thresholds
+from models.heads.targets import Labels
+from models.structures.instances import Instances
 from utils.datasets.records import ANY_CLASS, Data, Sample
 from utils.datasets.summary import is_labelled
-from utils.evaluation.metrics import COCO_MOST, Scores, mean, score_classes, score_detections
 from utils.evaluation.rider_metrics import with_rider_scores
 from utils.geometry import Fit, as_input
 from utils.images import UnreadableImageError, read_image
-from utils.inference.backend import Answers, Backend, answer_sources, as_answers
+from utils.inference.backends.backend import Answers, Backend, answer_sources, as_answers
 from utils.inference.tiles import answer_tiled
+from utils.metrics.scores import COCO_MOST, Scores, mean, score_classes, score_detections
 from utils.tables import format_table
 
 log = logging.getLogger("multiyolo")

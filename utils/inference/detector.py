@@ -15,23 +15,23 @@ import numpy as np
 
 from models.cfg.task_names import choose_tasks
 from models.errors import UserError
-from models.heads.answers import MAX_DETECTIONS, Thresholds
-from models.instances import Instances
+from models.heads.predictions import MAX_DETECTIONS, Thresholds
 from models.plugins import Plugin, load_plugins
+from models.structures.instances import Instances
 from models.weights.model_files import ModelFiles, locate_model
 from utils.console import shown_log
 from utils.folders import make_output_folder
 from utils.hardware import device_text, warn_if_bfloat16_is_emulated
-from utils.inference.backend import Answers, answer_images
-from utils.inference.backend_choice import FRAMES_WORTH_EXPORTING, FRAMES_WORTH_OPENVINO, open_backend
+from utils.inference.backends.backend import Answers, answer_images
+from utils.inference.backends.choice import FRAMES_WORTH_EXPORTING, FRAMES_WORTH_OPENVINO, open_backend
 from utils.inference.class_filter import ClassFilter, ClassThresholds
 from utils.inference.pictures import Picture, as_rgb, is_tensor
 from utils.inference.pipeline import detect_sources, write_results
 from utils.inference.results import Result
 from utils.inference.sources import Frame, Source as FoundSource, check_stride, find_sources
 from utils.inference.tiles import answer_tiled
-from utils.inference.tracking import import_trackers, require_video
-from utils.inference.writers import Outputs
+from utils.inference.tracking.tracker import import_trackers, require_video
+from utils.inference.writers.outputs import Outputs
 
 if TYPE_CHECKING:
     from torch import nn

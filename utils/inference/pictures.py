@@ -2,7 +2,10 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, TypeAlias, TypeGuard, Union
+import threading
+import weakref
+from collections import deque
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, Union
 
 import numpy as np
 from PIL import Image
@@ -64,3 +67,32 @@ def _from_floats(pixels: np.ndarray, what: str) -> np.ndarray:
         raise UserError(f"{what} of floats runs from 0 to 1, but this one has {pixels.min():.2f}. Do not normalise it.")
     gain = 255 if pixels.max() <= 1 + MAX_OVERSHOOT else 1
     return np.rint(pixels * gain).clip(0, 255).astype(np.uint8)
+
+
+# The latest images stay alive for this much, so that one that was passed without a name can still be drawn.
+RECENT_BYTES = 128_000_000
+RECENT_IMAGES = 64
+
+_recent: deque[tuple[object, int]] = deque(maxlen=RECENT_IMAGES)
+_lock = threading.Lock()
+
+
+class Origin:
+    """A file's path, or a weak reference to an image in memory of this many pixels."""
+
+    def __init__(self, picture: object = None, bgr: bool = False, pixels: int = 0) -> None:
+        self._path = os.path.abspath(picture) if isinstance(picture, str | os.PathLike) else None
+        self._image, self._bgr = None if self._path or picture is None else weakref.ref(picture), bgr
+        if self._image:
+            with _lock:
+                _recent.append((picture, 3 * pixels))
+                while len(_recent) > 1 and sum(size for _, size in _recent) > RECENT_BYTES:
+                    _recent.popleft()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Origin, (self._path,)
+
+    def pixels(self) -> np.ndarray | None:
+        """(height, width, 3) uint8 RGB. None once the image is gone."""
+        picture = self._image() if self._image else self._path
+        return None if picture is None else as_rgb(picture, self._bgr)

@@ -14,14 +14,14 @@ from tqdm import tqdm
 
 from utils.hardware import keep_freed_memory
 from utils.images import UnreadableImageError
-from utils.inference.backend import Backend
+from utils.inference.backends.backend import Backend
 from utils.inference.results import Result
 from utils.inference.sources import Frame, Source
-from utils.inference.tracking import LOW_SCORE, Tracker
+from utils.inference.tracking.tracker import LOW_SCORE, Tracker
 
 if TYPE_CHECKING:
     from utils.inference.detector import Detector
-    from utils.inference.writers import Writer
+    from utils.inference.writers.outputs import Writer
 
 log = logging.getLogger("multiyolo")
 

@@ -13,17 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from models.errors import UserError
+from models.errors import UserError, require
 from models.extended import Extended
-from models.heads.answers import Answer
-from models.heads.labels import Labels
-from models.instances import Instances
-from models.masks import Mask
-from models.skeleton import Skeleton
-from utils.inference.backend import as_answers
-from utils.inference.origin import Origin
-from utils.inference.pictures import Picture, as_rgb
-from utils.inference.to_supervision import to_supervision
+from models.heads.keypoints.skeleton import Skeleton
+from models.heads.masks.mask import Mask
+from models.heads.predictions import Answer
+from models.heads.targets import Labels
+from models.structures.instances import Instances
+from utils.inference.backends.backend import as_answers
+from utils.inference.pictures import Origin, Picture, as_rgb
 
 NOTEBOOK_SIDE = 1600
 
@@ -156,7 +154,7 @@ class Result(Extended, _Result):
 
         With `bgr`, it is in OpenCV's order, as any array that is given.
         """
-        from utils.inference.drawing import draw_result
+        from utils.drawing.objects import draw_result
 
         drawn = draw_result(self._pixels(image, bgr), self)
         return np.ascontiguousarray(drawn[..., ::-1]) if bgr else drawn
@@ -235,3 +233,26 @@ def _details(found: Detection) -> dict[str, np.ndarray]:
         details["masks"] = np.empty(1, object)
         details["masks"][0] = found.mask.values
     return details
+
+
+def to_supervision(result: "Result", task: str | None) -> Any:
+    supervision = require("supervision", "Result.to_supervision")
+    objects, found = result.objects(task), [one for one in result.detections if task in (None, one.task)]
+    masks = None
+    if any(one.mask is not None for one in found):
+        masks = np.zeros((len(found), result.height, result.width), bool)
+        for row, one in enumerate(found):
+            masks[row] = False if one.mask is None else np.asarray(one.mask)
+    data = {
+        "class_name": np.array([one.label for one in found], str),
+        "task": np.array([one.task for one in found], str),
+    }
+    starts = result.first_class_numbers()
+    return supervision.Detections(
+        xyxy=objects.boxes.astype(np.float32),
+        mask=masks,
+        confidence=np.asarray(objects.scores, np.float32),
+        class_id=np.array([one.class_id + (starts[one.task] if task is None else 0) for one in found], int),
+        tracker_id=None if result.trails is None else np.array([one.track or -1 for one in found], int),
+        data=data if objects.keypoints is None else data | {"keypoints": objects.keypoints},
+    )

@@ -18,8 +18,8 @@ import numpy as np
 from models.errors import UserError
 from utils.folders import walk_files
 from utils.images import UnreadableImageError, is_image, read_image, swap_channels
-from utils.inference.capture import hide_secrets, live_frames, open_decoder, recorded_frames
-from utils.inference.decoders import Display
+from utils.inference.video.capture import hide_secrets, live_frames, open_decoder, recorded_frames
+from utils.inference.video.decoders import Display
 
 log = logging.getLogger("multiyolo")
 

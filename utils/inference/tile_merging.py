@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from models.boxes import pairwise_iou
-from models.heads.answers import Thresholds
-from models.instances import Instances
-from models.masks import Mask
+from models.heads.masks.mask import Mask
+from models.heads.predictions import Thresholds
+from models.structures.boxes import pairwise_iou
+from models.structures.instances import Instances
 from utils.grouping import rows_by
 
 # A box is cut if it comes this near to a tile's inner edge, as a share of the tiles' overlap or of its own side.

@@ -6,10 +6,10 @@ from typing import cast
 
 import numpy as np
 
-from models.description import Preprocessing
-from models.heads.answers import Thresholds
-from models.instances import Instances
-from utils.inference.backend import Answers, Backend, answer_images
+from models.graph.description import Preprocessing
+from models.heads.predictions import Thresholds
+from models.structures.instances import Instances
+from utils.inference.backends.backend import Answers, Backend, answer_images
 from utils.inference.tile_merging import Sightings, merge_sightings
 
 # The least share of its side that a tile has in common with the next.

@@ -1,17 +1,6 @@
-"""From a model and data to a trained checkpoint."""
+"""From a model and data to a trained checkpoint. step.py is the place to start."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-if TYPE_CHECKING:
-    from utils.datasets.targets import Targets
-    from utils.training.matching import build_targets
-
-__all__ = ["Targets", "build_targets"]
-
-
-def __getattr__(name: str) -> Any:
-    """Imported on first use, so that `--help` can read the settings without torch."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(".matching", __name__), name)
+# The names in __init__.pyi load on first use, so that `--help` can read the settings without torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -20,10 +20,10 @@ from utils.console import INTERRUPTED, shown_log
 from utils.datasets.arguments import DataArgument, as_arguments
 from utils.hardware import device_text
 from utils.training.callbacks import Hooks
-from utils.training.preparation import ModelChoice
-from utils.training.rank_calls import call_on_ranks
+from utils.training.distributed.rank_calls import call_on_ranks
 from utils.training.request import Request, TrainedRun, train_on_rank
 from utils.training.settings import Settings, checked_settings, read_hyp
+from utils.training.setup.model import ModelChoice
 
 log = logging.getLogger("multiyolo")
 

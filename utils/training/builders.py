@@ -7,18 +7,18 @@ import torch
 
 from models.errors import UserError
 from models.layers.convolution.unfolding import restore_batch_norm, unmeasured
-from utils.datasets.augmentation import Augmentation
-from utils.datasets.batches import StepBatches
-from utils.datasets.mirroring import Mirror
-from utils.datasets.sampler import TaskSampler
+from utils.datasets.loading.augmentation import Augmentation
+from utils.datasets.loading.batches import StepBatches
+from utils.datasets.loading.mirroring import Mirror
+from utils.datasets.loading.sampler import TaskSampler
 from utils.hardware import cpu_count, keep_memory_in_huge_pages
-from utils.training.freezing import prepare_for_training
-from utils.training.loss import Loss, task_weights
-from utils.training.ranks import Ranks
-from utils.training.routing import Routing
-from utils.training.run import Run
+from utils.training.criterion import Criterion, task_weights
+from utils.training.distributed.ranks import Ranks
+from utils.training.distributed.sync_batch_norm import synchronise_batch_norm
+from utils.training.matching import Routing
+from utils.training.run.state import Run
+from utils.training.setup.freezing import prepare_for_training
 from utils.training.step import Learner
-from utils.training.sync_batch_norm import synchronise_batch_norm
 
 log = logging.getLogger("multiyolo")
 
@@ -38,7 +38,7 @@ def build_learner(run: Run, ranks: Ranks) -> Learner:
     if unmeasured(model):
         restore_batch_norm(model, _plain_images(run).to(ranks.device))
     routing = Routing(model.class_names, run.data.overlaps, settings.cross_task)
-    loss = Loss(model, routing, settings, task_weights(run.data.tasks, build_sampler(run), settings.weigh_by_size))
+    loss = Criterion(model, routing, settings, task_weights(run.data.tasks, build_sampler(run), settings.weigh_by_size))
     learner = Learner(model, loss, ranks, run.pretrained)
     if run.learner_state:
         learner.restore(run.learner_state)

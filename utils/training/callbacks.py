@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from models.errors import UserError, did_you_mean
 
 if TYPE_CHECKING:
-    from utils.evaluation.metrics import Scores
+    from utils.metrics.scores import Scores
     from utils.training.loop import Trainer
 
 EVENTS = ("on_step", "on_validation", "on_save", "on_epoch")

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from models.errors import UserError, is_out_of_memory
-from utils.datasets.batches import Batch, StepBatches
+from utils.datasets.loading.batches import Batch, StepBatches
 from utils.datasets.summary import is_labelled
 from utils.images import UnreadableImageError, probe_image
-from utils.training.stopping import handling
+from utils.training.distributed.stopping import handling
 
 PROBES_PER_TASK = 16
 
 
-class Feeder:
+class BatchLoader:
     """One rank's batches, in order.
 
     Attributes:

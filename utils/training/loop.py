@@ -4,7 +4,7 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing, nullcontext
 from itertools import compress
 
@@ -14,21 +14,21 @@ from torch import Tensor
 from tqdm import tqdm
 
 from models.errors import UserError
-from utils.datasets.batches import Batch
-from utils.datasets.summary import scored_tasks
-from utils.evaluation.metrics import Scores
+from utils.datasets.loading.batches import Batch
+from utils.datasets.records import Data
+from utils.datasets.summary import is_labelled, scored_tasks
 from utils.evaluation.validation import answer_samples, fitness, format_scores, score_tasks
-from utils.inference.backend import Answers
-from utils.inference.torch_backend import TorchBackend
+from utils.inference.backends.backend import Answers
+from utils.inference.backends.torch import TorchBackend
+from utils.metrics.scores import Scores
 from utils.training.builders import build_batches, build_learner, default_workers
 from utils.training.callbacks import Hooks
-from utils.training.feeding import Feeder
-from utils.training.logbook import Logbook
+from utils.training.distributed.ranks import Ranks
+from utils.training.distributed.stopping import StopRequest
+from utils.training.feeding import BatchLoader
 from utils.training.optimizer import learning_rate
-from utils.training.ranking import why_unranked
-from utils.training.ranks import Ranks
-from utils.training.run import Run
-from utils.training.stopping import StopRequest
+from utils.training.run.logger import RunLogger
+from utils.training.run.state import Run
 
 log = logging.getLogger("multiyolo")
 
@@ -58,13 +58,13 @@ class Trainer:
         self.batches = build_batches(run, ranks)
         self.steps_per_epoch = self.batches.sampler.steps_per_epoch
         self.total_steps = self.steps_per_epoch * run.settings.epochs
-        self.feeder, self.stop = Feeder(self.batches), StopRequest(ranks)
+        self.feeder, self.stop = BatchLoader(self.batches), StopRequest(ranks)
         self.skipped = self.feeder.skipped
         self.scores: dict[str, Scores] = {}
         self._terms = [(task, name) for task in self.tasks for name in self.learner.loss.term_names(task)]
         self._asked_to_end, self._saved_at = False, time.monotonic()
         self._scored = scored_tasks(run.data)
-        self.logbook = Logbook(run) if ranks.is_first else None
+        self.logbook = RunLogger(run) if ranks.is_first else None
 
     def end_early(self) -> None:
         """End the run, as `--patience` does, as soon as an epoch has been validated."""
@@ -243,7 +243,7 @@ class Trainer:
             raise self.stop.fault
         return 128 + (self.stop.signal or signal.SIGTERM)
 
-    def _finish(self, logbook: Logbook, best: Validation | None) -> None:
+    def _finish(self, logbook: RunLogger, best: Validation | None) -> None:
         if self._out_of_patience():
             log.info("Stopped early: no better score in %d epochs.", self.settings.patience)
         self.scores, predictions = best or logbook.validate_best(self.ranks.device)
@@ -253,3 +253,21 @@ class Trainer:
             log.info("\nNo epoch could be scored, so best.pt holds the last.")
         logbook.finish(self.scores, predictions)
         log.info("Results are in %s", logbook.folder)
+
+
+# A score over fewer of a task's validation images than this share is that of another test.
+MIN_VALIDATED_SHARE = 0.9
+
+
+def why_unranked(data: Data, scores: Mapping[str, Scores], validated: Collection[int]) -> str | None:
+    """`scores` are those of the tasks that have validation labels. `validated` are indices into `data.val`."""
+    for index, task in enumerate(data.tasks):
+        if (own := scores.get(task.name)) is None:
+            continue
+        images = [number for number, sample in enumerate(data.val) if is_labelled(sample, index)]
+        read = sum(number in validated for number in images)
+        if read < MIN_VALIDATED_SHARE * len(images):
+            return f"only {read} of the {len(images)} validation images of task {task.name} could be read"
+        if broken := [name for name in own.ranked_by or own if not math.isfinite(own[name])]:
+            return f"{broken[0]} of task {task.name} is not a number"
+    return None

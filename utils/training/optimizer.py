@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from models.darknet import Darknet
 from models.errors import UserError
 from models.registry import Registry, Thing
-from utils.training.freezing import NORMS, other_buffers
 from utils.training.settings import Settings
+from utils.training.setup.freezing import NORMS, other_buffers
 
 Groups = list[dict[str, Any]]
 
@@ -66,7 +66,7 @@ def learning_rate(step: int, total_steps: int, settings: Settings) -> float:
     return settings.lr * warmth * (settings.final_lr_factor + (1 - settings.final_lr_factor) * remaining)
 
 
-class Average:
+class ModelEma:
     """An exponential moving average of what learns. Other buffers are copied as they are; grids are left alone."""
 
     def __init__(self, model: Darknet, decay: float) -> None:

@@ -11,16 +11,16 @@ from typing import Any
 from models.darknet import Darknet
 from models.errors import UserError, explaining_memory
 from models.weights.loading import load_model
-from utils.evaluation.metrics import Scores
+from utils.metrics.scores import Scores
 from utils.training.builders import tune_allocator
-from utils.training.check import check
+from utils.training.distributed.ranks import Ranks
 from utils.training.loop import Trainer
-from utils.training.preparation import ModelChoice
-from utils.training.provenance import describe_launch
-from utils.training.ranks import Ranks
-from utils.training.run import Run, last_checkpoint, resume_run, start_run
-from utils.training.run_lock import locked
+from utils.training.run.logger import locked
+from utils.training.run.provenance import describe_launch
+from utils.training.run.state import Run, last_checkpoint, resume_run, start_run
 from utils.training.settings import OPTIMIZER_DEFAULTS, Settings
+from utils.training.setup.check import check
+from utils.training.setup.model import ModelChoice
 from utils.training.starting_rates import Shares, choose_rate, choose_trunk_factor
 
 log = logging.getLogger("multiyolo")

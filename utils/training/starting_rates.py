@@ -12,13 +12,13 @@ from dataclasses import replace
 import torch
 
 from models.darknet import Darknet
-from models.heads.iou import iou
-from models.heads.riders.spec import rider_kind
-from utils.datasets.augmentation import Augmentation
-from utils.datasets.batches import StepBatches
+from models.heads.branch import branch_kind
+from models.heads.detection.iou import iou
+from utils.datasets.loading.augmentation import Augmentation
+from utils.datasets.loading.batches import StepBatches
+from utils.datasets.loading.sampler import TaskSampler
 from utils.datasets.records import Data
-from utils.datasets.sampler import TaskSampler
-from utils.training.run import Run
+from utils.training.run.state import Run
 
 log = logging.getLogger("multiyolo")
 
@@ -59,8 +59,8 @@ def _known_shares(run: Run, shares: Shares) -> Iterator[float]:
     """Each task's `found_share`. One with a new rider that needs new features counts as not known at all."""
     model = run.model.fused().to(memory_format=torch.channels_last)
     for index, task in enumerate(run.data.tasks):
-        new = (field for field, layer in model.graph.riders_of(task.name).items() if layer not in run.pretrained)
-        if any(rider_kind(field).needs_new_features for field in new):
+        new = (field for field, layer in model.graph.branches_of(task.name).items() if layer not in run.pretrained)
+        if any(branch_kind(field).needs_new_features for field in new):
             shares[task.name] = 0
         elif task.name not in shares:
             shares[task.name] = found_share(model, run.examples, index)

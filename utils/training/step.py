@@ -11,14 +11,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from models.darknet import Darknet, DataParallel
 from models.errors import UserError
-from utils.datasets.batches import Batch
+from utils.datasets.loading.batches import Batch
 from utils.devices import upload
 from utils.hardware import warn_if_bfloat16_is_emulated
-from utils.training.freezing import NORMS, other_buffers
-from utils.training.loss import Loss
-from utils.training.optimizer import Average, build_optimizer
-from utils.training.ranks import Ranks
+from utils.training.criterion import Criterion
+from utils.training.distributed.ranks import Ranks
+from utils.training.optimizer import ModelEma, build_optimizer
 from utils.training.settings import Settings
+from utils.training.setup.freezing import NORMS, other_buffers
 
 MAX_GRADIENT_NORM = 10.0
 
@@ -30,7 +30,7 @@ class Learner:
         terms: by (task, name), this rank's share of each loss term in the latest step. Idle tasks have none.
     """
 
-    def __init__(self, model: Darknet, loss: Loss, ranks: Ranks, pretrained: Collection[int] = ()) -> None:
+    def __init__(self, model: Darknet, loss: Criterion, ranks: Ranks, pretrained: Collection[int] = ()) -> None:
         self.model, self.loss, self.ranks, settings = model, loss, ranks, loss.settings
         self.network = wrap(model, ranks)
         self.terms: dict[tuple[str, str], Tensor] = {}
@@ -38,7 +38,7 @@ class Learner:
             module.load_state_dict(ranks.from_first(module.state_dict()))
             module.to(ranks.device, next(model.parameters()).dtype)
         self.optimizer = build_optimizer(model, pretrained, settings, loss.parameters())
-        self.average = Average(model, settings.ema)
+        self.average = ModelEma(model, settings.ema)
         self._forward = torch.compile(self.network) if settings.compile else self.network
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._parameters += loss.parameters()

@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from models.heads.iou import EPSILON
-from models.heads.supervision import NOT_LABELLED, HeadTargets
+from models.heads.detection.iou import EPSILON
+from models.heads.targets import NOT_LABELLED, HeadTargets
 
 
 def class_loss(logits: Tensor, targets: HeadTargets, gamma: float) -> Tensor:

@@ -8,11 +8,10 @@ import numpy as np
 
 from models.cfg.section import Section
 from models.cfg.shapes import Layout, Shape
-from models.heads.answers import Thresholds
 from models.heads.classify.decode import SOFTMAX_GRAPH, softmax
 from models.heads.kind import HeadKind
-from models.heads.labels import Labels
-from models.heads.supervision import LossTerm
+from models.heads.predictions import Thresholds
+from models.heads.targets import Labels, LossTerm
 from models.layers.kind import built_in
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ class ClassifyHead(HeadKind):
     def transfer(
         self, old: "nn.Module", new: "nn.Module", rows: Sequence[tuple[int, int]], classes: tuple[int, int]
     ) -> bool:
-        from models.heads.rows import copy_rows
+        from models.heads.tower_layers import copy_rows
 
         if rows:
             copy_rows(old, new, rows, classes)

@@ -6,7 +6,7 @@ second or third if it is large. The heatmap and the nearness to the guess togeth
 
 import numpy as np
 
-from models.heads.boxes.decode import sigmoid
+from models.heads.detection.decode import sigmoid
 
 # The lattice's nodes along each axis, and how many times the box it spans at least.
 NODES, REACH = 20, 1.15

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from models.heads.riders.layer import MapTower, ValueTower
-from models.heads.riders.spec import MapPlan, RiderScale
+from models.heads.branch import BranchScale, MapPlan
+from models.heads.branch_layers import MapTower, ValueTower
 from models.heads.tower_layers import build_output
 
 
 class KeypointLayer(nn.Module):
     def __init__(
-        self, scales: Sequence[RiderScale], maps: MapPlan | None, activation: str, points: int, offsets: str
+        self, scales: Sequence[BranchScale], maps: MapPlan | None, activation: str, points: int, offsets: str
     ) -> None:
         super().__init__()
         tower = PlacesTower if offsets == "cell" else ValueTower

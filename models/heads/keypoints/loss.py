@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from models.heads.iou import area
+from models.heads.branch_layers import BranchMatches
+from models.heads.detection.iou import area
 from models.heads.keypoints.decode import NODES, REACH, SPREAD
-from models.heads.riders.matching import Riding
-from models.heads.supervision import LossTerm
-from models.skeleton import AREA_OF_BOX, TYPICAL_SIGMA
+from models.heads.keypoints.skeleton import AREA_OF_BOX, TYPICAL_SIGMA
+from models.heads.targets import LossTerm
 
 
 def loss_terms(settings: Any, options: Mapping[str, Any]) -> dict[str, LossTerm]:
@@ -25,7 +25,7 @@ def loss_terms(settings: Any, options: Mapping[str, Any]) -> dict[str, LossTerm]
     return {name: term for name, term in terms.items() if stride or name != "heatmap"}
 
 
-def point_loss(outputs: Sequence[Tensor], riding: Riding, offsets: str) -> Tensor:
+def point_loss(outputs: Sequence[Tensor], riding: BranchMatches, offsets: str) -> Tensor:
     """The logarithm of each guess's distance, in OKS's unit. OKS itself is flat where a new head starts."""
     misses = _guesses(outputs[0], riding, offsets) - riding.labels[:, None, :, :2]
     unit = 2 * TYPICAL_SIGMA * (AREA_OF_BOX * area(riding.boxes)).sqrt().clamp(min=1)
@@ -33,13 +33,13 @@ def point_loss(outputs: Sequence[Tensor], riding: Riding, offsets: str) -> Tenso
     return (distances.log1p() * _shares(riding)[:, None]).sum(-1) * riding.is_matched
 
 
-def presence_loss(outputs: Sequence[Tensor], riding: Riding) -> Tensor:
+def presence_loss(outputs: Sequence[Tensor], riding: BranchMatches) -> Tensor:
     logits = riding.values(outputs[0])[..., 2::3]
     is_there = (riding.labels[:, None, :, 2] > 0).to(logits.dtype).expand_as(logits)
     return F.binary_cross_entropy_with_logits(logits, is_there, reduction="none").mean(-1) * riding.is_matched
 
 
-def heatmap_loss(outputs: Sequence[Tensor], riding: Riding, offsets: str, stride: float) -> Tensor:
+def heatmap_loss(outputs: Sequence[Tensor], riding: BranchMatches, offsets: str, stride: float) -> Tensor:
     """(objects,) cross-entropy of where each point is on the lattice of decode.py, with its four nearest nodes.
 
     It asks nothing of the rest of the image, so objects without labelled points are not taught as background.
@@ -69,7 +69,7 @@ def heatmap_loss(outputs: Sequence[Tensor], riding: Riding, offsets: str, stride
     return (losses * _shares(riding)).sum(-1) * riding.is_matched.amax(1)
 
 
-def _guesses(output: Tensor, riding: Riding, offsets: str) -> Tensor:
+def _guesses(output: Tensor, riding: BranchMatches, offsets: str) -> Tensor:
     """(objects, slots, points, 2) in input pixels."""
     places = riding.values(output).unflatten(-1, (output.shape[-1] // 3, 3))[..., :2]
     centres, sides = (values[:, None, None] for values in _centres_and_sides(riding.boxes))
@@ -80,7 +80,7 @@ def _centres_and_sides(boxes: Tensor) -> tuple[Tensor, Tensor]:
     return (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]).clamp(min=1)
 
 
-def _shares(riding: Riding) -> Tensor:
+def _shares(riding: BranchMatches) -> Tensor:
     """(objects, points) weights that average over an object's labelled points."""
     is_labelled = (riding.labels[..., 2] > 0).to(riding.labels.dtype)
     return is_labelled / is_labelled.sum(-1, keepdim=True).clamp(min=1)

@@ -8,17 +8,16 @@ import numpy as np
 
 from models.cfg.section import Section
 from models.cfg.shapes import Layout
+from models.heads.branch import BranchKind, MapPlan
 from models.heads.keypoints.decode import decode_keypoints
-from models.heads.keypoints.skeleton_keys import read_skeleton, write_skeleton
-from models.heads.riders.spec import MapPlan, RiderKind
-from models.heads.supervision import LossTerm
-from models.instances import Instances
+from models.heads.keypoints.skeleton import Skeleton, read_skeleton, write_skeleton
+from models.heads.targets import LossTerm
 from models.layers.kind import built_in
-from models.skeleton import Skeleton
+from models.structures.instances import Instances
 
 
 @built_in("keypoints")
-class KeypointsKind(RiderKind):
+class KeypointsKind(BranchKind):
     keys = "points point_names skeleton sigmas for_classes offsets"
     module = "KeypointLayer"
     needs_new_features = True

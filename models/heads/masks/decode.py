@@ -5,7 +5,7 @@ import math
 import cv2
 import numpy as np
 
-from models.masks import EDGE
+from models.heads.masks.mask import EDGE
 
 # Logits are kept as bytes around EDGE, so that a mask that is enlarged later still has a smooth outline.
 LEVELS_PER_LOGIT = 12

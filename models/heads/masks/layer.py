@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from models.heads.riders.layer import MapTower, ValueTower
-from models.heads.riders.spec import MapPlan, RiderScale
+from models.heads.branch import BranchScale, MapPlan
+from models.heads.branch_layers import MapTower, ValueTower
 
 
 class MaskLayer(nn.Module):
-    def __init__(self, scales: Sequence[RiderScale], maps: MapPlan, activation: str) -> None:
+    def __init__(self, scales: Sequence[BranchScale], maps: MapPlan, activation: str) -> None:
         super().__init__()
         self.scales = nn.ModuleList(ValueTower(scale, maps.channels, activation) for scale in scales)
         self.maps = MapTower(maps, activation)

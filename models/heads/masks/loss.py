@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import roi_align
 
-from models.heads.riders.matching import Riding
+from models.heads.branch_layers import BranchMatches
 
 
-def mask_loss(outputs: Sequence[Tensor], riding: Riding, stride: float) -> Tensor:
+def mask_loss(outputs: Sequence[Tensor], riding: BranchMatches, stride: float) -> Tensor:
     """(objects, slots) cross-entropy at a lattice of points in the true box, so that all sizes weigh alike."""
     weights, prototypes = outputs
     regions = torch.column_stack([riding.image.to(riding.boxes.dtype), riding.boxes])

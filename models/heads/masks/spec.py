@@ -7,15 +7,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from models.cfg.section import Section
+from models.heads.branch import BranchKind, MapPlan
 from models.heads.masks.decode import decode_masks
-from models.heads.riders.spec import MapPlan, RiderKind
-from models.heads.supervision import LossTerm
-from models.instances import Instances
+from models.heads.targets import LossTerm
 from models.layers.kind import built_in
+from models.structures.instances import Instances
 
 
 @built_in("masks")
-class MasksKind(RiderKind):
+class MasksKind(BranchKind):
     module = "MaskLayer"
     default_tower = "dw3,32x1"
     default_maps: ClassVar = {16: "48x3,32x1", 8: "32x3,16x1", 4: "dw3,16x1"}

@@ -8,7 +8,7 @@ from models.layers.activations import activation_of
 from models.layers.kind import LayerKind, built_in
 
 if TYPE_CHECKING:
-    from models.cfg.graph import Graph, Node
+    from models.graph.graph import Graph, Node
 
 
 @built_in("convolutional")

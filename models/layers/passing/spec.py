@@ -9,7 +9,7 @@ from models.layers.kind import LayerKind, built_in
 if TYPE_CHECKING:
     from torch import nn
 
-    from models.cfg.graph import Node
+    from models.graph.graph import Node
 
 
 @built_in("dropout")

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from models.class_names import class_key
 from models.errors import UserError, did_you_mean
+from utils.datasets.discovery.image_paths import image_folders, locate_images
+from utils.datasets.discovery.paths import Finder
+from utils.datasets.discovery.split import Split
+from utils.datasets.discovery.tables import TABLE_SUFFIXES, read_table
 from utils.datasets.formats import box_table
-from utils.datasets.formats.split import Split
-from utils.datasets.formats.tables import TABLE_SUFFIXES, read_table
-from utils.datasets.image_paths import image_folders, locate_images
-from utils.datasets.paths import Finder
 from utils.datasets.records import Listing, Record
 from utils.datasets.report import Report
 from utils.folders import files_in

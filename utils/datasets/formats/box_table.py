@@ -7,11 +7,11 @@ from typing import NamedTuple
 from models.class_names import class_key
 from models.errors import UserError, did_you_mean
 from models.files import read_start
-from utils.datasets.formats.shapes import Corners, around_points
-from utils.datasets.formats.split import Split
-from utils.datasets.formats.tables import TABLE_SUFFIXES, Table, read_table
-from utils.datasets.image_paths import image_folders, locate_images
-from utils.datasets.naming import split_named
+from models.structures.shapes import Corners, around_points
+from utils.datasets.discovery.image_paths import image_folders, locate_images
+from utils.datasets.discovery.naming import split_named
+from utils.datasets.discovery.split import Split
+from utils.datasets.discovery.tables import TABLE_SUFFIXES, Table, read_table
 from utils.datasets.records import Listing, RawBox, Record, parse_number
 from utils.folders import files_in
 

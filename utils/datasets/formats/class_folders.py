@@ -3,8 +3,8 @@
 from collections import defaultdict
 from pathlib import Path
 
-from utils.datasets.formats.split import Split
-from utils.datasets.naming import is_image_folder, is_mask_folder
+from utils.datasets.discovery.naming import is_image_folder, is_mask_folder
+from utils.datasets.discovery.split import Split
 from utils.datasets.records import Listing, Record
 from utils.folders import walk_files
 from utils.images import is_image

@@ -11,15 +11,15 @@ import numpy as np
 
 from models.errors import UserError
 from models.files import read_start, read_text
+from models.heads.masks.outlines import decode_rle
+from models.structures.shapes import Corners, around_points, around_turned
 from utils.datasets.box_columns import BoxColumns
+from utils.datasets.discovery.documents import bad_entry, has_key, lower_keys
+from utils.datasets.discovery.image_paths import image_folders, locate_images
+from utils.datasets.discovery.paths import Finder
+from utils.datasets.discovery.split import Split
 from utils.datasets.formats.coco_document import CocoDocument
 from utils.datasets.formats.coco_keypoints import CocoPoints
-from utils.datasets.formats.documents import bad_entry, has_key, lower_keys
-from utils.datasets.formats.shapes import Corners, around_points, around_turned
-from utils.datasets.formats.split import Split
-from utils.datasets.image_paths import image_folders, locate_images
-from utils.datasets.outlines import decode_rle
-from utils.datasets.paths import Finder
 from utils.datasets.records import Listing, RawBox, Record, parse_number
 from utils.datasets.report import Report, progress
 from utils.folders import files_in
@@ -90,7 +90,7 @@ def read_coco(path: Path, finder: Finder, report: Report, in_columns: bool = Fal
             report.note("unused parent category left out", categories[key]["name"])
         else:
             ids[categories[key]["name"]] = categories[key]["id"]
-    return Listing(list(records.values()), list(ids), ids, skeleton=points.skeleton if points else None)
+    return Listing(list(records.values()), list(ids), ids, metadata={"keypoints": points.skeleton} if points else {})
 
 
 def _box(document: CocoDocument, categories: Entries, points: CocoPoints, entry: dict[str, Any]) -> RawBox:
@@ -99,9 +99,9 @@ def _box(document: CocoDocument, categories: Entries, points: CocoPoints, entry:
         category["name"], _corners(entry, mask), _is_true(entry.get("iscrowd")) or _is_true(entry.get("ignore"))
     )
     if mask or entry.get("keypoints"):
-        box.mask, box.where = mask, f"{document.name}: annotation {entry.get('id')}"
-        if entry.get("keypoints") or points:
-            box.having(**_pose(entry, category, points))
+        fields = {"masks": mask} if mask else {}
+        fields |= _pose(entry, category, points) if entry.get("keypoints") or points else {}
+        box = box._replace(fields=fields, where=f"{document.name}: annotation {entry.get('id')}")
     return box
 
 
@@ -126,7 +126,16 @@ def _fill_columns(
     crowds = np.array([_is_true(entry.get("iscrowd")) for entry in entries], bool)
     has_mask = np.array([bool(entry.get("segmentation")) for entry in entries], bool)
     names = [category["name"] for category in categories.values()]
-    BoxColumns(list(records.values()), names, owners, labels, corners, crowds, has_mask, lambda row: box(entries[row]))
+    BoxColumns(
+        list(records.values()),
+        names,
+        owners,
+        labels,
+        corners,
+        crowds,
+        {"masks": has_mask},
+        lambda row: box(entries[row]),
+    )
     return True
 
 
@@ -143,7 +152,7 @@ def _is_coco(file: Path) -> bool:
 def _pose(annotation: dict[str, Any], category: dict[str, Any], points: CocoPoints) -> dict[str, Any]:
     details: dict[str, Any] = {}
     with suppress(ValueError):
-        details["area"] = parse_number(annotation.get("area"))
+        details["areas"] = parse_number(annotation.get("area"))
     if isinstance(values := annotation.get("keypoints"), list) and any(values):
         points.unnamed_points = points.unnamed_points or len(values) // 3
         details["keypoints"] = partial(points.spread, category, values)

@@ -8,7 +8,7 @@ from typing import Any
 
 from models.errors import UserError
 from models.files import read_text
-from utils.datasets.formats.documents import parse_json
+from utils.datasets.discovery.documents import parse_json
 from utils.datasets.report import progress
 
 _POLYGONS = re.compile(r'"segmentation"\s*:\s*(\[\s*\[[^"]*\]\s*\])')

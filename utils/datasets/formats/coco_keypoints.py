@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from models.errors import UserError
-from models.skeleton import Skeleton
+from models.heads.keypoints.skeleton import Skeleton
 from utils.datasets.records import parse_number
 
 

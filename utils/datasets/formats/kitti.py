@@ -6,9 +6,9 @@ from functools import partial
 
 from models.errors import UserError
 from models.files import read_text
+from models.structures.shapes import around_points
+from utils.datasets.discovery.split import Split
 from utils.datasets.formats.per_image import read_each
-from utils.datasets.formats.shapes import around_points
-from utils.datasets.formats.split import Split
 from utils.datasets.records import Listing, RawBox, Record, parse_number
 from utils.datasets.report import Report
 

@@ -13,12 +13,12 @@ from PIL import Image
 
 from models.errors import UserError
 from models.files import read_text
-from utils.datasets.formats.documents import bad_entry, has_key, lower_keys, read_json
-from utils.datasets.formats.per_image import read_each, with_renamed
-from utils.datasets.formats.shapes import Corners, around_points, ellipse
-from utils.datasets.formats.split import Split
-from utils.datasets.outlines import Pixels
-from utils.datasets.records import Listing, RawBox, Record, joined_parts, parse_number
+from models.heads.masks.outlines import Pixels
+from models.structures.shapes import Corners, around_points, ellipse
+from utils.datasets.discovery.documents import bad_entry, has_key, lower_keys, read_json
+from utils.datasets.discovery.split import Split
+from utils.datasets.formats.per_image import joined_parts, read_each, with_renamed
+from utils.datasets.records import Listing, RawBox, Record, parse_number
 from utils.datasets.report import Report
 
 _WITH_AREA = ("rectangle", "polygon", "circle", "mask", "rotation", "oriented_rectangle")

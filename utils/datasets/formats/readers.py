@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from models.errors import UserError
 from models.registry import Registry, Thing
+from utils.datasets.discovery.paths import Finder
+from utils.datasets.discovery.split import Split
+from utils.datasets.discovery.task_spec import TaskSpec
 from utils.datasets.formats import attribute_table, box_table, class_folders, coco, cvat, kitti, labelme, voc, yolo
 from utils.datasets.formats.per_image import MISSING, read_each
-from utils.datasets.formats.split import Split
-from utils.datasets.paths import Finder
 from utils.datasets.records import Listing, Record
 from utils.datasets.report import Report
-from utils.datasets.task_spec import TaskSpec
 
 
 class Format(NamedTuple):

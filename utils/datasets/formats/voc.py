@@ -5,12 +5,12 @@ from contextlib import suppress
 from xml.etree import ElementTree
 
 from models.errors import UserError
-from utils.datasets.formats.documents import has_tag, read_xml
+from models.structures.shapes import around_points, around_turned
+from utils.datasets.discovery.documents import has_tag, read_xml
+from utils.datasets.discovery.label_files import LabelFiles
+from utils.datasets.discovery.paths import Finder
+from utils.datasets.discovery.split import Split
 from utils.datasets.formats.per_image import read_each, with_renamed
-from utils.datasets.formats.shapes import around_points, around_turned
-from utils.datasets.formats.split import Split
-from utils.datasets.label_files import LabelFiles
-from utils.datasets.paths import Finder
 from utils.datasets.records import Listing, RawBox, Record, parse_number
 from utils.datasets.report import Report
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from models.errors import UserError
 from models.files import read_text
-from models.skeleton import MIN_POINT_SCORE
+from models.heads.keypoints.skeleton import MIN_POINT_SCORE
+from models.structures.shapes import around_points
+from utils.datasets.discovery.label_files import LabelFiles
+from utils.datasets.discovery.paths import Finder
+from utils.datasets.discovery.split import Split
 from utils.datasets.formats import kitti
 from utils.datasets.formats.per_image import read_each
-from utils.datasets.formats.shapes import around_points
-from utils.datasets.formats.split import Split
-from utils.datasets.label_files import LabelFiles
-from utils.datasets.paths import Finder
 from utils.datasets.records import Listing, RawBox, Record, parse_number
 from utils.datasets.report import Report
 
@@ -111,10 +111,10 @@ def _parse_row(line: str, where: str, class_count: int | None, report: Report, f
     if len(values) > 4:
         if form.is_one_length and _may_be_pose(values):
             report.note(f"row read as a polygon.{_POSE_HINT}", where)
-        return RawBox(int(label), around_points(values)).having(mask=[values], where=where)
+        return RawBox(int(label), around_points(values), fields={"masks": [values]}, where=where)
     x, y, width, height = values
     box = RawBox(int(label), (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
-    return box.having(keypoints=points, where=where) if any(points[2::3]) else box
+    return box._replace(fields={"keypoints": points}, where=where) if any(points[2::3]) else box
 
 
 def _without_extras(values: list[float], where: str, report: Report, form: RowForm) -> tuple[list[float], list[float]]:

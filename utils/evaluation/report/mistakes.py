@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from models.boxes import pairwise_iou
+from models.structures.boxes import pairwise_iou
 from utils.datasets.records import Sample
-from utils.evaluation.causes import NO_ERROR, SAME_IOU, Cause, find_errors, missed_labels
-from utils.evaluation.ranking import IGNORED
-from utils.evaluation.study import TaskStudy
+from utils.evaluation.error_analysis import NO_ERROR, SAME_IOU, Cause, find_errors, missed_labels
+from utils.evaluation.task_evaluation import TaskEvaluation
 from utils.grouping import rows_by
+from utils.metrics.average_precision import IGNORED
 
 # A detection where nothing is labelled is suspected of being right from this score up.
 SUSPECT_SCORE = 0.5
@@ -49,7 +49,7 @@ class Case(NamedTuple):
 class BoxMistakes:
     """Of a task with boxes."""
 
-    def __init__(self, study: TaskStudy) -> None:
+    def __init__(self, study: TaskEvaluation) -> None:
         self.study, ranking = study, study.ranking
         self.errors = find_errors(ranking, [study.foreign_objects(sample).boxes for sample in study.samples])
         is_above = np.asarray(ranking.found.scores) > study.points.floors[ranking.found.classes]
@@ -124,7 +124,7 @@ class BoxMistakes:
         return Mark(self.study.task.names[label], found.boxes[row].tolist(), cause, classes, float(score))
 
 
-def class_cases(study: TaskStudy) -> list[Case]:
+def class_cases(study: TaskEvaluation) -> list[Case]:
     """The images that a whole-image task put in the wrong class."""
     names, cases = study.task.names, []
     for sample, truth, chances in zip(study.samples, study.truths, study.found, strict=True):

@@ -11,13 +11,13 @@ import jinja2
 import numpy as np
 
 from models.files import atomic_write
-from utils.evaluation.causes import NO_ERROR, Cause, error_costs
 from utils.evaluation.comparison import DRAWS, Difference, comparison_cells
-from utils.evaluation.metrics import mean
-from utils.evaluation.ranking import pair_boxes, precision_by_class, precision_by_size
+from utils.evaluation.error_analysis import NO_ERROR, Cause, error_costs
 from utils.evaluation.report.gallery import suspect_cards, worst_cards
 from utils.evaluation.report.mistakes import SUSPECT_SCORE, BoxMistakes, Case, class_cases
-from utils.evaluation.study import TaskStudy
+from utils.evaluation.task_evaluation import TaskEvaluation
+from utils.metrics.average_precision import pair_boxes, precision_by_class, precision_by_size
+from utils.metrics.scores import mean
 
 # Past this many over all tasks, the classes with the fewest labels are left to metrics.csv.
 MAX_CLASSES = 3000
@@ -30,7 +30,7 @@ class Table(NamedTuple):
     rows: list[tuple[str, list[str]]]
 
 
-def write_report(studies: Sequence[TaskStudy], title: str, about: str, path: Path) -> None:
+def write_report(studies: Sequence[TaskEvaluation], title: str, about: str, path: Path) -> None:
     sections, cases, suspects = [], [], []
     for study in studies:
         section: dict[str, Any] = {"study": study, "classes": _listed_classes(study, MAX_CLASSES // len(studies))}
@@ -56,7 +56,7 @@ def write_comparison(rows: Sequence[Difference], folders: Mapping[str, str], abo
     _render("comparison.html", path, title="Models side by side", about=about, **content)
 
 
-def _box_columns(study: TaskStudy) -> dict[str, np.ndarray]:
+def _box_columns(study: TaskEvaluation) -> dict[str, np.ndarray]:
     ranking, scores, points = study.ranking, study.scores, study.points
     columns = {"AP": scores.by_class["AP"], "AP50": scores.by_class["AP50"]}
     columns["AP75"] = precision_by_class(ranking.found.classes, ranking.outcomes[:, 5:6], scores.counts)[:, 0]
@@ -80,13 +80,13 @@ def _describe_errors(mistakes: BoxMistakes, abroad: list[Case], classes: list[in
     }
 
 
-def _listed_classes(study: TaskStudy, most: int) -> list[int]:
+def _listed_classes(study: TaskEvaluation, most: int) -> list[int]:
     counts = study.scores.counts
     return sorted(label for label in np.argsort(-counts, kind="stable")[:most].tolist() if counts[label])
 
 
 def _table(
-    study: TaskStudy, columns: Mapping[str, np.ndarray], classes: list[int], overall: Mapping[str, float]
+    study: TaskEvaluation, columns: Mapping[str, np.ndarray], classes: list[int], overall: Mapping[str, float]
 ) -> Table:
     """The first row has the means over classes, and the head's own scores."""
     counts, own = study.scores.counts, [name for name in overall if name not in columns]

@@ -1,0 +1,139 @@
+"""What the project asks a kind of rider, and the keys that all have."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from models.cfg.section import Section
+from models.cfg.shapes import Layout, Shape
+from models.heads.targets import LossTerm
+from models.heads.towers import ADD, Tower, measure, read_map_tower, read_towers
+from models.layers.activations import activation_of
+from models.layers.kind import SECTIONS, LayerKind
+from models.structures.instances import Instances
+
+if TYPE_CHECKING:
+    from models.heads.keypoints.skeleton import Skeleton
+
+
+class BranchScale(NamedTuple):
+    """One of the head's scales: its map, how many predictions each cell has, and the rider's convolutions there."""
+
+    channels: int
+    stride: float
+    per_cell: int
+    tower: Tower
+
+
+class MapPlan(NamedTuple):
+    """A tower on the input at `source`. Its `+` steps add the inputs after that one.
+
+    `reads` are the channels of each of those inputs; `channels` and `stride` are those of the maps.
+    """
+
+    source: int
+    tower: Tower
+    reads: tuple[int, ...]
+    channels: int
+    stride: float
+
+
+class BranchKind(LayerKind):
+    """Its section is named like the field of `Instances` that it fills.
+
+    Its module gives a list: (batch, predictions, values), and then any (batch, channels, rows, columns) maps.
+
+    Attributes:
+        default_tower: for the values at each scale.
+        default_maps: by stride, the maps' convolutions there. They grow from the coarsest of these to the finest.
+        needs_new_features: whether a detector's trunk lacks what it needs, however well that finds the boxes.
+    """
+
+    default_tower: ClassVar[str]
+    default_maps: ClassVar[dict[int, str]]
+    needs_new_features: ClassVar[bool] = False
+    source_key = "layers"
+
+    def accepted_keys(self) -> list[str]:
+        return ["task", "per_cell", "towers", "maps", "activation", *super().accepted_keys()]
+
+    def reads_previous(self, section: Section) -> bool:
+        return False
+
+    def layout(self, section: Section, inputs: list[Shape]) -> Layout:
+        per_cell = list(map(int, section.numbers("per_cell")))
+        if len(inputs) < len(per_cell):
+            raise section.error(f"needs a layer for each of its head's {len(per_cell)} scales.", "layers")
+        towers = read_towers(section, "towers", self.default_tower, len(per_cell))
+        by_scale = zip(inputs, per_cell, towers, strict=False)
+        scales = [BranchScale(x.channels, float(x.stride), count, tower) for x, count, tower in by_scale]
+        maps = self._plan_maps(section, inputs, len(scales))
+        values, own = self.sizes(section, maps)
+        parameters = measure(maps.tower, maps.reads[0])[1] if maps else 0
+        for scale in scales:
+            width, in_tower = measure(scale.tower, scale.channels)
+            parameters += in_tower + (width + 1) * scale.per_cell * values
+        predictions = sum(x.height * x.width * count for x, count in zip(inputs, per_cell, strict=False))
+        arguments = {"scales": scales, "maps": maps, "activation": activation_of(section, "silu"), **own}
+        return Layout(Shape(values, predictions, 1), arguments, parameters)
+
+    def sizes(self, section: Section, maps: MapPlan | None) -> tuple[int, dict[str, Any]]:
+        """How many values a prediction gets, and the module's own arguments."""
+        raise NotImplementedError
+
+    def fit(self, section: Section, skeleton: "Skeleton | None") -> dict[str, object]:
+        """Keys that suit the section to its dataset's points."""
+        return {}
+
+    def options(self, section: Section, layout: Layout) -> dict[str, Any]:
+        """What `decode` and the loss must know, as JSON values. `stride` is that of the maps, or None."""
+        maps = layout.arguments["maps"]
+        return {"stride": maps and maps.stride}
+
+    def loss_terms(self, settings: Any, options: Mapping[str, Any]) -> dict[str, LossTerm]:
+        """Each takes the rider's outputs and `BranchMatches`."""
+        raise NotImplementedError
+
+    def decode(self, found: Instances, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
+        """The field of these objects, from their (n, values) and their image's maps. In input pixels."""
+        raise NotImplementedError
+
+    def _plan_maps(self, section: Section, inputs: list[Shape], scales: int) -> MapPlan | None:
+        tower, further = read_map_tower(section, "maps"), len(inputs) - scales
+        if further != bool(tower) + tower.count(ADD) and (further or ADD in tower):
+            raise section.error(
+                f"lists {further} layers after its head's {scales} scales, where maps= takes "
+                f"{bool(tower) + tower.count(ADD)}: one to start from, and one for each `+`.",
+                "layers",
+            )
+        source = scales if further else min(range(scales), key=lambda place: inputs[place].stride)
+        (_, rows, columns, stride), added = inputs[source], iter(inputs[scales + 1 :])
+        for step in tower:
+            rows, columns, stride = (2 * rows, 2 * columns, stride / 2) if step.doubles else (rows, columns, stride)
+            if step == ADD and (other := next(added))[1:3] != (rows, columns):
+                raise section.error(f"a `+` adds a map of {other} to maps of {rows} x {columns}.", "maps")
+        reads = tuple(x.channels for x in (inputs[source], *inputs[scales + 1 :]))
+        return MapPlan(source, tower, reads, measure(tower, reads[0])[0], float(stride)) if tower else None
+
+
+def branch_kind(name: str) -> BranchKind:
+    kind = SECTIONS.pick(name)
+    assert isinstance(kind, BranchKind)
+    return kind
+
+
+def branch_name(task: str, field: str) -> str:
+    """Its key among a model's outputs."""
+    return f"{task}/{field}"
+
+
+def output_names(task: str, field: str, options: Mapping[str, Any]) -> list[str]:
+    """Of a rider's values and any maps, in an ONNX file."""
+    return [branch_name(task, field), *[f"{branch_name(task, field)}/maps"] * bool(options["stride"])]
+
+
+def with_field(found: Instances, field: str, options: Mapping[str, Any], outputs: Sequence[np.ndarray]) -> Instances:
+    """`outputs` are the (objects, values) of the predictions that found them, and any maps of their image."""
+    values, maps, *_ = *outputs, None
+    return found.replace(**{field: branch_kind(field).decode(found, values, maps, options)})

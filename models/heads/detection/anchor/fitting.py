@@ -1,0 +1,66 @@
+"""Fitting anchors to a task's boxes. Sizes are (n, 2) widths and heights in input pixels."""
+
+import logging
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from models.graph.graph import Graph
+
+log = logging.getLogger("multiyolo")
+
+# A cfg's anchors are replaced when fitted ones would raise the mean IoU by more than this share.
+WORTH_REFITTING = 0.4
+MOST_BOXES = 20_000
+
+
+def refit(graph: "Graph", task: str, sizes: np.ndarray, is_copy: bool) -> dict[int, dict[str, object]]:
+    """Cfg edits that fill `anchors=auto`, or replace the anchors of a copied head if they fit badly."""
+    unset = [node.index for node in graph.output_nodes(task) if node.section.is_auto("anchors")]
+    if not unset and not is_copy:
+        return {}
+    layers = unset or graph.outputs[task]
+    fitted = fit_anchors(sizes, sum(len(graph.nodes[index].layout.arguments["anchors"]) for index in layers))
+    before, after = anchor_fit(sizes, anchors_of(graph, task)), anchor_fit(sizes, fitted)
+    if not unset and after < before * (1 + WORTH_REFITTING):
+        return {}
+    log.info("Anchors fitted to %s: mean IoU %.2f%s.", task, after, "" if unset else f", up from {before:.2f}")
+    return anchor_edits(graph, fitted, layers)
+
+
+def anchors_of(graph: "Graph", task: str) -> np.ndarray:
+    return np.array([size for index in graph.outputs[task] for size in graph.nodes[index].layout.arguments["anchors"]])
+
+
+def anchor_fit(sizes: np.ndarray, anchors: np.ndarray) -> float:
+    """The mean IoU of each box with its best anchor, both centred."""
+    return float(_centred_iou(sizes[:: len(sizes) // MOST_BOXES + 1], anchors).max(axis=1).mean())
+
+
+def fit_anchors(sizes: np.ndarray, count: int) -> np.ndarray:
+    """K-means under IoU, started from the quantiles of area so that it needs no seed. Smallest first."""
+    sizes = sizes[np.argsort(sizes.prod(axis=1), kind="stable")][:: len(sizes) // MOST_BOXES + 1]
+    anchors = sizes[((np.arange(count) + 0.5) / count * len(sizes)).astype(int)]
+    for _ in range(50):
+        nearest = _centred_iou(sizes, anchors).argmax(axis=1)
+        for slot in np.unique(nearest):
+            anchors[slot] = np.exp(np.log(sizes[nearest == slot]).mean(axis=0))
+    return anchors[np.argsort(anchors.prod(axis=1), kind="stable")].round().clip(min=1)
+
+
+def anchor_edits(graph: "Graph", anchors: np.ndarray, layers: list[int]) -> dict[int, dict[str, object]]:
+    """Cfg edits that deal `anchors` out to these [yolo] layers, the smallest to the finest."""
+    edits: dict[int, dict[str, object]] = {}
+    listed, start = ", ".join(f"{width:g},{height:g}" for width, height in anchors), 0
+    for index in sorted(layers, key=lambda index: graph.nodes[index].layout.shape.stride):
+        end = start + len(graph.nodes[index].layout.arguments["anchors"])
+        edits[index] = {"anchors": listed, "num": len(anchors), "mask": ",".join(map(str, range(start, end)))}
+        start = end
+    return edits
+
+
+def _centred_iou(sizes: np.ndarray, anchors: np.ndarray) -> np.ndarray:
+    (widths, heights), (across, down) = sizes.T[..., None], anchors.T
+    shared = np.minimum(widths, across) * np.minimum(heights, down)
+    return shared / (widths * heights + across * down - shared)

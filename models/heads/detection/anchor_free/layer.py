@@ -1,0 +1,93 @@
+"""The towers that turn each scale's map into boxes."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from models.heads.detection.anchor.layer import OBJECT_PRIOR
+from models.heads.detection.anchor_free.box_forms import BoxForm, box_form
+from models.heads.detection.anchor_free.spec import ScalePlan
+from models.heads.detection.spec import SHARED_FIELDS
+from models.heads.grid import GridLayer
+from models.heads.tower_layers import build_output, build_tower, by_cell, copy_rows
+
+
+class Columns(NamedTuple):
+    """What a head's output holds, and where."""
+
+    classes: int
+    objectness: bool
+    form: BoxForm
+
+    def predictions(self, output: Tensor) -> Tensor:
+        """(..., 5 + classes)."""
+        return output[..., : SHARED_FIELDS + self.classes]
+
+    def cells(self, output: Tensor) -> Tensor:
+        """(..., 3) centre x, centre y and side, in input pixels."""
+        return output[..., SHARED_FIELDS + self.classes :][..., :3]
+
+    def box_outputs(self, output: Tensor) -> Tensor:
+        return output[..., SHARED_FIELDS + self.classes + 3 :]
+
+
+class AnchorFreeLayer(nn.Module):
+    """All scales of one task."""
+
+    def __init__(
+        self, scales: Sequence[ScalePlan], classes: int, boxes: str, bins: int, objectness: bool, activation: str
+    ) -> None:
+        super().__init__()
+        self.columns = Columns(classes, objectness, box_form(boxes, bins))
+        self.scales = nn.ModuleList(ScaleTowers(plan, self.columns, activation) for plan in scales)
+
+    def forward(self, *maps: Tensor) -> Tensor:
+        """Returns (batch, predictions, fields) in at least float32, ordered by scale, row and column.
+
+        The fields are the 5 + classes of `models.heads.detection`. For the loss, each one's cell and its undecoded box
+        outputs follow, since under DataParallel only the output comes back from a replica.
+        """
+        return torch.cat([scale(features) for scale, features in zip(self.scales, maps, strict=True)], dim=1)
+
+    def start_from(self, old: "AnchorFreeLayer", rows: Sequence[tuple[int, int]]) -> None:
+        """Copy all but the class outputs, and of those the (old, new) `rows`."""
+        self.load_state_dict(
+            {name: value for name, value in old.state_dict().items() if ".classes." not in name}, False
+        )
+        for theirs, ours in zip(old.scales, self.scales, strict=True) if rows else ():
+            sizes = old.columns.classes, self.columns.classes
+            copy_rows(cast(nn.Module, theirs.classes), cast(nn.Module, ours.classes), rows, sizes)
+
+
+class ScaleTowers(GridLayer):
+    """A stem, and on it a tower for boxes and objectness and a tower for classes."""
+
+    def __init__(self, plan: ScalePlan, columns: Columns, activation: str) -> None:
+        super().__init__()
+        self.stride, self.form = plan.stride, columns.form
+        self.stem, channels = build_tower(plan.stem, plan.channels, activation)
+        self.box_tower, box_channels = build_tower(plan.box_tower, channels, activation)
+        self.class_tower, class_channels = build_tower(plan.class_tower, channels, activation)
+        # Start from "hardly anything is an object, and every class is equally likely".
+        rare, even = math.log(OBJECT_PRIOR / (1 - OBJECT_PRIOR)), -math.log(columns.classes)
+        self.boxes = build_output(box_channels, columns.form.start())
+        self.objectness = build_output(box_channels, torch.tensor([rare])) if columns.objectness else None
+        prior = even if columns.objectness else even + rare
+        self.classes = build_output(class_channels, torch.full((columns.classes,), prior))
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = self.stem(features)
+        for_boxes = self.box_tower(features)
+        box_outputs, classes = by_cell(self.boxes(for_boxes)), by_cell(self.classes(self.class_tower(features)))
+        any_object = by_cell(self.objectness(for_boxes)) if self.objectness else classes.detach().amax(-1, keepdim=True)
+
+        centres = self.ensure_grid(*features.shape[2:]).flatten(0, 1).to(classes.dtype) + 0.5
+        offsets, sizes = self.form.decode(box_outputs)
+        fields = [(centres + offsets) * self.stride, sizes * self.stride, any_object, classes]
+        if not torch.jit.is_tracing():  # An export has no loss.
+            cells = torch.cat([centres, torch.ones_like(centres[:, :1])], dim=1) * self.stride
+            fields += [cells.expand(len(features), -1, -1), box_outputs]
+        return torch.cat(fields, dim=-1)

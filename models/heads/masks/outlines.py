@@ -1,0 +1,150 @@
+"""A label's mask as its file describes it. It is drawn only when it is needed, and by COCO's own rules."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from faster_coco_eval.core import mask as coco
+
+from models.heads.masks.mask import Mask
+from models.structures.instances import Instances
+from models.structures.shapes import Corners, turn_upright
+
+MAX_PIXELS = 2**28
+# A polygon may hang over the image's edge by this many times its size. Drawing takes time by the outline's length.
+MAX_OVERHANG = 2
+# The sides that a mask is drawn at for training.
+MIN_SIDE, MAX_SIDE = 32, 256
+
+
+class Pixels(NamedTuple):
+    """A part of a mask that a file holds as pixels. `read` gives them, and they fill `corners`."""
+
+    read: Callable[[], np.ndarray]
+    corners: Corners
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Outline:
+    """The union of `polygons`, each (corners, 2) in an image of size `frame`, and of `patches`.
+
+    A patch is the compressed RLE of some pixels, with the corners that they fill as fractions of the image.
+    """
+
+    frame: tuple[float, float]
+    polygons: tuple[np.ndarray, ...] = ()
+    patches: tuple[tuple[dict[str, Any], np.ndarray], ...] = ()
+
+    def drawn(self, box: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        """As a row of `Instances.masks` of this (width, height), over corners that are fractions of the image."""
+        gain = size / (box[2:] - box[:2])
+        polygons = [(polygon / self.frame - box[:2]) * gain for polygon in self.polygons]
+        reach = 20 * MAX_SIDE  # A box may be a small part of its polygon.
+        pixels = coco.decode(_union([polygon.clip(-reach, reach) for polygon in polygons], size))
+        for rle, corners in self.patches:
+            pixels = pixels | np.asarray(_placed(rle, (corners.reshape(2, 2) - box[:2]) * gain, size))
+        return np.ascontiguousarray(pixels * np.uint8(255))
+
+    def to_rle(self, size: tuple[int, int]) -> dict[str, Any]:
+        """In an image of this (width, height)."""
+        polygons = _union([polygon * np.divide(size, self.frame) for polygon in self.polygons], size)
+        patches = [_placed(rle, corners.reshape(2, 2) * size, size).to_rle() for rle, corners in self.patches]
+        return coco.merge([polygons, *patches]) if patches else polygons
+
+    def to_segmentation(self, size: tuple[int, int]) -> Any:
+        """The same as COCO's JSON values, in which polygons stay polygons."""
+        if not self.patches:
+            return [(polygon * np.divide(size, self.frame)).round(6).ravel().tolist() for polygon in self.polygons]
+        rle = self.to_rle(size)
+        return {"size": list(rle["size"]), "counts": rle["counts"].decode()}
+
+
+def read_outline(written: Any, frame: tuple[float, float], orientation: int) -> Outline | None:
+    """From COCO's `segmentation`, or a function that gives it. Its list may also hold `Pixels`.
+
+    None if it is empty. Raises ValueError.
+    """
+    written = written() if callable(written) else written
+    parts = [written] if isinstance(written, Mapping) else list(written)
+    if all(np.isscalar(part) or (isinstance(part, list) and np.shape(part) == (2,)) for part in parts):
+        parts = [parts]  # One polygon, without a list around it.
+    upright = frame[::-1] if orientation > 4 else frame
+    polygons, patches = [], []
+    for part in parts:
+        if isinstance(part, Mapping):
+            patches += _read_patch(decode_rle(part), (0, 0, *frame), frame, orientation)
+        elif isinstance(part, Pixels):
+            patches += _read_patch(part.read(), part.corners, frame, orientation)
+        elif len(polygon := _read_polygon(part, frame)) > 2:
+            polygons.append(polygon if orientation < 5 else turn_upright(polygon / frame, orientation) * upright)
+    return Outline(upright, tuple(polygons), tuple(patches)) if polygons or patches else None
+
+
+def with_masks(objects: Instances, size: tuple[int, int]) -> Instances:
+    """Labels, with their outlines drawn twice as finely as an image of this (width, height) shows them."""
+    if objects.outlines is None:
+        return objects
+    masks = np.empty(len(objects), object) if objects.masks is None else objects.masks.copy()
+    sides = ((objects.boxes[:, 2:] - objects.boxes[:, :2]) * size * 2).clip(MIN_SIDE, MAX_SIDE).round().astype(int)
+    for row, (outline, box) in enumerate(zip(objects.outlines, objects.boxes.astype(float), strict=True)):
+        if outline:
+            masks[row] = outline.drawn(box, tuple(sides[row].tolist()))
+    return objects.replace(masks=masks, outlines=None)
+
+
+def decode_runs(runs: Sequence[Any], rows: int, columns: int) -> np.ndarray:
+    """(rows, columns) from the lengths of runs down the columns, of which the first is background."""
+    lengths = np.array(runs, float)
+    if not 0 < rows * columns <= MAX_PIXELS or min(rows, columns) < 1:
+        raise ValueError(f"its size is {columns} x {rows}, and a mask may have 1 to {MAX_PIXELS:,} pixels")
+    if lengths.ndim != 1 or (lengths < 0).any() or (lengths % 1).any() or lengths.sum() != rows * columns:
+        raise ValueError(f"its runs add up to {lengths.sum():g} pixels, not to {columns} x {rows}")
+    return (np.arange(len(lengths)) % 2).astype(np.uint8).repeat(lengths.astype(int)).reshape(columns, rows).T
+
+
+def decode_rle(rle: Mapping[str, Any]) -> np.ndarray:
+    rows, columns = map(int, rle["size"])
+    if not isinstance(rle["counts"], str | bytes) or not 0 < rows * columns <= MAX_PIXELS or rows < 1:
+        return decode_runs(rle["counts"] if isinstance(rle["counts"], list) else (), rows, columns)
+    try:
+        return coco.decode({"size": [rows, columns], "counts": rle["counts"]})
+    except RuntimeError as error:
+        raise ValueError(error) from None
+
+
+def _read_polygon(values: Any, frame: tuple[float, float]) -> np.ndarray:
+    flat = np.array(values, float).ravel()
+    if len(flat) % 2:
+        raise ValueError(f"a polygon has {len(flat)} numbers, where each corner needs an x and a y")
+    if not (abs(flat.reshape(-1, 2) / frame - 0.5) <= MAX_OVERHANG + 0.5).all():
+        raise ValueError("a corner of its polygon is not a number, or lies far outside the image")
+    return flat.reshape(-1, 2)
+
+
+def _read_patch(
+    pixels: np.ndarray, corners: Corners, frame: tuple[float, float], orientation: int
+) -> list[tuple[dict[str, Any], np.ndarray]]:
+    """Cut down to what is set, so that drawing it later costs by the object's size. None for a blank one."""
+    pixels = np.ascontiguousarray(pixels > 0, np.uint8)
+    left, top, width, height = cv2.boundingRect(pixels)
+    if not width:
+        return []
+    start, end = np.reshape(corners, (2, 2)) / frame
+    ends = start + (end - start) * [[left, top], [left + width, top + height]] / pixels.shape[::-1]
+    pixels = pixels[top : top + height, left : left + width]
+    if orientation > 4:
+        pixels = pixels.T[:: -1 if orientation in (7, 8) else 1, :: -1 if orientation in (6, 7) else 1]
+    return [(coco.encode(np.asfortranarray(pixels)), np.sort(turn_upright(ends, orientation), axis=0).ravel())]
+
+
+def _placed(rle: dict[str, Any], corners: np.ndarray, size: tuple[int, int]) -> Mask:
+    return Mask(np.ascontiguousarray(coco.decode(rle)) * np.uint8(255), tuple(corners.ravel().tolist()), size)
+
+
+def _union(polygons: Sequence[np.ndarray], size: tuple[int, int]) -> dict[str, Any]:
+    width, height = size
+    if not polygons:
+        return coco.frPyObjects({"size": [height, width], "counts": [width * height]}, height, width)
+    return coco.merge(coco.frPyObjects([polygon.ravel().tolist() for polygon in polygons], height, width))

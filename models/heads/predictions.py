@@ -1,0 +1,45 @@
+"""What a head says about one image."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from models.errors import UserError
+from models.structures.instances import Instances
+
+# By the head's labels: its objects, best first; (classes,) probabilities; or (numbers,) values.
+Answer = Instances | np.ndarray
+
+MAX_CANDIDATES = 3000
+MAX_DETECTIONS = 100_000
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """Every (box, class) pair that scores above `score` is a candidate, and NMS runs within each class.
+
+    `detections` is the most that one task keeps in one image.
+    """
+
+    score: float = 0.25
+    iou: float = 0.45
+    detections: int = 300
+
+    def __post_init__(self) -> None:
+        try:
+            is_in_range = bool(0 <= self.score <= 1 and 0 <= self.iou <= 1)
+        except (TypeError, ValueError):
+            is_in_range = False
+        if not is_in_range:
+            raise UserError(
+                f"Score and IoU thresholds are one number each, between 0 and 1, not {self.score!r} and {self.iou!r}."
+            )
+        if not isinstance(self.detections, int | np.integer) or not 1 <= self.detections <= MAX_DETECTIONS:
+            raise UserError(
+                f"--max-detections is a whole number from 1 to {MAX_DETECTIONS:,}, not {self.detections!r}."
+            )
+
+    @property
+    def candidates(self) -> int:
+        """How many of the best go into NMS. Several predictions find each object."""
+        return max(MAX_CANDIDATES, 10 * self.detections)

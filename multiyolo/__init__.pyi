@@ -1,0 +1,49 @@
+# The public names. __init__.py reads this list, and imports each name on first use.
+
+from models.cfg.section import Section as Section
+from models.cfg.shapes import Layout as Layout, Shape as Shape
+from models.darknet import Darknet as Darknet
+from models.errors import UserError as UserError
+from models.heads.detection.assignment import (
+    Matches as Matches,
+    Pairs as Pairs,
+    register_assignment as register_assignment,
+)
+from models.heads.detection.decode import suppress as suppress
+from models.heads.grid import GridLayer as GridLayer
+from models.heads.keypoints.skeleton import Skeleton as Skeleton
+from models.heads.kind import HeadKind as HeadKind, register_head as register_head
+from models.heads.masks.mask import Mask as Mask
+from models.heads.predictions import Thresholds as Thresholds
+from models.heads.targets import HeadTargets as HeadTargets, Labels as Labels, LossTerm as LossTerm
+from models.layers.activations import register_activation as register_activation
+from models.layers.convolution.layer import Convolution as Convolution
+from models.layers.convolution.unfolding import restore_batch_norm as restore_batch_norm
+from models.layers.kind import LayerKind as LayerKind, register_layer as register_layer
+from models.plugins import load_plugins as load_plugins
+from models.structures.instances import Instances as Instances
+from models.weights.checkpoint import save_checkpoint as save_checkpoint
+from models.weights.darknet_weights import load_darknet_weights as load_darknet_weights
+from models.weights.loading import load_model as load_model
+from models.weights.onnx_export import export_onnx as export_onnx
+from utils.datasets.discovery.split import Split as Split
+from utils.datasets.formats.readers import register_reader as register_reader
+from utils.datasets.loading.augmentation import register_augmentation as register_augmentation
+from utils.datasets.loading.targets import Targets as Targets
+from utils.datasets.records import Listing as Listing, RawBox as RawBox, Record as Record
+from utils.evaluation.api import compare as compare, validate as validate
+from utils.evaluation.comparison import Difference as Difference
+from utils.inference.detector import Detector as Detector
+from utils.inference.results import Attribute as Attribute, Detection as Detection, Result as Result
+from utils.inference.tracking.counting import Counter as Counter
+from utils.inference.tracking.tracker import Tracker as Tracker
+from utils.metrics.scores import Scores as Scores
+from utils.training.api import train as train
+from utils.training.callbacks import Callback as Callback
+from utils.training.criterion import register_loss_term as register_loss_term
+from utils.training.matching import build_targets as build_targets
+from utils.training.optimizer import register_optimizer as register_optimizer
+from utils.training.request import TrainedRun as TrainedRun
+from utils.training.settings import Settings as Settings
+
+__version__: str

@@ -1,0 +1,110 @@
+"""The label files of a completed dataset: YOLO txt, or COCO json for what YOLO's rows cannot hold."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from models.files import format_names, write_text
+from models.heads.keypoints.skeleton import AREA_OF_BOX, Skeleton
+from models.heads.masks.mask import Mask
+from models.heads.masks.outlines import with_masks
+from models.structures.instances import Instances
+from utils.datasets.fields import having
+from utils.datasets.loading.mirroring import mirrored_points
+from utils.yolo_text import format_objects
+
+
+class Completed(NamedTuple):
+    """One image. Its objects are fractions of its `size`, and their classes count over the whole dataset.
+
+    `added` says for each object what the model gave: any of `box`, `mask` and `keypoints`.
+    """
+
+    name: str
+    size: tuple[int, int]
+    objects: Instances
+    added: list[list[str]]
+
+
+def write_labels(
+    splits: Mapping[str, Sequence[Completed]], names: Sequence[str], skeletons: Mapping[int, Skeleton], folder: Path
+) -> None:
+    """`skeletons` are by class."""
+    images = [image for own in splits.values() for image in own]
+    has_masks = any(having(image.objects, "masks").any() for image in images)
+    # A YOLO row is a polygon or a pose, all poses are of one form, and a polygon would replace a labelled box.
+    replaces_box = any("mask" in added and "box" not in added for image in images for added in image.added)
+    is_coco = replaces_box or has_masks + len({own.filled().names for own in skeletons.values()}) > 1
+    description: dict[str, Any] = {
+        split: f"annotations/{split}.json" if is_coco else f"images/{split}" for split in splits
+    }
+    description["names"] = list(names)
+    skeleton = None if is_coco else next(iter(skeletons.values()), None)
+    if skeleton:
+        description |= {"kpt_shape": [skeleton.points, 3], "flip_idx": mirrored_points(skeleton)}
+        description |= {"kpt_names": skeleton.names, "skeleton": skeleton.links, "kpt_oks_sigmas": skeleton.sigmas}
+    for split, own in splits.items():
+        if is_coco:
+            write_text(folder / "annotations" / f"{split}.json", json.dumps(_as_coco(split, own, names, skeletons)))
+        for image in () if is_coco else own:
+            write_text(folder / "labels" / split / f"{os.path.splitext(image.name)[0]}.txt", _as_yolo(image, skeleton))
+    lines = (
+        f"{key}: {value if key in splits else json.dumps(value, ensure_ascii=False)}\n"
+        for key, value in description.items()
+        if value
+    )
+    write_text(folder / "data.yaml", "".join(lines))
+    write_text(folder / "classes.txt", format_names(names))
+
+
+def _as_yolo(image: Completed, skeleton: Skeleton | None) -> str:
+    objects = with_masks(image.objects, image.size)
+    points = np.zeros((len(objects), skeleton.points if skeleton else 0, 3))
+    if skeleton and objects.keypoints is not None:
+        points[:, : objects.keypoints.shape[1]] = objects.keypoints[:, : skeleton.points]
+    return format_objects(objects.replace(keypoints=points if skeleton else None), image.size)
+
+
+def _as_coco(
+    split: str, images: Sequence[Completed], names: Sequence[str], skeletons: Mapping[int, Skeleton]
+) -> dict[str, Any]:
+    categories: list[dict[str, Any]] = [{"id": label + 1, "name": name} for label, name in enumerate(names)]
+    for label, stated in skeletons.items():
+        skeleton = stated.filled()
+        links = [[first + 1, second + 1] for first, second in skeleton.links]
+        categories[label] |= {"keypoints": skeleton.names, "skeleton": links, "sigmas": skeleton.sigmas}
+    entries, annotations = [], list[dict[str, Any]]()
+    for number, image in enumerate(images, start=1):
+        entries.append(
+            {"id": number, "file_name": f"images/{split}/{image.name}", "width": image.size[0], "height": image.size[1]}
+        )
+        objects = image.objects.scaled(image.size)
+        for row in range(len(objects)):
+            annotation = _annotation(objects[row], image.size, skeletons.get(int(objects.classes[row])))
+            annotations.append(
+                {"id": len(annotations) + 1, "image_id": number, **annotation, "model_labelled": image.added[row]}
+            )
+    return {"images": entries, "annotations": annotations, "categories": categories}
+
+
+def _annotation(one: Instances, size: tuple[int, int], skeleton: Skeleton | None) -> dict[str, Any]:
+    x1, y1, x2, y2 = box = one.boxes[0].tolist()
+    annotation = {"category_id": int(one.classes[0]) + 1, "iscrowd": int(one.ignored[0])}
+    fields: dict[str, Any] = {"bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)]}
+    fields |= {"segmentation": [], "num_keypoints": 0}
+    if one.outlines is not None and one.outlines[0]:
+        fields["segmentation"] = one.outlines[0].to_segmentation(size)
+    elif one.masks is not None and one.masks[0] is not None:
+        fields["segmentation"] = Mask(one.masks[0], tuple(box), size).to_rle()
+    stated = np.nan if one.areas is None else one.areas[0] * size[0] * size[1]
+    fields["area"] = round(float(stated) if stated > 0 else AREA_OF_BOX * (x2 - x1) * (y2 - y1), 3)
+    if skeleton:
+        points = np.zeros((skeleton.points, 3))
+        if one.keypoints is not None:
+            points[: one.keypoints.shape[1]] = one.keypoints[0, : skeleton.points]
+        fields |= {"keypoints": points.round(3).ravel().tolist(), "num_keypoints": int((points[:, 2] > 0).sum())}
+    return annotation | fields

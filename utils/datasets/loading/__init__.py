@@ -1,0 +1,1 @@
+"""From samples to training batches: sampling, augmentation and collation."""

@@ -1,0 +1,167 @@
+"""Random geometry and colour. Each source image is warped once, straight onto its part of the input."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from models.cfg.input_form import Margin
+from models.errors import UserError
+from models.heads.masks.mask import EDGE
+from models.registry import Registry, Thing
+from models.structures.boxes import box_areas
+from models.structures.instances import Instances
+from utils.datasets.loading.mirroring import Mirror
+from utils.geometry import Fit
+
+# A box of which less is left is kept as a region to ignore: it is no fair example, and no background either.
+MIN_VISIBLE = 0.25
+MIN_SIDE = 1.0
+# Both parameters of a beta distribution, which so stays within 0.4 to 0.6 nine times in ten.
+MIXUP_EVENNESS = 32
+
+Example = tuple[np.ndarray, Instances]
+
+AUGMENTATIONS: Registry[Callable[[np.ndarray, Instances, np.random.Generator], Example]] = Registry(
+    "augmentation", __name__
+)
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The augmentation part of the training settings, where each field is described."""
+
+    flip: float = 0.0
+    scale: float = 0.0
+    translate: float = 0.0
+    rotate: float = 0.0
+    hue: float = 0.0
+    saturation: float = 0.0
+    brightness: float = 0.0
+    augmentations: tuple[str, ...] = ()
+
+
+def register_augmentation(name: str) -> Callable[[Thing], Thing]:
+    """Decorates a function from (image, objects, rng) to (image, objects), which the setting `augmentations` picks.
+
+    It gets the finished (height, width, 3) uint8 RGB input, whose size it must keep, and objects in its pixels.
+    """
+    return AUGMENTATIONS.decorator(name)
+
+
+def augment(
+    sources: Sequence[Example],
+    size: tuple[int, int],
+    letterbox: bool,
+    settings: Augmentation,
+    rng: np.random.Generator,
+    margin: Margin = Margin(),
+    mirror: Mirror | None = None,
+) -> Example:
+    """One input of (width, height) from one (image, objects) pair, or a mosaic from four.
+
+    The objects come as fractions and leave as input pixels.
+    """
+    width, height = size
+    windows = [(0, 0, width, height)]
+    if len(sources) == 4:
+        x, y = (int(side * rng.uniform(0.25, 0.75)) for side in size)
+        windows = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
+    canvas, parts = np.empty((height, width, 3), np.uint8), []
+    for (image, objects), (left, top, right, bottom) in zip(sources, windows, strict=True):
+        window = (right - left, bottom - top)
+        fit = Fit.of((image.shape[1], image.shape[0]), size, letterbox)
+        matrix = _random_matrix(fit, window, margin.in_corner, settings, rng)
+        canvas[top:bottom, left:right] = _warp_image(image, matrix, window, margin.fill)
+        objects = warp_objects(objects.scaled((image.shape[1], image.shape[0])), matrix, window)
+        objects = mirror.swap(objects) if mirror and np.linalg.det(matrix[:, :2]) < 0 else objects
+        parts.append(objects.scaled(1, (left, top)))
+    example = _shift_colours(canvas, settings, rng), Instances.join(parts)
+    for name in settings.augmentations:
+        example = AUGMENTATIONS.pick(name)(*example, rng)
+        if not _is_like(example, canvas):
+            raise UserError(
+                f"The augmentation '{name}' must return an image of the shape and type that it got, "
+                "and `Instances` that still have their `tasks`."
+            )
+    return example
+
+
+def mix(first: Example, second: Example, rng: np.random.Generator) -> Example:
+    """Mixup (Zhang et al., 2018) of two finished inputs. Both show about equally, so both keep all their objects."""
+    share = rng.beta(MIXUP_EVENNESS, MIXUP_EVENNESS)
+    return cv2.addWeighted(first[0], share, second[0], 1 - share, 0), Instances.join([first[1], second[1]])
+
+
+def _is_like(example: object, canvas: np.ndarray) -> bool:
+    match example:
+        case (np.ndarray() as image, Instances(tasks=np.ndarray())):
+            return (image.shape, image.dtype) == (canvas.shape, canvas.dtype)
+    return False
+
+
+def _random_matrix(
+    fit: Fit, window: tuple[int, int], in_corner: bool, settings: Augmentation, rng: np.random.Generator
+) -> np.ndarray:
+    """The (2, 3) map from the source's pixel edges to the window's."""
+    flip, zoom, angle, *shift = rng.uniform(-1, 1, 5)
+    gain = np.divide(fit.scaled, fit.source) * (1 + settings.scale) ** zoom
+    cosine, sine = np.cos(np.radians(angle * settings.rotate)), np.sin(np.radians(angle * settings.rotate))
+    mirror = -1 if (flip + 1) / 2 < settings.flip else 1
+    linear = gain[:, None] * np.array([[cosine * mirror, -sine], [sine * mirror, cosine]])
+    # A mosaic's window may show any part of its image.
+    slack = np.multiply(fit.canvas, settings.translate) if window == fit.canvas else abs(gain * fit.source - window) / 2
+    centre = np.divide(fit.scaled if in_corner and window == fit.canvas else window, 2) + slack * shift
+    return np.column_stack([linear, centre - linear @ np.divide(fit.source, 2)])
+
+
+def _warp_image(image: np.ndarray, matrix: np.ndarray, window: tuple[int, int], fill: int) -> np.ndarray:
+    by_centres = matrix.copy()  # OpenCV's coordinates are pixel centres; boxes are measured from pixel edges.
+    by_centres[:, 2] += (matrix[:, :2].sum(axis=1) - 1) / 2
+    return cv2.warpAffine(image, by_centres, window, flags=cv2.INTER_LINEAR, borderValue=(fill,) * 3)
+
+
+def warp_objects(objects: Instances, matrix: np.ndarray, window: tuple[int, int]) -> Instances:
+    """What a window of (width, height) shows of them, after a (2, 3) map. Slivers become regions to ignore."""
+    whole = objects.warped(matrix)
+    visible = whole.clipped(window)
+    is_sliver = _areas(visible) < MIN_VISIBLE * _areas(whole)
+    if visible.masks is not None:
+        is_changed = (visible.boxes != whole.boxes).any(1) | bool(matrix[0, 1])
+        visible = _around_masks(visible, np.flatnonzero(is_changed & (box_areas(visible.boxes) > 0)))
+    is_kept = (visible.boxes[:, 2:] - visible.boxes[:, :2]).min(axis=1) >= MIN_SIDE
+    return visible.replace(boxes=visible.boxes.astype(np.float32), ignore=visible.ignored | is_sliver)[is_kept]
+
+
+def _areas(objects: Instances) -> np.ndarray:
+    """Of each mask, or else its box."""
+    if objects.masks is None:
+        return box_areas(objects.boxes)
+    return box_areas(objects.boxes) * [1 if mask is None else cv2.mean(mask)[0] / 255 for mask in objects.masks]
+
+
+def _around_masks(objects: Instances, rows: np.ndarray) -> Instances:
+    """With these rows' boxes drawn in to their masks. After a cut or a turn, the old box is too large."""
+    boxes, masks = objects.boxes.copy(), np.array(objects.masks)
+    for row in rows:
+        if (mask := masks[row]) is not None:
+            left, top, width, height = cv2.boundingRect((mask >= EDGE).view(np.uint8))
+            start, sides = boxes[row, :2], boxes[row, 2:] - boxes[row, :2]
+            boxes[row] = (start + sides * [[left, top], [left + width, top + height]] / mask.shape[::-1]).ravel()
+            masks[row] = mask[top : top + height, left : left + width]
+    return objects.replace(boxes=boxes, masks=masks)
+
+
+def _shift_colours(image: np.ndarray, settings: Augmentation, rng: np.random.Generator) -> np.ndarray:
+    if not (settings.hue or settings.saturation or settings.brightness):
+        return image
+    hue, saturation, brightness = rng.uniform(-1, 1, 3)
+    levels = np.arange(256)
+    columns = (
+        (levels + round(hue * settings.hue * 180)) % 180,
+        levels * (1 + settings.saturation) ** saturation,
+        levels * (1 + settings.brightness) ** brightness,
+    )
+    table = np.stack(columns, axis=-1).clip(0, 255).round().astype(np.uint8)[None]
+    return cv2.cvtColor(cv2.LUT(cv2.cvtColor(image, cv2.COLOR_RGB2HSV), table), cv2.COLOR_HSV2RGB)

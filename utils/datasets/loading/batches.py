@@ -1,0 +1,203 @@
+"""The images and targets of each training step."""
+
+import math
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from models.graph.description import Preprocessing
+from models.heads.masks.outlines import with_masks
+from models.plugins import Extensions
+from models.structures.instances import Instances
+from utils.datasets.loading.augmentation import Augmentation, Example, augment, mix
+from utils.datasets.loading.mirroring import Mirror
+from utils.datasets.loading.sampler import POOL_BYTES, TaskSampler
+from utils.datasets.loading.targets import Targets
+from utils.datasets.loading.tiles import cut_tile
+from utils.datasets.records import Data, Sample
+from utils.geometry import to_channels
+from utils.images import UnreadableImageError, read_image
+
+MULTI_SCALE_RANGE = 1.25
+
+
+class Batch(NamedTuple):
+    """`images` is (batch, height, width, channels) uint8. `skipped` names the images that could not be read."""
+
+    images: Tensor
+    targets: Targets
+    skipped: tuple[str, ...] = ()
+
+
+@dataclass
+class StepBatches(Dataset[list[Batch]]):
+    """Item `step` is this rank's share of each of that step's `accumulate` batches. A share may be empty.
+
+    An image's augmentation depends on its place in the whole step, so any number of ranks sees the same pixels.
+    `mosaic` and `mixup` are the chances of a mosaic and of a blend of two inputs, until step `mosaic_until`.
+    """
+
+    data: Data
+    sampler: TaskSampler
+    preprocessing: Preprocessing
+    augmentation: Augmentation
+    mosaic: float = 0.0
+    mosaic_until: float = 0.0
+    multi_scale: bool = False
+    accumulate: int = 1
+    rank: int = 0
+    ranks: int = 1
+    mirror: Mirror | None = None
+    mixup: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._cached: dict[str, np.ndarray] = {}
+        self._pool: dict[str, np.ndarray] = {}
+        self.threads, self._keeps_images = 1, False
+
+    def __getitem__(self, step: int) -> list[Batch]:
+        indices, size = self.sampler.step(step), self._size(step)
+
+        def example(place: int) -> tuple[np.ndarray, Instances, Sample] | UnreadableImageError:
+            try:
+                return self._example(self.data.train[indices[place]], size, step, place)
+            except UnreadableImageError as error:
+                return error
+
+        batches = []
+        with ThreadPoolExecutor(self.threads) if self.threads > 1 else nullcontext() as pool:
+            for places in np.array_split(np.arange(len(indices)), self.accumulate):
+                made = list((pool.map if pool else map)(example, np.array_split(places, self.ranks)[self.rank]))
+                skipped = tuple(str(one) for one in made if isinstance(one, UnreadableImageError))
+                batches.append(Batch(*self._collate([one for one in made if isinstance(one, tuple)], size), skipped))
+        return batches
+
+    def fill_cache(self) -> int:
+        """Decode every image now, before workers share them. Returns the bytes held."""
+        for sample in self.data.train:
+            try:
+                self._cached[sample.path] = self._decode(sample) if self.preprocessing.tile else self._read(sample)
+            except UnreadableImageError:
+                continue  # Reported by the step that needs it.
+        return sum(image.nbytes for image in self._cached.values())
+
+    def load(self, steps: range, workers: int, pin_memory: bool) -> Iterator[list[Batch]]:
+        # Without workers, the model's cores stand idle meanwhile. Tiles' pool and users' code are not made for threads.
+        is_plain = not (workers or self.preprocessing.tile or self.augmentation.augmentations)
+        self.threads = torch.get_num_threads() if is_plain else 1
+        # Mosaics read each image four times an epoch, so a small dataset is kept as it is decoded.
+        pixels = (math.prod(sample.size) for sample in self.data.train)
+        self._keeps_images = is_plain and self.mosaic > 0 and 3 * sum(pixels) <= POOL_BYTES
+        # Spawned ranks would spawn their workers too, and send each a copy of the data.
+        is_forked = os.path.exists("/proc/self")
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=steps,
+            num_workers=workers,
+            pin_memory=pin_memory,
+            worker_init_fn=partial(_start_worker, Extensions.capture() if workers and not is_forked else None),
+            multiprocessing_context="fork" if workers and is_forked else None,
+            generator=torch.Generator(),
+        )
+        return iter(loader)
+
+    def _size(self, step: int) -> tuple[int, int]:
+        (width, height), stride = self.preprocessing.size, self.preprocessing.stride
+        if not self.multi_scale:
+            return width, height
+        reach = max(round(min(width, height) * (MULTI_SCALE_RANGE - 1) / stride), 1)
+        change = stride * int(np.random.default_rng([self.sampler.seed, step, 0, 1]).integers(-reach, reach + 1))
+        return max(width + change, stride), max(height + change, stride)
+
+    def _example(
+        self, sample: Sample, size: tuple[int, int], step: int, place: int
+    ) -> tuple[np.ndarray, Instances, Sample]:
+        rng = np.random.default_rng([self.sampler.seed, step, place, 2])
+        image, objects, sample = self._input(sample, size, step, rng)
+        # Drawn only where it is on, so that other runs keep their random numbers.
+        if self.mixup and step < self.mosaic_until and sample.labelled and rng.random() < self.mixup:
+            partner = self.data.train[rng.choice(self._partners(sample, step))]
+            image, objects = mix((image, objects), self._input(partner, size, step, rng)[:2], rng)
+            sample = replace(sample, attributes={})
+        return to_channels(image, self.preprocessing.channels), objects, sample
+
+    def _input(
+        self, sample: Sample, size: tuple[int, int], step: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Instances, Sample]:
+        parts = [sample]
+        # Partners have the same label set, or their objects would become background. A mosaic has no attributes.
+        if step < self.mosaic_until and rng.random() < self.mosaic and sample.labelled:
+            parts += [self.data.train[index] for index in rng.choice(self._partners(sample, step), 3)]
+            sample = replace(sample, attributes={})
+        sources, form, settings = [self._source(part, rng) for part in parts], self.preprocessing, self.augmentation
+        if sample.cell:
+            settings = replace(settings, scale=0, translate=0)  # Cutting it has done both.
+        if self.mirror and not self.mirror.allows(sample):
+            settings = replace(settings, flip=0)
+        return *augment(sources, size, form.letterbox, settings, rng, form.margin, self.mirror), sample
+
+    def _partners(self, sample: Sample, step: int) -> np.ndarray:
+        """Tiles take theirs from the same step, whose images are decoded anyway."""
+        group = self.sampler.groups[sample.labelled]
+        return np.intersect1d(group, self.sampler.step(step)) if self.preprocessing.tile else group
+
+    def _source(self, sample: Sample, rng: np.random.Generator) -> Example:
+        if sample.cell:
+            return cut_tile(self._decode(sample), sample, self.preprocessing, self.augmentation, rng)
+        image = self._read(sample)
+        return image, with_masks(sample.objects, image.shape[1::-1])
+
+    def _read(self, sample: Sample) -> np.ndarray:
+        """The whole image, no larger than the input can use."""
+        if sample.path in self._cached and not self.preprocessing.tile:
+            return self._cached[sample.path]
+        image = self._decode(sample)
+        shrink = 2 * max(self.preprocessing.size) / min(image.shape[:2])
+        image = cv2.resize(image, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_LINEAR) if shrink < 1 else image
+        if self._keeps_images:
+            self._cached[sample.path] = image
+        return image
+
+    def _decode(self, sample: Sample) -> np.ndarray:
+        """For tiles, the images that were used last are kept: a pool's worth, and at least one of each dataset."""
+        if sample.is_lost:
+            raise UnreadableImageError(f"{sample.path}: missing or unreadable when the run resumed.")
+        if sample.path in self._cached:
+            return self._cached[sample.path]
+        if not self.preprocessing.tile:
+            return read_image(sample.path)
+        pool, path = self._pool, sample.path
+        if path not in pool:
+            room = POOL_BYTES - 3 * sample.size[0] * sample.size[1]
+            while len(pool) >= len(self.sampler.groups) and sum(image.nbytes for image in pool.values()) > room:
+                del pool[next(iter(pool))]
+        pool[path] = pool.pop(path) if path in pool else read_image(path)
+        return pool[path]
+
+    def _collate(
+        self, examples: list[tuple[np.ndarray, Instances, Sample]], size: tuple[int, int]
+    ) -> tuple[Tensor, Targets]:
+        images = np.empty((len(examples), size[1], size[0], self.preprocessing.channels), np.uint8)
+        for index, (image, *_) in enumerate(examples):
+            images[index] = image
+        objects, samples = [objects for _, objects, _ in examples], [sample for *_, sample in examples]
+        return torch.from_numpy(images), Targets.from_samples(samples, objects, self.data.tasks)
+
+
+def _start_worker(extensions: Extensions | None, _: int) -> None:
+    if extensions:
+        extensions.restore()
+    cv2.setNumThreads(0)
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()  # A signal to the terminal's group must not end the workers before the run has saved.

@@ -1,0 +1,1 @@
+"""Drawing detections and text on images."""

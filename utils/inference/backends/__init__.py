@@ -1,0 +1,1 @@
+"""The back ends that run a model: torch, ONNX Runtime, TensorRT and OpenVINO."""

@@ -1,0 +1,157 @@
+"""Opening a model in the back end that will finish the job first."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from models.errors import UserError, require
+from models.files import cache_folder, read_bytes
+from models.weights.model_files import ModelFiles
+from models.weights.onnx_runtime import import_onnxruntime
+from models.weights.quantisation import is_quantised
+from utils.hardware import cpu_count, has_nvidia_driver
+from utils.inference import BACKENDS
+from utils.inference.backends.backend import Backend
+from utils.inference.backends.onnx import MAX_STREAMS, NmsBackend, OnnxBackend, OpenVinoBackend, openvino_has_bfloat16
+from utils.inference.backends.providers import CPU, ON_CPU, Providers, choose_providers
+
+if TYPE_CHECKING:
+    from models.darknet import Darknet
+
+log = logging.getLogger("multiyolo")
+
+# Frames from which a faster back end has made up for exporting, or for OpenVINO's compilation.
+FRAMES_WORTH_EXPORTING = 200
+FRAMES_WORTH_OPENVINO = 1000
+# Raise this when the exported graph changes, so that older cached exports are passed over.
+EXPORT_VERSION = 2
+
+
+def open_backend(
+    files: "ModelFiles | Darknet",
+    backend: str = "auto",
+    device: str | None = None,
+    tasks: Sequence[str] | None = None,
+    frames: float = 1,
+    half: bool = False,
+    compile: bool = False,
+    bfloat16: bool = False,
+) -> Backend:
+    """`files` may be a model in memory. `frames` is about how many images will be run."""
+    if backend not in BACKENDS:
+        raise UserError(f"The back end must be one of {', '.join(BACKENDS)}, not '{backend}'.")
+    onnx_file = files.weights if isinstance(files, ModelFiles) and files.is_export else None
+    open_torch = partial(_open_torch, half=half, compile=compile, bfloat16=bfloat16)
+    if onnx_file or backend not in ("auto", "torch"):
+        if backend == "torch" or compile:
+            raise UserError("ONNX models run in the onnx, openvino or tensorrt back end. torch needs a checkpoint.")
+    elif backend == "torch" or compile or device not in (None, "cpu") or (device is None and _has_cuda()):
+        return open_torch(_load(files), device)
+    elif bfloat16 and not (find_spec("openvino") and openvino_has_bfloat16()):
+        return open_torch(_load(files), "cpu")
+    else:
+        device = "cpu"
+
+    has_nms = isinstance(files, ModelFiles) and files.has_nms
+    if has_nms and backend == "openvino":
+        raise UserError(f"{onnx_file} was exported with --nms, and runs in the onnx back end.")
+    providers = _providers(backend, device, half)
+    # OpenVINO alone gains from fewer bits.
+    is_worth_it = frames >= FRAMES_WORTH_OPENVINO or bfloat16 or (onnx_file and frames > 1 and is_quantised(onnx_file))
+    may_choose = backend == "auto" and providers.first == CPU and not has_nms and find_spec("openvino")
+    streams = int(min(cpu_count(), MAX_STREAMS, max(frames, 1)))
+    open_export: Callable[[Path], Backend]
+    if backend == "openvino" or (may_choose and is_worth_it):
+        open_export = partial(OpenVinoBackend, streams=streams, bfloat16=bfloat16)
+    elif bfloat16 and providers.first == CPU:
+        raise UserError("ONNX Runtime has no bfloat16. --bfloat16 needs the openvino or torch back end.")
+    else:
+        open_export = partial(NmsBackend if has_nms else OnnxBackend, streams=streams, providers=providers)
+    if onnx_file:
+        return open_export(onnx_file)
+    cached = _cached_export_path(files, tasks) if isinstance(files, ModelFiles) else None
+    is_cached = cached is not None and cached.exists()
+    can_export = frames >= FRAMES_WORTH_EXPORTING and find_spec("onnx")
+    if backend == "auto" and not (find_spec("onnxruntime") and (is_cached or can_export)):
+        return open_torch(_load(files), "cpu")
+    if cached and is_cached:
+        with suppress(UserError):  # A damaged export is made again.
+            return open_export(cached)
+
+    model = _load(files)
+    # What a plugin builds may change while the model's files do not, so its export is not kept.
+    cached = None if model.graph.extensions else cached
+    with nullcontext() if cached else TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        path = cached or Path(str(scratch), "model.onnx")
+        if _export(model, path, tasks, required=backend != "auto"):
+            return open_export(path)
+    return open_torch(model, "cpu")
+
+
+def _providers(backend: str, device: str | None, half: bool) -> Providers:
+    if backend == "openvino" and device not in (None, "cpu"):
+        raise UserError("The openvino back end runs on the CPU. Other devices need torch, onnx or tensorrt.")
+    if backend != "tensorrt" and (backend == "openvino" or device == "cpu" or not (device or has_nvidia_driver())):
+        return ON_CPU
+    return choose_providers(import_onnxruntime().get_available_providers(), device, backend == "tensorrt", half)
+
+
+def _load(files: "ModelFiles | Darknet") -> "Darknet":
+    from models.weights.loading import load_whole
+
+    return load_whole(files) if isinstance(files, ModelFiles) else files
+
+
+def _export(model: "Darknet", path: Path, tasks: Sequence[str] | None, required: bool) -> bool:
+    """False if this model has no ONNX form, or the cache cannot be written."""
+    from models.weights.onnx_export import export_onnx
+
+    chosen = model.graph.check_tasks(tasks)
+    try:
+        export_onnx(model, path, chosen)
+    except UserError as error:
+        if required:
+            raise
+        log.warning("%s Running in torch instead.", error)
+        return False
+    return True
+
+
+def _open_torch(model: "Darknet", device: str | None, half: bool, compile: bool, bfloat16: bool) -> Backend:
+    from utils.devices import parse_devices
+    from utils.inference.backends.torch import TorchBackend
+
+    devices = parse_devices(device)
+    return TorchBackend(model, devices[:1] if devices[0].type == "cpu" else devices, half, compile, bfloat16)
+
+
+def _has_cuda() -> bool:
+    if not has_nvidia_driver():
+        return False
+    from utils.devices import default_device
+
+    return default_device().type == "cuda"
+
+
+def _cached_export_path(files: ModelFiles, tasks: Sequence[str] | None) -> Path:
+    """Named by the contents of the model's files, so that an edited model is exported again."""
+    digest = hashlib.sha256(repr((EXPORT_VERSION, tasks and sorted(tasks))).encode())
+    digest.update((files.zoo_name or "").encode())  # Its name gives it its classes.
+    for file in (files.weights, files.cfg, files.names, *_external_weights(files)):
+        digest.update(hashlib.sha256(read_bytes(file) if file else b"").digest())
+    return cache_folder() / "exports" / f"{digest.hexdigest()[:32]}.onnx"
+
+
+def _external_weights(files: ModelFiles) -> list[Path]:
+    if not files.is_foreign:
+        return []
+    require("onnx", "Importing an ONNX model")
+    from models.onnx_import.file import external_files
+
+    return external_files(files.weights)

@@ -1,0 +1,200 @@
+"""Running an exported model in ONNX Runtime or OpenVINO.
+
+Both run one image per thread, in as many streams as there are cores: a small network keeps cores busier that way
+than by splitting each layer among them.
+"""
+
+import json
+import logging
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from models.errors import UserError, is_out_of_memory, require
+from models.graph.description import Description
+from models.heads.branch import output_names, with_field
+from models.heads.predictions import Thresholds
+from models.layers.kind import SECTIONS
+from models.registry import require_registered
+from models.weights.onnx_runtime import import_onnxruntime
+from utils.hardware import cpu_count
+from utils.inference.backends.backend import Answers, Backend, as_answers
+from utils.inference.backends.providers import CPU, ON_CPU, TENSORRT, Providers
+
+log = logging.getLogger("multiyolo")
+
+MAX_STREAMS = 8
+
+
+class OnnxBackend(Backend):
+    name = "onnx"
+    batch_size = 1
+
+    def __init__(self, path: Path, streams: int = 1, providers: Providers = ON_CPU) -> None:
+        runtime = import_onnxruntime()
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = max(cpu_count() // streams, 1)
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # Idle threads would hold their cores.
+        if providers.first != CPU and hasattr(runtime, "preload_dlls"):
+            runtime.preload_dlls()  # It finds the CUDA libraries that came with torch.
+        if providers.first == TENSORRT:
+            Path(providers.listed[0][1]["trt_engine_cache_path"]).mkdir(parents=True, exist_ok=True)
+        try:
+            self.session = runtime.InferenceSession(str(path), options, providers=list(providers.listed))
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise UserError(f"{path} is damaged, or is not an ONNX model: {error}") from error
+        if (provider := self.session.get_providers()[0]) != providers.first and providers.is_required:
+            raise UserError(f"ONNX Runtime could not start its {providers.first}. Are its libraries installed?")
+        if provider == TENSORRT:
+            self.name, self.half = "tensorrt", providers.listed[0][1]["trt_fp16_enable"]
+        self.description = _describe(self.session.get_modelmeta().custom_metadata_map, path)
+        self.streams, self._input = streams, self.session.get_inputs()[0].name
+
+    def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
+        names = self.description.output_names(tasks)
+        with _at_size(images, self.description):
+            outputs = self.session.run(names, {self._input: to_network_input(images)})
+        by_image = (dict(zip(names, rows, strict=True)) for rows in zip(*outputs, strict=True))
+        return [_decode(rows, tasks, self.description, thresholds) for rows in by_image]
+
+
+class NmsBackend(OnnxBackend):
+    """For a file from export.py --nms. An image that is fitted already passes through its resizing as it is."""
+
+    def __init__(self, path: Path, streams: int = 1, providers: Providers = ON_CPU) -> None:
+        super().__init__(path, streams, providers)
+        self._path, self._own = path, Thresholds(**json.loads(self.session.get_modelmeta().custom_metadata_map["nms"]))
+        self._has_warned = False
+
+    def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
+        own, usual = self._own, Thresholds()
+        asks_more = usual.score != thresholds.score < own.score or thresholds.iou not in (own.iou, usual.iou)
+        if asks_more and not self._has_warned:
+            self._has_warned = True
+            log.warning("%s has its own NMS at %g, and gives no score under %g.", self._path, own.iou, own.score)
+        answers = []
+        for image in np.ascontiguousarray(np.broadcast_to(images, (*images.shape[:3], 3))):
+            outputs = zip(tasks, self.session.run(list(tasks), {self._input: image}), strict=True)
+            kept = {task: rows[rows[:, 4] > thresholds.score] if rows.ndim == 2 else rows for task, rows in outputs}
+            answers.append(as_answers(kept))
+        return answers
+
+
+class OpenVinoBackend(Backend):
+    name = "openvino"
+    batch_size = 1
+
+    def __init__(self, path: Path, streams: int = 1, bfloat16: bool = False) -> None:
+        if bfloat16 and not openvino_has_bfloat16():
+            raise UserError("OpenVINO has no bfloat16 on this CPU. Leave out --bfloat16, or run a checkpoint in torch.")
+        self._openvino = _import_openvino()
+        self._core, self.bfloat16 = self._openvino.Core(), bfloat16
+        try:
+            self._model = self._core.read_model(path)
+        except RuntimeError as error:
+            raise UserError(f"{path} is damaged, or is not an ONNX model.") from error
+        found = self._model.get_rt_info(["framework"]).astype(dict) if self._model.has_rt_info(["framework"]) else {}
+        self.description, self.streams = (
+            _describe({key: value.astype(str) for key, value in found.items()}, path),
+            streams,
+        )
+        self._names = self.description.output_names(self.description.tasks)
+        self._compiled: dict[tuple[int, ...], Any] = {}
+        self._lock, self._local = threading.Lock(), threading.local()
+
+    def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
+        requests = vars(self._local)
+        if (request := requests.get(str(images.shape[1:]))) is None:
+            with _at_size(images, self.description):
+                request = requests[str(images.shape[1:])] = self._compile(images.shape[1:]).create_infer_request()
+        answers = []
+        for image in images:
+            request.input_tensors[0].data[0] = image
+            request.start_async()
+            request.wait()
+            rows = {name: own.data[0] for name, own in zip(self._names, request.output_tensors, strict=True)}
+            rows |= {task: rows[task].copy() for task in tasks}  # A head may hand back what the next image overwrites.
+            answers.append(_decode(rows, tasks, self.description, thresholds))
+        return answers
+
+    def _compile(self, shape: tuple[int, ...]) -> Any:
+        """For one (height, width, channels) uint8 image: a fixed shape lets OpenVINO fold the grids away."""
+        with self._lock:
+            if shape not in self._compiled:
+                openvino, model = self._openvino, self._model.clone()
+                model.reshape([1, shape[2], shape[0], shape[1]])
+                steps = openvino.preprocess.PrePostProcessor(model)
+                steps.input().tensor().set_element_type(openvino.Type.u8).set_layout(openvino.Layout("NHWC"))
+                steps.input().model().set_layout(openvino.Layout("NCHW"))
+                steps.input().preprocess().convert_element_type(openvino.Type.f32).scale(255.0)
+                # Left alone, OpenVINO drops to bfloat16 where the CPU has it.
+                precision = "bf16" if self.bfloat16 else "f32"
+                options = {
+                    "INFERENCE_PRECISION_HINT": precision,
+                    "NUM_STREAMS": self.streams,
+                    "ENABLE_CPU_PINNING": False,
+                }
+                self._compiled[shape] = self._core.compile_model(steps.build(), "CPU", options)
+            return self._compiled[shape]
+
+
+def openvino_has_bfloat16() -> bool:
+    """On a CPU where it cannot even emulate that, it takes the request and computes in float32."""
+    core = (openvino := _import_openvino()).Core()
+    core.set_property("CPU", {"INFERENCE_PRECISION_HINT": "bf16"})
+    return bool(core.get_property("CPU", "INFERENCE_PRECISION_HINT") == openvino.Type.bf16)
+
+
+def _import_openvino() -> Any:
+    # Importing it would report usage over the network, unless this package seems to be missing.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    return require("openvino", "--backend openvino")
+
+
+def to_network_input(images: np.ndarray) -> np.ndarray:
+    """(batch, height, width, channels) uint8 to (batch, channels, height, width) float32 in [0, 1]."""
+    return np.divide(np.ascontiguousarray(images.transpose(0, 3, 1, 2)), 255, dtype=np.float32)
+
+
+@contextmanager
+def _at_size(images: np.ndarray, description: Description) -> Iterator[None]:
+    """Some backbones take only the size that they were made for."""
+    try:
+        yield
+    except Exception as error:
+        size, own = (images.shape[2], images.shape[1]), description.preprocessing.size
+        if size == own or is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"The model is made for inputs of {own[0]} x {own[1]}, and cannot take {size[0]} x {size[1]}. "
+            f"Leave out --img-size. ({str(error).strip().splitlines()[-1][:200]})"
+        ) from error
+
+
+def _describe(metadata: Mapping[str, str], path: Path) -> Description:
+    try:
+        description = Description.from_metadata(dict(metadata))
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path} lacks the class names and preprocessing that export.py writes.") from error
+    require_registered({SECTIONS.what: dict.fromkeys(description.kinds.values())}, path)
+    return description
+
+
+def _decode(
+    outputs: Mapping[str, np.ndarray], tasks: Sequence[str], description: Description, thresholds: Thresholds
+) -> Answers:
+    answers = {}
+    for task in tasks:
+        found: Any = description.kind(task).decode(outputs[task], thresholds, description.options[task])
+        found = description.checked(task, found)
+        for field, options in description.riders.get(task, {}).items():
+            values, *maps = (outputs[name] for name in output_names(task, field, options))
+            found = with_field(found, field, options, [values[found.predictions], *maps])
+        answers[task] = found
+    return answers

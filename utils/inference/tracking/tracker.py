@@ -1,0 +1,141 @@
+"""Following objects from frame to frame. The matching is BoT-SORT, from the `trackers` package."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, cast
+
+import cv2
+import numpy as np
+
+from models.errors import UserError, require
+from models.structures.instances import Instances
+from utils.inference.backends.backend import Answers
+from utils.inference.pictures import Picture, as_rgb
+from utils.inference.results import Result
+from utils.inference.sources import DEFAULT_FPS, Source
+from utils.inference.tracking.appearance import Likeness, colour_histograms
+
+if TYPE_CHECKING:
+    from utils.inference.detector import Detector
+
+# Boxes from SURE_SCORE are matched first, and start tracks. Those from LOW_SCORE only carry one on.
+LOW_SCORE, SURE_SCORE = 0.1, 0.25
+# The least likeness times score, for a track and for one that is a frame old. The package's own suit higher scores.
+MIN_MATCH, MIN_FIRST_MATCH = 0.1, 0.15
+LOST_SECONDS = 2.0
+TRAIL_SECONDS = 2.0
+# Boxes of two classes that overlap by this much are one object, and the better one is followed.
+SAME_OBJECT_IOU = 0.8
+
+
+@dataclass
+class _Track:
+    number: int
+    times: deque[float] = field(default_factory=deque)
+    centres: deque[tuple[int, int]] = field(default_factory=deque)
+
+    def extend(self, time: float, centre: tuple[int, int]) -> None:
+        self.times.append(time)
+        self.centres.append(centre)
+        while time - self.times[0] > TRAIL_SECONDS:
+            self.times.popleft()
+            self.centres.popleft()
+
+
+class Tracker:
+    """Gives a detector's objects their `track` over the frames of one video, which it is called on in order.
+
+    Each task is followed on its own, and no two share a number. `fps` is the rate of the frames that it will get.
+    """
+
+    def __init__(self, detector: "Detector", fps: float = DEFAULT_FPS) -> None:
+        library, self._supervision = import_trackers(), require("supervision", "Tracking")
+        if not hasattr(detector, "detection_classes"):
+            raise UserError(f"A Tracker takes a Detector, not {type(detector).__name__}.")
+        if not isinstance(fps, int | float | np.number) or not 0 < fps < math.inf:
+            raise UserError(f"fps is the number of frames in a second, not {fps!r}.")
+        self._detector, self._fps, self._time, self._frames, self._count = detector, fps, -1 / fps, 0, 0
+        settings = {
+            "frame_rate": float(fps),
+            "lost_track_buffer": math.ceil(30 * max(LOST_SECONDS, 3 / fps)),  # It counts thirtieths of a second.
+            "high_conf_det_threshold": SURE_SCORE,
+            "track_activation_threshold": SURE_SCORE,
+            "minimum_iou_threshold_first_assoc": MIN_MATCH,
+            "minimum_iou_threshold_unconfirmed_assoc": MIN_FIRST_MATCH,
+        }
+        self._matchers = {
+            task: library.BoTSORTTracker(**settings, enable_cmc=False, iou=Likeness())
+            for task in detector.detection_classes
+        }
+        self._tracks: dict[str, dict[int, _Track]] = {task: {} for task in self._matchers}
+
+    def __call__(self, image: Picture, bgr: bool = False, time: float | None = None) -> Result:
+        """`time` is in seconds. By default it is one frame after the last."""
+        if time is not None and self._frames and not time > self._time:
+            raise UserError(f"Frames are tracked in order, and {time} s is not after {self._time} s.")
+        pixels = as_rgb(image, bgr)
+        (answers,) = self._detector.answer([pixels], down_to=LOW_SCORE)
+        seconds = self._time + 1 / self._fps if time is None else time
+        return self.follow(answers, pixels, seconds).made_from(image, bgr)
+
+    def follow(self, answers: Answers, image: np.ndarray, time: float) -> Result:
+        """From a frame's answers down to LOW_SCORE. The result has only those that pass the detector's thresholds."""
+        followed = {task: self._match(task, cast(Instances, answers[task]), image, time) for task in self._matchers}
+        result = self._detector.result_of(answers | followed, (image.shape[1], image.shape[0]))
+        shown = {found.track for found in result.detections}
+        tracks = (track for own in self._tracks.values() for track in own.values() if track.number in shown)
+        self._time, self._frames = time, self._frames + 1
+        return result.having(
+            frame=self._frames - 1, time=time, trails={one.number: tuple(one.centres) for one in tracks}
+        )
+
+    def _match(self, task: str, objects: Instances, image: np.ndarray, time: float) -> Instances:
+        matcher, tracks, rows = self._matchers[task], self._tracks[task], _distinct(objects)
+        if not len(rows) and not matcher.tracks and self._frames:
+            return objects  # With no track to age, the matcher has nothing to do.
+        boxes, scores = objects.boxes[rows], np.asarray(objects.scores)[rows]
+        histograms, centres = colour_histograms(image, boxes), ((boxes[:, :2] + boxes[:, 2:]) / 2).astype(int).tolist()
+        matcher.iou.look_at(matcher.tracks, boxes, histograms)
+        # The package reorders detections, so each carries its place where its class would be.
+        given = self._supervision.Detections(boxes, confidence=scores, class_id=np.arange(len(rows)))
+        matched, numbers = matcher.update(given, timestamp=time), np.zeros(len(objects), int)
+        for place, key in zip(matched.class_id.tolist(), matched.tracker_id.tolist(), strict=True):
+            if key >= 0:
+                if key not in tracks:
+                    self._count += 1
+                    tracks[key] = _Track(self._count)
+                if scores[place] >= SURE_SCORE:  # A doubtful box is often half hidden by something else.
+                    matcher.iou.remember(key, histograms[place])
+                tracks[key].extend(time, tuple(centres[place]))
+                numbers[rows[place]] = tracks[key].number
+        for key in tracks.keys() - {alive.tracker_id for alive in matcher.tracks}:
+            del tracks[key]
+        return objects.replace(track_ids=numbers)
+
+
+def import_trackers() -> Any:
+    try:
+        return require("trackers", "--track")
+    except UserError as error:
+        raise UserError(
+            f"{error}. Without a display's libraries, keep OpenCV's headless build: "
+            "pip install supervision rich && pip install --no-deps trackers"
+        ) from error
+
+
+def require_video(sources: Sequence[Source]) -> None:
+    if not any(source.is_video for source in sources):
+        raise UserError(
+            "--track, --save-mot and the counts need a video, a camera or a stream. "
+            "For frames that are image files, make a video of them, or use multiyolo.Tracker."
+        )
+
+
+def _distinct(objects: Instances) -> np.ndarray:
+    """The rows to follow."""
+    sides = objects.boxes[:, 2:] - objects.boxes[:, :2]
+    scores = np.asarray(objects.scores) * (sides > 0).all(1)
+    kept = cv2.dnn.NMSBoxes(np.hstack([objects.boxes[:, :2], sides]), scores, LOW_SCORE, SAME_OBJECT_IOU)  # type: ignore[arg-type]
+    return np.asarray(kept, int)

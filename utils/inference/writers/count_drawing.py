@@ -1,0 +1,44 @@
+"""A counter's lines and zones on a frame, each with its counts so far."""
+
+import cv2
+import numpy as np
+
+from models.fonts import legible
+from utils.drawing.tags import line_width, make_tag, paste_column, text_height
+from utils.inference.tracking.counting import Counter
+from utils.inference.tracking.places import Line, Zone
+
+COLOUR = (255, 255, 255)
+MAX_CLASSES = 4
+
+
+def draw_counts(image: np.ndarray, counter: Counter) -> None:
+    """On a (height, width, 3) uint8 RGB image, in place."""
+    for place in counter.places:
+        points = place.points.round().astype(np.int32)
+        for colour, width in (((0, 0, 0), line_width(image) + 2), (COLOUR, line_width(image))):
+            cv2.polylines(image, [points], True, colour, width, cv2.LINE_AA)
+        rows = _line_rows(counter, place) if isinstance(place, Line) else _zone_rows(counter, place)
+        tags = [make_tag(legible(row, "?"), COLOUR, text_height(image)) for row in [place.name, *rows[:MAX_CLASSES]]]
+        paste_column(image, tags, *points[0].tolist())
+
+
+def _line_rows(counter: Counter, line: Line) -> list[str]:
+    classes = dict.fromkeys(key[1:3] for key, _ in counter.crossings.most_common() if key[0] == line.name)
+    return [
+        f"{label[:16]}: "
+        + ", ".join(f"{counter.crossings[line.name, task, label, way]} {way}" for way in line.directions)
+        for task, label in classes
+    ]
+
+
+def _zone_rows(counter: Counter, zone: Zone) -> list[str]:
+    rows = []
+    for key in (key for key, _ in counter.most.most_common() if key[0] == zone.name):
+        stay = (
+            f", {counter.visits[key]} left after {counter.dwell[key] / counter.visits[key]:.1f} s"
+            if counter.visits[key]
+            else ""
+        )
+        rows.append(f"{key[2][:16]}: {counter.occupancy[key]} in{stay}")
+    return rows

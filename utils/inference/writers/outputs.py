@@ -1,0 +1,241 @@
+"""Where results go: drawn images and video, JSON lines, YOLO txt, crops, tables, or a window."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import cv2
+import numpy as np
+
+from models.errors import UserError
+from models.extended import Extended
+from models.files import format_names, write_text
+from utils.drawing.objects import draw_on
+from utils.folders import safe_filename
+from utils.images import swap_channels
+from utils.inference.results import Result, crop
+from utils.inference.sources import Frame, Source
+from utils.inference.tracking.counting import Counter
+from utils.inference.tracking.places import Place
+from utils.inference.video.encoding import H264Writer, OpenCvWriter, open_video
+from utils.inference.writers.count_drawing import draw_counts
+from utils.inference.writers.tables import CSV_NAME, MOT_FOLDER, CountWriter, CsvWriter, MotWriter, count_file_names
+from utils.yolo_text import format_objects
+
+JSON_NAME = "detections.jsonl"
+LABELS_FOLDER = "labels"
+CROPS_FOLDER = "crops"
+# A larger image is drawn on as it is, after the other files have been written.
+MAX_COPIED_BYTES = 150_000_000
+
+
+class Writer(Protocol):
+    def write(self, frame: Frame, result: Result) -> None: ...
+    def close(self) -> None: ...
+
+
+class _Outputs(NamedTuple):
+    drawn: bool
+    json: bool
+    txt: bool
+
+
+class Outputs(Extended, _Outputs):
+    """Which kinds of file a run writes. `scores` are for the txt rows."""
+
+    scores: bool = False
+    csv: bool = False
+    crops: bool = False
+    mot: bool = False
+    counter: Counter | None = None
+
+    @classmethod
+    def of(
+        cls,
+        no_draw: bool = False,
+        save_json: bool = False,
+        save_txt: bool = False,
+        save_conf: bool = False,
+        save_csv: bool = False,
+        save_crops: bool = False,
+        save_mot: bool = False,
+        count_line: Sequence[Place] = (),
+        count_zone: Sequence[Place] = (),
+    ) -> "Outputs":
+        """From detect.py's flags."""
+        counter = Counter(count_line, count_zone)
+        return cls(not no_draw, save_json, save_txt or save_conf).having(
+            scores=save_conf, csv=save_csv, crops=save_crops, mot=save_mot, counter=counter if counter.places else None
+        )
+
+    @property
+    def needs_tracks(self) -> bool:
+        return self.mot or self.counter is not None
+
+    def file_names(self, sources: Iterable[Source]) -> list[str]:
+        kinds = {
+            JSON_NAME: self.json,
+            LABELS_FOLDER: self.txt,
+            CSV_NAME: self.csv,
+            CROPS_FOLDER: self.crops,
+            MOT_FOLDER: self.mot,
+        }
+        drawn = [drawn_name(source) for source in sources] if self.drawn else []
+        return [*filter(kinds.get, kinds), *(count_file_names(self.counter) if self.counter else ()), *drawn]
+
+    def open(self, folder: Path, class_names: Mapping[str, Sequence[str]]) -> Iterator[Writer]:
+        if self.json:
+            yield JsonWriter(folder)
+        if self.txt:
+            yield TxtWriter(folder, class_names, self.scores)
+        if self.csv:
+            yield CsvWriter(folder)
+        if self.crops:
+            yield CropWriter(folder)
+        if self.mot:
+            yield MotWriter(folder, class_names)
+        if self.counter:
+            yield CountWriter(folder, self.counter)  # Before the drawing, which shows this frame's counts.
+        if self.drawn:
+            yield DrawingWriter(folder, self.counter)
+
+
+class JsonWriter:
+    def __init__(self, folder: Path) -> None:
+        self._file = (folder / JSON_NAME).open("x", encoding="utf-8", errors="backslashreplace")
+
+    def write(self, frame: Frame, result: Result) -> None:
+        time = {"time": round(frame.seconds, 6)} if frame.source.is_video else {}
+        line = {"source": frame.source.name, "frame": frame.number, **time, **result.to_json()}
+        self._file.write(json.dumps(line, ensure_ascii=False) + "\n")
+        if frame.source.is_live:
+            self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class TxtWriter:
+    """labels/TASK/STEM.txt, with the task's class names in labels/TASK.names.
+
+    Rows are boxes, polygons or poses. A task with both masks and keypoints has its poses in labels/TASK.keypoints/.
+    """
+
+    def __init__(self, folder: Path, class_names: Mapping[str, Sequence[str]], scores: bool = False) -> None:
+        self._scores = scores
+        self._folders = {task: folder / LABELS_FOLDER / safe_filename(task) for task in class_names}
+        for task, own in self._folders.items():
+            write_text(own.with_suffix(".names"), format_names(class_names[task]))
+
+    def write(self, frame: Frame, result: Result) -> None:
+        size = result.width, result.height
+        for task, folder in self._folders.items():
+            objects = result.objects(task).scaled((1 / size[0], 1 / size[1]))
+            files = {folder: objects}
+            if objects.masks is not None and objects.keypoints is not None:
+                files = {folder: objects.replace(keypoints=None), folder.with_suffix(".keypoints"): objects}
+            for own, rows in files.items():
+                path = own / f"{_stem(frame)}.txt"
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(format_objects(rows, size, self._scores))
+
+    def close(self) -> None:
+        """Every file is complete once written."""
+
+
+class CropWriter:
+    """crops/TASK/CLASS/STEM_N.jpg, where N is the detection's place in its result, from 0."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / CROPS_FOLDER
+
+    def write(self, frame: Frame, result: Result) -> None:
+        for number, found in enumerate(result.detections):
+            path = (
+                self._folder / safe_filename(found.task) / safe_filename(found.label) / f"{_stem(frame)}_{number}.jpg"
+            )
+            _save_image(path, crop(frame.bgr, found.box))
+
+    def close(self) -> None:
+        """Every file is complete once written."""
+
+
+class DrawingWriter:
+    def __init__(self, folder: Path, counter: Counter | None = None) -> None:
+        self._folder, self._counter = folder, counter
+        self._source: Source | None = None
+        self._video: H264Writer | OpenCvWriter | None = None
+
+    def write(self, frame: Frame, result: Result) -> None:
+        source = frame.source
+        if not source.is_video and frame.bgr.nbytes > MAX_COPIED_BYTES:
+            draw_on(image := swap_channels(frame.bgr), result)
+        else:
+            image = _drawn(frame, result, self._counter)
+        if source is not self._source:
+            self.close()
+            self._source, path = source, self._folder / drawn_name(source)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if source.is_video:
+                self._video = open_video(path, image, source.fps / source.stride, source.is_live, source.display)
+            else:
+                _save_image(path, swap_channels(image))
+        if self._video:
+            self._video.write(image, frame.seconds)
+
+    def close(self) -> None:
+        video, self._video = self._video, None
+        if video:
+            video.close()
+
+
+class Window:
+    """Q or Esc stops the run."""
+
+    def __init__(self, counter: Counter | None = None) -> None:
+        self._counter = counter
+        # Without a display, OpenCV's Qt aborts the process instead of raising.
+        if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+            raise UserError("--view needs a display, and this machine has none. The drawn results are saved anyway.")
+        try:
+            cv2.namedWindow("multiyolo", cv2.WINDOW_NORMAL)
+        except cv2.error as error:
+            raise UserError("--view needs OpenCV's GUI build: pip install opencv-python") from error
+
+    def write(self, frame: Frame, result: Result) -> None:
+        cv2.imshow("multiyolo", cv2.cvtColor(_drawn(frame, result, self._counter), cv2.COLOR_RGB2BGR))
+        if cv2.waitKey(1 if frame.source.is_video else 0) & 0xFF in (ord("q"), 27):
+            raise KeyboardInterrupt
+
+    def close(self) -> None:
+        cv2.destroyAllWindows()
+
+
+def drawn_name(source: Source) -> str:
+    suffix = os.path.splitext(source.name)[1]
+    return f"{source.stem}{'.mp4' if source.is_video else suffix if suffix.lower() in ('.jpg', '.jpeg') else '.png'}"
+
+
+def _stem(frame: Frame) -> Path:
+    return frame.source.stem / f"{frame.number:06d}" if frame.source.is_video else frame.source.stem
+
+
+def _drawn(frame: Frame, result: Result, counter: Counter | None) -> np.ndarray:
+    draw_on(image := frame.rgb(), result)
+    if counter and frame.source.is_video:
+        draw_counts(image, counter)
+    return image
+
+
+def _save_image(path: Path, bgr: np.ndarray) -> None:
+    """Through OpenCV's encoders, which unlike Pillow's need no copy of the pixels."""
+    is_encoded, encoded = cv2.imencode(
+        path.suffix, bgr, [] if path.suffix == ".png" else [cv2.IMWRITE_JPEG_QUALITY, 92]
+    )
+    if not is_encoded:
+        raise UserError(f"{path}: an image of {bgr.shape[1]} x {len(bgr)} pixels cannot be written in this format.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(encoded.data)

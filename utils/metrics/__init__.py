@@ -1,0 +1,1 @@
+"""Average precision, accuracy, and the `Scores` that hold them."""

@@ -1,0 +1,1 @@
+"""Running one job on several ranks: launching them, their collectives, and stopping them together."""

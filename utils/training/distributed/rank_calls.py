@@ -1,0 +1,88 @@
+"""Calling a function on a run's ranks from a program or a notebook, which goes on afterwards as it was."""
+
+import atexit
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import ModuleType
+from typing import TypeVar
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from models.errors import UserError
+from models.plugins import pickled_for_ranks
+from utils.console import USER_ERROR
+from utils.training.distributed.launch import choose_devices, configure, is_under_torchrun, spawn, torchrun_meeting
+from utils.training.distributed.ranks import Ranks
+
+T = TypeVar("T")
+# From the ranks to an exit status and a value.
+Function = Callable[[Ranks], tuple[int, T | None]]
+
+log = logging.getLogger("multiyolo")
+
+
+def call_on_ranks(function: Function[T], device: str | None, parallel: str) -> tuple[int, T | None]:
+    """What this process gives, or else the first rank. A rank's failure is raised here."""
+    if is_under_torchrun():
+        ranks = _torchrun_ranks(device, parallel)
+        log.setLevel(log.level if ranks.is_first else logging.ERROR)
+        return function(ranks)
+    devices = choose_devices(device, parallel)
+    if len(devices) == 1 or parallel == "dp":
+        with _torch_restored(devices):
+            configure(devices[0], 1)
+            return function(Ranks(devices))
+    with TemporaryDirectory() as folder:
+        # Through a file: a model in a pipe would hold up each rank's start until the one before has read it.
+        call, answer = Path(folder, "call"), Path(folder, "answer")
+        call.write_bytes(pickled_for_ranks(function))
+        status, cause = spawn(partial(_call, call, answer, log.level), devices, _main_hidden())
+        if cause:
+            raise (UserError if status == USER_ERROR else RuntimeError)(cause)
+        return status, None if status else cloudpickle.loads(answer.read_bytes())
+
+
+def _call(call: Path, answer: Path, log_level: int, ranks: Ranks) -> int:
+    log.setLevel(max(log.level, log_level))
+    status, value = cloudpickle.loads(call.read_bytes())(ranks)
+    if ranks.is_first:
+        answer.write_bytes(cloudpickle.dumps(value))
+    return status
+
+
+@cache
+def _torchrun_ranks(device: str | None, parallel: str) -> Ranks:
+    if not dist.is_initialized():
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    *_, join = torchrun_meeting(device, parallel)
+    return join()
+
+
+@contextmanager
+def _main_hidden() -> Iterator[None]:
+    """A new process would run the caller's script again, and so start a run of its own."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+@contextmanager
+def _torch_restored(devices: list[torch.device]) -> Iterator[None]:
+    threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    was_flushing = not torch.tensor(1e-30) * 1e-10  # torch has no getter for it.
+    try:
+        with torch.random.fork_rng([device.index for device in devices if device.type == "cuda"]):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_flush_denormal(was_flushing)
+        torch.backends.cudnn.benchmark = benchmark

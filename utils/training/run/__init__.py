@@ -1,0 +1,1 @@
+"""A run's state and its folder: starting, resuming and logging."""

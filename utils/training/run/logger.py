@@ -1,0 +1,162 @@
+"""A run's folder: settings, cfg, checkpoints, metrics and plots. Only the first rank has one."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from models.errors import UserError, require
+from models.files import read_start, refuse_existing, write_text
+from models.heads.predictions import Answer
+from models.weights.checkpoint import load_checkpoint, save_checkpoint
+from utils.datasets.loading.batches import Batch
+from utils.evaluation.contact_sheets import draw_batch, draw_predictions
+from utils.evaluation.plots import plot_curves, plot_scores
+from utils.evaluation.validation import answer_samples, score_tasks
+from utils.folders import make_output_folder
+from utils.inference.backends.backend import Answers, as_prediction
+from utils.inference.backends.torch import TorchBackend
+from utils.metrics.scores import Scores
+from utils.tables import format_csv
+from utils.training.run.state import Run
+from utils.training.settings import Settings
+from utils.training.step import Learner
+
+log = logging.getLogger("multiyolo")
+
+RUN_FILES = (
+    "last.pt",
+    "best.pt",
+    "model.cfg",
+    "settings.yaml",
+    "metrics.csv",
+    "curves.png",
+    "predictions.jpg",
+    "run.json",
+)
+
+
+class RunLogger:
+    def __init__(self, run: Run) -> None:
+        tensorboard = run.settings.tensorboard and require("tensorboard", "--tensorboard")
+        self.run = run
+        self.folder: Path = make_output_folder(run.folder, "train")
+        with ExitStack() as held:
+            if not run.learner_state:  # A resumed run took the lock before it read last.pt.
+                held.enter_context(locked(self.folder))
+                refuse_existing(*(self.folder / name for name in _kept_files(self.folder)))
+            self._held = held.pop_all()
+        for partial in self.folder.glob(".*.partial"):
+            partial.unlink()  # Left by a kill during a save.
+        with _going_on():
+            write_text(self.folder / "settings.yaml", run.settings.to_yaml())
+            write_text(self.folder / "model.cfg", run.model.graph.to_text())
+            if run.launches:
+                record = run.launches[0] | {"resumed": run.launches[1:]}
+                write_text(self.folder / "run.json", json.dumps(record, indent=2) + "\n")
+        self._board: Any = None
+        if tensorboard:
+            self._board = require("torch.utils.tensorboard", "--tensorboard").SummaryWriter(self.folder / "tensorboard")
+
+    def show_batch(self, batch: Batch) -> None:
+        with _going_on():
+            draw_batch(batch.images.numpy(), batch.targets, self.run.data, self.folder / "train_batch.jpg")
+
+    def save_last(self, learner: Learner) -> None:
+        save_checkpoint(self.folder / "last.pt", learner.average.model, self.run.state(learner.state()))
+
+    def end_epoch(self, learner: Learner, is_validated: bool = True) -> None:
+        history = self.run.progress.history
+        if is_validated and self.run.progress.is_at_best:
+            save_checkpoint(self.folder / "best.pt", learner.average.model)
+        self.save_last(learner)  # After best.pt: a run that is killed between the two repeats the epoch.
+        self._write_metrics()
+        if self._board:
+            for column, value in history[-1].items():
+                self._board.add_scalar(column, value, len(history))
+            self._board.flush()
+
+    def _write_metrics(self) -> None:
+        history = self.run.progress.history
+        columns = sorted(
+            dict.fromkeys(column for row in history for column in row), key=lambda name: name.endswith("_loss")
+        )
+        rows = [[_rounded(row.get(column, math.nan)) for column in columns] for row in history]
+        with _going_on():
+            write_text(self.folder / "metrics.csv", format_csv([columns, *rows]))
+
+    def close(self) -> None:
+        """A run that failed with nothing to resume leaves its folder free for the next try."""
+        if self._board:
+            self._board.close()
+        if not any((self.folder / name).exists() for name in ("last.pt", "best.pt")) and not self.run.learner_state:
+            for name in ("settings.yaml", "model.cfg", "run.json"):
+                (self.folder / name).unlink(missing_ok=True)
+        self._held.close()
+
+    def validate_best(self, device: torch.device) -> tuple[dict[str, Scores], dict[int, Answers]]:
+        """For a resumed run whose best epoch came before the break."""
+        model, data = load_checkpoint(self.folder / "best.pt").model, self.run.data
+        backend, tasks = TorchBackend(model, [device]), [task.name for task in data.tasks]
+        answers = answer_samples(backend, data.val, tasks, model.description.preprocessing)
+        scores = score_tasks(data, answers, kinds={task: model.graph.kind(task) for task in tasks})
+        return scores, {
+            index: own if model.graph.riders else dict(as_prediction(own)) for index, own in answers.items()
+        }
+
+    def finish(self, scores: Mapping[str, Scores], predictions: Mapping[int, Mapping[str, Answer]]) -> None:
+        self._write_metrics()
+        with _going_on():
+            plot_curves(self.run.progress.history, self.folder / "curves.png")
+        with _going_on():
+            plot_scores(scores, self.folder)
+        with _going_on():
+            draw_predictions(self.run.data, predictions, self.folder / "predictions.jpg")
+
+
+def _kept_files(folder: Path) -> tuple[str, ...]:
+    """What a new run must not overwrite. One that was killed before its first save has left nothing of worth."""
+    is_a_runs = Settings().to_yaml().partition("\n")[0].partition("#")[2] in read_start(folder / "settings.yaml")
+    return ("last.pt", "best.pt") if is_a_runs else RUN_FILES
+
+
+@contextmanager
+def _going_on() -> Iterator[None]:
+    """Only a checkpoint is worth ending the run for. Other files may be open in a spreadsheet or a viewer."""
+    try:
+        yield
+    except UserError as error:
+        log.warning("%s The run goes on.", error)
+
+
+def _rounded(value: float) -> float | str:
+    return "" if math.isnan(value) else value if isinstance(value, int) else float(f"{value:.6g}")
+
+
+LOCK_NAME = ".lock"
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system frees the lock however its process ends. Where files cannot be locked, the run goes on without."""
+    lock = FileLock(folder / LOCK_NAME, timeout=0, fallback_to_soft=False)
+    try:
+        if folder.is_dir():
+            lock.acquire()
+    except Timeout:
+        raise UserError(f"{folder} is in use by a run that is still going. Stop that one first.") from None
+    except (OSError, NotImplementedError):
+        pass
+    try:
+        yield
+    finally:
+        if lock.is_locked:
+            with suppress(OSError):
+                (folder / LOCK_NAME).unlink()
+            lock.release()

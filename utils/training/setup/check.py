@@ -1,0 +1,133 @@
+"""`train.py --check`: every problem in the data at once, and charts of what is there."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from models.charts import name_ticks, save
+from models.errors import UserError
+from models.files import write_text
+from models.graph.description import Preprocessing
+from models.graph.graph import Graph
+from models.heads.detection.anchor.fitting import anchor_fit, fit_anchors
+from utils.datasets.dataset import Datasets
+from utils.datasets.loading.tiles import suggest_tiles
+from utils.datasets.overlaps import warn_of_overlaps
+from utils.datasets.records import Data, Sample
+from utils.datasets.report import Report, progress
+from utils.datasets.summary import box_sizes, class_counts, image_labels, summarise, warn_of_unscored
+from utils.evaluation.contact_sheets import draw_labels
+from utils.folders import make_output_folder, safe_filename
+from utils.images import UnreadableImageError, read_image
+from utils.training.settings import Settings
+from utils.training.setup.background import add_background
+from utils.training.setup.branches import asked_tasks
+from utils.training.setup.model import ModelChoice, load_base, prepare_model
+
+log = logging.getLogger("multiyolo")
+
+MAX_BARS = 60
+
+
+def check(
+    choice: ModelChoice, arguments: Sequence[str], settings: Settings, out: Path | None, background: Sequence[str] = ()
+) -> int:
+    whole, base, graph = Report(), None, None
+    with whole.gathering():
+        base = load_base(choice) if choice.cfg or choice.weights else None
+    datasets = (base.read_data if base else partial(Datasets, details=choice.riders))(arguments, shows_details=True)
+    data = datasets.data
+    with whole.gathering():
+        if base and not datasets.errors:
+            model, data, _ = prepare_model(choice, datasets, settings, base)
+            graph = model.graph
+        elif not datasets.errors:
+            asked_tasks(choice.riders, data, data)
+    form = Preprocessing.of(graph) if graph else _likely_input(choice, settings)
+    with whole.gathering():
+        if not datasets.errors:
+            add_background(data := replace(data, train=list(data.train)), background)
+    _inspect_images(data, whole)
+    errors = datasets.errors + whole.errors
+    text = "\n".join([summarise(datasets, examples=100), *whole.lines(examples=100)])
+    log.info(text)
+    warn_of_overlaps(data)
+    warn_of_unscored(data)
+    if not form.tile:
+        suggest_tiles(data, form.size, form.letterbox)
+
+    charts = [f"labels_{safe_filename(task.name)}.png" for task in data.tasks]
+    folder = make_output_folder(out, "check", ["report.txt", "samples.jpg", *charts])
+    write_text(folder / "report.txt", "\n".join([text, *errors]) + "\n")
+    draw_labels(data, folder / "samples.jpg")
+    for index, chart in enumerate(charts):
+        _chart(data, index, graph, form, folder / chart)
+    log.info("The report and charts are in %s", folder)
+    if errors:
+        raise UserError(f"{len(errors)} to fix before training:\n" + "\n".join(errors))
+    return 0
+
+
+def _likely_input(choice: ModelChoice, settings: Settings) -> Preprocessing:
+    """For a check without a model."""
+    side = settings.img_size or choice.tile or 416
+    return Preprocessing((side, side), stride=1, letterbox=False, channels=3).tiled(choice.tile)
+
+
+def _inspect_images(data: Data, report: Report) -> None:
+    """Decode every image, and compare contents so that renamed copies are found too."""
+
+    def digest(sample: Sample) -> bytes | UnreadableImageError:
+        try:
+            return hashlib.sha256(read_image(sample.path).tobytes()).digest()
+        except UnreadableImageError as error:
+            return error
+
+    with ThreadPoolExecutor() as pool:
+        train, val = (
+            list(zip(progress(pool.map(digest, split), "Decoding images", len(split)), split, strict=True))
+            for split in (data.train, data.val)
+        )
+    in_train = {content: sample.path for content, sample in train}
+    for content, _ in train + val:
+        if isinstance(content, UnreadableImageError):
+            report.note("unreadable image, which training will skip", str(content))
+    for content, sample in val:
+        if content in in_train:
+            twin = "" if in_train[content] == sample.path else f" = {in_train[content]}"
+            report.note("image shared by train and val, which flatters the scores", sample.path + twin)
+
+
+def _chart(data: Data, index: int, graph: Graph | None, form: Preprocessing, path: Path) -> None:
+    task, counts = data.tasks[index], class_counts(data, data.train, index)
+    shown = np.sort(np.argsort(-counts, kind="stable")[:MAX_BARS])
+    figure = Figure((11, max(4, len(shown) * 0.2)), layout="constrained")
+    bars, scatter = figure.subplots(1, 2)
+    if task.numeric:
+        bars.hist(image_labels(data.train, index), bins=30)
+        bars.set(title="Training labels", xlabel="value", ylabel="images")
+    else:
+        bars.bar_label(bars.barh(range(len(shown)), counts[shown]), padding=2)
+        bars.set(title="Training labels per class", ylim=(len(shown) - 0.5, -0.6))
+        name_ticks(bars.yaxis, [task.names[row] for row in shown])
+
+    sizes = box_sizes(data, index, form.size, form.letterbox, form.tile_in)
+    if len(sizes):
+        scatter.scatter(*sizes[:: len(sizes) // 5000 + 1].T, s=5, alpha=0.3)
+        scatter.set(title="Box sizes", xlabel="width (input pixels)", ylabel="height", xscale="log", yscale="log")
+        anchors = graph.kind(task.name).reference_sizes(graph, task.name) if graph else fit_anchors(sizes, 6)
+        if anchors is not None:
+            fit = f"mean IoU with the {'model' if graph else 'fitted'} anchors: {anchor_fit(sizes, anchors):.2f}"
+            log.info("Task %s, %s", task.name, fit)
+            scatter.scatter(*anchors.T, marker="x", color="red")
+            scatter.set(title=f"Box sizes; {fit}")
+    else:
+        scatter.set_visible(False)
+    save(figure, path)

@@ -1,0 +1,236 @@
+"""The model that a run starts from: a head for each dataset, fitted to its labels, and whatever weights carry over."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from models.cfg.input_form import PIXEL_KEYS
+from models.cfg.section import read_cfg
+from models.cfg.task_names import check_task_name
+from models.darknet import Darknet
+from models.errors import UserError
+from models.graph.description import Preprocessing
+from models.graph.graph import MAX_SIDE, Graph, joint_licence
+from models.heads.kind import Edits
+from models.surgery.adding import Head, arrange_heads
+from models.surgery.extracting import rename_tasks
+from models.surgery.transfer import Transfer, transfer_weights
+from models.weights.darknet_weights import layers_left_out
+from models.weights.loading import Pretrained, load_pretrained
+from models.weights.model_files import locate_model
+from utils.datasets.dataset import Datasets
+from utils.datasets.fields import FIELDS
+from utils.datasets.records import Data, Sample
+from utils.datasets.summary import box_sizes, image_labels
+from utils.training.settings import Settings
+from utils.training.setup.branches import asked_tasks, carried_riders, settle_riders
+from utils.training.setup.heads import adopt_class_order, name_tasks, plan_heads
+
+log = logging.getLogger("multiyolo")
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """The flags of train.py that say what model to train. `weights` may be a model in memory.
+
+    `masks` and `keypoints` name tasks, or are empty for all that have such labels. A `tile` of 0 ends a model's tiling.
+    """
+
+    cfg: str | None = None
+    weights: str | Darknet | None = None
+    weights_cfg: str | None = None
+    names: str | None = None
+    branch_at: str | None = None
+    keep_base: str | None = None
+    masks: Sequence[str] | None = None
+    keypoints: Sequence[str] | None = None
+    tile: int | None = None
+
+    @property
+    def riders(self) -> dict[str, Sequence[str]]:
+        """Those of the two that were given."""
+        return {field: tasks for field in FIELDS if (tasks := getattr(self, field)) is not None}
+
+
+class Prepared(NamedTuple):
+    """`pretrained` are the layers that start from trained weights."""
+
+    model: Darknet
+    data: Data
+    pretrained: set[int]
+
+
+class Base(NamedTuple):
+    """What a choice names: a graph, and any weights, of which the `untrained` layers have none to give.
+
+    `asked` is the choice's `riders`.
+    """
+
+    graph: Graph
+    source: Pretrained | None = None
+    untrained: Collection[int] = ()
+    asked: Mapping[str, Sequence[str]] = {}
+
+    def read_data(self, arguments: Sequence[str], **options: Any) -> Datasets:
+        class_names = self.source.model.class_names if self.source else None
+        details = {**self.asked, **{rider.field: () for rider in self.graph.riders.values()}}
+        return Datasets(
+            arguments, number_counts=self.graph.number_counts, class_names=class_names, details=details, **options
+        )
+
+
+def load_base(choice: ModelChoice) -> Base:
+    if choice.keep_base is not None:
+        check_task_name(choice.keep_base)
+    source, untrained = None, set()
+    if isinstance(choice.weights, Darknet):
+        source = Pretrained(choice.weights, len(choice.weights.layers))
+    elif choice.weights:
+        files = locate_model(choice.weights, choice.weights_cfg, choice.names, fallback_cfg=choice.cfg)
+        source = load_pretrained(files)
+        untrained = layers_left_out(source.model) if files.cfg else set()
+    elif choice.keep_base or choice.weights_cfg or choice.names:
+        raise UserError("--keep-base, --weights-cfg and --names describe --weights, which is missing.")
+    if choice.cfg:
+        graph = Graph(read_cfg(choice.cfg))
+        return Base(_for_weights(graph, source.model.graph) if source else graph, source, untrained, choice.riders)
+    if source is None:
+        raise UserError("Name a model: --cfg, --weights, or both.")
+    return Base(source.model.graph, source, untrained, choice.riders)
+
+
+def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, base: Base | None = None) -> Prepared:
+    """`base` is `load_base(choice)`, if that is at hand."""
+    graph, source, untrained, _ = base or load_base(choice)
+    data = datasets.checked()
+    if choice.keep_base is None:
+        trained = source.model.class_names if source and not choice.cfg else {}
+        data = name_tasks(data, graph, datasets.spec.unnamed, trained)
+    heads = plan_heads(graph, data, can_grow=not choice.cfg, keep_base=choice.keep_base)
+    for head in heads:
+        if head.task == choice.keep_base and source and head.template in source.model.tasks:
+            source = source._replace(model=rename_tasks(source.model, {head.template: head.task}))
+
+    known = source.model.class_names if source else {}
+    for index, task in enumerate(data.tasks):
+        is_resized = task.name in graph.tasks and graph.classes(task.name) != len(known.get(task.name, ()))
+        if task.name in known and not is_resized and (not settings.fresh_classes or task.name == choice.keep_base):
+            adopt_class_order(data, index, known[task.name])
+    class_names = {head.task: known[head.task] for head in heads if head.kept and head.task in known}
+    class_names |= {task.name: task.names for task in data.tasks}
+
+    asked = asked_tasks(choice.riders, data, datasets.data)
+    graph, copies = _shape(graph, heads, choice, carried_riders(heads, data, asked))
+    graph = settle_riders(graph, data, asked, is_written=bool(choice.cfg))
+    graph = _resize(_tiled(graph, choice.tile), settings.img_size)
+    may_stretch = graph.letterbox and not graph.tile and not choice.cfg and not any(head.kept for head in heads)
+    if may_stretch and _was_stretched(data, graph):
+        log.info(
+            "Every training image has the input's shape and most validation images do not, so the training set was "
+            "likely stretched. The model will stretch its images too. A --cfg with letter_box=1 keeps the margins."
+        )
+        graph = graph.edited({}, letter_box=0)
+    for index, task in enumerate(data.tasks):
+        kind = graph.kind(task.name)
+        graph = _edited(graph, kind.fit(graph, task.name, _labels(graph, data, index), task.name in copies))
+        if task.name != choice.keep_base:
+            graph = _edited(graph, kind.configure(graph, task.name, settings))
+
+    torch.manual_seed(settings.seed)
+    model = Darknet(graph, class_names, pretrained=False)
+    pretrained: set[int] = set()
+    if source:
+        fresh = {task.name for task in data.tasks if settings.fresh_classes} - {choice.keep_base}
+        transfer = transfer_weights(source.model, model, source.covered, fresh, untrained)
+        if not transfer.loaded:
+            name = "the model" if isinstance(choice.weights, Darknet) else choice.weights
+            raise UserError(f"No layer of {name} fits {graph.net.source}: they are different networks.")
+        log.info(transfer.summary(model))
+        _warn_of_kept_heads([head.task for head in heads if head.kept], model, source.model, transfer)
+        pretrained = transfer.loaded
+        if isinstance(choice.weights, Darknet) and _is_new(choice.weights):
+            pretrained = pretrained & {0} if graph.stages else set()
+    if graph.stages and 0 not in pretrained and graph.nodes[0].section.flag("pretrained", True):
+        model.load_pretrained_backbone()
+        pretrained.add(0)
+    if "trunk" in settings.freeze and not pretrained:
+        log.warning("--freeze trunk without --weights keeps the trunk at its random start.")
+    return Prepared(model, data, pretrained)
+
+
+def _warn_of_kept_heads(tasks: Sequence[str], model: Darknet, source: Darknet, transfer: Transfer) -> None:
+    """A head without a dataset is there to work as it did."""
+    for task in tasks:
+        if not transfer.known_classes.get(task):
+            log.warning("%s: no dataset in this run and no trained outputs, so this head will be of no use.", task)
+        elif model.graph.tile != source.graph.tile:
+            log.warning("%s: the tiles change for this head too, and with them its results.", task)
+        elif model.graph.size != source.graph.size:
+            size = " x ".join(map(str, source.graph.size))
+            log.warning("%s: the input size changes for this head too. Its old results need %s.", task, size)
+
+
+def _for_weights(graph: Graph, trained: Graph) -> Graph:
+    """The user's graph, under the licence of the weights that it starts from."""
+    if graph.pixels != trained.pixels:
+        keys = (f"{key}={value}" for key, value in trained.net.options.items() if key in PIXEL_KEYS)
+        log.warning(
+            "%s scales or orders its pixels otherwise than %s, whose [net] has %s. That costs accuracy.",
+            *(graph.net.source, trained.net.source, ", ".join(keys) or f"none of {', '.join(PIXEL_KEYS)}"),
+        )
+    return graph.edited({}, license=joint_licence([graph, trained])) if trained.licences else graph
+
+
+def _shape(
+    graph: Graph, heads: list[Head], choice: ModelChoice, riders: dict[str, list[str]]
+) -> tuple[Graph, set[str]]:
+    """The graph with these heads, and the tasks whose heads are copies."""
+    copies = {head.task for head in heads if head.task not in (head.template, choice.keep_base)}
+    if not copies and choice.branch_at is None and choice.keep_base is None and choice.cfg:
+        return graph, copies  # Written by hand for these tasks, so its class counts are checked and not replaced.
+    return arrange_heads(graph, heads, choice.branch_at, riders), copies
+
+
+def _tiled(graph: Graph, tile: int | None) -> Graph:
+    """New tiles give the input their size, as near as the stride allows."""
+    if (tile := Preprocessing.of(graph).tiled(tile).tile) == graph.tile:
+        return graph
+    side = min(max(round(tile / graph.stride), 1) * graph.stride, MAX_SIDE)
+    return _resize(graph.edited({}, tile=tile), side) if tile else graph.edited({}, tile=None)
+
+
+def _resize(graph: Graph, longer_side: int) -> Graph:
+    if not longer_side:
+        return graph
+    width, height = Preprocessing.of(graph).resized(longer_side).size
+    return graph.edited({}, width=width, height=height)
+
+
+def _was_stretched(data: Data, graph: Graph) -> bool:
+    """Exports often resize the training images alone. Letterboxed, the others would show objects in new proportions."""
+
+    def fills_the_input(sample: Sample) -> bool:
+        return sample.size[0] * graph.size[1] == sample.size[1] * graph.size[0]
+
+    return all(map(fills_the_input, data.train)) and 2 * sum(map(fills_the_input, data.val)) < len(data.val)
+
+
+def _is_new(model: Darknet) -> bool:
+    """Whether it has batch norms, a [backbone]'s aside, and none has seen an image."""
+    own = model.layers[1:] if model.graph.stages else model.layers
+    variances = [buffer for name, buffer in own.named_buffers() if name.endswith("running_var")]
+    return bool(variances) and all((variance == 1).all() for variance in variances)
+
+
+def _labels(graph: Graph, data: Data, index: int) -> np.ndarray:
+    if data.tasks[index].labels.per_image:
+        return image_labels(data.train, index)
+    return box_sizes(data, index, graph.size, graph.letterbox, Preprocessing.of(graph).tile_in)
+
+
+def _edited(graph: Graph, edits: Edits) -> Graph:
+    return graph.edited(edits) if edits else graph
