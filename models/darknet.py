@@ -16,11 +16,10 @@ from models.graph.graph import IMAGE, Graph
 from models.heads.detection.anchor.layer import YOLOLayer
 from models.heads.grid import GridLayer
 from models.heads.kind import HeadKind
+from models.layer_checks import folded, require_as_laid_out
 from models.layers.backbone.layer import Backbone
-from models.layers.convolution.layer import Convolution
 from models.layers.kind import SECTIONS
-from models.layers.pixel_values import PixelValues
-from models.layers.trial import folded, require_as_laid_out
+from models.layers.layer import Convolution, PixelValues
 
 
 class Darknet(nn.Module):

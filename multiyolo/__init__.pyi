@@ -17,9 +17,9 @@ from models.heads.masks.mask import Mask as Mask
 from models.heads.predictions import Thresholds as Thresholds
 from models.heads.targets import HeadTargets as HeadTargets, Labels as Labels, LossTerm as LossTerm
 from models.layers.activations import register_activation as register_activation
-from models.layers.convolution.layer import Convolution as Convolution
-from models.layers.convolution.unfolding import restore_batch_norm as restore_batch_norm
 from models.layers.kind import LayerKind as LayerKind, register_layer as register_layer
+from models.layers.layer import Convolution as Convolution
+from models.layers.unfolding import restore_batch_norm as restore_batch_norm
 from models.plugins import load_plugins as load_plugins
 from models.structures.instances import Instances as Instances
 from models.weights.checkpoint import save_checkpoint as save_checkpoint

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from models.layers.convolution.batch_norm import BatchNorm
+from models.layers.batch_norm import BatchNorm
 
 
 @pytest.mark.parametrize(("shape", "widened"), [((3, 4, 8, 6), True), ((2, 24, 4, 4), True), ((3, 4, 5, 5), False)])

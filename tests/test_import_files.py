@@ -17,7 +17,7 @@ import heads
 import multiyolo
 import train
 from models import UserError, load_model
-from models.layers.convolution.unfolding import FILTER_LENGTH, MIN_RMS, restore_batch_norm, unmeasured
+from models.layers.unfolding import FILTER_LENGTH, MIN_RMS, restore_batch_norm, unmeasured
 from models.weights import zoo
 from models.weights.onnx_runtime import import_onnxruntime
 from models.weights.quantisation import quantise

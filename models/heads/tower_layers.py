@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from models.heads.towers import ADD, Step, Tower, measure
-from models.layers.convolution.layer import Convolution
+from models.layers.layer import Convolution
 
 
 def build_tower(tower: Tower, channels: int, activation: str) -> tuple[nn.Sequential, int]:

@@ -1,12 +1,10 @@
-"""A folder for each family of layers: spec.py has its keys and shape rules, and layer.py its modules.
+"""The built-in layers. spec.py has each section's keys and shape rule, and layer.py its module.
 
 They are two files so that a cfg can be checked, and an oversized one refused, without loading torch.
-Maps are (batch, channels, height, width).
+Feature maps are (batch, channels, height, width).
 """
 
 from importlib import import_module
-from pkgutil import iter_modules
 
-for _family in iter_modules(__path__):
-    if _family.ispkg:
-        import_module(f".{_family.name}.spec", __name__)
+for _spec in (".spec", ".backbone.spec"):  # Importing a spec registers its sections.
+    import_module(_spec, __name__)

@@ -16,7 +16,7 @@ from models.darknet import Darknet
 from models.errors import UserError
 from models.graph.graph import Graph
 from models.heads.detection.spec import SHARED_FIELDS
-from models.layers.pixel_values import PixelValues
+from models.layers.layer import PixelValues
 from models.onnx_import.branches import find_prototypes, find_rider_towers, rider_section
 from models.onnx_import.conventions import PREPROCESSING
 from models.onnx_import.decoding import Decoding, find_decoding, tail_of

@@ -11,8 +11,8 @@ from models.cfg.task_names import DEFAULT_TASK
 from models.darknet import Darknet
 from models.graph.graph import Graph
 from models.heads.towers import format_towers
-from models.layers.convolution.layer import Convolution
-from models.layers.convolution.unfolding import load_folded
+from models.layers.layer import Convolution
+from models.layers.unfolding import load_folded
 from models.onnx_import.branches import RiderTowers, rider_pairs
 from models.onnx_import.decoding import Decoding
 from models.onnx_import.head import Towers, as_step

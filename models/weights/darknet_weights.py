@@ -13,7 +13,7 @@ from models.darknet import Darknet, unwrap
 from models.errors import UserError
 from models.files import read_bytes
 from models.layers.backbone.layer import Backbone
-from models.layers.convolution.layer import Convolution
+from models.layers.layer import Convolution
 
 
 def load_darknet_weights(model: nn.Module, path: str | Path) -> int:

@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 import torch
 
 from models.errors import UserError
-from models.layers.convolution.unfolding import restore_batch_norm, unmeasured
+from models.layers.unfolding import restore_batch_norm, unmeasured
 from utils.datasets.loading.augmentation import Augmentation
 from utils.datasets.loading.batches import StepBatches
 from utils.datasets.loading.mirroring import Mirror

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from models.errors import UserError
-from models.layers.convolution.batch_norm import BatchNorm
+from models.layers.batch_norm import BatchNorm
 
 
 def synchronise_batch_norm(model: nn.Module) -> None:

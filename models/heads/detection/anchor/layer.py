@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from models.heads.grid import GridLayer
-from models.layers.convolution.layer import Convolution
+from models.layers.layer import Convolution
 
 # exp(10) is 22,000 anchors wide: beyond any real box, and its square is far from overflowing float32.
 MAX_SIZE_LOGIT = 10.0

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from models.graph.graph import Graph, Node
-from models.layers.convolution.layer import fuse_convolutions
+from models.layers.layer import fuse_convolutions
 
 
 def require_as_laid_out(graph: Graph, node: Node, layer: nn.Module) -> None:

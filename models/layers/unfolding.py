@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from models.errors import UserError
-from models.layers.convolution.layer import Convolution
+from models.layers.layer import Convolution
 
 # Folding leaves filters of very different sizes, and under batch norm a filter's size only sets how fast it learns.
 # Each is scaled to this length, which suits the default rate, unless its weights would then be smaller than MIN_RMS.

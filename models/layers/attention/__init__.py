@@ -1,1 +1,0 @@
-"""[attention]: self-attention over all the cells of a map."""

@@ -1,1 +1,0 @@
-"""[route], [shortcut], [scale_channels] and [sam]: layers that read earlier ones."""

@@ -1,1 +1,0 @@
-"""[dropout] and [empty]: layers that pass their input on."""

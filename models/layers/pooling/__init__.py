@@ -1,1 +1,0 @@
-"""[maxpool] and [avgpool]."""

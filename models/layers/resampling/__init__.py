@@ -1,1 +1,0 @@
-"""[upsample], [reorg3d] and [focus]."""
