@@ -9,6 +9,7 @@ import json
 import random
 import sys
 import tarfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -46,31 +47,39 @@ COUNT_WORDS = ("none", "one", "two", "many")
 
 
 class Preparation:
-    """Methods take `labelled`: by image, the classes that it is labelled for."""
+    """Shrinks VOC's images into `out`, and writes label files for them.
+
+    The writing methods take `labelled`: for each image's name, the classes that it is labelled for.
+    """
 
     def __init__(self, voc: Path, out: Path) -> None:
-        self.voc, self.out = voc, out
+        self.voc = voc
+        self.out = out
         self.sizes: dict[str, tuple[int, int]] = {}
         self.boxes: dict[str, list[RawBox]] = {}
 
     def add_image(self, name: str) -> None:
+        """Write a shrunk copy of an image, and keep its size and its scaled boxes."""
         with Image.open(self.voc / "JPEGImages" / f"{name}.jpg") as image:
             scale = min(LONGER_SIDE / max(image.size), 1)
             self.sizes[name] = (round(image.width * scale), round(image.height * scale))
             image.resize(self.sizes[name], Image.Resampling.BOX).save(self.out / "images" / f"{name}.jpg", quality=90)
+        record = read_annotation(str(self.voc / "Annotations" / f"{name}.xml"), name)
         self.boxes[name] = [  # VOC counts pixels from 1.
             RawBox(label, ((x1 - 1) * scale, (y1 - 1) * scale, x2 * scale, y2 * scale), difficult)
-            for label, (x1, y1, x2, y2), difficult, *_ in read_annotation(
-                str(self.voc / "Annotations" / f"{name}.xml"), name
-            ).boxes
+            for label, (x1, y1, x2, y2), difficult, *_ in record.boxes
         ]
 
     def write_coco(self, stem: str, labelled: Mapping[str, Sequence[str]], classes: Sequence[str]) -> None:
-        images, annotations = [], list[dict[str, object]]()
-        for name, own in labelled.items():
+        """Write `<stem>.json`, which declares `classes` and holds each image's boxes of its labelled classes."""
+        images = []
+        annotations: list[dict[str, object]] = []
+        for name, image_classes in labelled.items():
             width, height = self.sizes[name]
             images.append({"id": int(name), "file_name": f"images/{name}.jpg", "width": width, "height": height})
-            for label, (x1, y1, x2, y2), difficult, *_ in (box for box in self.boxes[name] if box.label in own):
+            for label, (x1, y1, x2, y2), difficult, *_ in self.boxes[name]:
+                if label not in image_classes:
+                    continue
                 box = [round(value, 1) for value in (x1, y1, x2 - x1, y2 - y1)]
                 ids = {"id": len(annotations) + 1, "image_id": int(name), "category_id": CLASSES.index(str(label)) + 1}
                 annotations.append({**ids, "bbox": box, "area": round(box[2] * box[3], 1), "iscrowd": int(difficult)})
@@ -79,14 +88,17 @@ class Preparation:
         write_text(self.out / f"{stem}.json", json.dumps(document))
 
     def write_attributes(self, split: str, labelled: Mapping[str, Sequence[str]]) -> None:
+        """Write a CSV of whole-image labels: how many objects of each labelled class an image has, as a word."""
         rows = [["image", *CLASSES]]
-        for name, own in labelled.items():
-            found = [box.label for box in self.boxes[name]]
-            rows.append([f"images/{name}.jpg", *(COUNT_WORDS[min(found.count(c), 3)] * (c in own) for c in CLASSES)])
+        for name, image_classes in labelled.items():
+            counts = Counter(box.label for box in self.boxes[name])
+            cells = [COUNT_WORDS[min(counts[label], 3)] if label in image_classes else "" for label in CLASSES]
+            rows.append([f"images/{name}.jpg", *cells])
         write_text(self.out / f"attributes_{split}.csv", format_csv(rows))
 
 
 def prepare(voc: Path, out: Path, seed: int) -> None:
+    """Write the images and all label files into `out`, from an unpacked VOC 2007."""
     lists = next(voc.glob("**/ImageSets/Main"), None)
     if lists is None:
         raise UserError(
@@ -94,23 +106,25 @@ def prepare(voc: Path, out: Path, seed: int) -> None:
         )
     refuse_existing(out / "images")
     (out / "images").mkdir(parents=True)
-    rng, job = random.Random(seed), Preparation(lists.parents[1], out)
+    rng = random.Random(seed)
+    job = Preparation(lists.parents[1], out)
     train, val = (read_text(lists / f"{split}.txt").split() for split in ("train", "val"))
     val = sorted(rng.sample(val, min(VAL_IMAGES, len(val))))
     for name in tqdm(train + val, disable=None):
         job.add_image(name)
 
-    partly = {}
+    partly_labelled = {}
     for name in train:
-        present = [own for own in TASKS.values() if any(box.label in own and not box.ignore for box in job.boxes[name])]
-        partly[name] = rng.choice(present or list(TASKS.values()))
-    for task, own in TASKS.items():
-        job.write_coco(f"{task}_train", {name: own for name in train if partly[name] is own}, own)
-        job.write_coco(f"{task}_val", dict.fromkeys(val, own), own)
-    job.write_coco("merged_train", partly, CLASSES)
+        labels = {box.label for box in job.boxes[name] if not box.ignore}
+        present = [classes for classes in TASKS.values() if labels.intersection(classes)]
+        partly_labelled[name] = rng.choice(present or list(TASKS.values()))
+    for task, classes in TASKS.items():
+        job.write_coco(f"{task}_train", {name: classes for name in train if partly_labelled[name] is classes}, classes)
+        job.write_coco(f"{task}_val", dict.fromkeys(val, classes), classes)
+    job.write_coco("merged_train", partly_labelled, CLASSES)
     job.write_coco("full_train", dict.fromkeys(train, CLASSES), CLASSES)
     job.write_coco("val", dict.fromkeys(val, CLASSES), CLASSES)
-    job.write_attributes("train", partly)
+    job.write_attributes("train", partly_labelled)
     job.write_attributes("val", dict.fromkeys(val, CLASSES))
     print(f"Wrote {len(train)} training and {len(val)} validation images to {out}")
 

@@ -6,8 +6,13 @@ import pytest
 from PIL import Image
 
 from models import UserError
+from models.heads.keypoints.skeleton import Skeleton
 from tests.helpers import notes, read_labels, write, write_image
 from utils.datasets.dataset import Datasets
+from utils.datasets.discovery.paths import Finder
+from utils.datasets.discovery.task_spec import TaskSpec
+from utils.datasets.formats.readers import read_source
+from utils.datasets.report import Report
 from utils.images import read_image
 
 DOG = ("dog", False, 40, 15, 60, 35)
@@ -73,6 +78,19 @@ def test_faulty_boxes_are_repaired_and_counted(yolo):
 def test_a_bad_row_is_refused_with_its_line(yolo, row, message):
     with pytest.raises(UserError, match=rf"a\.txt:2: .*{message}"):
         read_labels(yolo(f"1 0.5 0.5 0.2 0.4\n{row}"))
+
+
+def test_the_yolo_reader_describes_its_keypoints(yolo):
+    folder = yolo("1 0.5 0.5 0.2 0.4")
+
+    def metadata(shape):
+        return read_source(folder, TaskSpec("pose", keypoint_shape=shape), Finder(), Report()).metadata
+
+    assert metadata(None) == {}
+    assert metadata((5, 3))["keypoints"]() == Skeleton(5)
+    describe = metadata((999_999, 2))["keypoints"]
+    with pytest.raises(UserError, match="The `kpt_shape` of task 'pose' cannot be used: an object may have 1 to"):
+        describe()
 
 
 def test_a_task_without_boxes_is_refused(yolo):

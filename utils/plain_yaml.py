@@ -16,18 +16,20 @@ _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
 class YamlMap(dict[str, Any]):
-    """A map with the place of each key."""
+    """A yaml map that knows its file and the line of each key, for messages."""
 
     def __init__(self, path: Path, line: int = 1) -> None:
         super().__init__()
-        self.path, self.line = path, line
+        self.path = path
+        self.line = line
         self.lines: dict[str, int] = {}
 
     def error(self, key: str, message: str) -> UserError:
+        """An error that points at the line of this key, or at the map's own if it lacks the key."""
         return UserError(f"{self.path}:{self.lines.get(key, self.line)}: {message}")
 
     def folded(self) -> "YamlMap":
-        """With keys in lower case, and without those whose value is empty or null."""
+        """A copy with its keys in lower case, and without those whose value is empty or null."""
         folded = YamlMap(self.path, self.line)
         folded.update({key.lower(): value for key, value in self.items() if value not in ("", "~", "null", "None")})
         folded.lines = {key.lower(): line for key, line in self.lines.items()}
@@ -35,13 +37,15 @@ class YamlMap(dict[str, Any]):
 
 
 def read_yaml(path: Path) -> YamlMap:
+    """Read a yaml file whose top level is a map. Every scalar is a string."""
     # Yaml takes neither tabs nor no-break spaces as white space, but editors and web pages put them there.
     text = "\n".join(_spaced(line) for line in read_text(path).replace("\xa0", " ").split("\n"))
     try:
         _check_limits(text, path)
         root = yaml.compose(text, _LOADER)
     except yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), str(getattr(error, "problem", error))
+        mark = getattr(error, "problem_mark", None)
+        problem = str(getattr(error, "problem", error))
         if "nesting depth" in problem:  # The scanner reads ahead, and may meet its own limit before ours.
             raise UserError(f"{path}: past the limit of {MAX_DEPTH} levels of nesting.") from error
         hint = (
@@ -55,11 +59,13 @@ def read_yaml(path: Path) -> YamlMap:
 
 
 def _spaced(line: str) -> str:
+    """The line with the tabs in its indentation replaced by spaces."""
     body = line.lstrip(" \t")
     return line[: len(line) - len(body)].expandtabs(4) + body
 
 
 def _check_limits(text: str, path: Path) -> None:
+    """Refuse yaml with too deep a nesting or too many aliases, before any tree is built from it."""
     depth = aliases = 0
     for event in yaml.parse(text, _LOADER):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -72,12 +78,15 @@ def _check_limits(text: str, path: Path) -> None:
 
 
 class _Builder:
+    """Turns yaml nodes into strings, lists and `YamlMap`s, and limits how far aliases may expand."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.values = path, 0
+        self.path = path
+        self.value_count = 0
 
     def build(self, node: yaml.Node, depth: int) -> Any:
-        self.values += 1
-        if self.values > MAX_VALUES or depth > MAX_DEPTH:
+        self.value_count += 1
+        if self.value_count > MAX_VALUES or depth > MAX_DEPTH:
             raise UserError(
                 f"{self.path}: with its aliases expanded, the file is past the limit of "
                 f"{MAX_VALUES:,} values or {MAX_DEPTH} levels of nesting."
@@ -88,7 +97,9 @@ class _Builder:
             return [self.build(item, depth + 1) for item in node.value]
         mapping = YamlMap(self.path, node.start_mark.line + 1)
         for key_node, value_node in node.value:
-            key, value, line = key_node.value, self.build(value_node, depth + 1), key_node.start_mark.line + 1
+            key = key_node.value
+            value = self.build(value_node, depth + 1)
+            line = key_node.start_mark.line + 1
             if not isinstance(key, str) or key in mapping.lines:
                 problem = f"'{key}' stands twice; keep one" if isinstance(key, str) else "a key must be plain text"
                 raise UserError(f"{self.path}:{line}: {problem}.")

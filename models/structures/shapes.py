@@ -9,18 +9,19 @@ Corners = tuple[float, float, float, float]
 
 
 def around_points(values: Sequence[float]) -> Corners:
-    """`values` are x, y, x, y, ... Raises ValueError for fewer than two points."""
+    """The upright box around points given as x, y, x, y, ... Raises ValueError for fewer than two points."""
     if len(values) < 4 or len(values) % 2:
         raise ValueError("a shape needs two or more points, each with an x and a y")
     return min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
 
 
 def around_boxes(boxes: Iterable[Corners]) -> Corners:
+    """The smallest box that holds all of these boxes."""
     return around_points([value for box in boxes for value in box])
 
 
 def around_turned(box: Corners, degrees: float, is_ellipse: bool = False) -> Corners:
-    """Around a box, or the ellipse within it, that is turned about its centre."""
+    """The upright box around a box, or around the ellipse within it, that is rotated about its centre."""
     if not degrees:
         return box
     x1, y1, x2, y2 = box
@@ -31,14 +32,18 @@ def around_turned(box: Corners, degrees: float, is_ellipse: bool = False) -> Cor
 
 
 def ellipse(centre: Sequence[float], radii: Sequence[float], degrees: float = 0) -> list[float]:
-    """As a polygon's x, y, x, y, ..."""
-    around, turn = np.linspace(0, 2 * np.pi, 64, endpoint=False), np.exp(1j * math.radians(degrees))
-    corners = (radii[0] * np.cos(around) + 1j * radii[1] * np.sin(around)) * turn + complex(*centre)
-    return corners.view(float).tolist()
+    """A rotated ellipse as a polygon of 64 points: x, y, x, y, ..."""
+    angles = np.linspace(0, 2 * np.pi, 64, endpoint=False)
+    rotation = np.exp(1j * math.radians(degrees))
+    points = (radii[0] * np.cos(angles) + 1j * radii[1] * np.sin(angles)) * rotation + complex(*centre)
+    return points.view(float).tolist()
 
 
 def turn_upright(points: np.ndarray, orientation: int) -> np.ndarray:
-    """(n, 2) fractions, for the EXIF orientations that swap the axes, 5 to 8."""
+    """Map (n, 2) points, as fractions of the stored image, to the upright image.
+
+    Only the EXIF orientations that swap the axes, 5 to 8, move them.
+    """
     if orientation < 5:
         return points
     return np.where([orientation in (6, 7), orientation in (7, 8)], 1 - points[:, ::-1], points[:, ::-1])

@@ -16,6 +16,8 @@ KINDS = [name for names in TASKS.values() for name in names]
 
 
 class Shape(NamedTuple):
+    """One shape to draw: its kind from `KINDS`, its centre and radius in pixels, and its RGB colour."""
+
     kind: str
     x: int
     y: int
@@ -28,7 +30,7 @@ class Shape(NamedTuple):
 
 
 def random_shapes(rng: np.random.Generator, side: int, kinds: Sequence[str]) -> list[Shape]:
-    """Up to four shapes, each in its own quarter of a square image."""
+    """A shape of each of up to four kinds, each in its own quarter of a square image of `side` pixels."""
     shapes = []
     for kind, quarter in zip(kinds, rng.permutation(4).tolist(), strict=False):
         radius = int(side * rng.uniform(0.09, 0.18))
@@ -38,6 +40,7 @@ def random_shapes(rng: np.random.Generator, side: int, kinds: Sequence[str]) -> 
 
 
 def paint(shapes: Sequence[Shape], side: int, rng: np.random.Generator) -> np.ndarray:
+    """Draw the shapes on a dark random background, as a (side, side, 3) uint8 image."""
     image = cv2.resize(rng.integers(0, 90, (4, 4, 3), dtype=np.uint8), (side, side), interpolation=cv2.INTER_CUBIC)
     for kind, x, y, radius, colour in shapes:
         if kind == "square":
@@ -53,7 +56,10 @@ def paint(shapes: Sequence[Shape], side: int, rng: np.random.Generator) -> np.nd
 
 
 def write_datasets(folder: Path, train: int, val: int, side: int = 128, seed: int = 0) -> Path:
-    """A YOLO dataset for each task. Images show all kinds, but label only the task's own. Returns the data yaml."""
+    """Write a YOLO dataset for each of `TASKS`, and return the data yaml that names them.
+
+    `train` and `val` are image counts for each task. Images show all kinds of shape, but label only the task's own.
+    """
     rng = np.random.default_rng(seed)
     for task, names in TASKS.items():
         for split, count in (("train", train), ("val", val)):

@@ -1,4 +1,4 @@
-"""A dataset as it was exported: where its splits and class names are."""
+"""Finding a dataset's splits and class names, from its data yaml or from how its folders are laid out."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -33,12 +33,12 @@ _BESIDE_A_DATASET = re.compile(r"(?i)(\.|__MACOSX|readme|licen[cs]e).*|.*\.(zip|
 
 
 def describe_dataset(name: str, path: Path, finder: Finder) -> TaskSpec:
-    """`path` is a data.yaml, a Darknet .data file, a folder, or a single split."""
+    """Find the splits and class names at `path`: a data yaml, a Darknet .data file, a folder or a split."""
     path = unwrapped(path)
     description = find_description(path)
     if description is None:
         task = _describe_folder(name, path, finder) if path.is_dir() else TaskSpec(name, [path])
-        return _with_export_facts(task, [path, *task.train])
+        return _with_nearby_metadata(task, [path, *task.train])
     if description.suffix.lower() == ".data":
         task = describe_mapping(name, _read_darknet_data(description), finder)
         task.takes_first_format = True  # Darknet's txt files are often made from XML that stays beside them.
@@ -47,7 +47,7 @@ def describe_dataset(name: str, path: Path, finder: Finder) -> TaskSpec:
 
 
 def unwrapped(path: Path) -> Path:
-    """The dataset within the folders that unpacking it made, such as `VOCdevkit`."""
+    """Descend through the folders that unpacking an archive put around a dataset, such as `VOCdevkit`."""
     while path.is_dir():
         entries = [entry for entry in entries_of(path) if not _BESIDE_A_DATASET.fullmatch(entry.name)]
         if len(entries) != 1 or not entries[0].is_dir() or entries[0].is_symlink() or is_structural(entries[0].name):
@@ -59,18 +59,18 @@ def unwrapped(path: Path) -> Path:
 
 
 def find_description(path: Path) -> Path | None:
-    """The yaml or .data file that `path` is, or that the folder holds."""
+    """The data yaml or .data file that `path` is or that the folder holds, or None."""
     if not path.is_dir():
         return path if path.suffix.lower() in (*YAML_SUFFIXES, ".data") else None
-    found = [file for file in files_in(path, *YAML_SUFFIXES, ".data") if _is_description(file)]
-    found = [file for file in found if file.stem.lower() in ("data", "dataset")] or found
-    if len(found) > 1:
-        raise UserError(f"{path} has several descriptions ({', '.join(file.name for file in found)}). Name one.")
-    return found[0] if found else None
+    files = [file for file in files_in(path, *YAML_SUFFIXES, ".data") if _is_description(file)]
+    files = [file for file in files if file.stem.lower() in ("data", "dataset")] or files
+    if len(files) > 1:
+        raise UserError(f"{path} has several descriptions ({', '.join(file.name for file in files)}). Name one.")
+    return files[0] if files else None
 
 
 def describe_mapping(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
-    """From the splits' keys, `path`, `names`, `nc` and `kpt_shape`. The names are taken as `id_names`."""
+    """Make a task from a data yaml's splits, `path`, `names`, `nc` and `kpt_shape`. `names` become its `id_names`."""
     here = entries.path.absolute().parent
     folders = [here]
     if isinstance(entries.get("path"), str):
@@ -85,7 +85,8 @@ def describe_mapping(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
             raise entries.error(key, f"`{key}` must be a path or a list of paths.")
         return [finder.require(folders, item, f"{entries.path}:{entries.lines.get(key, 1)}") for item in written]
 
-    train, val = ([path for key in words if key in entries for path in resolve(key)] for words in SPLIT_WORDS.values())
+    train = [path for key in SPLIT_WORDS["train"] if key in entries for path in resolve(key)]
+    val = [path for key in SPLIT_WORDS["val"] if key in entries for path in resolve(key)]
     task = TaskSpec(name, train, val)
     try:
         task.test = resolve("test") if "test" in entries else []
@@ -98,12 +99,14 @@ def describe_mapping(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
     names = read_names(resolve("names")[0]) if isinstance(entries.get("names"), str) else parse_names(entries)
     if "nc" in entries and names and not _is_count(entries["nc"], len(names)):
         raise entries.error("nc", f"the class count is {entries['nc']}, but there are {len(names)} names.")
-    task.id_names, task.keypoint_shape, task.descriptions = names, parse_keypoint_shape(entries), [entries]
-    return _with_export_facts(task, task.train + task.val + task.test)
+    task.id_names = names
+    task.keypoint_shape = parse_keypoint_shape(entries)
+    task.descriptions = [entries]
+    return _with_nearby_metadata(task, task.train + task.val + task.test)
 
 
 def parse_names(entries: YamlMap) -> list[str] | None:
-    """`names` as a list, or as a map from id to name."""
+    """A yaml's class names, which `names` holds as a list or as a map from id to name. None if it has none."""
     names = entries.get("names")
     if isinstance(names, dict):
         by_id = {int(key): name for key, name in names.items() if key.isdecimal() and len(key) < 10}
@@ -116,6 +119,7 @@ def parse_names(entries: YamlMap) -> list[str] | None:
 
 
 def parse_keypoint_shape(entries: YamlMap) -> tuple[int, int] | None:
+    """A yaml's `kpt_shape`: the number of points, and of values for each. None if it has none."""
     if "kpt_shape" not in entries:
         return None
     numbers = re.findall(r"[\w.-]+", str(entries["kpt_shape"]))
@@ -125,59 +129,67 @@ def parse_keypoint_shape(entries: YamlMap) -> tuple[int, int] | None:
 
 
 def find_names(splits: Iterable[Path]) -> list[str] | None:
-    """The class list that a labelling tool left in or just above these splits, or that their export's data.yaml has."""
-    for place in _places_around(splits):
-        found = [file for file in files_in(place, ".names", ".labels", "classes.txt") if _is_class_list(file)]
-        if len(found) == 1:
-            return read_names(found[0])
-        if isinstance((entries := _export_yaml(place)).get("names"), list | dict):
+    """The class names from a labelling tool's class list or an export's data.yaml, in or just above these splits."""
+    for folder in _folders_around(splits):
+        files = [file for file in files_in(folder, ".names", ".labels", "classes.txt") if _is_class_list(file)]
+        if len(files) == 1:
+            return read_names(files[0])
+        if isinstance((entries := _export_yaml(folder)).get("names"), list | dict):
             return parse_names(entries)
     return None
 
 
-def _with_export_facts(task: TaskSpec, splits: list[Path]) -> TaskSpec:
-    """With the names and the keypoints' shape from the files around these splits, where it has none of its own."""
+def _with_nearby_metadata(task: TaskSpec, splits: list[Path]) -> TaskSpec:
+    """Fill in the class names and `kpt_shape` that the task lacks from the files around these splits, and return it."""
     task.id_names = task.id_names or find_names(splits)
-    exports = (entries for entries in map(_export_yaml, _places_around(splits)) if "kpt_shape" in entries)
+    exports = (entries for entries in map(_export_yaml, _folders_around(splits)) if "kpt_shape" in entries)
     if not task.keypoint_shape and (entries := next(exports, None)):
         task.keypoint_shape = parse_keypoint_shape(entries)
         task.descriptions.append(entries)
     return task
 
 
-def _places_around(splits: Iterable[Path]) -> Iterator[Path]:
+def _folders_around(splits: Iterable[Path]) -> Iterator[Path]:
+    """Each split's folder, those above it up to the dataset's root, and the `labels` folder in each of them."""
     for split in splits:
         folder = split.absolute() if split.is_dir() else split.absolute().parent
         above = [inner.parent for inner in takewhile(lambda p: is_structural(p.name), (folder, *folder.parents))]
-        yield from filter(is_folder, (place for root in (folder, *above) for place in (root, root / "labels")))
+        yield from filter(is_folder, (nearby for root in (folder, *above) for nearby in (root, root / "labels")))
 
 
 def _export_yaml(folder: Path) -> YamlMap:
+    """The entries of a folder's data.yaml, which are empty if it has none."""
     note_file(folder / "data.yaml")
     return read_yaml(folder / "data.yaml").folded() if (folder / "data.yaml").is_file() else YamlMap(folder)
 
 
 def _describe_folder(name: str, folder: Path, finder: Finder) -> TaskSpec:
-    """Cut by files that each label a whole split, and by where the images lie. The readers choose between the cuts."""
+    """Find the splits of a folder without a data yaml, from its whole-split label files and its image folders.
+
+    The likeliest layout is returned, with the rest in its `other_layouts` for `choose_layout` to pick from.
+    """
 
     def inside(child: str) -> list[Path]:
-        found = finder.find(folder, child)
-        return entries_of(Path(found)) if found and Path(found).is_dir() else []
+        path = finder.find(folder, child)
+        return entries_of(Path(path)) if path and Path(path).is_dir() else []
 
     coco, boxes, cvat = _whole_split_files(folder, finder)
     tables = [file for file in files_in(folder, *TABLE_SUFFIXES) if file not in boxes]
-    by_files = [layout for files in (coco, tables, boxes, cvat) if (layout := _cut(name, files))]
-    alone = [TaskSpec(name, files) for files in (coco, boxes, cvat) if len(files) == 1 and not _cut(name, files)]
+    by_files = [layout for files in (coco, tables, boxes, cvat) if (layout := _layout_by_names(name, files))]
+    alone = [
+        TaskSpec(name, files) for files in (coco, boxes, cvat) if len(files) == 1 and not _layout_by_names(name, files)
+    ]
 
     image_folders = sorted(filter(is_image_folder, finder.listing(str(folder))), key=lambda name: name != "images")
     folders = [[child for child in inside(parent) if child.is_dir()] for parent in ("", *image_folders)]
     lists = [file for file in files_in(folder, ".txt") if split_named(file.stem)]
-    by_images = [layout for paths in (*folders, lists) if (layout := _cut(name, paths))]
+    by_images = [layout for paths in (*folders, lists) if (layout := _layout_by_names(name, paths))]
     by_images.sort(key=lambda layout: not (layout.train and layout.val))
-    if listed := _cut_by_lists(name, inside("ImageSets/Main") or inside("ImageSets")):
+    if listed := _layout_by_image_sets(name, inside("ImageSets/Main") or inside("ImageSets")):
         first, *others = [listed, *by_files, *alone]
     else:
-        first, *others = [*by_files, *by_images[:1], *alone, *[TaskSpec(name, [folder])] * (not by_images)]
+        unsplit = [] if by_images else [TaskSpec(name, [folder])]
+        first, *others = [*by_files, *by_images[:1], *alone, *unsplit]
     if len(first.train) > 1 or len(first.val) > 1:
         listed_paths = ", ".join(path.name for path in first.train + first.val)
         raise UserError(f"{folder} has several splits ({listed_paths}). Name the right ones in a data yaml.")
@@ -192,9 +204,9 @@ def _is_part_of_a_dataset(entry: Path) -> bool:
 
 
 def _whole_split_files(folder: Path, finder: Finder) -> tuple[list[Path], list[Path], list[Path]]:
-    """A dataset's COCO files, CSVs of boxes and CVAT files."""
-    inner = {name: Path(found) for name in ("annotations", "images", "data") if (found := finder.find(folder, name))}
-    inner = {name: place for name, place in inner.items() if place.is_dir()}
+    """The files in a dataset that each label a whole split: its COCO files, its CSVs of boxes and its CVAT files."""
+    paths = {name: finder.find(folder, name) for name in ("annotations", "images", "data")}
+    inner = {name: Path(path) for name, path in paths.items() if path and Path(path).is_dir()}
     coco = coco_files(folder)
     if annotations := inner.get("annotations"):
         instances = [file for file in files_in(annotations, ".json") if file.name.lower().startswith("instances_")]
@@ -207,27 +219,35 @@ def _whole_split_files(folder: Path, finder: Finder) -> tuple[list[Path], list[P
     return coco, boxes, cvat_files(folder)
 
 
-def _cut(name: str, candidates: list[Path]) -> TaskSpec | None:
-    """The candidates that are named as splits. `train` comes before `train_images`."""
-    found = [[path for path in candidates if is_split(path, split)] for split in ("train", "val", "test")]
-    train, val, test = ([path for path in own if path.is_dir() and split_named(path.name)] or own for own in found)
-    problem = (
-        f"{test[0].parent} has several test splits. Name one with `test:` in a data yaml." if len(test) > 1 else ""
-    )
-    return TaskSpec(name, train, val, test=test, test_problem=problem) if train or val else None
+def _layout_by_names(name: str, candidates: list[Path]) -> TaskSpec | None:
+    """A task made of the candidates that are named as splits, or None. A folder `train` outranks `train_images`."""
+
+    def paths_of(split: str) -> list[Path]:
+        paths = [path for path in candidates if is_split(path, split)]
+        return [path for path in paths if path.is_dir() and split_named(path.name)] or paths
+
+    task = TaskSpec(name, paths_of("train"), paths_of("val"), test=paths_of("test"))
+    if len(task.test) > 1:
+        task.test_problem = f"{task.test[0].parent} has several test splits. Name one with `test:` in a data yaml."
+    return task if task.train or task.val else None
 
 
-def _cut_by_lists(name: str, files: list[Path]) -> TaskSpec | None:
-    """VOC's and KITTI's ImageSets. Without a validation list that is apart from training, the test list validates."""
+def _layout_by_image_sets(name: str, files: list[Path]) -> TaskSpec | None:
+    """A task made of the image lists in VOC's or KITTI's ImageSets, or None if none is for training.
+
+    Without a validation list that is disjoint from the training list, the test list is used for validation.
+    """
     by_length = sorted(files, key=lambda file: len(file.name), reverse=True)
     lists = {split_named(file.stem) or file.stem.lower(): [file] for file in by_length if file.is_file()}
     if not lists.keys() & {"train", "trainval"}:
         return None
-    val, test = lists.get("val") if "train" in lists else None, lists.get("test", [])
+    val = lists.get("val") if "train" in lists else None
+    test = lists.get("test", [])
     return TaskSpec(name, lists.get("train") or lists["trainval"], val or test, test=test)
 
 
 def _read_darknet_data(path: Path) -> YamlMap:
+    """Read the `key = value` lines of a Darknet .data file as a data yaml's entries. `classes` becomes `nc`."""
     entries = YamlMap(path)
     for number, raw_line in enumerate(read_text(path).split("\n"), start=1):
         key, equals, value = (part.strip() for part in re.sub(r"(^|\s)#.*|^\s*;.*", "", raw_line).partition("="))
@@ -240,7 +260,8 @@ def _read_darknet_data(path: Path) -> YamlMap:
 
 
 def _is_description(file: Path) -> bool:
-    keys = r"(train|val)\w*" + "|format|column" * (file.stem.lower() in ("data", "dataset"))
+    """Whether a yaml or .data file describes a dataset."""
+    keys = r"(train|val)\w*|format|column" if file.stem.lower() in ("data", "dataset") else r"(train|val)\w*"
     return file.suffix.lower() == ".data" or bool(re.search(rf"(?im)^\W*({keys})\W*:", read_text(file)))
 
 

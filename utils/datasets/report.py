@@ -1,4 +1,4 @@
-"""Everything that reading a dataset skipped, repaired or refused."""
+"""The report of what reading a dataset skipped, repaired or refused, and the progress bar for reading it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,12 +15,12 @@ SECONDS_WITHOUT_A_BAR = 1
 
 
 def progress(items: Iterable[Item], title: str, total: int | None = None) -> "tqdm[Item]":
-    """With a bar on a terminal, once they have taken a while."""
+    """Iterate with a progress bar, which shows only on a terminal and only once the loop has taken a while."""
     return tqdm(items, title, total, leave=False, disable=None, delay=SECONDS_WITHOUT_A_BAR, unit_scale=True, unit="")
 
 
 class Report:
-    """Notes are counted by kind, with examples. Errors are gathered so that they can be shown together."""
+    """One task's notes, counted by kind with examples, and its errors, gathered so that all can be shown at once."""
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
@@ -28,19 +28,21 @@ class Report:
         self.errors: list[str] = []
 
     def note(self, kind: str, example: str = "") -> None:
+        """Count one more note of this kind. `example` names where it arose; up to 100 are kept for each kind."""
         self.counts[kind] += 1
         if example and len(self.examples[kind]) < 100 and example not in self.examples[kind]:
             self.examples[kind].append(example)
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
-        """Keep a user's error, and go on after the block."""
+        """Add a `UserError` that the block raises to `errors`, and go on after the block."""
         try:
             yield
         except UserError as error:
             self.errors.append(str(error))
 
     def lines(self, examples: int) -> list[str]:
+        """The notes as text: each kind with its count, then up to this many examples (10 for unreadable images)."""
         lines = []
         for kind, count in self.counts.items():
             lines.append(f"{count} x {kind}")

@@ -1,4 +1,4 @@
-"""Parsing XML and json label files, with errors that name the place."""
+"""Parsing XML and json label files, with errors that name the file and line."""
 
 import json
 import re
@@ -18,11 +18,12 @@ MAX_ENTITY_LENGTH = 200
 
 
 def read_json(path: str | Path) -> dict[str, Any]:
-    """The outermost object, with its keys in lower case."""
+    """Read a json file's outermost object, with its keys in lower case."""
     return parse_json(read_text(path), path)
 
 
 def parse_json(text: str, path: str | Path, object_hook: Callable[[Any], Any] | None = None) -> dict[str, Any]:
+    """Parse json text into its outermost object, with its keys in lower case. `path` is for messages."""
     try:
         return lower_keys(json.loads(text, object_hook=object_hook))
     except json.JSONDecodeError as error:
@@ -32,16 +33,21 @@ def parse_json(text: str, path: str | Path, object_hook: Callable[[Any], Any] | 
 
 
 def lower_keys(entry: object) -> dict[str, Any]:
+    """A copy of a json object with its keys in lower case. Any other value gives an empty dict."""
     return {key.lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
 
 
 def bad_entry(path: str | Path, entry: object, error: Exception) -> UserError:
+    """The error for an entry of a label file that raised `error` as it was read. It quotes the entry."""
     problem = f"has no {error}" if isinstance(error, KeyError) else f"cannot be read ({error})"
     return UserError(f"{path}: this entry {problem}: {str(entry)[:200]}")
 
 
 def read_xml(path: str | Path, root_tag: str, what: str) -> ElementTree.Element:
-    """The outermost element, with tags in lower case and without namespaces."""
+    """Read an XML file's root, which must be `root_tag`, with tags in lower case and without namespaces.
+
+    `what` names the format in messages.
+    """
     data = read_bytes(path)
     text = decode_text(data, path, _declared_encoding(data)).strip() or f"<{root_tag}/>"
     try:
@@ -56,6 +62,7 @@ def read_xml(path: str | Path, root_tag: str, what: str) -> ElementTree.Element:
 
 
 def has_tag(text: str, tag: str) -> bool:
+    """Whether XML text opens an element of this name, in any case and namespace."""
     return bool(re.search(rf"(?i)<(\w+:)?{tag}[\s>/]", text))
 
 
@@ -65,19 +72,24 @@ def has_key(text: str, key: str) -> bool:
 
 
 def _declared_encoding(data: bytes) -> list[str]:
-    """Editors re-save as UTF-8 and keep the old declaration, so one that would decode anything comes after UTF-8."""
+    """The encodings to try for XML that declares one other than Unicode.
+
+    Editors re-save as UTF-8 and keep the old declaration, so an encoding that would decode anything comes after UTF-8.
+    """
     declared = re.match(rb"\s*<\?xml[^>]*encoding=[\"']([\w-]+)", data)
     if not declared or re.match(rb"(?i)utf", declared[1]):
         return []
-    return ["utf-8"] * bool(re.match(rb"(?i)iso-8859|latin|windows|cp12", declared[1])) + [declared[1].decode()]
+    encoding = declared[1].decode()
+    return ["utf-8", encoding] if re.match(r"(?i)iso-8859|latin|windows|cp12", encoding) else [encoding]
 
 
 class _Parser(DefusedXMLParser):
-    """defusedxml refuses every entity. A few short, plain ones are harmless, and label files have them."""
+    """A safe XML parser that allows a few short, plain entities. Label files have them, and defusedxml refuses all."""
 
     def __init__(self, path: str) -> None:
         super().__init__(target=ElementTree.TreeBuilder())
-        self._path, self._entities = path, 0
+        self._path = path
+        self._entities = 0
 
     def defused_entity_decl(self, name: str, is_parameter: bool, value: str | None, *_: object) -> None:
         self._entities += 1

@@ -1,4 +1,4 @@
-"""From the image paths that one file lists to the images on this machine."""
+"""Resolving the image paths that a label file or an image list holds, which may be those of another machine."""
 
 import os
 import re
@@ -16,15 +16,15 @@ from utils.images import is_image
 _DARKNET_FOLDERS = ("data", "obj")
 
 
-class _Place(NamedTuple):
-    """The real `folder` that a written one means, once its `dropped` leading parts are taken off."""
+class _Location(NamedTuple):
+    """Where a written folder really is: at `folder`, once the `dropped` leading parts of its path are taken off."""
 
     folder: str
     dropped: tuple[str, ...]
 
 
 def locate_images(written: Sequence[str], folders: Sequence[str | Path], finder: Finder) -> list[str]:
-    """Each path as seen from one of `folders`. That of a missing image is where it should be.
+    """Resolve each written image path against one of `folders`. A missing image gets the path where it should be.
 
     A dataset moves as a whole. So each written folder means one real folder, and an image that is not there is
     missing, though one of the same name may lie elsewhere.
@@ -33,81 +33,88 @@ def locate_images(written: Sequence[str], folders: Sequence[str | Path], finder:
     names: dict[str, list[str]] = defaultdict(list)
     for folder, name in parts:
         names[folder].append(name)
-    places = {folder: place for folder in names if (place := _place(folder, names[folder], folders, finder))}
+    candidates = {folder: _locate_folder(folder, names[folder], folders, finder) for folder in names}
+    locations = {folder: location for folder, location in candidates.items() if location}
 
     # If `/old/set/day` is found as `day`, then `/old/set/night` is `night` or nothing.
-    roots = {(_is_foreign(folder), place.dropped) for folder, place in places.items()}
-    places = {
-        folder: place
-        for folder, place in places.items()
-        if not any((_is_foreign(folder), place.dropped[:end]) in roots for end in range(len(place.dropped)))
-        or (is_structural(place.dropped[-1]) or _is_named_like(place))
+    roots = {(_is_foreign(folder), location.dropped) for folder, location in locations.items()}
+    locations = {
+        folder: location
+        for folder, location in locations.items()
+        if not any((_is_foreign(folder), location.dropped[:end]) in roots for end in range(len(location.dropped)))
+        or (is_structural(location.dropped[-1]) or _has_written_name(location))
     }
-    takers = Counter((place.folder, name) for folder, place in places.items() for name in set(names[folder]))
+    claim_counts = Counter(
+        (location.folder, name) for folder, location in locations.items() for name in set(names[folder])
+    )
 
     images = []
     for path, (folder, name) in zip(written, parts, strict=True):
-        place = places.get(folder)
-        is_contested = place and place.dropped and takers[place.folder, name] > 1
-        if place is None or (is_contested and not _is_named_like(place)):
+        location = locations.get(folder)
+        is_ambiguous = location and location.dropped and claim_counts[location.folder, name] > 1
+        if location is None or (is_ambiguous and not _has_written_name(location)):
             images.append(os.path.join(folders[0], path))
         else:
-            images.append(_image_in(place.folder, name, finder) or os.path.join(place.folder, name))
+            images.append(_image_in(location.folder, name, finder) or os.path.join(location.folder, name))
     return images
 
 
 def image_folders(label_file: Path) -> list[Path]:
-    """Where the images of a file of labels may be: `annotations/instances_val2017.json` has `val2017`."""
-    stem, parent = label_file.stem, label_file.absolute().parent
+    """The folders that may hold a label file's images, such as `val2017` for `annotations/instances_val2017.json`."""
+    stem = label_file.stem
+    parent = label_file.absolute().parent
     splits = dict.fromkeys([stem.rpartition("_")[2], *filter(split_named, words_of(stem))])
     splits |= {word: None for split in splits for word in SPLIT_WORDS.get(split_named(split) or "", ())}
-    own = [name for split in splits for name in (split, f"images/{split}", f"{split}/images", f"{split}_images")]
-    names = (*own, "", "images", "data", "JPEGImages", "imgs", "img")
+    by_split = [name for split in splits for name in (split, f"images/{split}", f"{split}/images", f"{split}_images")]
+    names = (*by_split, "", "images", "data", "JPEGImages", "imgs", "img")
     return [label_file.parent, *filter(is_folder, (root / name for root in (parent, parent.parent) for name in names))]
 
 
-def _place(written: str, names: list[str], folders: Sequence[str | Path], finder: Finder) -> _Place | None:
-    """The first place that has half of these images, or else the one that has most."""
+def _locate_folder(written: str, names: list[str], folders: Sequence[str | Path], finder: Finder) -> _Location | None:
+    """Find a written folder: the first candidate that has half of the images `names`, or else the one with most."""
     parts = tuple(filter(None, written.split("/")))
-    best, most, is_here = None, 0, False
+    best, best_count = None, 0
+    has_images = False
     for start in range(len(parts) + 1):
         tail = "/".join(parts[start:]) if start else written
         for root in folders:
-            if not (found := finder.find(root, tail)):
+            if not (folder := finder.find(root, tail)):
                 continue
-            place = _Place(os.path.normpath(found) if ".." not in tail else found, parts[:start])
-            if start and not tail and not _may_be_flattened(written, place):
+            location = _Location(os.path.normpath(folder) if ".." not in tail else folder, parts[:start])
+            if start and not tail and not _may_be_flattened(written, location):
                 continue
-            is_here = is_here or any(map(is_image, finder.listing(found)))
-            count = sum(bool(_image_in(found, name, finder)) for name in names)
+            has_images = has_images or any(map(is_image, finder.listing(folder)))
+            count = sum(bool(_image_in(folder, name, finder)) for name in names)
             if 2 * count >= len(names):
-                return place
-            best, most = (place, count) if count > most else (best, most)
-        if is_here:  # The folder is there, so what it lacks is missing.
+                return location
+            if count > best_count:
+                best, best_count = location, count
+        if has_images:  # The folder is there, so what it lacks is missing.
             break
     return best
 
 
 def _image_in(folder: str, name: str, finder: Finder) -> str | None:
-    """The folder's listing answers for most names, without asking the file system about each."""
+    """The path of an image in a folder, or None. The folder's cached listing saves a system call for most names."""
     listed = finder.listing(folder).get(fold(name))
     if listed is None and finder.listing(folder):
         return None
     return os.path.join(folder, name) if listed == name else finder.find(folder, name)
 
 
-def _may_be_flattened(written: str, place: _Place) -> bool:
-    """Whether images may be found by their names alone. A folder such as `night` tells which image is meant."""
-    last = place.dropped[-1]
-    if is_structural(last) or last.lower() in (".", "..", *_DARKNET_FOLDERS) or _is_named_like(place):
+def _may_be_flattened(written: str, location: _Location) -> bool:
+    """Whether a written folder may be dropped whole. One such as `night` may not: it says which image is meant."""
+    last = location.dropped[-1]
+    if is_structural(last) or last.lower() in (".", "..", *_DARKNET_FOLDERS) or _has_written_name(location):
         return True
     return _is_foreign(written)
 
 
-def _is_named_like(place: _Place) -> bool:
-    return os.path.basename(os.path.abspath(place.folder)).casefold() == place.dropped[-1].casefold()
+def _has_written_name(location: _Location) -> bool:
+    """Whether the real folder is named like the last part that was dropped from the written one."""
+    return os.path.basename(os.path.abspath(location.folder)).casefold() == location.dropped[-1].casefold()
 
 
 def _is_foreign(written: str) -> bool:
-    """Whether it tells where the dataset once lay, rather than a place within it."""
+    """Whether a written path is absolute or leaves its folder, and so says where the dataset once lay."""
     return bool(re.match(r"/|~|\.\.|\w+:", written))

@@ -1,4 +1,4 @@
-"""Pairing images with their own label files, by name."""
+"""Pairing each image with its label file, by name."""
 
 import os
 import re
@@ -12,22 +12,26 @@ from utils.datasets.discovery.naming import is_image_folder, split_named, splits
 from utils.datasets.discovery.paths import Finder, fold
 from utils.images import is_image
 
-# Files by their folded stems.
+# File paths by their stems, as `fold` normalises them.
 Index = dict[str, list[str]]
 
 
 class LabelFiles:
-    """A label file lies in a usual place; or else in a folder without images, beside the images' own if possible.
+    """Finds the label file of each image of a split.
+
+    It looks in the usual folders first, then in folders without images beside the images' own, then in any folder
+    without images below the root.
 
     Args:
-        root: the split's folder, which may have such a folder beside it too.
-        files: all that are below it.
+        root: the split's folder, which may have a folder of labels beside it too.
+        files: all files below the root.
     """
 
     def __init__(
         self, images: Iterable[str], finder: Finder, root: Path | None = None, files: Iterable[str] = ()
     ) -> None:
-        self._finder, self._root = finder, root and os.path.abspath(root)
+        self._finder = finder
+        self._root = root and os.path.abspath(root)
         self._files = [os.path.abspath(file) for file in files if not is_image(file)]
         self._images: dict[str, list[str]] = defaultdict(list)
         for image in images:
@@ -39,70 +43,85 @@ class LabelFiles:
         self._beside: dict[tuple[str, tuple[str, ...]], Index] = {}
 
     def paired(self, suffix: str) -> dict[str, str]:
-        """By image, the files with this suffix. Images that have none are left out."""
+        """Each image's label file with this suffix, by image. Images that have none are left out."""
         if suffix not in self._paired:
-            usual, unusual = dict[str, str](), list[str]()
-            for folder, images in self._images.items():
-                places = [place for place in self._usual_places(folder, suffix) if suffix in self._suffixes_in(place)]
-                found = {image: file for image in images if places and (file := self._first(places, image, suffix))}
-                usual |= found
-                unusual += [] if found else [folder]
-            near = usual | self._guess(unusual, suffix, self._indices_beside, set(usual.values()))
-            self._paired[suffix] = near or self._guess(unusual, suffix, lambda _: [self._anywhere], set())
+            files: dict[str, str] = {}
+            unpaired_folders = []
+            for folder in self._images:
+                if usual_files := self._in_usual_folders(folder, suffix):
+                    files |= usual_files
+                else:
+                    unpaired_folders.append(folder)
+            files |= self._guess(unpaired_folders, suffix, self._indices_beside, set(files.values()))
+            self._paired[suffix] = files or self._guess(unpaired_folders, suffix, lambda _: [self._anywhere], set())
         return self._paired[suffix]
 
     def any_paired(self) -> Iterator[str]:
-        """Files of any kind that are named like an image, but for images."""
+        """The files of any kind, other than images, that are named like one of the images."""
         for folder, images in self._images.items():
             stems = {stem for image in images for stem in _stems(image)}
             for name in self._finder.listing(folder).values():
                 if _stem(name) in stems and os.path.splitext(name)[1] and not is_image(name):
                     yield os.path.join(folder, name)
             for index in filter(None, (*self._indices_beside(folder), self._anywhere)):
-                yield from (file for stem in sorted(stems) for file in index.get(stem, ())[:3] if _agree(folder, file))
+                files = (file for stem in sorted(stems) for file in index.get(stem, ())[:3])
+                yield from (file for file in files if _splits_agree(folder, file))
 
-    def _usual_places(self, folder: str, suffix: str) -> list[str]:
+    def _in_usual_folders(self, folder: str, suffix: str) -> dict[str, str]:
+        """The label files of one folder's images that lie where YOLO, VOC or KITTI put them, by image."""
         names = ("labels",) if suffix == ".txt" else ("Annotations", "labels")
-        places = [place for name in names for place in usual_places(folder, name, self._finder)]
+        candidates = [path for name in names for path in _conventional_folders(folder, name, self._finder)]
         if camera := re.fullmatch(r"(?i)image_(\d+)", os.path.basename(folder)):  # KITTI's
-            places.append(os.path.join(os.path.dirname(folder), f"label_{camera[1]}"))
-        return list(dict.fromkeys(places))
+            candidates.append(os.path.join(os.path.dirname(folder), f"label_{camera[1]}"))
+        label_folders = [path for path in dict.fromkeys(candidates) if suffix in self._suffixes_in(path)]
+        if not label_folders:
+            return {}
+        files = {image: self._first_file(label_folders, image, suffix) for image in self._images[folder]}
+        return {image: file for image, file in files.items() if file}
 
-    def _first(self, places: list[str], image: str, suffix: str) -> str | None:
-        for place in places:
-            listing = self._finder.listing(place)
+    def _first_file(self, folders: list[str], image: str, suffix: str) -> str | None:
+        """The label file named like an image, as `a.xml` or `a.jpg.xml`, in the first of these folders that has one."""
+        for folder in folders:
+            listing = self._finder.listing(folder)
             for wanted in (os.path.splitext(os.path.basename(image))[0] + suffix, os.path.basename(image) + suffix):
                 if name := listing.get(fold(wanted)):
-                    is_twin = name != wanted and os.path.exists(os.path.join(place, wanted))  # A.txt and a.txt
-                    return os.path.join(place, wanted if is_twin else name)
+                    is_twin = name != wanted and os.path.exists(os.path.join(folder, wanted))  # A.txt and a.txt
+                    return os.path.join(folder, wanted if is_twin else name)
         return None
 
     def _guess(
         self, folders: list[str], suffix: str, indices: Callable[[str], Iterable[Index]], taken: set[str]
     ) -> dict[str, str]:
-        """For each folder's images, the files of their names in its first index that has any."""
-        takers = defaultdict(list)
+        """Pair the images of each folder with files of their names, from the first of its `indices` that has any.
+
+        An image is skipped if such a file is `taken`. A file that fits several images goes to the likeliest.
+        """
+        images_by_file = defaultdict(list)
         for folder in folders:
-            found = (
-                dict(self._fitting(folder, suffix, index, taken))
+            matches = (
+                dict(self._matches(folder, suffix, index, taken))
                 for index in indices(folder)
                 if self._may_fit(folder, index)
             )
-            for image, file in next(filter(None, found), {}).items():
-                takers[file].append(image)
-        return {_likeliest(file, images, f"{file} fits several images"): file for file, images in takers.items()}
+            for image, file in next(filter(None, matches), {}).items():
+                images_by_file[file].append(image)
+        return {
+            _likeliest(file, images, f"{file} fits several images"): file for file, images in images_by_file.items()
+        }
 
     def _may_fit(self, folder: str, index: Index) -> bool:
+        """Whether the index has a file named like any image of the folder."""
         if index and folder not in self._image_stems:
             self._image_stems[folder] = {stem for image in self._images[folder] for stem in _stems(image)}
         return bool(index) and not self._image_stems[folder].isdisjoint(index)
 
-    def _fitting(self, folder: str, suffix: str, index: Index, taken: set[str]) -> Iterator[tuple[str, str]]:
-        chosen: list[str] = []  # Its other images are looked for there first, so that the choice is made once.
+    def _matches(self, folder: str, suffix: str, index: Index, taken: set[str]) -> Iterator[tuple[str, str]]:
+        """Each image of the folder that has a label file in the index, with that file."""
+        chosen: list[str] = []  # The last match's folder is tried first, so that the choice is made once.
         for image in self._images[folder]:
-            if not (file := self._first(chosen, image, suffix)):
-                named = (own for stem in _stems(image) for own in index.get(stem, ()) if own.lower().endswith(suffix))
-                files = [own for own in named if _agree(folder, own)]
+            if not (file := self._first_file(chosen, image, suffix)):
+                named = (path for stem in _stems(image) for path in index.get(stem, ()))
+                files = [path for path in named if path.lower().endswith(suffix) and _splits_agree(folder, path)]
                 if not files or not taken.isdisjoint(files):
                     continue
                 file = _likeliest(image, files, f"{image} has several label files")
@@ -111,7 +130,7 @@ class LabelFiles:
 
     @cached_property
     def _anywhere(self) -> Index:
-        """The files in every folder without images below the root."""
+        """An index of the files in every folder without images below the root."""
         index = defaultdict(list)
         for file in self._files:
             if os.path.dirname(file) not in self._images and os.path.splitext(file)[1]:
@@ -119,7 +138,10 @@ class LabelFiles:
         return index
 
     def _indices_beside(self, folder: str) -> Iterator[Index]:
-        """For `images/train`, the files in `images/train/*`, `images/*`, `*/train`, `*` and then `images/*/train`."""
+        """Indices of the files near an image folder, nearest first.
+
+        For `images/train`, they hold `images/train/*`, `images/*`, `*/train`, `*` and then `images/*/train`.
+        """
         parts = Path(folder).parts
         named = [depth for depth in range(1, len(parts)) if is_image_folder(parts[depth])][-1:]
         if self._root and Path(folder).is_relative_to(self._root):
@@ -133,19 +155,19 @@ class LabelFiles:
         yield self._index(os.path.dirname(folder), parts[-1:])
 
     def _index(self, parent: str, tail: tuple[str, ...]) -> Index:
-        """By stem, the files in `parent/*/tail`. A folder with images is left out: its labels are their own."""
+        """An index of the files in `parent/*/tail`. A folder with images is left out, since its labels are theirs."""
         if (parent, tail) not in self._beside:
             index = self._beside[parent, tail] = defaultdict(list)
-            for place in self._without_images(parent).get(fold(tail[0]) if tail else "", ()):
-                place = (self._finder.find(place, "/".join(tail)) or "") if tail else place
-                names = self._finder.listing(place).values()
+            for folder in self._without_images(parent).get(fold(tail[0]) if tail else "", ()):
+                folder = (self._finder.find(folder, "/".join(tail)) or "") if tail else folder
+                names = self._finder.listing(folder).values()
                 for name in () if any(map(is_image, names)) else names:
                     if os.path.splitext(name)[1]:
-                        index[_stem(name)].append(os.path.join(place, name))
+                        index[_stem(name)].append(os.path.join(folder, name))
         return self._beside[parent, tail]
 
     def _without_images(self, parent: str) -> dict[str, list[str]]:
-        """Its folders that have no images of their own: all under "", and under each name that they hold."""
+        """The subfolders of `parent` that hold no images: all of them under "", and each under its entries' names."""
         if parent not in self._children:
             holders = self._children[parent] = defaultdict(list)
             for name in self._finder.listing(parent).values():
@@ -162,12 +184,12 @@ class LabelFiles:
         return self._suffixes[folder]
 
 
-def usual_places(folder: str, name: str, finder: Finder) -> list[str]:
-    """For images in `folder`: the same place with `name` for `images`, the folder itself, and `name` within it."""
+def _conventional_folders(folder: str, name: str, finder: Finder) -> list[str]:
+    """The usual label folders for an image folder: its path with `name` for `images`, itself, and `name` within it."""
     parts = Path(os.path.abspath(folder)).parts
     depth = next((at for at in reversed(range(len(parts))) if parts[at].lower() in ("images", "jpegimages")), None)
     mirrored = depth and finder.find(os.path.join(*parts[:depth]), "/".join([name, *parts[depth + 1 :]]))
-    return [place for place in (mirrored, folder, finder.find(folder, name)) if place]
+    return [path for path in (mirrored, folder, finder.find(folder, name)) if path]
 
 
 def _stem(name: str) -> str:
@@ -175,34 +197,36 @@ def _stem(name: str) -> str:
 
 
 def _stems(image: str) -> tuple[str, str]:
-    """`a.jpg` may be labelled by `a.xml` or by `a.jpg.xml`."""
+    """The stems that an image's label file may have: `a.jpg` may be labelled by `a.xml` or by `a.jpg.xml`."""
     return _stem(os.path.basename(image)), fold(os.path.basename(image))
 
 
-def _differing(first: str, second: str) -> tuple[str, str]:
-    """Two paths without the folders that they start with alike."""
+def _without_common_parent(first: str, second: str) -> tuple[str, str]:
+    """Two paths without the leading folders that they share."""
     shared = os.path.commonpath([first, second])
     return first[len(shared) :], second[len(shared) :]
 
 
-def _agree(folder: str, file: str) -> bool:
-    """`val_xml` does not label the images in `train`."""
-    ours, theirs = map(splits_mentioned, _differing(folder, os.path.dirname(file)))
-    return not ours or not theirs or ours == theirs
+def _splits_agree(folder: str, file: str) -> bool:
+    """Whether a label file may be of an image folder's split: `val_xml` does not label the images in `train`."""
+    image_splits, label_splits = map(splits_mentioned, _without_common_parent(folder, os.path.dirname(file)))
+    return not image_splits or not label_splits or image_splits == label_splits
 
 
-def _likeliest(own: str, others: list[str], problem: str) -> str:
-    """The one whose folder is named most like that of `own`: `day_xml` for `day`."""
+def _likeliest(path: str, candidates: list[str], problem: str) -> str:
+    """The candidate whose folder is named most like that of `path`, as `day_xml` for `day`. A tie raises `problem`."""
 
-    def likeness(other: str) -> tuple[int, bool]:
-        ours, theirs = _differing(*(os.path.dirname(os.path.abspath(path)) for path in (own, other)))
-        words = [{*words_of(side), "".join(filter(str.isdecimal, side))} - {""} for side in (ours, theirs)]
-        return len(words[0] & words[1]), bool(re.search(r"(?i)im(age|g)|label|annot", theirs))
+    def similarity(candidate: str) -> tuple[int, bool]:
+        path_tail, candidate_tail = _without_common_parent(
+            *(os.path.dirname(os.path.abspath(file)) for file in (path, candidate))
+        )
+        words = [{*words_of(side), "".join(filter(str.isdecimal, side))} - {""} for side in (path_tail, candidate_tail)]
+        return len(words[0] & words[1]), bool(re.search(r"(?i)im(age|g)|label|annot", candidate_tail))
 
-    if len(set(map(os.path.dirname, others))) == 1:
-        return others[0]
-    first, second, *_ = sorted(others, key=likeness, reverse=True)
-    if likeness(first) == likeness(second):
+    if len(set(map(os.path.dirname, candidates))) == 1:
+        return candidates[0]
+    first, second, *_ = sorted(candidates, key=similarity, reverse=True)
+    if similarity(first) == similarity(second):
         raise UserError(
             f"{problem}: {first} and {second}. Name the right folders `images` and `labels`, or move the other away."
         )

@@ -24,7 +24,7 @@ class Finder:
         self._stems: dict[str, dict[str, str]] = {}
 
     def find(self, folder: str | Path, written: str) -> str | None:
-        """The existing path that `written` means, seen from `folder`."""
+        """The existing path that `written` means relative to `folder`, or None."""
         cleaned = os.path.expanduser(written.strip().strip('"').replace("\\", "/"))
         for path in (os.path.join(folder, written), os.path.join(folder, cleaned)):
             note_file(path)
@@ -40,15 +40,16 @@ class Finder:
         return current if os.path.exists(current) else None
 
     def search(self, folders: Iterable[str | Path], written: str, tails: bool = True) -> str | None:
-        """The first match from any folder. With `tails`, leading parts of a path that is gone are dropped."""
+        """The first path that `find` gives from any folder. With `tails`, leading parts are dropped until one fits."""
         folders = list(folders)
         for candidate in _tails(written) if tails else [written]:
             for folder in folders:
-                if found := self.find(folder, candidate):
-                    return found
+                if path := self.find(folder, candidate):
+                    return path
         return None
 
     def require(self, folders: Iterable[Path], written: str, where: str) -> Path:
+        """Search the folders for a path that a data yaml names, or raise an error at `where` that lists those tried."""
         folders = list(dict.fromkeys(folders))
         # `valid/images` must not end up as some other `images`, nor a file that its folder lacks as one above it.
         candidates = list(_tails(written))
@@ -56,12 +57,14 @@ class Finder:
         candidates = candidates[:-1] if len(candidates) > 1 and not may_stand_alone else candidates
         candidates.insert(1, re.sub(r"^(\.\.?[/\\])+", "", written))
         for candidate in candidates:
-            if found := self.search(folders, candidate, tails=False):
-                return Path(os.path.normpath(found) if os.path.exists(os.path.normpath(found)) else found)
+            if match := self.search(folders, candidate, tails=False):
+                normalised = os.path.normpath(match)
+                return Path(normalised if os.path.exists(normalised) else match)
         tried = dict.fromkeys(os.path.normpath(folder / candidate) for candidate in candidates for folder in folders)
         raise UserError(f"{where}: '{written}' was not found. Tried:\n" + "\n".join(f"  {path}" for path in tried))
 
     def image_by_stem(self, folder: str, stem: str) -> str | None:
+        """The image in a folder that has this name before its suffix, or None."""
         if folder not in self._stems:
             names = filter(is_image, self.listing(folder).values())
             self._stems[folder] = {fold(os.path.splitext(name)[0]): name for name in names}
@@ -69,7 +72,7 @@ class Finder:
         return name and os.path.join(folder, name)
 
     def listing(self, folder: str) -> dict[str, str]:
-        """A folder's entries by their folded names. Empty for what is not a folder."""
+        """The names in a folder, keyed by `fold` of each. Empty for what is not a folder."""
         if folder not in self._listings:
             note_listing(folder, is_searched=True)
             try:
@@ -80,7 +83,7 @@ class Finder:
 
 
 def real_paths() -> Callable[[str], str]:
-    """`os.path.realpath` with a memory, for many files in few folders."""
+    """Make a cached `os.path.realpath`, which is quick for many files in few folders."""
     of_folder = cache(os.path.realpath)
 
     @cache
@@ -95,16 +98,18 @@ def real_paths() -> Callable[[str], str]:
 
 
 def _tails(written: str) -> Iterator[str]:
+    """A path and then each shorter ending of it: `a/b/c`, `b/c`, `c`."""
     yield written
     parts = [part for part in re.split(r"[/\\]", written.strip()) if part]
     yield from ("/".join(parts[start:]) for start in range(1, len(parts)))
 
 
 def fold(name: str) -> str:
+    """Normalise a file name's letter case and Unicode form, for comparison."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def folder_and_name(written: str) -> tuple[str, str]:
-    """Of a path that was written on any system."""
+    """Split a path that was written on any system into its folder, with forward slashes, and its file name."""
     folder, slash, name = written.strip().strip('"').replace("\\", "/").rpartition("/")
     return folder or slash, name

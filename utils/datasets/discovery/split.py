@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
 from models.errors import UserError
@@ -45,7 +45,7 @@ _BOXES = re.compile(
 
 @dataclass
 class Split:
-    """One path of one split, with its task, a way to find files, and a place for notes."""
+    """What a reader reads: one path of one split, with its task, a `Finder` for paths, and a `Report` for notes."""
 
     path: Path
     task: TaskSpec
@@ -53,7 +53,7 @@ class Split:
     report: Report
 
     def images(self) -> list[str]:
-        """The image files below the path, or those that it lists."""
+        """The image files below the path, or those that it lists. It is an error if there are none."""
         if not self.found_images:
             raise UserError(f"{self.path}: no images found.")
         if self.path.is_dir() and self._holds_splits():
@@ -68,80 +68,90 @@ class Split:
 
     @cached_property
     def found_images(self) -> list[str]:
-        """The same, without a complaint or a note."""
+        """The image files below the path or listed by it. Unlike `images`, it may be empty and makes no notes."""
         if self.path.is_dir():
             return list(filter(is_image, self._files))
         return [] if self.path.suffix.lower() in _WHOLE_SPLIT_SUFFIXES else _read_image_list(self.path, self.finder)
 
     @cached_property
     def label_files(self) -> LabelFiles:
+        """The pairing of the split's images with their label files."""
         return LabelFiles(self.found_images, self.finder, self.path if self.path.is_dir() else None, self._files)
 
     def sniffed(self, suffix: str) -> Iterator[tuple[str, str]]:
-        """The first few of the images' own label files that are not empty, each with how it starts."""
+        """A sample of the images' non-empty label files with this suffix, each with the start of its text."""
         starts = ((file, read_start(file)) for file in self.label_files.paired(suffix).values())
         filled = ((file, text) for file, text in starts if text.strip())
-        return (pair for _, pair in zip(range(SNIFFED_FILES), filled, strict=False))
+        return islice(filled, SNIFFED_FILES)
 
-    def whole_files(self, find: Callable[[Path], list[Path]], is_own: Callable[[Path], bool]) -> list[Path]:
-        """Files that label the whole split: the path if it `is_own`, or what `find` gives for its folders."""
+    def whole_files(self, find: Callable[[Path], list[Path]], is_format: Callable[[Path], bool]) -> list[Path]:
+        """The files that label the whole split in one format.
+
+        For a file, that is the path itself if it `is_format`. For a folder, it is what `find` lists in the folder, or
+        else in its `annotations` folder.
+        """
         if not self.path.is_dir():
-            return [self.path] if is_own(self.path) else []
+            return [self.path] if is_format(self.path) else []
         inner = self.finder.find(self.path, "annotations")
         return find(self.path) or (find(Path(inner)) if inner and os.path.isdir(inner) else [])
 
-    def one_file(self, found: list[Path], what: str) -> Path:
-        """The path itself, or the only file `found` in it."""
-        if self.path.is_dir() and len(found) != 1:
+    def one_file(self, files: list[Path], what: str) -> Path:
+        """The split's label file: the path itself, or for a folder the only one of `files`. `what` names the format."""
+        if self.path.is_dir() and len(files) != 1:
             listed = (
-                f"several {what} files ({', '.join(file.name for file in found[:5])})"
-                if found
+                f"several {what} files ({', '.join(file.name for file in files[:5])})"
+                if files
                 else f"no {what} file at its top"
             )
             raise UserError(f"{self.path} holds {listed}. Name each split's file in a data yaml.")
-        return found[0] if self.path.is_dir() else self.path
+        return files[0] if self.path.is_dir() else self.path
 
     def label_like(self) -> list[str]:
-        """Files that may hold labels: the images' own, then those in the split's folder, then those just above it."""
+        """The files that may hold labels: those named like an image, those in the split's folder, then those above."""
         if not self.found_images and not self.path.is_dir():
             return [str(self.path)]
         folder = Path(os.path.abspath(self.path))
         above = [inner.parent for inner in takewhile(lambda p: is_structural(p.name), (folder, *folder.parents))]
-        near = [place / name for place in above for name in self.finder.listing(str(place)).values()]
+        near = [parent / name for parent in above for name in self.finder.listing(str(parent)).values()]
         near += [inner / name for inner in near if not is_structural(inner.name) for name in self._imageless(inner)]
         others = filter(_is_label_like, chain(map(os.path.abspath, self._files), map(str, near)))
         return list(dict.fromkeys(chain(self.label_files.any_paired(), others)))
 
     def object_labels(self) -> str | None:
-        """A file that shows that the images' objects are labelled: one for each image, or one of names and boxes."""
+        """A file that shows that the images' objects are labelled, in any format, or None.
+
+        That is an image's own label file, or a single file of image names and boxes.
+        """
         inside = [file for file in self._files if _is_label_like(file)]
         is_one_each = len(inside) > 1 and 2 * len(inside) >= len(self.found_images)
         listing_boxes = (file for file in self.label_like()[:SNIFFED_FILES] if _lists_boxes(file))
-        return next(chain(self.label_files.any_paired(), inside * is_one_each, listing_boxes), None)
+        return next(chain(self.label_files.any_paired(), inside if is_one_each else (), listing_boxes), None)
 
     def unread(self, read: Iterable[str]) -> list[str]:
-        """Label-like files among or beside those that were `read`, other than the labels of another split's images."""
+        """The files among or beside those `read` that may hold labels too, except those of another split's images."""
         read = set(map(os.path.abspath, read))
-        places = set(map(os.path.dirname, read))
+        label_folders = sorted(set(map(os.path.dirname, read)))
         folders = {os.path.abspath(os.path.dirname(image)) for image in self.found_images}
         for parent in {os.path.dirname(folder) for folder in folders if split_named(os.path.basename(folder))}:
             folders |= {os.path.join(parent, name) for name in self.finder.listing(parent).values()}
         elsewhere = {_stem(name) for folder in folders for name in self.finder.listing(folder) if is_image(name)}
         elsewhere -= set(map(_stem, self.found_images))
-        beside = (os.path.join(place, name) for place in sorted(places) for name in self.finder.listing(place).values())
+        beside = (os.path.join(path, name) for path in label_folders for name in self.finder.listing(path).values())
         files = dict.fromkeys(chain(self.label_files.any_paired(), beside, map(os.path.abspath, self._files)))
-        own = os.path.abspath(self.path)
-        return [f for f in files if _is_label_like(f) and f != own and f not in read and _stem(f) not in elsewhere]
+        read.add(os.path.abspath(self.path))
+        return [file for file in files if _is_label_like(file) and file not in read and _stem(file) not in elsewhere]
 
     @cached_property
     def _files(self) -> list[str]:
         return list(walk_files(self.path))
 
     def _imageless(self, folder: Path) -> list[str]:
+        """The names in a folder, or none if it holds an image."""
         names = list(self.finder.listing(str(folder)).values())
         return [] if any(map(is_image, names)) else names
 
     def _holds_splits(self) -> bool:
+        """Whether the images below the path lie in both a training folder and a validation or test folder."""
         folders = set(map(os.path.dirname, self.found_images))
         splits = {split_named(name) for folder in folders for name in Path(folder).relative_to(self.path).parts}
         return "train" in splits and bool(splits & {"val", "test"})
@@ -157,12 +167,13 @@ def _is_label_like(path: str) -> bool:
 
 
 def _lists_boxes(file: str) -> bool:
+    """Whether the start of a file has both an image's name and something like box coordinates."""
     text = read_start(file)
     return bool(_IMAGE_NAME.search(text) and _BOXES.search(text))
 
 
 def _read_image_list(path: Path, finder: Finder) -> list[str]:
-    """Lines are paths, or in VOC's and KITTI's ImageSets bare names."""
+    """The images of a text file with one on each line: a path, or in VOC's and KITTI's ImageSets a bare name."""
     parents = path.absolute().parents
     lines = [line.strip().strip('"') for line in read_text(path).split("\n")]
     lines = [line for line in lines if line and not line.startswith("#")]
@@ -171,12 +182,12 @@ def _read_image_list(path: Path, finder: Finder) -> list[str]:
     located = dict(zip(written, locate_images(written, [*parents[:2], Path.cwd(), *parents[2:3]], finder), strict=True))
     part = "testing" if split_named(path.stem) == "test" else "training"  # KITTI numbers each from 0.
     roots = [str(root) for parent in parents[:3] for root in (parent, parent / part)]
-    by_stem = [
+    image_folders = [
         os.path.join(root, name) for root in roots for name in filter(is_image_folder, finder.listing(root).values())
     ]
 
     def find(stem: str) -> str:
-        found = (finder.image_by_stem(folder, stem) for folder in by_stem)
-        return next(filter(None, found), None) or os.path.join(path.parent, stem)
+        images = (finder.image_by_stem(folder, stem) for folder in image_folders)
+        return next(filter(None, images), None) or os.path.join(path.parent, stem)
 
     return [located.get(line) or find(line) for line in lines]

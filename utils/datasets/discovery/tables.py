@@ -17,7 +17,7 @@ _IMAGE_HEADING = re.compile(r"(?i)(image|img|file|photo|picture|path)s?[ _-]?(na
 
 
 class Table(NamedTuple):
-    """Rows come with their line numbers. `image_column` is the column that holds file names."""
+    """A parsed CSV: its header, its rows as line number and cells, and the index of the column of image names."""
 
     header: list[str]
     rows: list[tuple[int, list[str]]]
@@ -25,13 +25,15 @@ class Table(NamedTuple):
 
     @property
     def columns(self) -> list[str]:
+        """The headings, without empty ones and that of the image column."""
         return [name for index, name in enumerate(self.header) if name and index != self.image_column]
 
 
 def read_table(path: Path, is_header: Callable[[list[str]], bool] = lambda _: False) -> Table:
-    """Of the rows above the first image, the header is the one that heads its column "image" or such; else the last.
+    """Read a CSV with any common delimiter, skipping any title rows above its header.
 
-    One that `is_header` comes before those, and may have no rows below it.
+    The header is one of the rows above the first image name: the one that passes `is_header`, or else the one that
+    heads the image column "image" or the like, or else the last. One that passes `is_header` needs no rows below it.
     """
     text = read_text(path)
     for delimiter in sorted(",;\t|", key=text.count, reverse=True):

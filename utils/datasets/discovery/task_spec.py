@@ -14,12 +14,12 @@ class TaskSpec:
         id_names: what the class ids of YOLO txt files mean.
         names: the classes that the user picked, in order.
         column: the CSV column, if it is not named like the task.
-        format: the name of its reader, if that is not to be told from the files.
+        format: the name of its reader, if it is stated rather than detected.
         test_problem: why a stated test split was not found. It matters only if that split is asked for.
         keypoint_shape: how many points follow the box in a YOLO pose row, and how many values each has.
-        takes_first_format: labels in several formats are not refused.
+        takes_first_format: if there are labels in several formats, the first is read rather than all refused.
         unused_val: a file that is named as a validation split, to point out if images are held out instead.
-        other_layouts: the other ways in which its folder can be cut into splits.
+        other_layouts: the other ways in which its folder can be divided into splits.
         descriptions: the yamls that may describe its keypoints, each outranking the next.
     """
 
@@ -41,4 +41,5 @@ class TaskSpec:
 
     @property
     def first_split(self) -> Path:
+        """The first path of the training, validation and test splits."""
         return (self.train + self.val + self.test)[0]

@@ -1,22 +1,19 @@
 """Whole-image labels: a CSV with a column for each task."""
 
-from pathlib import Path
-
 from models.class_names import class_key
 from models.errors import UserError, did_you_mean
 from utils.datasets.discovery.image_paths import image_folders, locate_images
-from utils.datasets.discovery.paths import Finder
 from utils.datasets.discovery.split import Split
 from utils.datasets.discovery.tables import TABLE_SUFFIXES, read_table
 from utils.datasets.formats import box_table
 from utils.datasets.records import Listing, Record
-from utils.datasets.report import Report
 from utils.folders import files_in
 
-_ANY_TASK = ("label", "class", "category")
+_GENERIC_COLUMNS = ("label", "class", "category")
 
 
 def claim(split: Split) -> str | None:
+    """The split's path if it is a CSV without boxes, or None. Columns that may hold boxes are an error."""
     if not split.path.is_file() or split.path.suffix.lower() not in TABLE_SUFFIXES or box_table.claim(split):
         return None
     header = read_table(split.path).header
@@ -26,17 +23,15 @@ def claim(split: Split) -> str | None:
 
 
 def read(split: Split) -> Listing:
-    column = split.task.column
+    """Read the column that the task states, or else the one named like the task, or else one such as "label"."""
     path = split.one_file(files_in(split.path, *TABLE_SUFFIXES) if split.path.is_dir() else [], "CSV")
-    return read_attribute_table(path, column or split.task.name, column is not None, split.finder, split.report)
-
-
-def read_attribute_table(path: Path, column: str, strict: bool, finder: Finder, report: Report) -> Listing:
-    """Unless `strict`, a column with a name such as "label" serves a task that has none of its own."""
+    column = split.task.column or split.task.name
     table = read_table(path)
     named = [name for name in table.columns if name == column]
     named = named or [name for name in table.columns if class_key(name) == class_key(column)]
-    matches = named or [name for name in table.columns if name.lower() in _ANY_TASK and not strict]
+    matches = named or [
+        name for name in table.columns if name.lower() in _GENERIC_COLUMNS and split.task.column is None
+    ]
     if len(matches) != 1:
         raise UserError(
             f"{path}: {len(matches) or 'no'} columns are named '{column}'. It has: {', '.join(table.columns)}. "
@@ -44,14 +39,15 @@ def read_attribute_table(path: Path, column: str, strict: bool, finder: Finder, 
         )
     for name in () if named else table.columns:
         if name not in matches:
-            report.note("column not used", name)
-    index, records = table.header.index(matches[0]), []
+            split.report.note("column not used", name)
+    index = table.header.index(matches[0])
+    records = []
     for line, row in table.rows:
         if row[index] and not row[table.image_column]:
-            report.note("row without an image skipped", f"{path}:{line}")
+            split.report.note("row without an image skipped", f"{path}:{line}")
         elif row[index]:
             records.append(Record(row[table.image_column], attribute=row[index], origin=f"{path}:{line}"))
-    images = locate_images([record.image for record in records], image_folders(path), finder)
+    images = locate_images([record.image for record in records], image_folders(path), split.finder)
     for record, image in zip(records, images, strict=True):
         record.image = image
     return Listing(records, classifies=True)

@@ -11,7 +11,7 @@ from utils.images import is_image
 
 
 def claim(split: Split) -> str | None:
-    """Every image lies in a folder that can name a class, and nothing labels the objects in it."""
+    """The first class folder, if every image lies in a folder that can name a class and no file labels objects."""
     if not split.path.is_dir() or split.path.name.lower() in ("images", "jpegimages"):
         return None
     stems = defaultdict(set)
@@ -20,17 +20,14 @@ def claim(split: Split) -> str | None:
         if not below or is_image_folder(folder):
             return None
         stems[folder].add(Path(image).stem)
-    masks = [own for folder, own in stems.items() if is_mask_folder(folder)]
-    if not stems or any(list(stems.values()).count(own) > 1 for own in masks) or split.object_labels():
+    mask_stems = [names for folder, names in stems.items() if is_mask_folder(folder)]
+    if not stems or any(list(stems.values()).count(names) > 1 for names in mask_stems) or split.object_labels():
         return None
     return str(split.path / next(iter(stems)))
 
 
 def read(split: Split) -> Listing:
-    return read_class_folders(split.path)
-
-
-def read_class_folders(folder: Path) -> Listing:
-    images = filter(is_image, walk_files(folder))
-    records = [Record(image, attribute=Path(image).relative_to(folder).parts[0], origin=image) for image in images]
+    """Label each image with the name of the split's subfolder that it lies in."""
+    images = filter(is_image, walk_files(split.path))
+    records = [Record(image, attribute=Path(image).relative_to(split.path).parts[0], origin=image) for image in images]
     return Listing(records, classifies=True)

@@ -1,4 +1,4 @@
-"""Parsing COCO json. Polygons are most of such a file, and as lists ten times its size, so they wait until needed."""
+"""Parsing COCO json. Polygons are most of such a file, and ten times as large as lists, so they are parsed lazily."""
 
 import json
 import re
@@ -8,49 +8,71 @@ from typing import Any
 
 from models.errors import UserError
 from models.files import read_text
-from utils.datasets.discovery.documents import parse_json
+from utils.datasets.discovery.documents import bad_entry, parse_json
 from utils.datasets.report import progress
 
+# One image, category or annotation, with its keys in lower case.
+Entry = dict[str, Any]
+# An image's or a category's id, as `id_key` normalises it.
+Key = int | str
+# What reading an entry raises if it lacks a key or has a value of the wrong kind.
+ENTRY_ERRORS = (KeyError, TypeError, ValueError, AttributeError)
+
 _POLYGONS = re.compile(r'"segmentation"\s*:\s*(\[\s*\[[^"]*\]\s*\])')
-# It starts the string that stands for some polygons. No text file holds one.
-_MARK = "\0"
+# An annotation's polygons are replaced by a string of this character and their offset. No text file holds one.
+_PLACEHOLDER = "\0"
 
 
 class CocoDocument(dict[str, Any]):
-    """The outermost object, with its keys in lower case."""
+    """A COCO file's outermost object, with its keys in lower case and a placeholder for each annotation's polygons."""
 
     def __init__(self, path: Path) -> None:
-        self.name, self._text = str(path), read_text(path)
+        self.path = path
+        self._text = read_text(path)
         try:
-            super().__init__(_parse_with_places(self._text, path))
+            super().__init__(_parse_without_polygons(self._text, path))
         except UserError:
-            super().__init__(parse_json(self._text, path))  # For the fault's true place.
+            super().__init__(parse_json(self._text, path))  # Placeholders shift the line and column of a fault.
 
-    def segmentation(self, annotation: dict[str, Any]) -> Any:
-        """As it is written, or a function that gives that."""
+    def segmentation(self, annotation: Entry) -> Any:
+        """An annotation's `segmentation`: a function that parses its polygons, or any other value as it is written."""
         written = annotation.get("segmentation")
-        return partial(self._polygons, written) if isinstance(written, str) and written[:1] == _MARK else written
+        is_placeholder = isinstance(written, str) and written.startswith(_PLACEHOLDER)
+        return partial(self._parse_polygons, written) if is_placeholder else written
 
-    def readable(self, entry: Any) -> Any:
-        """For a message: with an ellipsis for the polygons."""
-        is_waiting = isinstance(entry, dict) and callable(self.segmentation(entry))
-        return entry | {"segmentation": "..."} if is_waiting else entry
+    def where(self, annotation: Entry) -> str:
+        """Name an annotation for a message."""
+        return f"{self.path}: annotation {annotation.get('id')}"
 
-    def _polygons(self, place: str) -> Any:
-        return json.JSONDecoder().raw_decode(self._text, int(place[1:]))[0]
+    def bad_entry(self, entry: Entry, error: Exception) -> UserError:
+        """The error for an entry that cannot be read. It quotes the entry, with an ellipsis for any polygons."""
+        shown = entry | {"segmentation": "..."} if callable(self.segmentation(entry)) else entry
+        return bad_entry(self.path, shown, error)
+
+    def _parse_polygons(self, placeholder: Any) -> Any:
+        return json.JSONDecoder().raw_decode(self._text, int(placeholder[1:]))[0]
 
 
-def _parse_with_places(text: str, path: Path) -> dict[str, Any]:
-    """The bar counts each object twice: as its polygons are set aside, and as it is parsed."""
+def id_key(identifier: object) -> Key:
+    """Normalise an id, so that 7, 7.0 and "7" are the same."""
+    if type(identifier) is int and identifier >= 0:
+        return identifier
+    text = str(identifier).removesuffix(".0")
+    return int(text) if text.isdecimal() else text
+
+
+def _parse_without_polygons(text: str, path: Path) -> dict[str, Any]:
+    """Parse the text with placeholders for its polygons. The progress bar counts those, and then the json objects."""
     with progress(range(text.count('"segmentation"') + text.count("{")), f"Parsing {path.name}") as bar:
 
-        def counted(thing: Any) -> Any:
+        def replace_polygons(match: re.Match[str]) -> str:
             bar.update()
-            return thing
+            if "}" in match[1]:  # The brackets close more than the polygons.
+                return match[0]
+            return f'"segmentation": "\\u0000{match.start(1)}"'
 
-        return parse_json(_POLYGONS.sub(lambda polygons: counted(_as_place(polygons)), text), path, counted)
+        def count_object(parsed: Any) -> Any:
+            bar.update()
+            return parsed
 
-
-def _as_place(polygons: re.Match[str]) -> str:
-    """Brackets that close more than the polygons stay as they are."""
-    return polygons[0] if "}" in polygons[1] else f'"segmentation": "\\u0000{polygons.start(1)}"'
+        return parse_json(_POLYGONS.sub(replace_polygons, text), path, count_object)

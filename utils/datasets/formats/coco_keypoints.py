@@ -1,7 +1,6 @@
-"""The keypoints of a COCO file, whose categories each name their own."""
+"""The keypoints of a COCO file, in which each category may name its own."""
 
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,61 +8,70 @@ import numpy as np
 
 from models.errors import UserError
 from models.heads.keypoints.skeleton import Skeleton
+from utils.datasets.formats.coco_document import Entry
 from utils.datasets.records import parse_number
 
 
-class CocoPoints:
-    """A task has one list of points: every name that any category has. An object lacks those of other categories."""
+class CocoKeypoints:
+    """Joins the categories' keypoints into the one list that a task has. It is false for a file without keypoints.
 
-    def __init__(self, path: Path, categories: Iterable[Mapping[str, Any]]) -> None:
-        self._path, self._posed = path, [own for own in categories if isinstance(own.get("keypoints"), list)]
-        self.unnamed_points = 0
+    The list holds every name that any category has. In an object, the points of other categories are not labelled.
+    """
+
+    def __init__(self, path: Path, categories: Iterable[Entry]) -> None:
+        self._path = path
+        self._categories = [category for category in categories if isinstance(category.get("keypoints"), list)]
+        keys = dict.fromkeys(key for category in self._categories for key in _point_keys(category))
+        self._index_of = {key: index for index, key in enumerate(keys)}
+        self._unnamed_count = 0
 
     def __bool__(self) -> bool:
-        return bool(self._names or self.unnamed_points)
+        return bool(self._index_of or self._unnamed_count)
+
+    def count_from(self, values: list[Any]) -> None:
+        """Take the number of points from an annotation's `keypoints`, for a file that names none. The first decides."""
+        self._unnamed_count = self._unnamed_count or len(values) // 3
 
     def skeleton(self) -> Skeleton:
+        """The task's points, with the links and OKS sigmas of all categories."""
         try:
-            if not self._names:
-                return Skeleton(self.unnamed_points)
-            links, sigmas = dict[tuple[int, int], None](), dict[int, float]()
-            for category in self._posed:
-                places, pairs = (
-                    self._places(category),
-                    [tuple(map(int, link)) for link in category.get("skeleton") or ()],
-                )
+            if not self._index_of:
+                return Skeleton(self._unnamed_count)
+            links: list[tuple[int, int]] = []
+            sigmas: dict[int, float] = {}
+            for category in self._categories:
+                indices = self._indices(category)
+                pairs = [tuple(map(int, link)) for link in category.get("skeleton") or ()]
                 first = min(1, *map(min, pairs)) if pairs else 1  # COCO counts from 1, and some tools from 0.
-                links |= {(places[start - first], places[end - first]): None for start, end in pairs}
+                links += [(indices[start - first], indices[end - first]) for start, end in pairs]
                 if category.get("sigmas"):
-                    sigmas |= zip(places, map(parse_number, category["sigmas"]), strict=True)
-            listed = tuple(sigmas[place] for place in sorted(sigmas))
-            return Skeleton(len(self._names), tuple(name for name, _ in self._names), tuple(links), listed)
+                    sigmas.update(zip(indices, map(parse_number, category["sigmas"]), strict=True))
+            names = tuple(name for name, _ in self._index_of)
+            ordered_sigmas = tuple(sigmas[index] for index in sorted(sigmas))
+            return Skeleton(len(names), names, tuple(dict.fromkeys(links)), ordered_sigmas)
         except (TypeError, ValueError, IndexError) as error:
             raise UserError(
                 f"{self._path}: its categories' `keypoints`, `skeleton` or `sigmas` do not fit: {error}."
             ) from None
 
-    def spread(self, category: Mapping[str, Any], values: Any) -> Any:
-        """An annotation's `keypoints`, in the places of the task's list."""
+    def in_task_order(self, category: Entry, values: list[Any]) -> Any:
+        """An annotation's `keypoints` as (points, 3) in the task's order, or as written if its category names none."""
         if not category.get("keypoints"):
             return values
-        places, flat = self._places(category), np.array(values, float).ravel()
-        if len(flat) != 3 * len(places):
-            raise ValueError(f"its category's {len(places)} points need {3 * len(places)} numbers, not {len(flat)}")
-        points = np.zeros((len(self._names), 3))
-        points[places] = flat.reshape(-1, 3)
+        indices = self._indices(category)
+        flat = np.array(values, float).ravel()
+        if len(flat) != 3 * len(indices):
+            raise ValueError(f"its category's {len(indices)} points need {3 * len(indices)} numbers, not {len(flat)}")
+        points = np.zeros((len(self._index_of), 3))
+        points[indices] = flat.reshape(-1, 3)
         return points
 
-    @cached_property
-    def _names(self) -> dict[tuple[str, int], int]:
-        keys = dict.fromkeys(key for category in self._posed for key in _keys(category))
-        return {key: place for place, key in enumerate(keys)}
-
-    def _places(self, category: Mapping[str, Any]) -> list[int]:
-        return [self._names[key] for key in _keys(category)]
+    def _indices(self, category: Entry) -> list[int]:
+        """Where each of a category's points is in the task's list."""
+        return [self._index_of[key] for key in _point_keys(category)]
 
 
-def _keys(category: Mapping[str, Any]) -> list[tuple[str, int]]:
-    """Each point's name, with how many before it have the same."""
+def _point_keys(category: Entry) -> list[tuple[str, int]]:
+    """A key for each of a category's points: its name, and how many points before it have that name too."""
     names = [str(name).strip() for name in category["keypoints"]]
-    return [(name, names[:place].count(name)) for place, name in enumerate(names)]
+    return [(name, names[:index].count(name)) for index, name in enumerate(names)]

@@ -18,6 +18,7 @@ _CORNERS = slice(3, 7)
 
 
 def is_row(line: str) -> bool:
+    """Whether a line of text is a KITTI label."""
     name, values = _fields(line)
     if not name and len(values) - 1 in _VALUE_COUNTS:  # A numbered class, or a polygon of YOLO's.
         _, truncation, occlusion, _, *corners = values[:8]
@@ -26,16 +27,22 @@ def is_row(line: str) -> bool:
 
 
 def claim(split: Split) -> str | None:
+    """The first of the images' txt files that has a KITTI row, or None."""
     return next((file for file, text in split.sniffed(".txt") if any(map(is_row, text.split("\n", 20)[:20]))), None)
 
 
 def read(split: Split) -> Listing:
-    """The other cameras' images and `testing` show objects that nobody labelled, so they are no background."""
-    files, images = split.label_files.paired(".txt"), []
-    labelled = set(map(os.path.dirname, files))
+    """Read each image's label file.
+
+    Camera folders without labels, such as `image_3` and those in `testing`, are left out: they show objects that
+    nobody labelled, so they are not background.
+    """
+    files = split.label_files.paired(".txt")
+    images = []
+    labelled_folders = set(map(os.path.dirname, files))
     for image in split.images():
         folder = os.path.dirname(image)
-        if folder in labelled or not re.fullmatch(r"(?i)(image|prev)_\d+", os.path.basename(folder)):
+        if folder in labelled_folders or not re.fullmatch(r"(?i)(image|prev)_\d+", os.path.basename(folder)):
             images.append(image)
         else:
             split.report.note("image of a camera without labels left out", image)
@@ -55,6 +62,7 @@ def _read_file(file: str, image: str, report: Report) -> Record:
 
 
 def _parse_row(line: str, where: str) -> RawBox:
+    """One row's box, in pixels. A `DontCare` row gives a region that is ignored for every class."""
     name, values = _fields(line)
     if not name and values:  # Some tools number the classes.
         name, values = f"{values[0]:g}", values[1:]
@@ -65,8 +73,9 @@ def _parse_row(line: str, where: str) -> RawBox:
 
 
 def _fields(line: str) -> tuple[str, list[float]]:
-    """The class, which may have spaces in it, and the numbers that end the row."""
-    fields, values = re.findall(r'[^\s;"]+', line), list[float]()
+    """Split a row into its class, which may have spaces in it, and the numbers that end it."""
+    values: list[float] = []
+    fields = re.findall(r'[^\s;"]+', line)
     fields = re.findall(r'[^\s;",]+', line) if len(fields) < _VALUE_COUNTS[0] else [f.strip(",") for f in fields]
     while fields and len(values) <= _VALUE_COUNTS[-1]:
         try:

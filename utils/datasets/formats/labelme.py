@@ -25,6 +25,7 @@ _WITH_AREA = ("rectangle", "polygon", "circle", "mask", "rotation", "oriented_re
 
 
 def claim(split: Split) -> str | None:
+    """The first of the images' json files that has `shapes`, or None."""
     for file, start in split.sniffed(".json"):
         with suppress(UserError):  # The embedded image may come first, and fill the file's start.
             if has_key(read_text(file) if has_key(start, "imageData") else start, "shapes"):
@@ -33,6 +34,7 @@ def claim(split: Split) -> str | None:
 
 
 def read(split: Split) -> Listing:
+    """Read each image's json. Shapes with an area are objects, and points and lines are skipped."""
     images = split.images()
     files = with_renamed(images, split.label_files.paired(".json"), lambda file: str(read_json(file).get("imagepath")))
     return read_each(images, files, partial(_read_file, report=split.report), split.report)
@@ -58,17 +60,15 @@ def _read_file(file: str, image: str, report: Report) -> Record:
             parts[label, str(entry["group_id"]) if is_part else number].append(_shape(kind, entry))
     except (KeyError, TypeError, ValueError) as error:
         raise bad_entry(file, entry, error) from error
-    boxes = [
-        RawBox.region(joined_parts(label, own, file).corners)
-        if label == "__ignore__"
-        else joined_parts(label, own, file)
-        for (label, _), own in parts.items()
-    ]
+    boxes = []
+    for (label, _), shapes in parts.items():
+        box = joined_parts(label, shapes, file)
+        boxes.append(RawBox.region(box.corners) if label == "__ignore__" else box)
     return Record(image, boxes, (width, height), origin=file)
 
 
 def _shape(kind: str, entry: dict[str, Any]) -> tuple[Corners, object]:
-    """Its box, and its part of a mask. A rectangle has none."""
+    """A shape's corners, and its piece of the object's mask, which is None for a rectangle."""
     values = [parse_number(value) for x, y in entry["points"] for value in (x, y)]
     if kind == "circle":
         x, y, *on_the_edge = values
@@ -81,6 +81,7 @@ def _shape(kind: str, entry: dict[str, Any]) -> tuple[Corners, object]:
 
 
 def _read_png(entry: dict[str, Any]) -> np.ndarray:
+    """Decode the PNG that a shape of type `mask` embeds, as (height, width) uint8."""
     try:
         return np.asarray(Image.open(io.BytesIO(base64.b64decode(entry["mask"])), formats=["PNG"]).convert("L"))
     except (OSError, Image.DecompressionBombError) as error:

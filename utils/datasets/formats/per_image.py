@@ -19,7 +19,12 @@ MISSING = "missing label file, taken as background"
 def read_each(
     images: Iterable[str], files: Mapping[str, str], read: Callable[[str, str], Record], report: Report
 ) -> Listing:
-    """`files` are by image, and `read` takes a file and its image."""
+    """Read a record for each image. One whose label file is missing or empty is background, with a note.
+
+    Args:
+        files: the label files, by image.
+        read: makes a record from a label file and its image.
+    """
     records = []
     for image in _without_masks(progress(images, "Reading labels"), files, report):
         with report.gathering():
@@ -30,21 +35,27 @@ def read_each(
 
 
 def with_renamed(images: Sequence[str], files: dict[str, str], image_named: Callable[[str], str]) -> dict[str, str]:
-    """Add the files that no image is named like, by the image that each names. That name is often wrong."""
+    """Extend `files`, the label files by image, with those whose file name matches no image.
+
+    These are paired by the image name written inside them, which `image_named` reads. That name is often wrong, so a
+    matching file name comes first.
+    """
     if not files or len(files) == len(images):
         return files
-    taken, by_name = set(files.values()), {}
+    taken = set(files.values())
+    by_name = {}
     suffix = os.path.splitext(next(iter(taken)))[1].lower()
     for folder in sorted(set(map(os.path.dirname, taken))):
         for file in map(str, files_in(Path(folder), suffix)):
             with suppress(UserError):  # It may belong to another split, which reports it.
                 if file not in taken:
                     by_name[fold(folder_and_name(image_named(file))[1])] = file
-    return {image: own for image in images if (own := by_name.get(fold(os.path.basename(image))))} | files
+    names = {image: fold(os.path.basename(image)) for image in images}
+    return {image: by_name[name] for image, name in names.items() if name in by_name} | files
 
 
 def _without_masks(images: Iterable[str], files: Mapping[str, str], report: Report) -> Iterator[str]:
-    """A mask or a depth map is named like its image, and is no example of background."""
+    """The images, less the masks and depth maps that are named like a labelled image and would pass for background."""
     stems: set[str] = set()
     for image in images:
         if image not in files and any(map(is_mask_folder, Path(image).parent.parts[-2:])):
@@ -56,7 +67,7 @@ def _without_masks(images: Iterable[str], files: Mapping[str, str], report: Repo
 
 
 def joined_parts(label: str, parts: Sequence[tuple[Corners, object]], where: str) -> RawBox:
-    """Join several shapes into one object. Each shape is its box, and its part of the mask or None."""
+    """Join several shapes into one object. Each part is a shape's corners, and its piece of the mask or None."""
     mask = [part for _, part in parts if part is not None]
     corners = around_boxes(corners for corners, _ in parts)
     return RawBox(label, corners, fields={"masks": mask} if mask else {}, where=f"{where}: '{label}'")

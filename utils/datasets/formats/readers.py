@@ -1,7 +1,8 @@
-"""Telling a split's format by asking every reader whether it is its own, and handing it to the one that says so."""
+"""The registry of label readers, and detecting which of them a split needs."""
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from utils.datasets.report import Report
 
 
 class Format(NamedTuple):
-    """`claim` gives a file that shows a split to be of this format, or None."""
+    """A built-in label format. `claim` returns a file that shows a split to be in this format, or None."""
 
     title: str
     claim: Callable[[Split], str | None]
@@ -43,88 +44,106 @@ READERS: Registry[Callable[[Split], Listing]] = Registry(
 
 
 def register_reader(name: str) -> Callable[[Thing], Thing]:
-    """Decorates a function from a `Split` to a `Listing`. A task of a data yaml picks it with `format: name`."""
+    """Register a function from a `Split` to a `Listing`. A task of a data yaml picks it with `format: name`."""
     return READERS.decorator(name)
 
 
 def read_source(path: Path, spec: TaskSpec, finder: Finder, report: Report) -> Listing:
-    """`path` is a file of labels, a list of images, or a folder. Images without any labels have no `format`."""
-    split, missing = Split(path, spec, finder, report), report.counts[MISSING]
+    """Read one path of a split, in the format that the task states or else the one that is detected.
+
+    `path` is a label file, an image list or a folder. If its images have no labels, the listing's `format` is empty.
+    """
+    split = Split(path, spec, finder, report)
+    missing_before = report.counts[MISSING]
     name = spec.format or _one_format(path, _claims(split), spec)
     listing = READERS.pick(name)(split) if name else _read_unlabelled(split)
     if not isinstance(listing, Listing):
         raise UserError(f"The reader '{name}' must return Listing(records), not a {type(listing).__name__}.")
     listing.format = (name or "").lower()
-    if report.counts[MISSING] > missing or name == "folders":
+    if report.counts[MISSING] > missing_before or name == "folders":
         for file in split.unread(record.origin for record in listing.records if record.origin):
             report.note("file not read, though it may hold labels", file)
     return listing
 
 
 def choose_layout(spec: TaskSpec, finder: Finder) -> TaskSpec:
-    """Of the ways to cut a folder into splits, the first that has labels in the task's format."""
+    """The task with the first of its candidate layouts that has labels in the task's format."""
     if not spec.other_layouts:
         return spec
-    cuts = [spec, *spec.other_layouts]
+    candidates = [spec, *spec.other_layouts]
     layouts = [
-        replace(spec, train=cut.train, val=cut.val, test=cut.test, test_problem=cut.test_problem, other_layouts=[])
-        for cut in cuts
+        replace(
+            spec, train=other.train, val=other.val, test=other.test, test_problem=other.test_problem, other_layouts=[]
+        )
+        for other in candidates
     ]
-    split_files = {path for cut in cuts for path in cut.train + cut.val + cut.test if path.is_file()}
-    claims, refusals = list[dict[str, str]](), Report()
+    split_files = {path for other in candidates for path in other.train + other.val + other.test if path.is_file()}
+    claims_by_layout = []
     for layout in layouts:
-        claims.append({})
-        with refusals.gathering():  # If this layout is the one, reading it will say so again.
-            claims[-1] = _claims(Split(layout.first_split, layout, finder, Report()))
+        claims = {}
+        with suppress(UserError):  # If this layout is chosen, reading it raises the error again.
+            claims = _claims(Split(layout.first_split, layout, finder, Report()))
         if layout.first_split.is_dir():  # One split's file must not pass for the labels of the folder that holds it.
-            claims[-1] = {name: file for name, file in claims[-1].items() if Path(file) not in split_files}
-    every = {name: file for own in reversed(claims) for name, file in own.items()}
-    if len(every) > 1:
-        every.pop("folders", None)  # Images may be sorted into folders whatever labels them.
+            claims = {name: file for name, file in claims.items() if Path(file) not in split_files}
+        claims_by_layout.append(claims)
+    all_claims = {name: file for claims in reversed(claims_by_layout) for name, file in claims.items()}
+    if len(all_claims) > 1:
+        all_claims.pop("folders", None)  # Images may be sorted into folders whatever labels them.
     if spec.takes_first_format:
-        every = next(filter(None, claims), {})
+        all_claims = next(filter(None, claims_by_layout), {})
     folder = Path(os.path.commonpath([layout.first_split for layout in layouts]))
-    name = spec.format.lower() if spec.format else _one_format(folder, every, spec)
-    return next((layout for layout, own in zip(layouts, claims, strict=True) if name in own), layouts[0])
+    name = spec.format.lower() if spec.format else _one_format(folder, all_claims, spec)
+    fitting = (layout for layout, claims in zip(layouts, claims_by_layout, strict=True) if name in claims)
+    return next(fitting, layouts[0])
 
 
 def unknown_format(split: Split, problem: str = "no labels of a known format were found") -> UserError:
+    """The error for a split that no reader claims. It says which files were seen, and lists the formats."""
     files = split.label_like()
-    named = ", ".join(files[:3]) + f" and {len(files) - 3} more" * (len(files) > 3)
+    more = f" and {len(files) - 3} more" if len(files) > 3 else ""
+    unclaimed = f"{', '.join(files[:3])}{more}, which no reader takes as its own"
     count = len(split.found_images)
     return UserError(
-        f"{split.path}: {problem}. Seen: {count} image{'s' * (count != 1)}, and "
-        f"{f'{named}, which no reader takes as its own' if files else 'no file that could hold labels'}. "
+        f"{split.path}: {problem}. Seen: {count} {'image' if count == 1 else 'images'}, and "
+        f"{unclaimed if files else 'no file that could hold labels'}. "
         f"{_known_formats()} If it is one of these, state it with `format:` in a data yaml."
     )
 
 
 def _claims(split: Split) -> dict[str, str]:
+    """The formats that the split may be in, each with a file that shows it."""
     return {name: file for name, format in FORMATS.items() if (file := format.claim(split))}
 
 
 def _one_format(path: Path, claims: Mapping[str, str], spec: TaskSpec) -> str | None:
+    """The one format among the claims, or None if there are none. Class folders yield to any other format."""
     names = [name for name in claims if name != "folders"] or list(claims)
     if len(names) > 1 and not spec.takes_first_format:
-        found = "".join(f"\n  {name}: {claims[name]}" for name in names)
+        listed = "".join(f"\n  {name}: {claims[name]}" for name in names)
         raise UserError(
-            f"{path} has labels in {len(names)} formats:{found}\nSay which to read, with a line such as "
+            f"{path} has labels in {len(names)} formats:{listed}\nSay which to read, with a line such as "
             f"`format: {names[0]}` in the dataset's data.yaml, or under its task in a yaml of tasks. {_known_formats()}"
         )
     return next(iter(names), None)
 
 
 def _read_unlabelled(split: Split) -> Listing:
-    """Images with empty label files or none are background, unless something shows that they are labelled."""
-    images, empty = split.found_images, split.label_files.paired(".txt") | split.label_files.paired(".xml")
+    """Read a split that no format claims as background images, unless something shows that they are labelled."""
+    images = split.found_images
+    label_files = split.label_files.paired(".txt") | split.label_files.paired(".xml")
     if images and not any(map(os.path.exists, images)):
         raise UserError(f"{split.path}: none of the listed images exists. The first was looked for at {images[0]}.")
     is_empty = not images and (split.path.is_dir() or not split.path.stat().st_size)
-    if not images or any(split.sniffed(".txt")) or any(split.sniffed(".xml")) or (not empty and split.object_labels()):
+    if (
+        not images
+        or any(split.sniffed(".txt"))
+        or any(split.sniffed(".xml"))
+        or (not label_files and split.object_labels())
+    ):
         raise unknown_format(split, "no images found" if is_empty else "its format is not known")
-    if not empty:
+    if not label_files:
         split.report.note("split without any label file", str(split.path))
-    return read_each(split.images(), empty, lambda file, image: Record(image, origin=file), split.report)
+    return read_each(split.images(), label_files, lambda file, image: Record(image, origin=file), split.report)
 
 
 def _known_formats() -> str:

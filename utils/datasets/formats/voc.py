@@ -1,38 +1,32 @@
 """Pascal VOC XML: a file for each image, with corners in pixels."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from xml.etree import ElementTree
 
 from models.errors import UserError
 from models.structures.shapes import around_points, around_turned
 from utils.datasets.discovery.documents import has_tag, read_xml
-from utils.datasets.discovery.label_files import LabelFiles
-from utils.datasets.discovery.paths import Finder
 from utils.datasets.discovery.split import Split
 from utils.datasets.formats.per_image import read_each, with_renamed
 from utils.datasets.records import Listing, RawBox, Record, parse_number
-from utils.datasets.report import Report
 
 _NO = ("", "0", "0.0", "false", "no", "n", "none", "unspecified", "easy")
 
 
 def claim(split: Split) -> str | None:
+    """The first of the images' XML files that has an <annotation>, or None."""
     return next((file for file, text in split.sniffed(".xml") if has_tag(text, "annotation")), None)
 
 
 def read(split: Split) -> Listing:
-    return read_voc(split.images(), split.finder, split.report, split.label_files)
-
-
-def read_voc(images: Iterable[str], finder: Finder, report: Report, files: LabelFiles | None = None) -> Listing:
-    images = list(images)
-    paired = (files or LabelFiles(images, finder)).paired(".xml")
-    paired = with_renamed(images, paired, lambda xml: parse_xml(xml).findtext("filename", ""))
-    return read_each(images, paired, read_annotation, report)
+    """Read each image's XML file."""
+    images = split.images()
+    files = with_renamed(images, split.label_files.paired(".xml"), lambda xml: parse_xml(xml).findtext("filename", ""))
+    return read_each(images, files, read_annotation, split.report)
 
 
 def read_annotation(xml: str, image: str) -> Record:
+    """Read one image's XML file. Corners are pixels, and a `difficult` object has the ignore flag."""
     root = parse_xml(xml)
     boxes = []
     for number, element in enumerate(root.findall("object"), start=1):  # Not `iter`: a <part> is no object.
@@ -53,12 +47,12 @@ def read_annotation(xml: str, image: str) -> Record:
 
 
 def parse_xml(path: str) -> ElementTree.Element:
-    """The <annotation> element, with tags in lower case and without namespaces."""
+    """Parse a VOC file into its <annotation> element, with tags in lower case and without namespaces."""
     return read_xml(path, "annotation", "VOC")
 
 
 def _rotation(element: ElementTree.Element) -> float:
-    """In degrees, as CVAT exports it."""
+    """An object's rotation in degrees, from the attributes that CVAT exports. 0 if it has none."""
     for attribute in element.findall("attributes/attribute"):
         with suppress(ValueError):  # A user's own attribute of that name may be a word.
             if attribute.findtext("name", "").strip().lower() == "rotation":
