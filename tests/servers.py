@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def serve(respond):
-    """Yields `host:port`. `respond` takes the request handler."""
+    """Answer each GET by calling `respond` with the request handler. Yields the server's `host:port`."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

@@ -1,4 +1,4 @@
-"""Video files and live streams. PyAV makes the inputs and reads the outputs."""
+"""Video files, live streams and cameras. PyAV makes the inputs and reads the outputs."""
 
 import io
 import resource
@@ -18,7 +18,8 @@ from utils.images import read_image
 from utils.inference.detector import Detector
 from utils.inference.pipeline import detect_sources
 from utils.inference.sources import Frame, Source
-from utils.inference.video import capture, encoding as video
+from utils.inference.video import capture
+from utils.inference.video.encoding import H264Writer
 
 PICTURE = read_image(FIXTURES / "shapes.png")
 
@@ -45,28 +46,20 @@ def describe(path):
         return stream.codec_context.name, frames, float(stream.duration * stream.time_base)
 
 
-def hide_pyav(monkeypatch):
-    for module in (video, capture):
-        monkeypatch.setattr(module, "find_spec", lambda _: None)
-
-
 def run(source, out="out"):
     return call(detect, "--weights", TRAINED, "--source", source, "--save-json", "--backend", "torch", "--out", out)
 
 
-@pytest.mark.parametrize("pyav", [True, False])
 @pytest.mark.parametrize("rate", ["30000/1001", "10561/50"])
-def test_an_odd_sized_video_keeps_its_frames_and_duration(tmp_path, monkeypatch, capsys, rate, pyav):
-    if not pyav:
-        hide_pyav(monkeypatch)
+def test_an_odd_sized_video_keeps_its_frames_and_duration(tmp_path, capsys, rate):
     assert run(write_video(tmp_path / "in.mp4", rate, image=PICTURE[:95, :93])) == 0
     codec, frames, duration = describe(tmp_path / "out/in.mp4")
-    assert (codec, len(frames), frames[0].format.name) == ("h264" if pyav else "mpeg4", 30, "yuv420p")
+    assert (codec, len(frames), frames[0].format.name) == ("h264", 30, "yuv420p")
     assert (frames[0].width, frames[0].height, duration) == (94, 96, pytest.approx(30 / Fraction(rate), rel=2e-3))
     assert [(line["frame"], len(line["detections"])) for line in read_jsonl(tmp_path / "out")] == [
         (n, 4) for n in range(30)
     ]
-    assert ("PyAV" in capsys.readouterr().err) != pyav
+    assert not capsys.readouterr().err
 
 
 def test_a_variable_rate_keeps_each_frames_time(tmp_path):
@@ -77,30 +70,23 @@ def test_a_variable_rate_keeps_each_frames_time(tmp_path):
     )
 
 
-@pytest.mark.parametrize("pyav", [True, False])
-def test_a_rotated_video_comes_out_upright(tmp_path, monkeypatch, pyav):
-    if not pyav:
-        hide_pyav(monkeypatch)
+def test_a_rotated_video_comes_out_upright(tmp_path):
     assert run(write_video(tmp_path / "in.mp4", image=np.rot90(PICTURE[:90], -1), rotation=90)) == 0
     frame = describe(tmp_path / "out/in.mp4")[1][0]
     assert (frame.width, frame.height, frame.rotation) == (96, 90, 0)
-    found, expected = read_jsonl(tmp_path / "out")[0]["detections"], Detector(TRAINED)(PICTURE[:90]).detections
-    np.testing.assert_allclose(sorted(one["box"] for one in found), sorted(one.box for one in expected), atol=2)
+    detections, expected = read_jsonl(tmp_path / "out")[0]["detections"], Detector(TRAINED)(PICTURE[:90]).detections
+    np.testing.assert_allclose(
+        sorted(row["box"] for row in detections), sorted(detection.box for detection in expected), atol=2
+    )
 
 
-@pytest.mark.parametrize("pyav", [True, False])
-def test_a_writer_that_cannot_open_is_an_error(tmp_path, monkeypatch, pyav):
-    if not pyav:
-        hide_pyav(monkeypatch)
+def test_a_writer_that_cannot_open_is_an_error(tmp_path):
     with pytest.raises(UserError, match="video writer"):
-        video.open_video(tmp_path / "missing/a.mp4", PICTURE, 25)
+        H264Writer(tmp_path / "missing/a.mp4", PICTURE, 25)
 
 
-@pytest.mark.parametrize("pyav", [True, False])
 @pytest.mark.parametrize(("shape", "rotation", "shown"), [("4/3", 0, 2), ("1/2", 0, 0.75), ("4/3", 90, 0.5)])
-def test_a_video_with_oblong_pixels_keeps_its_shape(tmp_path, monkeypatch, pyav, shape, rotation, shown):
-    if not pyav:
-        hide_pyav(monkeypatch)
+def test_a_video_with_oblong_pixels_keeps_its_shape(tmp_path, shape, rotation, shown):
     assert (
         run(write_video(tmp_path / "in.mp4", ticks=range(8), image=PICTURE[:64], shape=shape, rotation=rotation)) == 0
     )
@@ -121,7 +107,7 @@ def test_a_video_with_oblong_pixels_keeps_its_shape(tmp_path, monkeypatch, pyav,
     ids=["BT.709", "BT.601", "BT.709 at full range", "BT.2020"],
 )
 def test_colours_and_their_tags_are_kept(tmp_path, tags, green):
-    """`green` is the standard's Y, Cb and Cr for pure green."""
+    """A pure green frame stays green, in and out. `green` is its Y, Cb and Cr in each standard."""
     names = ("colorspace", "color_primaries", "color_trc", "color_range")
     planes = np.repeat(np.uint8(green), [64 * 96, 16 * 96, 16 * 96]).reshape(96, 96)
     with av.open(tmp_path / "in.mp4", "w") as container:
@@ -139,12 +125,8 @@ def test_colours_and_their_tags_are_kept(tmp_path, tags, green):
     np.testing.assert_allclose([memoryview(plane)[0] for plane in frame.planes], green, atol=3)
 
 
-@pytest.mark.parametrize(
-    ("name", "pyav"), [("in.mp4", True), ("in.mkv", True), ("in.avi", True), ("in.mp4", False), ("in.mkv", False)]
-)
-def test_a_video_cut_in_half_gives_what_it_has_and_a_warning(tmp_path, monkeypatch, capsys, name, pyav):
-    if not pyav:
-        hide_pyav(monkeypatch)
+@pytest.mark.parametrize("name", ["in.mp4", "in.mkv", "in.avi"])
+def test_a_video_cut_in_half_gives_what_it_has_and_a_warning(tmp_path, capsys, name):
     options = {"options": {"movflags": "+faststart"}} if name.endswith("mp4") else {}
     whole = write_video(tmp_path / name, ticks=range(80), codec="mpeg4", **options).read_bytes()
     with av.open(name) as container:
@@ -187,14 +169,15 @@ def test_each_frame_is_reported_at_its_own_size(tmp_path):
     assert run(write(tmp_path / "in.ts", b"".join(parts))) == 0
     lines = read_jsonl(tmp_path / "out")
     assert [(line["width"], line["height"]) for line in lines] == [(96, 96)] * 4 + [(192, 144)] * 4
-    found, expected = lines[-1]["detections"], Detector(TRAINED)(large).detections
-    np.testing.assert_allclose(sorted(one["box"] for one in found), sorted(one.box for one in expected), atol=3)
+    detections, expected = lines[-1]["detections"], Detector(TRAINED)(large).detections
+    np.testing.assert_allclose(
+        sorted(row["box"] for row in detections), sorted(detection.box for detection in expected), atol=3
+    )
     assert len(describe(tmp_path / "out/in.mp4")[1]) == 8
 
 
-@pytest.mark.parametrize("prelude", ["pass", "sys.modules['av'] = None"], ids=["with PyAV", "without"])
-def test_a_full_disk_is_an_error(tmp_path, prelude):
-    script = f"import sys; {prelude}; import detect; sys.exit(detect.main())"
+def test_a_full_disk_is_an_error(tmp_path):
+    script = "import sys, detect; sys.exit(detect.main())"
     flags = ["--weights", TRAINED, "--source", write_video(tmp_path / "in.mp4"), "--out", tmp_path / "out"]
     finished = python(
         "-B", "-c", script, *flags, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000,) * 2)
@@ -217,7 +200,7 @@ def test_only_a_few_frames_are_read_ahead():
         assert len(read) - done <= 12
 
 
-def camera(connections, frames=60):
+def mjpeg_stream(connections, frames=60):
     """An MJPEG stream that sends its frames and drops, twice; after that it refuses. Frame n has brightness 4 n."""
 
     def respond(request):
@@ -244,13 +227,8 @@ def quick_retries(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
-@pytest.mark.parametrize("pyav", [True, False])
-def test_a_dropped_stream_is_retried_a_few_times_and_its_password_never_shown(
-    tmp_path, capfd, quick_retries, monkeypatch, pyav
-):
-    if not pyav:
-        monkeypatch.setattr(capture, "find_spec", lambda _: None)
-    with serve(camera(connections := [])) as address:
+def test_a_dropped_stream_is_retried_a_few_times_and_its_password_never_shown(tmp_path, capfd, quick_retries):
+    with serve(mjpeg_stream(connections := [])) as address:
         assert run(f"http://me:hunter2@{address}/live?token=hunter2") == 0
         assert len(connections) == 4
         assert run(f"http://me:hunter2@{address}/live", "refused") == 2
@@ -261,9 +239,28 @@ def test_a_dropped_stream_is_retried_a_few_times_and_its_password_never_shown(
 
 
 def test_a_stream_that_outruns_the_model_drops_frames_instead_of_lagging(quick_retries):
-    with serve(camera(connections := [])) as address:
+    with serve(mjpeg_stream(connections := [])) as address:
         frames = capture.live_frames(f"http://{address}/live")
         next(frames)
         while len(connections) < 4:  # A model so slow that the whole stream passes meanwhile.
             time.sleep(0.01)
         assert [round(image.mean() / 4) for _, _, image in frames] == [59]
+
+
+def test_a_camera_is_read_by_its_number_until_it_is_unplugged(tmp_path, monkeypatch, capsys, quick_retries):
+    clip, open_capture, opened = write_video(tmp_path / "in.mp4"), cv2.VideoCapture, []
+
+    def open_camera(number):
+        """Stands in for the device: it plays the clip once, and is gone after that."""
+        opened.append(number)
+        return open_capture(str(clip)) if len(opened) == 1 else open_capture()
+
+    monkeypatch.setattr(cv2, "VideoCapture", open_camera)
+    assert run(3) == 0
+    assert opened == [3] * 4
+    lines = read_jsonl(tmp_path / "out")
+    assert {(line["source"], len(line["detections"])) for line in lines} == {("camera 3", 4)}
+    assert lines[-1]["frame"] == 29
+    assert len(describe(tmp_path / "out/camera3.mp4")[1]) == len(lines)
+    assert run(3, "unplugged") == 2
+    assert "camera 3: cannot be opened" in capsys.readouterr().err

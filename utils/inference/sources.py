@@ -18,8 +18,8 @@ import numpy as np
 from models.errors import UserError
 from utils.folders import walk_files
 from utils.images import UnreadableImageError, is_image, read_image, swap_channels
-from utils.inference.video.capture import hide_secrets, live_frames, open_decoder, recorded_frames
-from utils.inference.video.decoders import Display
+from utils.inference.video.capture import live_frames, recorded_frames
+from utils.inference.video.decoders import Display, VideoDecoder, hide_secrets
 
 log = logging.getLogger("multiyolo")
 
@@ -75,8 +75,11 @@ class Source:
         if not self.is_video:
             yield Frame(self, 0, 0.0, swap_channels(read_image(str(self.location))))
             return
-        note = partial(setattr, self, "display")
-        frames = live_frames(self.location, note) if self.is_live else recorded_frames(self.location, self.fps, note)
+        set_display = partial(setattr, self, "display")
+        if self.is_live:
+            frames = live_frames(self.location, set_display)
+        else:
+            frames = recorded_frames(str(self.location), self.fps, set_display)
         due = 0
         for number, seconds, image in frames:
             if number >= due:  # A live source may have dropped the very frame.
@@ -167,7 +170,7 @@ def _describe_stream(argument: str) -> Source:
 
 def _measured(source: Source) -> Source:
     """Headers often get the frame count wrong, so it only sizes the progress bar and chooses the back end."""
-    with closing(open_decoder(source.location)) as decoder:
+    with closing(VideoDecoder(str(source.location))) as decoder:
         fps, length = decoder.fps, decoder.length
     source.fps = fps if 0 < fps < 10_000 else DEFAULT_FPS
     source.length = length if 0 < length < 1e9 else source.length

@@ -1,98 +1,66 @@
-"""Reading video files and live streams. Frames are (number, seconds, upright BGR image)."""
+"""Reading frames: every frame of a recorded video, or the newest frame of a camera or a live stream."""
 
 import logging
-import os
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from importlib.util import find_spec
-from itertools import count, takewhile
+from itertools import count
 from queue import Empty, Queue
 
-import cv2
 import numpy as np
 
 from utils.images import UnreadableImageError
-from utils.inference.video.decoders import (
-    TIMEOUT_MS,
-    Decoder,
-    Display,
-    OpenCvDecoder,
-    PyAvDecoder,
-    as_url,
-    decoding_threads,
-)
+from utils.inference.video.decoders import CameraDecoder, Display, VideoDecoder, hide_secrets
 
 log = logging.getLogger("multiyolo")
 
+# The pauses before each try to reconnect. A connection that holds for STEADY_SECONDS gets all its tries back.
 RETRY_SECONDS = (0.5, 1, 2)
-# A connection that has held this long earns its retries back.
 STEADY_SECONDS = 10
-# Headers round their durations, and may count a last frame that has no length.
+# A file may end this early without a warning: headers round their durations, and may count a frame of no length.
 MAX_FRAMES_SHORT = 3
 
-Captured = tuple[int, float, np.ndarray]
-# It is told how the next frame is to be shown.
-Listener = Callable[[Display], object]
+# A frame's number, its seconds from the start, and its upright BGR image.
+CapturedFrame = tuple[int, float, np.ndarray]
+# Called before each frame is handed on, with its pixel aspect ratio and colour tags.
+DisplayCallback = Callable[[Display], object]
 
 
-def hide_secrets(location: str | int) -> str:
-    text = re.sub(r"(?<=://).*@", "***@", str(location))
-    return re.sub(r"(?i)((?:pass|pwd|token|key|secret|auth|sig)\w*=)[^&;]*", r"\1***", text)
+def recorded_frames(location: str, fps: float, on_display: DisplayCallback = lambda _: None) -> Iterator[CapturedFrame]:
+    """Yield every frame of a video file at its own timestamp, and warn if the file ends before its header says.
 
-
-def open_capture(location: str | int) -> cv2.VideoCapture:
-    # OpenCV and FFmpeg would print the URL, password and all.
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
-    getattr(cv2.utils, "logging", cv2).setLogLevel(0)  # It moved after OpenCV 4.10.
-    if isinstance(location, int):
-        capture = cv2.VideoCapture(location)
-    else:
-        limits = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, TIMEOUT_MS, cv2.CAP_PROP_READ_TIMEOUT_MSEC, TIMEOUT_MS]
-        limits += [cv2.CAP_PROP_N_THREADS, decoding_threads()]
-        capture = cv2.VideoCapture(as_url(location), cv2.CAP_FFMPEG, limits)
-    if not capture.isOpened():
-        raise _cannot_open(location)
-    capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
-    return capture
-
-
-def open_decoder(location: str | int, is_live: bool = False) -> Decoder:
-    if isinstance(location, int) or find_spec("av") is None:
-        return OpenCvDecoder(open_capture(location), is_live)
-    import av
-
-    try:
-        return PyAvDecoder(location)
-    except (av.FFmpegError, ValueError):
-        raise _cannot_open(location) from None  # Its message has the URL, password and all.
-
-
-def recorded_frames(location: str | int, fps: float, listener: Listener = lambda _: None) -> Iterator[Captured]:
-    """Every frame, at the time that the file gives it."""
-    seconds, start, number = -1 / fps, None, -1
-    with closing(open_decoder(location)) as decoder:
-        for number, (stamp, image) in enumerate(decoder.frames()):
-            start = stamp if start is None else start
-            seconds = stamp - start if stamp - start > seconds else seconds + 1 / fps
-            listener(decoder.display)
+    A frame whose timestamp does not advance is put 1 / `fps` seconds after the one before it.
+    """
+    number = -1
+    seconds = -1 / fps
+    start = None
+    with closing(VideoDecoder(location)) as decoder:
+        for number, (timestamp, image) in enumerate(decoder.frames()):
+            start = timestamp if start is None else start
+            seconds = timestamp - start if timestamp - start > seconds else seconds + 1 / fps
+            on_display(decoder.display)
             yield number, seconds, image
     if number < 0:
         raise UnreadableImageError(f"{hide_secrets(location)}: the video has no frame that can be read.")
-    if decoder.reached + MAX_FRAMES_SHORT / fps < 0.99 * decoder.duration:
+    if decoder.seconds_read + MAX_FRAMES_SHORT / fps < 0.99 * decoder.duration:
         log.warning(
             "%s ended early, after %d frames and %.1f of %.1f seconds. It may be cut short or damaged.",
-            *(hide_secrets(location), number + 1, decoder.reached, decoder.duration),
+            hide_secrets(location),
+            number + 1,
+            decoder.seconds_read,
+            decoder.duration,
         )
 
 
-def live_frames(location: str | int, listener: Listener = lambda _: None) -> Iterator[Captured]:
-    """Always the newest frame: those that the model has no time for are dropped, so lag cannot build up."""
-    newest: Queue[Captured] = Queue(maxsize=1)
+def live_frames(location: str | int, on_display: DisplayCallback = lambda _: None) -> Iterator[CapturedFrame]:
+    """Yield the newest frame of a camera or a stream, timed by the clock.
+
+    Frames that arrive while the caller is busy are dropped, so lag cannot build up.
+    """
+    newest: Queue[CapturedFrame] = Queue(maxsize=1)
     done = threading.Event()
-    arguments = open_decoder(location, is_live=True), location, newest, done, listener
+    arguments = _connect(location), location, newest, done, on_display
     reader = threading.Thread(target=_read_live, args=arguments, daemon=True)
     reader.start()
     try:
@@ -104,29 +72,42 @@ def live_frames(location: str | int, listener: Listener = lambda _: None) -> Ite
         reader.join(timeout=1)
 
 
+def _connect(location: str | int) -> CameraDecoder | VideoDecoder:
+    return CameraDecoder(location) if isinstance(location, int) else VideoDecoder(location)
+
+
 def _read_live(
-    decoder: Decoder | None, location: str | int, newest: Queue[Captured], done: threading.Event, listener: Listener
+    decoder: CameraDecoder | VideoDecoder | None,
+    location: str | int,
+    newest: Queue[CapturedFrame],
+    done: threading.Event,
+    on_display: DisplayCallback,
 ) -> None:
-    numbers, retries, started = count(), 0, time.monotonic()
+    """Keep the latest frame in `newest`, and reconnect after a drop, until `done` is set or the retries run out."""
+    numbers = count()
+    retries = 0
+    started = time.monotonic()
     while True:
         if decoder:
             connected = time.monotonic()
             with closing(decoder):
-                for _, image in takewhile(lambda _: not done.is_set(), decoder.frames()):
-                    listener(decoder.display)
+                for _, image in decoder.frames():
+                    if done.is_set():
+                        return
+                    on_display(decoder.display)
                     with suppress(Empty):
                         newest.get_nowait()
                     newest.put((next(numbers), time.monotonic() - started, image))
-                    retries = 0 if time.monotonic() - connected > STEADY_SECONDS else retries
-        if retries == len(RETRY_SECONDS) and not done.is_set():
-            log.warning("%s has ended: %d tries to reconnect did not hold.", hide_secrets(location), retries)
-        if retries == len(RETRY_SECONDS) or done.wait(RETRY_SECONDS[retries]):
+                    if time.monotonic() - connected > STEADY_SECONDS:
+                        retries = 0
+        if retries == len(RETRY_SECONDS):
+            if not done.is_set():
+                log.warning("%s has ended: %d tries to reconnect did not hold.", hide_secrets(location), retries)
             return
-        decoder, retries = None, retries + 1
-        with suppress(UnreadableImageError):
-            decoder = open_decoder(location, is_live=True)
-
-
-def _cannot_open(location: str | int) -> UnreadableImageError:
-    what = f"camera {location}" if isinstance(location, int) else hide_secrets(location)
-    return UnreadableImageError(f"{what}: cannot be opened as an image, a video or a stream.")
+        if done.wait(RETRY_SECONDS[retries]):
+            return
+        retries += 1
+        try:
+            decoder = _connect(location)
+        except UnreadableImageError:
+            decoder = None

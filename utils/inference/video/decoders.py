@@ -1,28 +1,34 @@
-"""Decoding a video's frames with PyAV, or with OpenCV for a camera or where PyAV is missing."""
+"""Decoders: PyAV for video files and network streams, OpenCV for cameras.
+
+PyAV is imported where it is used, so that a run on still images does not pay for loading FFmpeg.
+"""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import cv2
 import numpy as np
 
 from utils.hardware import cpu_count
+from utils.images import UnreadableImageError
 
-TIMEOUT_MS = 10_000
-# A damaged packet fails one read; the end of the file fails them all.
-MAX_FAILED_READS = 100
+if TYPE_CHECKING:
+    from av import VideoFrame
 
+TIMEOUT_SECONDS = 10
+
+# FFmpeg's codes for colour matrices. Its converter refuses those that are not listed, such as YCgCo.
 _RGB_MATRIX = 0
 _UNSPECIFIED = 2
-# FFmpeg's converter refuses the others, such as YCgCo.
 _CONVERTIBLE_MATRICES = (*range(8), 9)
 
 
 class Display(NamedTuple):
-    """How a video's pixels are to be shown: their width over their height, and FFmpeg's numbers for its colours."""
+    """How a video is to be shown: its pixel aspect ratio (width / height) and its colour tags, as FFmpeg's codes."""
 
     pixel_shape: Fraction = Fraction(1)
     colorspace: int = _UNSPECIFIED
@@ -31,52 +37,37 @@ class Display(NamedTuple):
     color_range: int = 0
 
 
-class Decoder(Protocol):
-    """Attributes that the header gives are 0 if it does not.
+class VideoDecoder:
+    """Decodes a video file or a network stream. Raises UnreadableImageError if it cannot be opened or has no video.
 
     Attributes:
-        duration, reached: the seconds that the header promises, and those that have been read.
-        display: that of the latest frame.
+        fps, length, duration: the header's frame rate, frame count and seconds; 0 where it gives none.
+        seconds_read: how far into the file the packets have been read.
+        display: the pixel aspect ratio and colour tags of the latest frame.
     """
-
-    fps: float
-    length: float
-    duration: float
-    reached: float
-    display: Display
-
-    def frames(self) -> Iterator[tuple[float, np.ndarray]]:
-        """Each one's time in seconds, and its upright BGR image. Damaged ones are passed over."""
-
-    def close(self) -> None: ...
-
-
-def decoding_threads() -> int:
-    """They only pay where the model leaves cores free."""
-    return max(cpu_count() // 4, 1)
-
-
-def as_url(location: str) -> str:
-    """FFmpeg would take a file's name up to a colon for a protocol."""
-    return os.path.abspath(location) if os.path.exists(location) else location
-
-
-class PyAvDecoder:
-    """Raises av.FFmpegError, or ValueError for a file without video."""
 
     def __init__(self, location: str) -> None:
         import av
 
-        options, timeout = {"rtsp_flags": "prefer_tcp"}, TIMEOUT_MS / 1000
-        self._container = av.open(
-            as_url(location), container_options=options, timeout=timeout, metadata_errors="ignore"
-        )
+        # FFmpeg would take a relative file name up to a colon for a protocol.
+        url = os.path.abspath(location) if os.path.exists(location) else location
+        try:
+            self._container = av.open(
+                url, container_options={"rtsp_flags": "prefer_tcp"}, timeout=TIMEOUT_SECONDS, metadata_errors="ignore"
+            )
+        except (av.FFmpegError, ValueError):
+            raise _cannot_open(hide_secrets(location)) from None  # FFmpeg's message has the URL, password and all.
         stream = self._container.streams.best("video")
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             self.close()
-            raise ValueError("no video")
-        stream.codec_context.thread_count, stream.codec_context.thread_type = decoding_threads(), "AUTO"
-        self._stream, self.display, self.reached = stream, Display(), 0.0
+            raise _cannot_open(hide_secrets(location))
+        self._stream = stream
+        self._threads = max(cpu_count() // 4, 1)  # Decoding threads only pay where the model leaves cores free.
+        stream.codec_context.thread_count = self._threads
+        stream.codec_context.thread_type = "AUTO"
+
+        self.display = Display()
+        self.seconds_read = 0.0
         self.fps = float(stream.average_rate or stream.guessed_rate or 0)
         self.duration = (self._container.duration or 0) / av.time_base
         if self._container.format.name == "avi" and self.fps:  # FFmpeg shortens its duration to the file's size.
@@ -84,32 +75,41 @@ class PyAvDecoder:
         self.length = float(stream.frames or round(self.duration * self.fps))
 
     def frames(self) -> Iterator[tuple[float, np.ndarray]]:
+        """Yield each frame's timestamp in seconds and its upright BGR image. Damaged frames are skipped."""
         from av.video.reformatter import VideoReformatter
 
-        converter, shape = VideoReformatter(), self._stream.sample_aspect_ratio or Fraction(1)
-        for frame in self._decoded():
-            frame.colorspace = frame.colorspace if frame.colorspace in _CONVERTIBLE_MATRICES else _UNSPECIFIED
+        converter = VideoReformatter()
+        stored_shape = self._stream.sample_aspect_ratio or Fraction(1)
+        for frame in self._decode():
+            if frame.colorspace not in _CONVERTIBLE_MATRICES:
+                frame.colorspace = _UNSPECIFIED
             turns = round(frame.rotation / 90) % 4
-            tags = (frame.colorspace, frame.color_primaries, frame.color_trc, frame.color_range)
-            self.display = Display(
-                1 / shape if turns % 2 else shape, *(() if frame.colorspace == _RGB_MATRIX else tags)
-            )
-            image = converter.reformat(frame, format="bgr24", threads=decoding_threads()).to_ndarray()
+            shape = 1 / stored_shape if turns % 2 else stored_shape
+            if frame.colorspace == _RGB_MATRIX:  # The tags of an RGB video would not suit the YUV that is written.
+                self.display = Display(shape)
+            else:
+                self.display = Display(
+                    shape, frame.colorspace, frame.color_primaries, frame.color_trc, frame.color_range
+                )
+            image = converter.reformat(frame, format="bgr24", threads=self._threads).to_ndarray()
             yield frame.time or 0.0, np.ascontiguousarray(np.rot90(image, turns) if turns else image)
 
     def close(self) -> None:
         self._container.close()
 
-    def _decoded(self) -> Iterator[Any]:
+    def _decode(self) -> Iterator["VideoFrame"]:
+        """Yield FFmpeg's frames, and keep `seconds_read` up to date."""
         import av
 
-        # Sound counts towards the time reached, as it does towards the duration.
-        timed = [self._stream, *self._container.streams.audio]
+        # Sound counts towards the time read, as it does towards the duration.
+        streams = [self._stream, *self._container.streams.audio]
         start = min((self._container.start_time or 0) / av.time_base, 0)
         with suppress(av.FFmpegError):
-            for packet in self._container.demux(timed):
-                if (tick := packet.dts if packet.pts is None else packet.pts) is not None and packet.time_base:
-                    self.reached = max(self.reached, float((tick + (packet.duration or 0)) * packet.time_base) - start)
+            for packet in self._container.demux(streams):
+                tick = packet.dts if packet.pts is None else packet.pts
+                if tick is not None and packet.time_base:
+                    end = float((tick + (packet.duration or 0)) * packet.time_base)
+                    self.seconds_read = max(self.seconds_read, end - start)
                 if packet.stream is self._stream and packet.size:
                     with suppress(av.FFmpegError):
                         yield from self._stream.decode(packet)
@@ -117,23 +117,38 @@ class PyAvDecoder:
             yield from self._stream.decode(None)
 
 
-class OpenCvDecoder:
-    """It knows nothing of colour tags, and cannot follow a change of size."""
+class CameraDecoder:
+    """Reads a camera given by number. This takes OpenCV, since FFmpeg names its devices differently on each system."""
 
-    def __init__(self, capture: cv2.VideoCapture, is_live: bool) -> None:
-        self._capture, self._is_live, self.reached = capture, is_live, 0.0
-        self.fps, self.length = capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT)
-        self.duration = self.length / self.fps if self.fps > 0 and 0 < self.length < 1e9 else 0.0
-        across, down = int(capture.get(cv2.CAP_PROP_SAR_NUM)), int(capture.get(cv2.CAP_PROP_SAR_DEN))
-        shape = Fraction(across, down) if min(across, down) > 0 else Fraction(1)
-        self.display = Display(1 / shape if capture.get(cv2.CAP_PROP_ORIENTATION_META) % 180 == 90 else shape)
+    def __init__(self, number: int) -> None:
+        # OpenCV would print a warning for each driver that it tries. The function moved after OpenCV 4.10.
+        getattr(cv2.utils, "logging", cv2).setLogLevel(0)
+        self._capture = capture = cv2.VideoCapture(number)
+        if not capture.isOpened():
+            raise _cannot_open(f"camera {number}")
+        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
+        width, height = int(capture.get(cv2.CAP_PROP_SAR_NUM)), int(capture.get(cv2.CAP_PROP_SAR_DEN))
+        shape = Fraction(width, height) if min(width, height) > 0 else Fraction(1)
+        is_sideways = capture.get(cv2.CAP_PROP_ORIENTATION_META) % 180 == 90
+        self.display = Display(1 / shape if is_sideways else shape)
 
     def frames(self) -> Iterator[tuple[float, np.ndarray]]:
-        tries = range(1 if self._is_live else MAX_FAILED_READS)
-        while (image := next((image for ok, image in (self._capture.read() for _ in tries) if ok), None)) is not None:
-            seconds = self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
-            self.reached = max(self.reached, seconds) + 1 / max(self.fps, 1)
-            yield seconds, image
+        """Yield each frame's timestamp in seconds and its upright BGR image, until a read fails."""
+        while True:
+            is_read, image = self._capture.read()
+            if not is_read:
+                return
+            yield self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, image
 
     def close(self) -> None:
         self._capture.release()
+
+
+def hide_secrets(location: str | int) -> str:
+    """Return a URL with its credentials, and any token or key in its query, replaced by ***."""
+    text = re.sub(r"(?<=://).*@", "***@", str(location))
+    return re.sub(r"(?i)((?:pass|pwd|token|key|secret|auth|sig)\w*=)[^&;]*", r"\1***", text)
+
+
+def _cannot_open(name: str) -> UnreadableImageError:
+    return UnreadableImageError(f"{name}: cannot be opened as an image, a video or a stream.")
