@@ -20,7 +20,7 @@ from utils.inference.results import Result, crop
 from utils.inference.sources import Frame, Source
 from utils.inference.tracking.counting import Counter
 from utils.inference.tracking.places import Place
-from utils.inference.video.encoding import H264Writer, OpenCvWriter, open_video
+from utils.inference.video.encoding import H264Writer
 from utils.inference.writers.count_drawing import draw_counts
 from utils.inference.writers.tables import CSV_NAME, MOT_FOLDER, CountWriter, CsvWriter, MotWriter, count_file_names
 from utils.yolo_text import format_objects
@@ -167,7 +167,7 @@ class DrawingWriter:
     def __init__(self, folder: Path, counter: Counter | None = None) -> None:
         self._folder, self._counter = folder, counter
         self._source: Source | None = None
-        self._video: H264Writer | OpenCvWriter | None = None
+        self._video: H264Writer | None = None
 
     def write(self, frame: Frame, result: Result) -> None:
         source = frame.source
@@ -180,7 +180,7 @@ class DrawingWriter:
             self._source, path = source, self._folder / drawn_name(source)
             path.parent.mkdir(parents=True, exist_ok=True)
             if source.is_video:
-                self._video = open_video(path, image, source.fps / source.stride, source.is_live, source.display)
+                self._video = H264Writer(path, image, source.fps / source.stride, source.is_live, source.display)
             else:
                 _save_image(path, swap_channels(image))
         if self._video:
