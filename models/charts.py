@@ -1,4 +1,4 @@
-"""What all charts share: users' names as plain text, and a file written whole."""
+"""Helpers for matplotlib charts: showing users' class and task names, and saving a figure."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +17,7 @@ MAX_LEGEND = 2 * COLOURS
 
 
 def add_legend(axes: Axes, names: Sequence[str]) -> None:
+    """Name the lines of `axes` in a legend, unless there are too many. Lines past the colour cycle are dashed."""
     for line in axes.lines[COLOURS:]:
         line.set_linestyle("dashed")
     if 0 < len(names) <= MAX_LEGEND:
@@ -24,12 +25,13 @@ def add_legend(axes: Axes, names: Sequence[str]) -> None:
 
 
 def name_ticks(axis: Any, names: Sequence[str]) -> None:
+    """Put a tick for each name on an axis, at 0, 1, 2 and so on."""
     axis.set_ticks(range(len(names)), [legible(name, f"#{index}").text for index, name in enumerate(names)])
     show_names(axis.get_ticklabels(), names)
 
 
 def show_names(texts: Sequence[Text], names: Sequence[str]) -> None:
-    """As plain text, never as mathematics, in a font that has the characters."""
+    """Set each text to its name, never parsed as mathematics, in a font that has the characters."""
     for index, (text, name) in enumerate(zip(texts, names, strict=True)):
         label = legible(name, f"#{index}")
         text.set(text=label.text, parse_math=False)
@@ -38,5 +40,6 @@ def show_names(texts: Sequence[Text], names: Sequence[str]) -> None:
 
 
 def save(figure: Figure, path: Path) -> None:
+    """Write a figure as a PNG file, whole or not at all."""
     with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=110)

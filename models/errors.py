@@ -13,7 +13,7 @@ class UserError(ValueError):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that names the nearest known word; empty if none is near."""
+    """Return a sentence, with a leading space, that suggests the nearest known word; empty if none is near."""
     by_folded = {name.casefold(): name for name in known}
     nearest = get_close_matches(word.casefold()[:100], by_folded, n=1, cutoff=0.7)
     return f" Did you mean '{by_folded[nearest[0]]}'?" if nearest else ""
@@ -29,14 +29,14 @@ def require(module: str, purpose: str) -> ModuleType:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch on each device, OpenCV, ONNX Runtime and OpenVINO each have their own way to say so."""
+    """Whether an error means that memory ran out, in Python, torch on any device, OpenCV, ONNX Runtime or OpenVINO."""
     words = r"(?i)out of memory|(can't|cannot|failed to|unable to) allocate|(insufficient|not enough) memory|bad_alloc"
     return isinstance(error, MemoryError) or (not isinstance(error, UserError) and bool(re.search(words, str(error))))
 
 
 @contextmanager
 def explaining_memory(batch_size: int, size: tuple[int, int], advice: str) -> Iterator[None]:
-    """Turn running out of memory into one line. `size` is the input's (width, height)."""
+    """Turn running out of memory into a one-line UserError. `size` is the input's (width, height)."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Noting every file and folder that a job looks at, to tell later whether its result still holds."""
+"""Recording every file and folder that a job reads, to tell later whether its cached result still holds."""
 
 import os
 import re
@@ -13,15 +13,20 @@ from pathlib import Path
 
 # Some file systems count time this coarsely, so a second edit so soon after the first may leave no trace.
 SETTLING_NANOSECONDS = 2 * 10**9
-# In the place of a size.
+# Markers that stand in for a file's size.
 _MISSING, _FOLDER = -1, -2
-# What comes and goes in a working folder, where a dataset may lie too.
+# Names that come and go in a working folder, which may also hold a dataset.
 _LEFT_BY_RUNS = re.compile(r"runs|(train|val|detect|export|check)-\d+|.*\.(log|out|err|md|sh|py|pyc|pt|onnx)")
 
 
 @dataclass
 class Watch:
-    """By path, as each was before it was read: a file's size and times, and a checksum of a folder's names."""
+    """The state of the files and folders that a job has read, each from just before it was read.
+
+    Attributes:
+        files: by path, the size, and the modification and change times in nanoseconds.
+        folders: by path and `is_searched`, a checksum of the names in it; None if it cannot be listed.
+    """
 
     files: dict[str, tuple[int, int, int]] = field(default_factory=dict)
     folders: dict[tuple[str, bool], int | None] = field(default_factory=dict)
@@ -31,11 +36,14 @@ class Watch:
     def is_settled(self) -> bool:
         """Whether no file has changed since just before the job began."""
         first, last = self.started - SETTLING_NANOSECONDS, time.time_ns() + SETTLING_NANOSECONDS
-        return not any(first < written < last or first < moved < last for _, written, moved in self.files.values())
+        return not any(
+            first < modified < last or first < changed < last for _, modified, changed in self.files.values()
+        )
 
     @property
     def still_holds(self) -> bool:
-        return all(_names_in(*folder) == names for folder, names in self.folders.items()) and all(
+        """Whether every recorded file and folder is as it was."""
+        return all(_listing_checksum(*folder) == names for folder, names in self.folders.items()) and all(
             _state_of(path) == state for path, state in self.files.items()
         )
 
@@ -45,6 +53,7 @@ _WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
 
 @contextmanager
 def watching(watch: Watch) -> Iterator[None]:
+    """Record in `watch` what `note_file` and `note_listing` are told within the block."""
     token = _WATCH.set(watch)
     try:
         yield
@@ -53,28 +62,33 @@ def watching(watch: Watch) -> Iterator[None]:
 
 
 def note_file(path: str | Path) -> None:
-    """It need not exist. Of a folder, only that it is one counts."""
+    """Record a path's state in the active watch, if any. It need not exist, and a folder's contents do not count."""
     if (watch := _WATCH.get()) and (name := os.fspath(path)) not in watch.files:
         watch.files[name] = _state_of(name)
 
 
 def note_listing(folder: str | Path, is_searched: bool = False) -> None:
-    """A folder that `is_searched` for some name, and not read whole, may gain what runs leave behind."""
+    """Record a folder's names in the active watch, if any.
+
+    If the folder `is_searched` for some name, and not read whole, what runs leave behind in it does not count.
+    """
     if (watch := _WATCH.get()) and (key := (os.fspath(folder), is_searched)) not in watch.folders:
-        watch.folders[key] = _names_in(*key)
+        watch.folders[key] = _listing_checksum(*key)
 
 
 def _state_of(path: str) -> tuple[int, int, int]:
+    """Return a file's size, modification time and change time, or a marker for a folder or a missing path."""
     try:
-        found = os.stat(path)
+        status = os.stat(path)
     except (OSError, ValueError):
         return _MISSING, 0, 0
-    if stat.S_ISDIR(found.st_mode):  # Which one, since a link may come to lead to another.
-        return _FOLDER, 0, found.st_ino
-    return found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    if stat.S_ISDIR(status.st_mode):  # With its inode, since a link may be pointed at another folder.
+        return _FOLDER, 0, status.st_ino
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _names_in(folder: str, is_searched: bool) -> int | None:
+def _listing_checksum(folder: str, is_searched: bool) -> int | None:
+    """Return a checksum of the names in a folder, or None if it cannot be listed."""
     try:
         names = os.listdir(folder)
     except (OSError, ValueError):

@@ -17,6 +17,7 @@ logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # It warns of every emp
 
 
 def read_bytes(path: str | Path) -> bytes:
+    """Read a file, and note it for any active `Watch`. A failure is a UserError."""
     note_file(path)
     try:
         with open(path, "rb") as file:
@@ -26,11 +27,12 @@ def read_bytes(path: str | Path) -> bytes:
 
 
 def read_text(path: str | Path) -> str:
+    """Read a text file in any encoding that `decode_text` knows."""
     return decode_text(read_bytes(path), path)
 
 
 def read_start(path: str | Path, size: int = 65536) -> str:
-    """The text of a file's first bytes, to tell its format by. Empty for what is not a text file."""
+    """Return the text of a file's first bytes, to tell its format by. It is empty for what is not a text file."""
     note_file(path)
     try:
         with open(path, "rb") as file:
@@ -40,7 +42,7 @@ def read_start(path: str | Path, size: int = 65536) -> str:
 
 
 def decode_text(data: bytes, source: str | Path, declared: Sequence[str] = ()) -> str:
-    """Decode as the file `declared`, or as UTF-8, -16 or -32, or as Windows-1252. Every line end becomes LF."""
+    """Decode text in a `declared` encoding, else as UTF-8, -16 or -32, else as Windows-1252. Line ends become LF."""
     from bs4 import UnicodeDammit
 
     # A fixed order, since guessing misreads short files. Mac Roman has the five bytes that Windows-1252 lacks.
@@ -52,7 +54,7 @@ def decode_text(data: bytes, source: str | Path, declared: Sequence[str] = ()) -
 
 
 def read_names(path: str | Path) -> list[str]:
-    """A .names file: line k names class k."""
+    """Read a .names file, in which line k names class k."""
     names = [line.strip() for line in read_text(path).rstrip().split("\n")]
     if "" in names:
         raise UserError(
@@ -63,12 +65,13 @@ def read_names(path: str | Path) -> list[str]:
 
 
 def format_names(names: Iterable[str]) -> str:
+    """Format class names as the text of a .names file."""
     return "".join(" ".join(name.split()) + "\n" for name in names)
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path` and rename, so that a crash or a full disk leaves the old file whole."""
+    """Open a file beside `path` and rename it on success, so that a crash or a full disk leaves the old file whole."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -85,16 +88,18 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 text file, whole or not at all."""
     with atomic_write(path) as file:
         file.write(text.encode(errors="surrogateescape"))
 
 
 def refuse_existing(*paths: Path) -> None:
+    """Raise a UserError if any of these output paths exists."""
     for path in paths:
         if path.exists():
             raise UserError(f"{path} exists and is left as it is. Choose another --out.")
 
 
 def cache_folder() -> Path:
-    """Where downloads, exports and indexes go: $MULTIYOLO_CACHE, or the platform's cache for this user."""
+    """Return the folder for downloads, exports and indexes: $MULTIYOLO_CACHE, or the platform's cache for this user."""
     return Path(os.environ.get("MULTIYOLO_CACHE") or user_cache_path("multiyolo", appauthor=False, opinion=False))

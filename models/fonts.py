@@ -13,7 +13,7 @@ class Label(NamedTuple):
 
 @cache
 def legible(name: str, fallback: str) -> Label:
-    """The name, or `fallback` if no installed font has all its characters."""
+    """Return a name, cut to 40 characters, with a font that can show it; or `fallback` if no installed font can."""
     name = " ".join(name.split())
     name = name if len(name) <= 40 else name[:37] + "..."
     if name.isascii() and name.isprintable():

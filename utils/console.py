@@ -1,4 +1,4 @@
-"""The log on a terminal or in a notebook, and exit statuses."""
+"""Showing the log on a terminal or in a notebook, and the commands' exit statuses."""
 
 import io
 import logging
@@ -12,23 +12,26 @@ INTERRUPTED = 130
 
 
 class _Console(logging.Handler):
-    """Warnings go to stderr and the rest to stdout, above any progress bar."""
+    """A log handler that prints warnings to stderr and the rest to stdout, above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
         is_warning = record.levelno >= logging.WARNING
         stream = sys.stderr if is_warning else sys.stdout
+        prefix = "Warning: " if is_warning else ""
         with suppress(OSError):  # A closed terminal or pipe must not keep a run from saving.
-            tqdm.write("Warning: " * is_warning + record.getMessage(), stream)
+            tqdm.write(prefix + record.getMessage(), stream)
             stream.flush()
 
 
 def start_log(quiet: bool = False) -> None:
+    """Send the log to the console, for a command. `quiet` shows only errors."""
     log = logging.getLogger("multiyolo")
-    log.handlers, log.propagate = [_Console()], False
+    log.handlers = [_Console()]
+    log.propagate = False
     log.setLevel(logging.ERROR if quiet else logging.INFO)
-    warnings.filterwarnings("ignore", module="PIL")  # Of odd EXIF data, and of sizes that are within our limit.
+    warnings.filterwarnings("ignore", module="PIL")  # It warns of odd EXIF data, and of sizes that are allowed.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A class name must not end a run on an ASCII terminal.
 
@@ -39,7 +42,8 @@ def shown_log() -> Iterator[None]:
     log = logging.getLogger("multiyolo")
     before = log.handlers, log.propagate, log.level
     if not log.handlers:
-        log.handlers, log.propagate = [_Console()], False
+        log.handlers = [_Console()]
+        log.propagate = False
     log.setLevel(log.level or logging.INFO)
     try:
         yield

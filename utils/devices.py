@@ -1,4 +1,4 @@
-"""What `--device` means, and getting images there."""
+"""Parsing `--device`, and copying images to a device."""
 
 import logging
 import re
@@ -14,7 +14,7 @@ log = logging.getLogger("multiyolo")
 
 
 def parse_devices(text: str | None) -> list[torch.device]:
-    """`cpu`, `mps`, `0`, `0,1` or `cpu,cpu`. None is the first CUDA device if there is one, else the CPU."""
+    """Parse `cpu`, `mps`, `0`, `0,1` or `cpu,cpu`. None is the first CUDA device if there is one, else the CPU."""
     if text is None:
         return [default_device()]
     devices = [_parse_device(part.strip().lower(), text) for part in text.split(",")]
@@ -24,7 +24,7 @@ def parse_devices(text: str | None) -> list[torch.device]:
 
 
 def default_device() -> torch.device:
-    """Where a machine with an NVIDIA driver falls to the CPU, the log says why."""
+    """Return the first CUDA device if torch can use it, else the CPU, with a warning if there is an NVIDIA driver."""
     problem = _cuda_problem(0) if torch.cuda.is_available() or has_nvidia_driver() else None
     if problem:
         log.warning("Running on the CPU, since %s. --device cpu hides this line.", problem)
@@ -32,7 +32,7 @@ def default_device() -> torch.device:
 
 
 def upload(images: Tensor, device: torch.device) -> Tensor:
-    """On CUDA the copy has a stream of its own, so it overlaps the kernels that are already queued."""
+    """Copy images to a device. On CUDA the copy has its own stream, so it overlaps the kernels already queued."""
     if device.type != "cuda":
         return images.to(device)
     copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
@@ -58,16 +58,17 @@ def _parse_device(name: str, text: str) -> torch.device:
         raise UserError(
             f"--device {text}: expected cpu, mps, a CUDA number such as 0, or a list such as 0,1 or cpu,cpu."
         )
-    if int(number) < (found := torch.cuda.device_count()) and (problem := _cuda_problem(int(number))):
+    count = torch.cuda.device_count()
+    if int(number) >= count:
+        advice = f"Use 0 to {count - 1}." if count else "Use --device cpu, or cpu,cpu for two ranks."
+        raise UserError(f"--device {text}: there is no CUDA device {number}; PyTorch sees {count}. {advice}")
+    if problem := _cuda_problem(int(number)):
         raise UserError(f"--device {text}: {problem}.")
-    if int(number) >= found:
-        advice = f"Use 0 to {found - 1}." if found else "Use --device cpu, or cpu,cpu for two ranks."
-        raise UserError(f"--device {text}: there is no CUDA device {number}; PyTorch sees {found}. {advice}")
     return torch.device("cuda", int(number))
 
 
 def _cuda_problem(index: int) -> str | None:
-    """Why this build of torch cannot use the card."""
+    """Return why this build of torch cannot use a CUDA device, or None if it can."""
     advice = "install a build that suits it from pytorch.org"
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} is built without CUDA and so cannot use the NVIDIA driver: {advice}"

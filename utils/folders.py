@@ -12,7 +12,7 @@ from models.files import refuse_existing
 
 
 def walk_files(folder: str | Path) -> Iterator[str]:
-    """Every file below a folder, in sorted order, through links but not hidden folders."""
+    """Yield every file below a folder in sorted order, following links and skipping hidden folders."""
     visited = set()
     for root, folders, names in os.walk(folder, followlinks=True):
         note_listing(root)
@@ -24,24 +24,26 @@ def walk_files(folder: str | Path) -> Iterator[str]:
 
 
 def entries_of(folder: Path) -> list[Path]:
+    """List a folder's files and folders in sorted order, and note the listing for any active `Watch`."""
     note_listing(folder)
     return sorted(folder.iterdir())
 
 
 def is_folder(path: Path) -> bool:
+    """Whether a path is a folder. The path is noted for any active `Watch`."""
     note_file(path)
     return path.is_dir()
 
 
 def files_in(folder: Path, *suffixes: str) -> list[Path]:
-    """Those of its own files that have one of these suffixes and are not hidden."""
+    """List the files directly in a folder that have one of these suffixes and are not hidden, in sorted order."""
     note_listing(folder)
     names = (name for name in os.listdir(folder) if name.lower().endswith(suffixes) and name[0] != ".")
     return [folder / name for name in sorted(names)]
 
 
 def make_output_folder(out: Path | None, command: str, files: Iterable[str | Path] = ()) -> Path:
-    """`out`, if it holds none of these files yet; or a new runs/COMMAND-N."""
+    """Create and return `out`, which must hold none of `files` yet, or a new runs/COMMAND-N if `out` is None."""
     try:
         if out is not None:
             refuse_existing(*(out / file for file in files))
@@ -56,7 +58,7 @@ def make_output_folder(out: Path | None, command: str, files: Iterable[str | Pat
 
 
 def safe_filename(name: str) -> str:
-    """A task's name as one file name on any system. Different names stay different."""
+    """Escape a task's or a class's name into a file name for any system. Different names stay different."""
     escaped = "".join(char if char.isalnum() or char in "-_ " else f"%{ord(char):02X}" for char in name)
     if len(escaped.encode()) > 150:
         return f"{escaped[:30]}-{sha256(escaped.encode()).hexdigest()[:12]}"
@@ -64,6 +66,7 @@ def safe_filename(name: str) -> str:
 
 
 def _claim(folder: Path) -> bool:
+    """Create a folder, and return False if it exists. Two runs that start together cannot both get it."""
     try:
         folder.mkdir()
     except FileExistsError:

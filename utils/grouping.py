@@ -4,5 +4,5 @@ import numpy as np
 
 
 def rows_by(keys: np.ndarray, count: int) -> list[np.ndarray]:
-    """For each key from 0 to `count`, the rows that have it, in order."""
+    """Return, for each key in `range(count)`, the ascending indices at which the (n,) `keys` have it."""
     return np.split(np.argsort(keys, kind="stable"), np.bincount(keys, minlength=count).cumsum()[:-1])

@@ -1,4 +1,4 @@
-"""What this machine offers, and the allocator setting that lets a CPU use it."""
+"""Querying the machine's CPU and GPU driver without torch, and tuning glibc's allocator."""
 
 import ctypes
 import logging
@@ -12,7 +12,7 @@ log = logging.getLogger("multiyolo")
 
 
 def cpu_count() -> int:
-    """The cores that this process may run on."""
+    """Return the number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -26,13 +26,14 @@ def keep_freed_memory() -> None:
 
 @cache
 def keep_memory_in_huge_pages() -> None:
-    """The same, and ask for the heap in large pages, so that a pass over a map looks up fewer addresses.
+    """Keep freed memory, and ask for the heap in huge pages, so that a pass over a feature map has fewer TLB misses.
 
     The advice stays with a block that is freed again, and pages that are never touched take no memory.
     """
     keep_freed_memory()
     if platform.libc_ver()[0] == "glibc" and hasattr(mmap, "MADV_HUGEPAGE"):
-        libc, size = ctypes.CDLL(None), 2**31 - 2**26
+        libc = ctypes.CDLL(None)
+        size = 2**31 - 2**26
         libc.malloc.restype = ctypes.c_void_p
         if block := libc.malloc(ctypes.c_size_t(size)):
             libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
@@ -40,14 +41,14 @@ def keep_memory_in_huge_pages() -> None:
 
 
 def warn_if_bfloat16_is_emulated() -> None:
-    """Only Linux is asked."""
+    """Warn if the CPU has no bfloat16 instructions. It can only tell on Linux."""
     info = Path("/proc/cpuinfo")
     if info.exists() and "bf16" not in info.read_text():
         log.warning("This CPU has no bfloat16 instructions, so --bfloat16 is slower than float32.")
 
 
 def has_nvidia_driver() -> bool:
-    """Answers at once, where asking torch would take seconds."""
+    """Whether NVIDIA's driver is installed. This returns at once, where asking torch would take seconds."""
     try:
         ctypes.CDLL("nvcuda.dll" if platform.system() == "Windows" else "libcuda.so.1")
     except OSError:
@@ -56,7 +57,7 @@ def has_nvidia_driver() -> bool:
 
 
 def device_text(device: object) -> str | None:
-    """What `--device` would take, from that, a number, a `torch.device`, or a list of them."""
+    """Convert a string, a number, a `torch.device` or a list of them to the text that `--device` takes."""
     if isinstance(device, list | tuple):
         return ",".join(map(str, device))
     return None if device is None else str(device)

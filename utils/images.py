@@ -1,4 +1,4 @@
-"""Image files to upright 8-bit RGB arrays, the same way in training, validation and detection."""
+"""Reading image files as upright 8-bit RGB arrays, the same way in training, validation and detection."""
 
 import os
 from collections.abc import Iterator
@@ -24,23 +24,24 @@ _ORIENTATION_TAG = 0x0112
 
 
 class UnreadableImageError(UserError):
-    """Commands that work through many images name such a file and go on."""
+    """An image or a video cannot be read. Commands that work through many files name it and go on."""
 
 
 class ImageInfo(NamedTuple):
-    """The upright (width, height), and the EXIF orientation (1 to 8) of the stored pixels."""
+    """An image's upright (width, height), and the EXIF orientation (1 to 8) of its stored pixels."""
 
     size: tuple[int, int]
     orientation: int
 
 
 def is_image(path: str | Path) -> bool:
+    """Whether a file's name is that of an image, and not of one of macOS's `._` companions."""
     name = os.path.basename(path)
     return name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith("._")
 
 
 def read_image(path: str | Path) -> np.ndarray:
-    """(height, width, 3) uint8 RGB."""
+    """Read an image file as an upright (height, width, 3) uint8 RGB array."""
     with _opened(path) as image:
         image.load()
         ImageOps.exif_transpose(image, in_place=True)  # So that only the upright copy is held.
@@ -48,7 +49,7 @@ def read_image(path: str | Path) -> np.ndarray:
 
 
 def probe_image(path: str | Path) -> ImageInfo:
-    """Check a file cheaply: it is decoded only if it does not end the way its format should."""
+    """Check a file cheaply and return its size. It is decoded only if it does not end the way its format should."""
     with _opened(path) as image:
         with open(path, "rb") as file:
             file.seek(max(os.fstat(file.fileno()).st_size - 8, 0))
@@ -60,6 +61,7 @@ def probe_image(path: str | Path) -> ImageInfo:
 
 
 def to_rgb(image: Image.Image) -> np.ndarray:
+    """Convert a PIL image of any mode to an upright (height, width, 3) uint8 RGB array, on white if transparent."""
     image.load()
     if image.getexif().get(_ORIENTATION_TAG, 1) != 1:
         image = ImageOps.exif_transpose(image)
@@ -67,7 +69,8 @@ def to_rgb(image: Image.Image) -> np.ndarray:
         return np.repeat(to_eight_bits(np.asarray(image))[..., None], 3, axis=2)
     if image.width * image.height <= STRIP_PIXELS:
         return _converted(image)
-    pixels, rows = np.empty((image.height, image.width, 3), np.uint8), max(STRIP_PIXELS // image.width, 1)
+    pixels = np.empty((image.height, image.width, 3), np.uint8)
+    rows = max(STRIP_PIXELS // image.width, 1)
     for top in range(0, image.height, rows):
         pixels[top : top + rows] = _converted(image.crop((0, top, image.width, min(top + rows, image.height))))
     return pixels
@@ -81,15 +84,16 @@ def _converted(image: Image.Image) -> np.ndarray:
 
 
 def swap_channels(image: np.ndarray) -> np.ndarray:
-    """From RGB to BGR or back, in place. OpenCV copies what it is given, so it is given strips."""
+    """Swap RGB and BGR in place, and return the image. It goes by strips, since OpenCV copies what it is given."""
     rows = max(STRIP_PIXELS // image.shape[1], 1)
-    for strip in (image[top : top + rows] for top in range(0, len(image), rows)):
+    for top in range(0, len(image), rows):
+        strip = image[top : top + rows]
         strip[:] = cv2.cvtColor(strip, cv2.COLOR_RGB2BGR)
     return image
 
 
 def to_eight_bits(values: np.ndarray) -> np.ndarray:
-    """Scale by the bit depth in use, so that 12-bit data in a 16-bit file does not come out black."""
+    """Scale values to uint8 by the bit depth in use, so that 12-bit data in a 16-bit file does not come out black."""
     values = np.nan_to_num(values.astype(np.float32))
     low, high = min(float(values.min()), 0), float(values.max())
     full = next((top for top in (1, 255, 1023, 4095, 16383, 65535) if high - low <= top), high - low)
@@ -98,6 +102,7 @@ def to_eight_bits(values: np.ndarray) -> np.ndarray:
 
 @contextmanager
 def _opened(path: str | Path) -> Iterator[Image.Image]:
+    """Open an image with Pillow, and turn any failure within the block into an UnreadableImageError."""
     too_large = f"{path}: the image is past the limit of {MAX_PIXELS:,} pixels."
     try:
         # From a file object, since given a path Pillow maps a rotated TIFF into memory with the wrong shape.

@@ -1,4 +1,4 @@
-"""Tables for the terminal and for spreadsheets."""
+"""Formatting tables for the terminal and for spreadsheets."""
 
 import csv
 import io
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Aligned text: the first column to the left, the others to the right."""
+    """Format rows as aligned text: the first column to the left, the others to the right."""
     from tabulate import tabulate
 
     # The header goes in as a row, since tabulate would pad it. Names such as 007 stay text.
@@ -16,7 +16,7 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str
 
 
 def format_csv(rows: Iterable[Sequence[object]]) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Format rows as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = io.StringIO()
     for row in rows:
         csv.writer(text, lineterminator="\n").writerow(

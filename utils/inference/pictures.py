@@ -1,4 +1,4 @@
-"""Whatever a program calls an image, as a (height, width, 3) uint8 RGB array."""
+"""Converting a path, an array, a PIL image or a tensor to a (height, width, 3) uint8 RGB array."""
 
 import os
 import sys
@@ -25,11 +25,12 @@ MAX_NORMALISED = 8
 
 
 def is_tensor(image: object) -> "TypeGuard[Tensor]":
-    """Without importing torch: whoever has a tensor has done that."""
+    """Whether this is a torch tensor. It does not import torch, since whoever has a tensor has done that."""
     return "torch" in sys.modules and sys.modules["torch"].is_tensor(image)
 
 
 def as_rgb(image: object, bgr: bool) -> np.ndarray:
+    """Convert any `Picture` to (height, width, 3) uint8 RGB. `bgr` says that an array or a tensor is in BGR order."""
     if isinstance(image, str | os.PathLike):
         return read_image(os.fspath(image))
     if isinstance(image, Image.Image):
@@ -42,18 +43,20 @@ def as_rgb(image: object, bgr: bool) -> np.ndarray:
         or image.shape[2:] not in ((), (1,), (3,), (4,))
         or image.ndim < 2
     ):
-        found = f"an array of shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
-        raise UserError(f"An image is a path, a PIL image, a tensor or a (height, width, 3) array, not {found}.")
+        actual = f"an array of shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
+        raise UserError(f"An image is a path, a PIL image, a tensor or a (height, width, 3) array, not {actual}.")
     if image.dtype.kind == "f" and np.nanmax(np.abs(image)) < MAX_NORMALISED:
         image = _from_floats(np.nan_to_num(image), "An array")
     pixels = np.atleast_3d(image if image.dtype == np.uint8 else to_eight_bits(image))
     if pixels.shape[2] == 1:
         return np.repeat(pixels, 3, axis=2)
-    pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]] if bgr else pixels
+    if bgr:
+        pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
     return to_rgb(Image.fromarray(pixels)) if pixels.shape[2] == 4 else np.ascontiguousarray(pixels)
 
 
 def _channels_last(image: "Tensor") -> np.ndarray:
+    """Convert a tensor to an array with its channels last, and floats to uint8."""
     if image.ndim == 3 and len(image) in (1, 3, 4):
         image = image.permute(1, 2, 0)
     image = image.detach().cpu()
@@ -63,13 +66,14 @@ def _channels_last(image: "Tensor") -> np.ndarray:
 
 
 def _from_floats(pixels: np.ndarray, what: str) -> np.ndarray:
+    """Convert floats in 0..1 or 0..255 to uint8, and refuse normalised ones. `what` names the input in the error."""
     if not pixels.min() >= -MAX_OVERSHOOT:
         raise UserError(f"{what} of floats runs from 0 to 1, but this one has {pixels.min():.2f}. Do not normalise it.")
     gain = 255 if pixels.max() <= 1 + MAX_OVERSHOOT else 1
     return np.rint(pixels * gain).clip(0, 255).astype(np.uint8)
 
 
-# The latest images stay alive for this much, so that one that was passed without a name can still be drawn.
+# The latest images are kept alive up to these limits, so that one that the caller does not hold can still be drawn.
 RECENT_BYTES = 128_000_000
 RECENT_IMAGES = 64
 
@@ -78,11 +82,15 @@ _lock = threading.Lock()
 
 
 class Origin:
-    """A file's path, or a weak reference to an image in memory of this many pixels."""
+    """Where a result's image came from, so that it can be read again for drawing.
+
+    It holds a file's path, or a weak reference to an image in memory. `pixels` is that image's width times height.
+    """
 
     def __init__(self, picture: object = None, bgr: bool = False, pixels: int = 0) -> None:
         self._path = os.path.abspath(picture) if isinstance(picture, str | os.PathLike) else None
-        self._image, self._bgr = None if self._path or picture is None else weakref.ref(picture), bgr
+        self._image = None if self._path or picture is None else weakref.ref(picture)
+        self._bgr = bgr
         if self._image:
             with _lock:
                 _recent.append((picture, 3 * pixels))
@@ -93,6 +101,6 @@ class Origin:
         return Origin, (self._path,)
 
     def pixels(self) -> np.ndarray | None:
-        """(height, width, 3) uint8 RGB. None once the image is gone."""
+        """Return the image as (height, width, 3) uint8 RGB, or None once it has been freed."""
         picture = self._image() if self._image else self._path
         return None if picture is None else as_rgb(picture, self._bgr)

@@ -1,4 +1,4 @@
-"""What `--source` means: images, videos, cameras and streams, each giving frames in turn."""
+"""Resolving `--source` into images, videos, cameras and streams, and reading their frames."""
 
 import glob
 import logging
@@ -43,14 +43,15 @@ DEFAULT_FPS = 25.0
 
 @dataclass
 class Source:
-    """An image file, a video, a stream or a camera.
+    """One input to detection: an image file, a video, a stream or a camera.
 
     Attributes:
-        name: as shown and recorded, without any password.
+        location: a path, a URL or a camera's number.
+        name: the name that is shown and recorded, without any password.
         stem: its results' path within the output folder, without a suffix; no two sources share one.
-        length: about how many frames it has.
-        display: how its latest frame is to be shown.
-        stride: of a video, only every so many frames are given. They keep their own numbers and times.
+        length: about how many frames it has; infinite for a live source.
+        display: the pixel aspect ratio and colour tags of its latest frame.
+        stride: only every Nth frame of a video is yielded. Frames keep their numbers and times.
     """
 
     location: str | int
@@ -68,10 +69,11 @@ class Source:
 
     @property
     def given_length(self) -> float:
-        """About how many frames it gives."""
+        """About how many frames `frames` yields, after the stride."""
         return self.length if self.is_live else math.ceil(self.length / self.stride)
 
     def frames(self) -> Iterator["Frame"]:
+        """Yield its frames in order. An image file has a single one."""
         if not self.is_video:
             yield Frame(self, 0, 0.0, swap_channels(read_image(str(self.location))))
             return
@@ -82,13 +84,18 @@ class Source:
             frames = recorded_frames(str(self.location), self.fps, set_display)
         due = 0
         for number, seconds, image in frames:
-            if number >= due:  # A live source may have dropped the very frame.
+            if number >= due:  # A live source may have dropped the frame that was due.
                 due = number + self.stride
                 yield Frame(self, number, seconds, image)
 
 
 class Frame(NamedTuple):
-    """`seconds` is from the source's start. `bgr` is upright, and in the decoder's order until it has been shrunk."""
+    """One decoded image of a source.
+
+    Attributes:
+        seconds: its time from the source's start.
+        bgr: (height, width, 3) uint8, upright. It stays in the decoder's channel order until it has been shrunk.
+    """
 
     source: Source
     number: int
@@ -100,7 +107,11 @@ class Frame(NamedTuple):
 
 
 def find_sources(arguments: Sequence[str], out: Path | None = None, stride: int = 1) -> list[Source]:
-    """Files in `out` are passed over when a folder or glob holds it."""
+    """Turn `--source` arguments into sources, each with a stem of its own for its results.
+
+    Files in the output folder `out` are skipped when a folder or a glob holds it. A video that cannot be opened is
+    skipped with a warning, unless it is the only file.
+    """
     check_stride(stride)
     files, sources = [], []
     for argument in arguments:
@@ -112,7 +123,7 @@ def find_sources(arguments: Sequence[str], out: Path | None = None, stride: int 
     for file, stem in zip(unique, result_stems([Path(os.path.abspath(file)) for file in unique]), strict=True):
         source = Source(file, file, Path(stem), not is_image(file))
         try:
-            sources.append(_measured(source) if source.is_video else source)
+            sources.append(_read_header(source) if source.is_video else source)
         except UnreadableImageError as error:
             if len(files) == 1:
                 raise
@@ -120,7 +131,8 @@ def find_sources(arguments: Sequence[str], out: Path | None = None, stride: int 
 
     taken: set[str] = set()
     for source in sources:
-        stem, copies, source.stride = source.stem, 1, stride
+        source.stride = stride
+        stem, copies = source.stem, 1
         while str(source.stem).casefold() in taken:
             copies += 1
             source.stem = stem.with_name(f"{stem.name}-{copies}")
@@ -129,34 +141,38 @@ def find_sources(arguments: Sequence[str], out: Path | None = None, stride: int 
 
 
 def check_stride(stride: int) -> int:
+    """Return `stride`, or raise a UserError if it is not a whole number of at least 1."""
     if not isinstance(stride, int | np.integer) or stride < 1:
         raise UserError(f"--frame-stride is a whole number of at least 1, not {stride!r}.")
     return stride
 
 
 def result_stems(files: Sequence[PurePath]) -> list[PurePath]:
-    """Absolute paths without their suffixes, from the folder that holds all of those on the same drive."""
+    """Make absolute paths relative to the deepest folder that holds all on their drive, and drop their suffixes."""
     roots: dict[str, PurePath] = {}
     for file in files:
         root = roots.get(file.anchor.casefold(), file.parent)
-        roots[file.anchor.casefold()] = next(place for place in (root, *root.parents) if file.is_relative_to(place))
+        roots[file.anchor.casefold()] = next(folder for folder in (root, *root.parents) if file.is_relative_to(folder))
     return [file.relative_to(roots[file.anchor.casefold()]).with_suffix("") for file in files]
 
 
 def _find_files(argument: str, out: Path | None) -> list[str]:
+    """List the images and videos that a file name, a folder or a glob stands for."""
     path = os.path.expanduser(argument)
     if os.path.isfile(path):
         return [path]
-    found = list(walk_files(path)) if os.path.isdir(path) else sorted(glob.glob(path, recursive=True))
-    files = [file for file in found if is_image(file) or file.lower().endswith(VIDEO_SUFFIXES)]
+    matches = list(walk_files(path)) if os.path.isdir(path) else sorted(glob.glob(path, recursive=True))
+    files = [file for file in matches if is_image(file) or file.lower().endswith(VIDEO_SUFFIXES)]
     if out is not None:
         files = [file for file in files if not Path(file).resolve().is_relative_to(out.resolve())] or files
     if not files:
-        raise UserError(f"{argument}: {'holds no images or videos' if found or os.path.isdir(path) else 'not found'}.")
+        problem = "holds no images or videos" if matches or os.path.isdir(path) else "not found"
+        raise UserError(f"{argument}: {problem}.")
     return files
 
 
 def _describe_stream(argument: str) -> Source:
+    """Make the source for a camera's number or a URL. It is live unless the URL names an image or video file."""
     if argument.isdecimal():
         return Source(int(argument), f"camera {argument}", Path(f"camera{argument}"), True, math.inf)
     source = Source(argument, hide_secrets(argument), Path("stream"), True, math.inf)
@@ -165,11 +181,14 @@ def _describe_stream(argument: str) -> Source:
     except ValueError:
         raise UserError(f"{source.name} is not a valid URL.") from None
     is_file = is_image(url.path) or url.path.lower().endswith(VIDEO_SUFFIXES)
-    return _measured(source) if is_file and url.scheme in ("http", "https", "file") else source
+    return _read_header(source) if is_file and url.scheme in ("http", "https", "file") else source
 
 
-def _measured(source: Source) -> Source:
-    """Headers often get the frame count wrong, so it only sizes the progress bar and chooses the back end."""
+def _read_header(source: Source) -> Source:
+    """Fill in a video source's `fps` and `length` from its header, and return the source.
+
+    Headers often get the frame count wrong, so it only sizes the progress bar and chooses the back end.
+    """
     with closing(VideoDecoder(str(source.location))) as decoder:
         fps, length = decoder.fps, decoder.length
     source.fps = fps if 0 < fps < 10_000 else DEFAULT_FPS

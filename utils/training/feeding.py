@@ -1,4 +1,4 @@
-"""Handing the loop its batches, and telling a few bad images from data that is gone."""
+"""Loading the training loop's batches, and telling a few bad images from a dataset that is gone."""
 
 import signal
 import time
@@ -16,7 +16,7 @@ PROBES_PER_TASK = 16
 
 
 class BatchLoader:
-    """One rank's batches, in order.
+    """Loads one rank's batches, step by step.
 
     Attributes:
         skipped: the messages about images that could not be read, until the loop clears them.
@@ -24,22 +24,26 @@ class BatchLoader:
     """
 
     def __init__(self, batches: StepBatches) -> None:
-        self.batches, self.waited = batches, 0.0
+        self.batches = batches
+        self.waited = 0.0
         self.skipped: set[str] = set()
         self._steps: Iterator[list[Batch]] = iter(())
 
     @contextmanager
     def loading(self, steps: range, workers: int, pin_memory: bool) -> Iterator[None]:
+        """Load the batches of these steps for the length of a block, in which `next_step` returns them."""
         self._steps = self.batches.load(steps, workers, pin_memory)
-        # torch's handler would raise wherever a worker's death finds this process, even halfway through an update.
+        # torch's SIGCHLD handler raises as soon as a worker dies, even halfway through an optimizer step.
         # Without it, the loader notices when it next waits for that worker.
-        with handling(signal.SIG_DFL, *([signal.SIGCHLD] if workers and hasattr(signal, "SIGCHLD") else [])):
+        child_signals = [signal.SIGCHLD] if workers and hasattr(signal, "SIGCHLD") else []
+        with handling(signal.SIG_DFL, *child_signals):
             try:
                 yield
             finally:
                 self._steps = iter(())
 
     def next_step(self) -> list[Batch]:
+        """Return the next step's batches. Raises a UserError if a worker was killed or the dataset is gone."""
         started = time.perf_counter()
         try:
             batches = next(self._steps)
@@ -59,6 +63,7 @@ class BatchLoader:
         return batches
 
     def _require_data(self) -> None:
+        """Raise a UserError if most of any task's probe images cannot be read."""
         for task, paths in self._probes.items():
             problems = list(filter(None, map(_problem, paths)))
             if 2 * len(problems) > len(paths):
@@ -69,8 +74,9 @@ class BatchLoader:
 
     @cached_property
     def _probes(self) -> dict[str, list[str]]:
-        """By task, a few images from all over it."""
-        data, probes = self.batches.data, {}
+        """A few image paths of each task, spread evenly over its training set."""
+        data = self.batches.data
+        probes = {}
         for index, task in enumerate(data.tasks):
             paths = [sample.path for sample in data.train if is_labelled(sample, index) and not sample.is_lost]
             probes[task.name] = paths[:: len(paths) // PROBES_PER_TASK + 1]
@@ -78,6 +84,7 @@ class BatchLoader:
 
 
 def _problem(path: str) -> str | None:
+    """Return why an image cannot be read, or None if it can."""
     try:
         probe_image(path)
     except UnreadableImageError as error:

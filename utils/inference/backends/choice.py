@@ -1,4 +1,4 @@
-"""Opening a model in the back end that will finish the job first."""
+"""Choosing the back end that will finish a job first, and opening a model in it."""
 
 import hashlib
 import logging
@@ -43,7 +43,11 @@ def open_backend(
     compile: bool = False,
     bfloat16: bool = False,
 ) -> Backend:
-    """`files` may be a model in memory. `frames` is about how many images will be run."""
+    """Open a model's files, or a model in memory, in torch, ONNX Runtime, OpenVINO or TensorRT.
+
+    With `backend="auto"`, a checkpoint runs in torch on a GPU. On a CPU it runs as an ONNX export, if one is cached
+    or if `frames`, about how many images will be run, makes up for the time to export it.
+    """
     if backend not in BACKENDS:
         raise UserError(f"The back end must be one of {', '.join(BACKENDS)}, not '{backend}'.")
     onnx_file = files.weights if isinstance(files, ModelFiles) and files.is_export else None
@@ -62,12 +66,14 @@ def open_backend(
     if has_nms and backend == "openvino":
         raise UserError(f"{onnx_file} was exported with --nms, and runs in the onnx back end.")
     providers = _providers(backend, device, half)
-    # OpenVINO alone gains from fewer bits.
-    is_worth_it = frames >= FRAMES_WORTH_OPENVINO or bfloat16 or (onnx_file and frames > 1 and is_quantised(onnx_file))
-    may_choose = backend == "auto" and providers.first == CPU and not has_nms and find_spec("openvino")
+    # Only OpenVINO is faster in bfloat16 or int8.
+    openvino_pays = (
+        frames >= FRAMES_WORTH_OPENVINO or bfloat16 or (onnx_file and frames > 1 and is_quantised(onnx_file))
+    )
+    openvino_possible = backend == "auto" and providers.first == CPU and not has_nms and find_spec("openvino")
     streams = int(min(cpu_count(), MAX_STREAMS, max(frames, 1)))
     open_export: Callable[[Path], Backend]
-    if backend == "openvino" or (may_choose and is_worth_it):
+    if backend == "openvino" or (openvino_possible and openvino_pays):
         open_export = partial(OpenVinoBackend, streams=streams, bfloat16=bfloat16)
     elif bfloat16 and providers.first == CPU:
         raise UserError("ONNX Runtime has no bfloat16. --bfloat16 needs the openvino or torch back end.")
@@ -95,6 +101,7 @@ def open_backend(
 
 
 def _providers(backend: str, device: str | None, half: bool) -> Providers:
+    """Choose ONNX Runtime's execution providers, without importing it where the CPU is certain."""
     if backend == "openvino" and device not in (None, "cpu"):
         raise UserError("The openvino back end runs on the CPU. Other devices need torch, onnx or tensorrt.")
     if backend != "tensorrt" and (backend == "openvino" or device == "cpu" or not (device or has_nvidia_driver())):
@@ -109,7 +116,7 @@ def _load(files: "ModelFiles | Darknet") -> "Darknet":
 
 
 def _export(model: "Darknet", path: Path, tasks: Sequence[str] | None, required: bool) -> bool:
-    """False if this model has no ONNX form, or the cache cannot be written."""
+    """Export to ONNX. If the model has no ONNX form or the file cannot be written: raise if `required`, else False."""
     from models.weights.onnx_export import export_onnx
 
     chosen = model.graph.check_tasks(tasks)
@@ -132,6 +139,7 @@ def _open_torch(model: "Darknet", device: str | None, half: bool, compile: bool,
 
 
 def _has_cuda() -> bool:
+    """Whether torch can use a CUDA device. Without an NVIDIA driver, torch is not imported."""
     if not has_nvidia_driver():
         return False
     from utils.devices import default_device
@@ -140,7 +148,7 @@ def _has_cuda() -> bool:
 
 
 def _cached_export_path(files: ModelFiles, tasks: Sequence[str] | None) -> Path:
-    """Named by the contents of the model's files, so that an edited model is exported again."""
+    """Return the cache path of an export, named by the files' contents so that an edited model is exported again."""
     digest = hashlib.sha256(repr((EXPORT_VERSION, tasks and sorted(tasks))).encode())
     digest.update((files.zoo_name or "").encode())  # Its name gives it its classes.
     for file in (files.weights, files.cfg, files.names, *_external_weights(files)):
@@ -149,6 +157,7 @@ def _cached_export_path(files: ModelFiles, tasks: Sequence[str] | None) -> Path:
 
 
 def _external_weights(files: ModelFiles) -> list[Path]:
+    """List the files in which another tool's ONNX model keeps its weights."""
     if not files.is_foreign:
         return []
     require("onnx", "Importing an ONNX model")

@@ -1,4 +1,4 @@
-"""Where ONNX Runtime computes: on the CPU, or on a card through its CUDA or TensorRT provider."""
+"""Choosing ONNX Runtime's execution providers: the CPU, CUDA or TensorRT."""
 
 import re
 from collections.abc import Collection
@@ -11,7 +11,12 @@ CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "T
 
 
 class Providers(NamedTuple):
-    """Each one's name and options, the preferred first. If it `is_required`, no other may stand in for that one."""
+    """The execution providers for an ONNX Runtime session.
+
+    Attributes:
+        listed: each provider's name and options, the preferred first.
+        is_required: whether it is an error to fall back from the first to another.
+    """
 
     listed: tuple[tuple[str, dict[str, Any]], ...]
     is_required: bool
@@ -25,7 +30,11 @@ ON_CPU = Providers(((CPU, {}),), False)
 
 
 def choose_providers(installed: Collection[str], device: str | None, tensorrt: bool, half: bool) -> Providers:
-    """Without a `device`, the first card if ONNX Runtime was built for one. TensorRT takes minutes to start, once."""
+    """Choose among the `installed` providers for a `--device`, or raise a UserError if it cannot be served.
+
+    Without a `device`, it is the first GPU if ONNX Runtime was built for CUDA. TensorRT takes minutes to build its
+    engines, so they are cached.
+    """
     is_required = tensorrt or device not in (None, "cpu")
     if not is_required and (device == "cpu" or CUDA not in installed):
         return ON_CPU
@@ -35,10 +44,10 @@ def choose_providers(installed: Collection[str], device: str | None, tensorrt: b
         raise UserError(f"--device {device}: {'TensorRT runs' if tensorrt else 'ONNX models run'} on {where}.")
     if (needed := TENSORRT if tensorrt else CUDA) not in installed:
         raise UserError(
-            f"ONNX Runtime has no {needed}. Install onnxruntime-gpu in its place if you have an NVIDIA card. "
+            f"ONNX Runtime has no {needed}. Install onnxruntime-gpu in its options if you have an NVIDIA card. "
             "Otherwise leave out --device and --backend."
         )
-    place = {"device_id": int(card[1] or 0)}
+    options = {"device_id": int(card[1] or 0)}
     engines = {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(cache_folder() / "engines")}
-    first = [(TENSORRT, place | engines | {"trt_fp16_enable": half})] if tensorrt else []
-    return Providers((*first, (CUDA, place), (CPU, {})), is_required)
+    first = [(TENSORRT, options | engines | {"trt_fp16_enable": half})] if tensorrt else []
+    return Providers((*first, (CUDA, options), (CPU, {})), is_required)

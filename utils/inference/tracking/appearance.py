@@ -1,7 +1,7 @@
-"""How likely a box is to continue a track: by its overlap with where the track should be, and by its colours.
+"""The similarity of tracks and detections: buffered IoU, weighted by how alike their colour histograms are.
 
-Overlap alone swaps two people who pass each other. A histogram of their colours tells most of them apart, and unlike
-a second network it costs almost nothing.
+IoU alone swaps two people who pass each other. A histogram of their colours tells most of them apart, and unlike
+a re-identification network it costs almost nothing.
 """
 
 from typing import Any
@@ -13,18 +13,24 @@ from models.structures.boxes import pairwise_iou
 # Boxes are grown by this share of their sides before they are compared, so that a fast object still meets its track.
 BUFFER = 0.3
 _GROWN = np.eye(4) + BUFFER * np.kron([[1, -1], [-1, 1]], np.eye(2))
-# A box is sampled at a lattice within its middle, where there is little background, as bands from top to bottom.
+# A box is sampled on a grid within its middle, where there is little background, in BANDS from top to bottom.
+# Each colour channel is quantised to LEVELS.
 BANDS, LEVELS = 3, 8
 _ACROSS, _DOWN = np.linspace(0.22, 0.78, 8), np.linspace(0.06, 0.94, 8 * BANDS)
-# Colours as alike as USUAL_LIKENESS leave the overlap as it is.
-USUAL_LIKENESS, SHARPNESS = 0.85, 4
-# So that a change of light does not end a track that has no rival.
+# The IoU is multiplied by (colour similarity / USUAL_SIMILARITY) ** SHARPNESS.
+USUAL_SIMILARITY, SHARPNESS = 0.85, 4
+# The least such weight, so that a change of light does not end a track that has no rival.
 MIN_WEIGHT = 0.4
-MEMORY = 0.9
+# The share of a track's histogram that is kept at each update.
+MOMENTUM = 0.9
 
 
 def colour_histograms(image: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """(n, bins) of unit length, for (n, 4) boxes in a (height, width, 3) uint8 image."""
+    """Describe each box by a colour histogram for each of its horizontal bands.
+
+    Takes (n, 4) xyxy boxes in a (height, width, 3) uint8 image. Returns (n, bins) square roots of frequencies: rows
+    have unit length, and their dot product is the Bhattacharyya coefficient.
+    """
     x1, y1, x2, y2 = boxes.T[..., None]
     columns = np.minimum(x1 + (x2 - x1) * _ACROSS, image.shape[1] - 1).astype(np.intp)
     rows = np.minimum(y1 + (y2 - y1) * _DOWN, image.shape[0] - 1).astype(np.intp)
@@ -36,9 +42,9 @@ def colour_histograms(image: np.ndarray, boxes: np.ndarray) -> np.ndarray:
 
 
 class Likeness:
-    """Takes the place of an IoU measure of the `trackers` package.
+    """An appearance-weighted IoU, which stands in for an IoU measure of the `trackers` package.
 
-    The package asks about boxes alone, so tracks and detections are known again by their boxes.
+    The package passes it only boxes, so a track's or a detection's histogram is looked up by the bytes of its box.
     """
 
     def __init__(self) -> None:
@@ -46,30 +52,39 @@ class Likeness:
         self.look_at([], np.zeros((0, 4)), np.zeros((0, 0)))
 
     def look_at(self, tracks: list[Any], boxes: np.ndarray, histograms: np.ndarray) -> None:
-        """Before each frame is matched, with the package's tracks and the frame's detections."""
+        """Take the package's tracks and a frame's detections. Call it before each frame is matched."""
         self._remembered = {
-            one.tracker_id: own for one in tracks if (own := self._remembered.get(one.tracker_id)) is not None
+            track.tracker_id: self._remembered[track.tracker_id]
+            for track in tracks
+            if track.tracker_id in self._remembered
         }
-        self._tracks, self._expected = tracks, dict[bytes, np.ndarray]()
-        self._seen = dict(zip(map(np.ndarray.tobytes, boxes), histograms, strict=True))
+        self._tracks = tracks
+        self._by_predicted_box: dict[bytes, np.ndarray] = {}
+        self._by_detected_box = {box.tobytes(): histogram for box, histogram in zip(boxes, histograms, strict=True)}
 
     def remember(self, track: int, histogram: np.ndarray) -> None:
-        mixed = MEMORY * self._remembered.get(track, histogram) + (1 - MEMORY) * histogram
+        """Blend a matched detection's histogram into its track's moving average."""
+        mixed = MOMENTUM * self._remembered.get(track, histogram) + (1 - MOMENTUM) * histogram
         self._remembered[track] = mixed / np.sqrt(mixed @ mixed)
 
-    def compute(self, expected: np.ndarray, seen: np.ndarray) -> np.ndarray:
-        """(tracks, detections) from their corners."""
-        if not len(expected) or not len(seen):
-            return np.zeros((len(expected), len(seen)))
-        overlaps = pairwise_iou(expected @ _GROWN, seen @ _GROWN)
-        if not self._expected:  # The tracks have only now been moved on to this frame.
-            known = (one for one in self._tracks if one.tracker_id in self._remembered)
-            self._expected = {one.get_state_bbox().tobytes(): self._remembered[one.tracker_id] for one in known}
-        if rows := [row for row, box in enumerate(expected) if box.tobytes() in self._expected]:
-            theirs = np.array([self._seen[box.tobytes()] for box in seen])
-            alike = np.array([self._expected[expected[row].tobytes()] for row in rows]) @ theirs.T
-            overlaps[rows] *= np.maximum((alike / USUAL_LIKENESS) ** SHARPNESS, MIN_WEIGHT)
-        return overlaps
+    def compute(self, predicted: np.ndarray, detected: np.ndarray) -> np.ndarray:
+        """Return the (tracks, detections) similarities of tracks' predicted xyxy boxes and detected ones."""
+        if not len(predicted) or not len(detected):
+            return np.zeros((len(predicted), len(detected)))
+        iou = pairwise_iou(predicted @ _GROWN, detected @ _GROWN)
+        if not self._by_predicted_box:  # The package predicts the tracks' boxes only after `look_at`.
+            self._by_predicted_box = {
+                track.get_state_bbox().tobytes(): self._remembered[track.tracker_id]
+                for track in self._tracks
+                if track.tracker_id in self._remembered
+            }
+        if rows := [row for row, box in enumerate(predicted) if box.tobytes() in self._by_predicted_box]:
+            of_tracks = np.array([self._by_predicted_box[predicted[row].tobytes()] for row in rows])
+            of_detections = np.array([self._by_detected_box[box.tobytes()] for box in detected])
+            similarity = of_tracks @ of_detections.T
+            iou[rows] *= np.maximum((similarity / USUAL_SIMILARITY) ** SHARPNESS, MIN_WEIGHT)
+        return iou
 
-    def normalize_for_fusion(self, likeness: np.ndarray) -> np.ndarray:
-        return likeness
+    def normalize_for_fusion(self, similarity: np.ndarray) -> np.ndarray:
+        """Leave the similarities as they are. The package calls this before it multiplies them by scores."""
+        return similarity

@@ -1,4 +1,4 @@
-"""Starting a run's processes, and ending all of them when one ends."""
+"""Starting a run's processes, one for each rank, and ending all of them when one fails."""
 
 import multiprocessing
 import os
@@ -38,14 +38,14 @@ GRACE_SECONDS = 3
 
 
 class Ending(NamedTuple):
-    """How the ranks that this process started have ended, and if they failed, why."""
+    """The exit status of the ranks that this process started, and the error message if they failed."""
 
     status: int
     cause: str = ""
 
 
 def launch(work: Work, device: str | None, parallel: str = "ddp") -> int:
-    """Call `work` in this process, or in one for each device. Returns the exit status."""
+    """Call `work` in this process, or in a process for each device, and return the exit status."""
     if is_under_torchrun():
         _run_rank(work, *torchrun_meeting(device, parallel), report=_print_error)
     devices = choose_devices(device, parallel)
@@ -63,6 +63,7 @@ def is_under_torchrun() -> bool:
 
 
 def choose_devices(device: str | None, parallel: str) -> list[torch.device]:
+    """Parse `--device`, and check that the devices suit `--parallel`."""
     devices = parse_devices(device)
     if len(devices) > 1 and parallel != "ddp" and devices[0].type != "cuda":
         raise UserError("--parallel dp needs CUDA devices. For several CPU processes use --parallel ddp.")
@@ -70,6 +71,7 @@ def choose_devices(device: str | None, parallel: str) -> list[torch.device]:
 
 
 def configure(device: torch.device, local_ranks: int) -> None:
+    """Set torch up for a device, with this rank's share of the cores among the machine's `local_ranks`."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(min(torch.get_num_threads(), cpu_count()) // local_ranks, 1))
     if device.type == "cuda":
@@ -81,7 +83,7 @@ def configure(device: torch.device, local_ranks: int) -> None:
 
 
 def torchrun_meeting(device: str | None, parallel: str) -> tuple[dist.Store, int, Callable[[], Ranks]]:
-    """The ranks' store, this one's number, and a function that joins the others."""
+    """Connect to torchrun's rendezvous. Returns the store, this rank, and a function that joins the process group."""
     local_rank, local_ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     store, rank, count = next(dist.rendezvous("env://"))
     attempt = dist.PrefixStore(f"multiyolo/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
@@ -98,7 +100,10 @@ def torchrun_meeting(device: str | None, parallel: str) -> tuple[dist.Store, int
 
 
 def spawn(work: Work, devices: list[torch.device], starting: AbstractContextManager[object] | None = None) -> Ending:
-    """Call `work` in a process for each device, with all that users have registered. They start within `starting`."""
+    """Call `work` in a process for each device, and wait for them to end.
+
+    Each process gets all that users have registered. They are started within the context manager `starting`.
+    """
     # The ranks meet through a file, which needs no port and is the same on every system.
     with TemporaryDirectory(prefix="multiyolo-", ignore_cleanup_errors=True) as folder:
         path = os.path.join(folder, "store")
@@ -106,41 +111,53 @@ def spawn(work: Work, devices: list[torch.device], starting: AbstractContextMana
         rank, status, received = _run_processes(work, devices, path, starting or nullcontext())
         cause = store.get("cause").decode() if store.check(["cause"]) else ""
         del store
-    # A rank that is signalled before it trains has nothing to save, and ends as its system ends it.
+    # A rank that is signalled before it trains has no handler yet, so its exit code depends on the system.
     if received and status and not cause and (status != KILLED or len(received) > 1):
         return Ending(128 + received[0])
     if not status or status in STOPPED:
         return Ending(status)
     how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-    advice = " That is how Linux ends a process when memory runs out: try a lower --batch-size." * (status == KILLED)
-    return Ending(max(status, 1), cause or f"rank {rank} {how}, so the other ranks were ended.{advice}")
+    message = f"rank {rank} {how}, so the other ranks were ended."
+    if status == KILLED:
+        message += " That is how Linux ends a process when memory runs out: try a lower --batch-size."
+    return Ending(max(status, 1), cause or message)
 
 
 def _run_processes(
     work: Work, devices: list[torch.device], store: str, starting: AbstractContextManager[object]
 ) -> tuple[int, int, list[int]]:
-    """Returns a rank, its exit code, and the signals that were passed on."""
+    """Start the ranks, forward stop signals to them, and wait until one fails or all have ended.
+
+    Returns a rank, its exit code, and the signals that were forwarded.
+    """
     # DDP would advise against find_unused_parameters whenever the first step happens to use every head.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     context = multiprocessing.get_context("spawn")
     # Signals go through pipes: on Windows, sending one to a process ends it before it can save.
     pipes = [context.Pipe(duplex=False) for _ in devices]
-    shared = work, Extensions.capture(), devices, store
-    processes = [context.Process(target=_spawned, args=(*shared, rank, ear)) for rank, (ear, _) in enumerate(pipes)]
+    extensions = Extensions.capture()
+    processes = [
+        context.Process(target=_spawned, args=(work, extensions, devices, store, rank, receiver))
+        for rank, (receiver, _) in enumerate(pipes)
+    ]
     received: list[int] = []
 
     def forward(number: int, _: object) -> None:
         received.append(number)
-        for process, (_, mouth) in zip(processes, pipes, strict=True):
-            process.kill() if received.count(signal.SIGINT) > 1 else mouth.send(int(number))
+        for process, (_, sender) in zip(processes, pipes, strict=True):
+            if received.count(signal.SIGINT) > 1:
+                process.kill()
+            else:
+                sender.send(int(number))
 
     try:
-        # Inherited: ranks hear of Ctrl-C from this process alone.
+        # The ranks inherit the ignored SIGINT, so Ctrl-C reaches them through this process alone.
         with handling(signal.SIG_IGN, signal.SIGINT), starting:
             for process in processes:
                 process.start()
         with handling(forward, *stop_signals()):
-            return *_first_failure(processes), received
+            rank, code = _first_failure(processes)
+        return rank, code, received
     finally:
         for process in filter(BaseProcess.is_alive, processes):
             process.kill()
@@ -163,6 +180,8 @@ def _first_failure(processes: Sequence[BaseProcess]) -> tuple[int, int]:
 def _spawned(
     work: Work, extensions: Extensions, devices: list[torch.device], path: str, rank: int, signals: Connection
 ) -> None:
+    """Run one rank in a new process, which raises the signals that its parent forwards and exits if that dies."""
+
     def listen_to_parent() -> None:
         with suppress(EOFError, OSError):
             while number := signals.recv():
@@ -186,19 +205,19 @@ def _spawned(
 
 
 def choose_backend(devices: Sequence[torch.device]) -> str:
-    """NCCL refuses two ranks on one card, and Windows has none."""
-    is_one_each = devices[0].type == "cuda" and len(set(devices)) == len(devices)
-    return "nccl" if is_one_each and dist.is_nccl_available() else "gloo"
+    """Choose NCCL where each rank has its own GPU, else gloo. NCCL refuses to share a GPU, and Windows lacks it."""
+    has_gpu_each = devices[0].type == "cuda" and len(set(devices)) == len(devices)
+    return "nccl" if has_gpu_each and dist.is_nccl_available() else "gloo"
 
 
 def _join(store: dist.Store, rank: int, count: int, local_rank: int, devices: list[torch.device]) -> Ranks:
-    """`devices` are those of this machine's ranks."""
+    """Join the process group as `rank` of `count`. `devices` are those of this machine's ranks."""
     configure(devices[local_rank], len(devices))
-    patience = timedelta(hours=1)
+    timeout = timedelta(hours=1)
     try:
         if not dist.is_initialized():
-            dist.init_process_group(choose_backend(devices), store=store, rank=rank, world_size=count, timeout=patience)
-        return Ranks([devices[local_rank]], rank, count, dist.new_group(backend="gloo", timeout=patience))
+            dist.init_process_group(choose_backend(devices), store=store, rank=rank, world_size=count, timeout=timeout)
+        return Ranks([devices[local_rank]], rank, count, dist.new_group(backend="gloo", timeout=timeout))
     except RuntimeError as error:
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "")
         raise UserError(
@@ -210,6 +229,7 @@ def _join(store: dist.Store, rank: int, count: int, local_rank: int, devices: li
 def _run_rank(
     work: Work, store: dist.Store, rank: int, join: Callable[[], Ranks], report: Callable[[str], None]
 ) -> NoReturn:
+    """Join the other ranks, call `work`, and exit the process with its status. A failure goes to `report`."""
     start_log(quiet=rank > 0)
     tqdm.set_lock(threading.RLock())  # Its default is a semaphore, which the exit below would leak.
     try:
@@ -226,6 +246,7 @@ def _run_rank(
 
 
 def _report_once(error: Exception, store: dist.Store, rank: int, report: Callable[[str], None]) -> int:
+    """Report an error if this is the first rank to fail, and return the exit status."""
     lost_peer = isinstance(error, RuntimeError) and any(word in str(error) for word in ("Connection", "gloo/transport"))
     if lost_peer:
         time.sleep(GRACE_SECONDS)
@@ -233,14 +254,14 @@ def _report_once(error: Exception, store: dist.Store, rank: int, report: Callabl
         is_first = store.add("failures", 1) == 1
     except RuntimeError:
         is_first = not lost_peer
-    is_mistake = isinstance(error, UserError | OSError)
+    is_user_error = isinstance(error, UserError | OSError)
     if not is_first:
-        time.sleep(GRACE_SECONDS)  # Leaving now could get the first one killed before it has spoken.
-    elif is_mistake or lost_peer:
+        time.sleep(GRACE_SECONDS)  # Leaving now could get the first one killed before it has reported.
+    elif is_user_error or lost_peer:
         report(f"rank {rank} lost contact with another rank: {_first_line(error)}" if lost_peer else str(error))
     else:
         report(f"Rank {rank} failed:\n{traceback.format_exc()}")
-    return USER_ERROR if is_mistake else 1
+    return USER_ERROR if is_user_error else 1
 
 
 def _print_error(cause: str) -> None:

@@ -1,4 +1,4 @@
-"""What the processes of one run say to each other. In a single process, all of it does nothing."""
+"""A run's ranks and the collectives between them, which do nothing in a single process."""
 
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -12,11 +12,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process among the others.
+    """This process's rank among the `count` processes of a run.
 
     Attributes:
         devices: what this process computes on. More than one means DataParallel.
-        host_group: a gloo group, through which counts and objects pass without stalling a GPU.
+        host_group: a gloo group, through which CPU tensors and objects pass without stalling a GPU.
     """
 
     devices: list[torch.device] = field(default_factory=lambda: [torch.device("cpu")])
@@ -33,21 +33,21 @@ class Ranks:
         return self.rank == 0
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sum a tensor over all ranks in place (all-reduce), and return it."""
         if self.count > 1:
             dist.all_reduce(tensor, group=self.host_group if tensor.device.type == "cpu" else None)
         return tensor
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, in rank order, on every rank (all-gather)."""
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value, group=self.host_group)
         return values
 
     def from_first(self, value: T | None) -> T:
-        """The first rank's value, on every rank."""
-        box: list[Any] = [value]
+        """Return the first rank's value on every rank (broadcast)."""
+        values: list[Any] = [value]
         if self.count > 1:
-            dist.broadcast_object_list(box, src=0, group=self.host_group)
-        return box[0]
+            dist.broadcast_object_list(values, src=0, group=self.host_group)
+        return values[0]

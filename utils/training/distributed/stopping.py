@@ -14,13 +14,13 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP"
 
 
 def stop_signals() -> list[int]:
-    """Without a hang-up that `nohup` has had ignored."""
-    return [one for one in STOP_SIGNALS if one.name != "SIGHUP" or signal.getsignal(one) != signal.SIG_IGN]
+    """Return the signals that stop a run. SIGHUP is left out if it is ignored, as under `nohup`."""
+    return [number for number in STOP_SIGNALS if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN]
 
 
 @contextmanager
 def handling(handler: Any, *numbers: int) -> Iterator[None]:
-    """Handle these signals so, for a while. Outside the main thread, which alone gets signals, it does nothing."""
+    """Install a signal handler for the length of a block. It does nothing outside the main thread."""
     is_main = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
@@ -31,14 +31,18 @@ def handling(handler: Any, *numbers: int) -> Iterator[None]:
 
 
 class StopRequest:
-    """While entered, the first signal is only noted. In one process, a second Ctrl-C interrupts at once.
+    """A context in which a stop signal is only noted, so that the loop can save and stop between steps.
+
+    In a single process, a second Ctrl-C interrupts at once.
 
     Attributes:
-        fault: what this rank is to raise, once the run is saved.
+        signal: the number of the first signal received, or 0.
+        fault: an error that this rank is to raise once the run is saved.
     """
 
     def __init__(self, ranks: Ranks) -> None:
-        self.ranks, self.signal = ranks, 0
+        self.ranks = ranks
+        self.signal = 0
         self.fault: Exception | None = None
         self._stack = ExitStack()
 
@@ -51,10 +55,11 @@ class StopRequest:
 
     def agreed(self) -> bool:
         """Whether any rank has been asked to stop. All ranks must ask together."""
-        return bool(self.ranks.sum(torch.tensor([int(bool(self.signal or self.fault))])))
+        wants_stop = bool(self.signal or self.fault)
+        return bool(self.ranks.sum(torch.tensor([int(wants_stop)])))
 
     def settle(self) -> str:
-        """Give every rank the signal that any has had, and return its name. All ranks must call it together."""
+        """Share any rank's signal with all, and return its name, or an empty string. All ranks must call it."""
         self.signal = next(filter(None, self.ranks.gather(int(self.signal))), 0)
         return signal.Signals(self.signal).name if self.signal else ""
 

@@ -1,4 +1,4 @@
-"""What a run was started with: enough to tell why two runs differ."""
+"""Recording what a run was started with, in enough detail to tell why two runs differ."""
 
 import json
 import platform
@@ -23,8 +23,11 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def describe_launch(command: str, data: Data, ranks: Ranks) -> dict[str, Any]:
-    """Plain values, for run.json. Every rank must call it; the first one's is complete."""
-    devices = [name for names in ranks.gather(list(map(_device_name, ranks.devices))) for name in names]
+    """Return the command, commits, versions, devices, plugins and data fingerprints, as plain values for run.json.
+
+    Every rank must call it. All but the first get an empty dict.
+    """
+    names_by_rank = ranks.gather([_device_name(device) for device in ranks.devices])
     if not ranks.is_first:
         return {}
     versions = {"multiyolo": VERSION, "python": platform.python_version(), "cuda": torch.version.cuda}
@@ -36,7 +39,7 @@ def describe_launch(command: str, data: Data, ranks: Ranks) -> dict[str, Any]:
         "working_folder": {"path": str(Path.cwd()), "commit": _commit_in(Path.cwd())},
         "versions": versions,
         "platform": platform.platform(),
-        "devices": devices,
+        "devices": [name for names in names_by_rank for name in names],
         "plugins": dict(LOADED),
         "data": fingerprints(data),
     }
@@ -45,15 +48,13 @@ def describe_launch(command: str, data: Data, ranks: Ranks) -> dict[str, Any]:
 def _device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
-    return (
-        f"cpu ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
-        if device.type == "cpu"
-        else str(device)
-    )
+    if device.type == "cpu":
+        return f"cpu ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+    return str(device)
 
 
 def _commit_in(folder: Path) -> str | None:
-    """It ends in -dirty if a tracked file has changed."""
+    """Return the git commit of a folder, ending in -dirty if a tracked file has changed, or None."""
     command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=10).stdout.strip() or None
@@ -62,6 +63,7 @@ def _commit_in(folder: Path) -> str | None:
 
 
 def _installed_commit() -> str | None:
-    """pip notes it for a copy that was installed from a git URL."""
-    copy = next(iter(metadata.distributions(name="multiyolo", path=[str(ROOT.parent)])), None)
-    return json.loads((copy and copy.read_text("direct_url.json")) or "{}").get("vcs_info", {}).get("commit_id")
+    """Return the commit that pip recorded, if this copy was installed from a git URL."""
+    installed = next(iter(metadata.distributions(name="multiyolo", path=[str(ROOT.parent)])), None)
+    record = installed.read_text("direct_url.json") if installed else None
+    return json.loads(record or "{}").get("vcs_info", {}).get("commit_id")
