@@ -19,7 +19,7 @@ from utils.datasets.index.fingerprint import fingerprints
 from utils.datasets.records import Data
 from utils.training.distributed.ranks import Ranks
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 
 
 def describe_launch(command: str, data: Data, ranks: Ranks) -> dict[str, Any]:
