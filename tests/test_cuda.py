@@ -7,7 +7,7 @@ import torch
 import train
 from models import load_checkpoint
 from models.darknet import DataParallel
-from models.weights.onnx_runtime import import_onnxruntime
+from models.onnx_runtime import import_onnxruntime
 from tests.helpers import (
     ANCHOR_FREE,
     FIXTURES,

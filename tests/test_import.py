@@ -16,7 +16,7 @@ import train
 from models import UserError, load_model
 from models.heads.detection.iou import to_corners
 from models.heads.masks.decode import LEVELS_PER_LOGIT
-from models.weights.onnx_runtime import import_onnxruntime
+from models.onnx_runtime import import_onnxruntime
 from multiyolo import Detector
 from tests.helpers import call, pictures, python, same_outputs
 from tests.oracles import SIDE

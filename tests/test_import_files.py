@@ -18,8 +18,8 @@ import multiyolo
 import train
 from models import UserError, load_model
 from models.layers.unfolding import FILTER_LENGTH, MIN_RMS, restore_batch_norm, unmeasured
+from models.onnx_runtime import import_onnxruntime
 from models.weights import zoo
-from models.weights.onnx_runtime import import_onnxruntime
 from models.weights.quantisation import quantise
 from tests.helpers import call, pictures, read_jsonl, same_outputs, write
 from tests.servers import serve

@@ -11,8 +11,8 @@ import export
 import multiyolo
 from models import load_model
 from models.errors import UserError
+from models.onnx_runtime import import_onnxruntime
 from models.weights.onnx_export import export_onnx
-from models.weights.onnx_runtime import import_onnxruntime
 from models.weights.quantisation import quantise
 from tests.helpers import FIXTURES, TRAINED, call, same_weights
 from utils.geometry import as_input

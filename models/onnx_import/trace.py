@@ -11,7 +11,7 @@ from onnx import NodeProto, helper, numpy_helper
 from models.errors import UserError, is_out_of_memory
 from models.graph.graph import MAX_SIDE
 from models.onnx_import.file import input_of
-from models.weights.onnx_runtime import import_onnxruntime
+from models.onnx_runtime import import_onnxruntime
 
 T = TypeVar("T")
 

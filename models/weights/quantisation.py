@@ -12,7 +12,7 @@ import numpy as np
 
 from models.errors import UserError, require
 from models.files import read_bytes
-from models.weights.onnx_runtime import import_onnxruntime
+from models.onnx_runtime import import_onnxruntime
 
 # Without VNNI, x86 kernels overflow on weights that use all eight bits. Depthwise ones add up otherwise.
 WEIGHT_LEVELS, DEPTHWISE_LEVELS = 63, 127

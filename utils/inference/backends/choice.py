@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from models.errors import UserError, require
 from models.files import cache_folder, read_bytes
+from models.onnx_runtime import import_onnxruntime
 from models.weights.model_files import ModelFiles
-from models.weights.onnx_runtime import import_onnxruntime
 from models.weights.quantisation import is_quantised
 from utils.hardware import cpu_count, has_nvidia_driver
 from utils.inference import BACKENDS

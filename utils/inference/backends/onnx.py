@@ -20,8 +20,8 @@ from models.graph.description import Description
 from models.heads.branch import output_names, with_field
 from models.heads.predictions import Thresholds
 from models.layers.kind import SECTIONS
+from models.onnx_runtime import import_onnxruntime
 from models.registry import require_registered
-from models.weights.onnx_runtime import import_onnxruntime
 from utils.hardware import cpu_count
 from utils.inference.backends.backend import Answers, Backend, as_answers
 from utils.inference.backends.providers import CPU, ON_CPU, TENSORRT, Providers
