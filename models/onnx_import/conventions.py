@@ -1,4 +1,7 @@
-"""What a graph does not say: the input that each family of detectors expects, as keys of [net]."""
+"""The input that each family of detectors expects, as keys of [net]. An ONNX graph does not say it.
+
+The table is apart from `families/`, so that the command line can list its names without importing torch or onnx.
+"""
 
 _LETTERBOX = {"letter_box": "1", "letter_box_fill": "114"}
 _IN_CORNER = _LETTERBOX | {"letter_box_align": "corner"}

@@ -1,4 +1,4 @@
-"""Opening an ONNX file that anyone may have written, and reading its metadata as data."""
+"""Opens an ONNX file that anyone may have written, and reads its metadata as data, never as code."""
 
 import ast
 import logging
@@ -22,7 +22,10 @@ DEFAULT_SIDE = 640
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
-    """With all its weights, and in float32, since float16 arithmetic is itself off by more than an import may be."""
+    """Load a model with any external weights, and with its local functions inlined.
+
+    float16 becomes float32, since float16 arithmetic is itself off by more than an import may be.
+    """
     model = _parse(path)
     for tensor in _tensors(model):
         if uses_external_data(tensor):
@@ -42,7 +45,7 @@ def read_onnx(path: Path) -> onnx.ModelProto:
 
 
 def external_files(path: Path) -> list[Path]:
-    """Those that hold its weights."""
+    """The other files in which an ONNX file keeps its weights."""
     return sorted({_external_file(tensor, path) for tensor in _tensors(_parse(path)) if uses_external_data(tensor)})
 
 
@@ -51,17 +54,21 @@ def metadata(model: onnx.ModelProto) -> dict[str, str]:
 
 
 def input_of(model: onnx.ModelProto, path: Path) -> tuple[str, tuple[int, ...]]:
-    """Its name, and its (batch, channels, height, width) with any dynamic axis fixed."""
+    """The name of the model's image input, and its (batch, channels, height, width).
+
+    A dynamic height or width is taken from the metadata's `imgsz`, or else is `DEFAULT_SIDE`.
+    """
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in weights]
-    form = inputs[0].type.tensor_type if len(inputs) == 1 else onnx.TypeProto.Tensor()
-    sizes = [max(axis.dim_value, 0) for axis in form.shape.dim]
-    if form.elem_type not in (TensorProto.FLOAT, TensorProto.FLOAT16) or len(sizes) != 4 or sizes[1] not in (0, 1, 3):
+    declared = inputs[0].type.tensor_type if len(inputs) == 1 else onnx.TypeProto.Tensor()
+    sizes = [max(axis.dim_value, 0) for axis in declared.shape.dim]
+    is_float = declared.elem_type in (TensorProto.FLOAT, TensorProto.FLOAT16)
+    if not is_float or len(sizes) != 4 or sizes[1] not in (0, 1, 3):
         raise UserError(
             f"{path} does not take one input of (batch, 3, height, width) floats, as a YOLO does. "
             "Export it again without built-in preprocessing."
         )
-    match _literal(metadata(model).get("imgsz", "")):
+    match metadata_literal(model, "imgsz"):
         case [int(height), int(width)] if min(height, width) > 0:
             defaults = (1, 3, height, width)
         case _:
@@ -69,12 +76,12 @@ def input_of(model: onnx.ModelProto, path: Path) -> tuple[str, tuple[int, ...]]:
     return inputs[0].name, tuple(size or default for size, default in zip(sizes, defaults, strict=True))
 
 
-def stated_names(model: onnx.ModelProto, classes: int, path: Path) -> list[str] | None:
-    """Ultralytics writes them as a Python dict."""
-    if (text := metadata(model).get("names")) is None:
+def class_names(model: onnx.ModelProto, classes: int, path: Path) -> list[str] | None:
+    """The class names in the metadata's `names`, a Python list or a dict by index. None unless it names them all."""
+    if "names" not in metadata(model):
         log.info("%s does not name its classes, so they are numbered. See --names.", path)
         return None
-    names = _literal(text)
+    names = metadata_literal(model, "names")
     if isinstance(names, dict) and len(names) == classes:
         names = [names.get(index, names.get(str(index))) for index in range(classes)]
     if isinstance(names, list) and len(names) == classes and all(isinstance(name, str | int) for name in names):
@@ -83,18 +90,10 @@ def stated_names(model: onnx.ModelProto, classes: int, path: Path) -> list[str] 
     return None
 
 
-def stated_point_names(model: onnx.ModelProto) -> list[str]:
-    """Ultralytics writes them by class."""
-    names = _literal(metadata(model).get("kpt_names", ""))
-    names = next(iter(names.values()), None) if isinstance(names, dict) else names
-    if not isinstance(names, list) or not all(isinstance(name, str) and name.strip() for name in names):
-        return []
-    return [] if names == list(map(str, range(len(names)))) else names
-
-
-def _literal(text: str) -> Any:
+def metadata_literal(model: onnx.ModelProto, key: str) -> Any:
+    """A metadata entry, read as a Python literal. None if it is missing or is not one."""
     try:
-        return ast.literal_eval(text)
+        return ast.literal_eval(metadata(model).get(key, ""))
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return None
 
@@ -111,7 +110,7 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
-    """Those of subgraphs aside, which are never run."""
+    """Every tensor that the model stores, except those of subgraphs, which are never run."""
     nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
     attributes = [attribute for node in nodes for attribute in node.attribute]
     yield from model.graph.initializer
@@ -120,6 +119,7 @@ def _tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
 
 
 def _external_file(tensor: TensorProto, path: Path) -> Path:
+    """The file that holds a tensor's values. One outside the model's folder is refused."""
     location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
     file = path.parent / location
     if "\0" in location or not file.resolve().is_relative_to(path.parent.resolve()):

@@ -14,105 +14,125 @@ from models.cfg.section import Section
 from models.cfg.task_names import DEFAULT_TASK
 from models.darknet import Darknet
 from models.errors import UserError
-from models.graph.graph import Graph
 from models.heads.detection.spec import SHARED_FIELDS
 from models.layers.layer import PixelValues
-from models.onnx_import.branches import find_prototypes, find_rider_towers, rider_section
 from models.onnx_import.conventions import PREPROCESSING
 from models.onnx_import.decoding import Decoding, find_decoding, tail_of
-from models.onnx_import.file import metadata, read_onnx, stated_names, stated_point_names
-from models.onnx_import.head import find_towers, last_convolutions, readings
-from models.onnx_import.layers import Layer, LayerReader
-from models.onnx_import.trace import Trace, post_order
+from models.onnx_import.families import FAMILIES, find_family
+from models.onnx_import.file import class_names, metadata, read_onnx
+from models.onnx_import.head import find_towers, last_convolutions
+from models.onnx_import.layers import Layer, LayerReader, ancestors
+from models.onnx_import.trace import Trace
 from models.onnx_import.writing import load_weights, write_cfg
 
 log = logging.getLogger("multiyolo")
 
+# How far a layer may be from ONNX Runtime, as a share of its largest value.
 TOLERANCE = 1e-3
 
 
 def import_onnx(
     path: Path, names: Sequence[str] | None = None, preprocessing: str | None = None, licence: str | None = None
 ) -> Darknet:
-    """`names` and `licence` outrank the file's own. `preprocessing` is by default that of the head's family."""
+    """A trainable model with the layers and weights of an ONNX detector, checked against ONNX Runtime.
+
+    `names` and `licence` override the file's metadata. `preprocessing` is a key of `PREPROCESSING`, by default that of
+    the head's family.
+    """
     file = read_onnx(path)
-    if (task := metadata(file).get("task", "detect")) in ("obb", "classify"):
-        raise UserError(f"{path} is a model for the task '{task}'. Only detect, segment and pose can be imported.")
+    for family in FAMILIES:
+        family.check_metadata(file, path)
     trace = Trace(file, path)
     layers = LayerReader(trace).layers
-    prototypes = find_prototypes(trace, layers)
-    last = last_convolutions(trace, layers, prototypes)
-    possible = readings(trace, last)
+    branch_maps = [layer for family in FAMILIES for layer in family.branch_maps(trace, layers)]
+    last = last_convolutions(trace, layers, branch_maps)
+    family, heads = find_family(trace, last)
 
-    family = preprocessing or ("yolox" if possible[0][0].objectness else "ultralytics")
-    _, channels, height, width = trace.shapes[trace.image]
-    licence = " ".join((licence or metadata(file).get("license", "")).replace("#", " ").split()) or None
-    keys = {"width": width, "height": height, "channels": channels, **PREPROCESSING[family], "license": licence}
-    net = Section("net", source=str(path)).edited(**keys)
-    image = torch.rand(1, channels, height, width, generator=torch.Generator().manual_seed(0))
+    preprocessing = preprocessing or family.preprocessing
+    net = _net_section(trace, preprocessing, licence)
     tail = tail_of(trace, last)
-    ends = [*last, prototypes] if prototypes else last
-    inner = [layer.tensor for layer in post_order(ends, lambda layer: layer.inputs) if layer.tensor]
-    values = trace.run(PixelValues(Pixels.of(net, channels))(image).numpy(), list(dict.fromkeys(inner + tail)))
-    if not all(np.isfinite(values[layer.tensor]).all() for layer in ends):
-        raise UserError(f"{path} gives values that are not finite: it is damaged, or its training diverged.")
+    image, values = _probe(trace, net, [*last, *branch_maps], tail)
+    decoding = find_decoding(trace, family, heads, {name: values[name] for name in tail}, branch_maps)
+    if branch_maps and not decoding.branch:
+        log.info("%s is imported up to its boxes and scores. Left out: the output '%s'.", path, branch_maps[0].tensor)
 
-    decoding = find_decoding(trace, possible, {name: values[name] for name in tail}, prototypes)
-    towers = find_towers(trace, decoding.scales)
-    graph, places = write_cfg(net, towers, decoding)
-    riding = find_rider_towers(trace, decoding.scales, towers, prototypes)
-    if decoding.rider and (output := decoding.scales[0].rider):
-        head, point_names = graph.output(DEFAULT_TASK), stated_point_names(file)
-        graph = Graph([*graph.sections, rider_section(head, decoding.rider, riding, len(output.weight), point_names)])
+    graph, indices, weights = write_cfg(trace, net, find_towers(trace, decoding.scales), decoding)
     classes = graph.classes(DEFAULT_TASK)
     if names and len(names) != classes:
         raise UserError(f"{path} has {classes} classes, but {len(names)} names were given.")
     with torch.random.fork_rng(devices=[]):
-        model = Darknet(graph, {DEFAULT_TASK: names or stated_names(file, classes, path) or ()}).eval()
-    load_weights(model, places, towers, decoding, riding)
-    gap = _check(model, image, places, values, decoding, prototypes)
-    log.info("Imported %s with %s preprocessing. It is within %.1e of ONNX Runtime.", path, family, gap)
+        model = Darknet(graph, {DEFAULT_TASK: names or class_names(file, classes, path) or ()}).eval()
+    load_weights(model, weights)
+    error = _check(model, image, indices, values, decoding, branch_maps)
+    log.info("Imported %s with %s preprocessing. It is within %.1e of ONNX Runtime.", path, preprocessing, error)
     return model
+
+
+def _net_section(trace: Trace, preprocessing: str, licence: str | None) -> Section:
+    _, channels, height, width = trace.shapes[trace.image]
+    licence = licence or metadata(trace.model).get("license", "")
+    one_line = " ".join(licence.replace("#", " ").split())
+    return Section("net", source=str(trace.path)).edited(
+        width=width, height=height, channels=channels, **PREPROCESSING[preprocessing], license=one_line or None
+    )
+
+
+def _probe(trace: Trace, net: Section, ends: Sequence[Layer], tail: list[str]) -> tuple[Tensor, dict[str, np.ndarray]]:
+    """A random image in [0, 1], and the file's values for it in `tail` and in every layer up to `ends`."""
+    _, channels, height, width = trace.shapes[trace.image]
+    image = torch.rand(1, channels, height, width, generator=torch.Generator().manual_seed(0))
+    inner = [layer.tensor for layer in ancestors(ends) if layer.tensor]
+    values = trace.run(PixelValues(Pixels.of(net, channels))(image).numpy(), list(dict.fromkeys(inner + tail)))
+    if not all(np.isfinite(values[layer.tensor]).all() for layer in ends):
+        raise UserError(f"{trace.path} gives values that are not finite: it is damaged, or its training diverged.")
+    return image, values
 
 
 @torch.no_grad()
 def _check(
     model: Darknet,
     image: Tensor,
-    places: Mapping[Layer, int],
+    indices: Mapping[Layer, int],
     values: Mapping[str, np.ndarray],
     decoding: Decoding,
-    prototypes: Layer | None,
+    branch_maps: Sequence[Layer],
 ) -> float:
-    """The largest difference in any layer, as a share of that layer's largest value."""
-    gaps = []
+    """Compare every layer with the file's `values` for the probe image, and refuse the first that differs.
 
-    def compare(index: int, what: str, found: Tensor, expected: np.ndarray) -> None:
-        is_alike = found.shape == expected.shape
-        gaps.append(np.abs(found.numpy() - expected).max() / max(np.abs(expected).max(), 1) if is_alike else np.inf)
-        if not gaps[-1] <= TOLERANCE:
+    Returns the largest difference in any layer, as a share of that layer's largest value.
+    """
+    errors = []
+
+    def compare(index: int, what: str, actual: Tensor, expected: np.ndarray) -> None:
+        error = np.inf
+        if actual.shape == expected.shape:
+            error = np.abs(actual.numpy() - expected).max() / max(np.abs(expected).max(), 1)
+        if not error <= TOLERANCE:
             raise UserError(
                 f"{model.graph.net.source} cannot be imported: layer {index}, a [{model.graph.nodes[index].kind}], is "
-                f"the first that differs from ONNX Runtime. It is off from the file's {what} by {gaps[-1]:.2g}, "
+                f"the first that differs from ONNX Runtime. It is off from the file's {what} by {error:.2g}, "
                 f"where {TOLERANCE} is allowed."
             )
+        errors.append(error)
 
     def watch(index: int, tensor: str) -> RemovableHandle:
         return model.layers[index].register_forward_hook(
             lambda _, __, output: compare(index, f"tensor '{tensor}'", output[0], values[tensor][0])
         )
 
-    hooks = [watch(index, layer.tensor) for layer, index in places.items() if layer.tensor]
-    outputs, (head,) = model(image), model.graph.outputs[DEFAULT_TASK]
-    rows = outputs[DEFAULT_TASK][0][0, :, : SHARED_FIELDS + model.graph.classes(DEFAULT_TASK)]
+    hooks = [watch(index, layer.tensor) for layer, index in indices.items() if layer.tensor]
+    outputs = model(image)
     for hook in hooks:
         hook.remove()
+
+    (head,) = model.graph.outputs[DEFAULT_TASK]
+    rows = outputs[DEFAULT_TASK][0][0, :, : SHARED_FIELDS + model.graph.classes(DEFAULT_TASK)]
     boxes, logits = np.split(decoding.expected, [4], axis=1)
     compare(head, "boxes", rows[:, :4], boxes)
     compare(head, "logits", rows[:, -logits.shape[1] :], logits)
-    for name, rider in model.graph.riders.items():
-        assert decoding.riding is not None
-        compare(rider.layer, rider.field, outputs[name][0][0], decoding.riding)
-        if prototypes:
-            compare(rider.layer, "prototypes", outputs[name][1][0], values[prototypes.tensor][0])
-    return max(gaps)
+    for name, branch in model.graph.riders.items():
+        assert decoding.expected_branch is not None
+        compare(branch.layer, branch.field, outputs[name][0][0], decoding.expected_branch)
+        for position, layer in enumerate(branch_maps, start=1):
+            compare(branch.layer, f"tensor '{layer.tensor}'", outputs[name][position][0], values[layer.tensor][0])
+    return max(errors)

@@ -1,20 +1,23 @@
-"""From a traced graph's nodes to cfg layers."""
+"""Reads a traced graph's nodes as cfg layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
-from models.onnx_import.trace import Trace, attributes
+from models.onnx_import.trace import Trace, attributes, post_order
 
 _LEAKY_SLOPES = {0.1: "leaky", 0.01: "relie"}
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A cfg section to be. `tensor` is the one in the file that it should equal, and `depth` its longest path."""
+    """A layer that was recognised in the file, and that becomes a cfg section or a step of a tower.
+
+    `tensor` names the file's tensor that it should equal, if there is one. `depth` is its longest path from the image.
+    """
 
     kind: str
     options: dict[str, Any] = field(default_factory=dict)
@@ -33,12 +36,17 @@ class Layer:
 
     @property
     def is_transposed(self) -> bool:
-        """No section is one. Only the prototypes' tower may hold it."""
+        """Whether it is a transposed convolution. No section is one: only an instance branch's maps may hold it."""
         return self.kind == "transposed"
 
 
+def ancestors(ends: Iterable[Layer]) -> Iterator[Layer]:
+    """These layers and all that they depend on, each after its inputs."""
+    return post_order(ends, lambda layer: layer.inputs)
+
+
 class Phase(NamedTuple):
-    """Some of the rows and columns of a layer's map, on their way to being stacked."""
+    """A slice of the rows and columns of a layer's map. Space to depth concatenates several."""
 
     source: Layer
     rows: range
@@ -46,7 +54,10 @@ class Phase(NamedTuple):
 
 
 class LayerReader:
-    """`layers` has one for each tensor that is a feature map, and that a section can compute."""
+    """Recognises layers in a trace, with a `_read_` method for each ONNX operation.
+
+    `layers` has a `Layer` for each tensor that is a feature map, and that a section can compute.
+    """
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -63,14 +74,17 @@ class LayerReader:
         return self.layers.get(node.input[0])
 
     def _read_cast(self, node: NodeProto) -> Layer | None:
-        return self._read_identity(node) if attributes(node)["to"] == 1 else None
+        return self._read_identity(node) if attributes(node)["to"] == TensorProto.FLOAT else None
 
     def _read_conv(self, node: NodeProto) -> Layer | None:
-        source, weight, keys = self.layers.get(node.input[0]), self.trace.constant(node, 1), attributes(node)
+        source, keys = self.layers.get(node.input[0]), attributes(node)
+        weight = self.trace.constant(node, 1)
         bias = self.trace.constant(node, 2)
         if source is None or weight is None or len(self.trace.sources(node)) > 1:
             return None
-        size, stride, dilation = map(_one, (weight.shape[2:], keys.get("strides", [1]), keys.get("dilations", [1])))
+        size = _common(weight.shape[2:])
+        stride = _common(keys.get("strides", [1]))
+        dilation = _common(keys.get("dilations", [1]))
         padding = _padding(keys)
         if not (size and stride and dilation) or padding is None or padding % dilation:
             return None
@@ -79,21 +93,22 @@ class LayerReader:
         return Layer("convolutional", options, (source,), "", weight, np.zeros(len(weight)) if bias is None else bias)
 
     def _read_convtranspose(self, node: NodeProto) -> Layer | None:
-        source, weight, keys = self.layers.get(node.input[0]), self.trace.constant(node, 1), attributes(node)
+        """Read a transposed convolution that doubles a map's size: 2 x 2 with a stride of 2."""
+        source, keys = self.layers.get(node.input[0]), attributes(node)
+        weight = self.trace.constant(node, 1)
         if source is None or weight is None or len(self.trace.sources(node)) > 1:
             return None
-        if (_one(weight.shape[2:]), _one(keys.get("strides", [1])), _padding(keys), keys.get("group", 1)) != (
-            2,
-            2,
-            0,
-            1,
-        ):
+        size, stride = _common(weight.shape[2:]), _common(keys.get("strides", [1]))
+        if size != 2 or stride != 2 or _padding(keys) != 0 or keys.get("group", 1) != 1:
             return None
-        options, bias = {"filters": weight.shape[1], "size": 2, "groups": 1}, self.trace.constant(node, 2)
+        options = {"filters": weight.shape[1], "size": 2, "groups": 1}
+        bias = self.trace.constant(node, 2)
         return Layer("transposed", options, (source,), "", weight, np.zeros(weight.shape[1]) if bias is None else bias)
 
     def _read_batchnormalization(self, node: NodeProto) -> Layer | None:
-        source, values = self._linear(node.input[0]), [self.trace.constant(node, place) for place in range(1, 5)]
+        """Fold a batch norm into the convolution before it."""
+        source = self._linear(node.input[0])
+        values = [self.trace.constant(node, position) for position in range(1, 5)]
         if source is None or not source.is_convolution or len(self.trace.sources(node)) > 1:
             return None
         gain, shift, mean, variance = np.array(values, np.float64)
@@ -102,7 +117,7 @@ class LayerReader:
         return replace(source, tensor="", weight=weight, bias=bias)
 
     def _read_mul(self, node: NodeProto) -> Layer | None:
-        """SiLU, which ONNX writes as x times its sigmoid."""
+        """Read SiLU, which ONNX writes as x times its sigmoid."""
         for value, gate in (node.input, node.input[::-1]):
             sigmoid = self.trace.producers.get(gate)
             if sigmoid and sigmoid.op_type == "Sigmoid" and self.layers.get(sigmoid.input[0]) is self.layers.get(value):
@@ -127,8 +142,8 @@ class LayerReader:
 
     def _read_maxpool(self, node: NodeProto) -> Layer | None:
         source, keys = self.layers.get(node.input[0]), attributes(node)
-        size, stride, padding = _one(keys["kernel_shape"]), _one(keys.get("strides", [1])), _padding(keys)
-        if source is None or not (size and stride) or padding is None or _one(keys.get("dilations", [1])) != 1:
+        size, stride, padding = _common(keys["kernel_shape"]), _common(keys.get("strides", [1])), _padding(keys)
+        if source is None or not (size and stride) or padding is None or _common(keys.get("dilations", [1])) != 1:
             return None
         return Layer("maxpool", {"size": size, "stride": stride, "padding": 2 * padding}, (source,))
 
@@ -153,14 +168,16 @@ class LayerReader:
                 self._take_channels(node.input[0], range(start, stop), name)
 
     def _read_slice(self, node: NodeProto) -> None:
-        name, (starts, ends, axes, steps) = node.input[0], (self.trace.constant(node, place) for place in range(1, 5))
+        """Record a slice of rows and columns as a `Phase`, and a slice of channels as a [route]."""
+        name = node.input[0]
+        starts, ends, axes, steps = (self.trace.constant(node, position) for position in range(1, 5))
         if starts is None or ends is None or (name not in self.layers and name not in self._phases):
             return
         batch, channels, rows, columns = whole = list(map(range, self.trace.shapes[name]))
         source, rows, columns = self._phases.get(name) or Phase(self.layers[name], rows, columns)
         taken = [batch, channels, rows, columns]
-        for place, axis in enumerate(range(len(starts)) if axes is None else axes):
-            taken[axis] = taken[axis][starts[place] : ends[place] : 1 if steps is None else steps[place]]
+        for index, axis in enumerate(range(len(starts)) if axes is None else axes):
+            taken[axis] = taken[axis][starts[index] : ends[index] : 1 if steps is None else steps[index]]
         if taken[:2] == whole[:2]:
             self._phases[node.output[0]] = Phase(source, *taken[2:])
         elif name in self.layers and taken[:1] + taken[2:] == whole[:1] + whole[2:] and taken[1].step == 1:
@@ -176,16 +193,20 @@ class LayerReader:
         return Layer("route", {}, _rejoined([self.layers[name] for name in node.input]))
 
     def _read_reshape(self, node: NodeProto) -> Layer | None:
-        """Where attention returns to being a map: as its result, or as its values alone.
+        """Read attention at the reshape that makes a map again, of its result or of its values alone.
 
-        One convolution makes each head's queries, keys and values side by side. Here they become three.
+        In the file, one convolution makes each head's queries, keys and values side by side. Here they become three.
         """
-        shapes, steps = self.trace.shapes, self.trace.upstream(node.output, self.layers.__contains__)
+        shapes = self.trace.shapes
+        steps = self.trace.upstream(node.output, self.layers.__contains__)
         sources = {name for step in steps for name in step.input if name in self.layers}
         if len(sources) != 1 or len(steps) < 3 or len(shapes[steps[0].output[0]]) != 4:
             return None
-        source, before, after = self.layers[min(sources)], shapes[min(sources)], shapes[node.output[0]]
-        heads, key_channels = shapes[steps[0].output[0]][1], (before[1] - after[1]) // 2
+        (tensor,) = sources
+        source = self.layers[tensor]
+        before, after = shapes[tensor], shapes[node.output[0]]
+        heads = shapes[steps[0].output[0]][1]
+        key_channels = (before[1] - after[1]) // 2
         is_projection = source.is_convolution and source.options["groups"] == 1 and before[2:] == after[2:]
         if not is_projection or key_channels <= 0 or key_channels % heads or after[1] % heads:
             return None
@@ -196,9 +217,10 @@ class LayerReader:
         return self._projections[key][2]
 
     def _is_projection(self, layer: Layer) -> bool:
-        return any(layer in three for three in self._projections.values())
+        return any(layer in projections for projections in self._projections.values())
 
     def _linear(self, tensor: str) -> Layer | None:
+        """The layer that gives this tensor, if it can still take an activation."""
         layer = self.layers.get(tensor)
         return layer if layer and layer.options.get("activation") == "linear" else None
 
@@ -207,35 +229,40 @@ class LayerReader:
         return layer and replace(layer, tensor="", options=layer.options | {"activation": activation})
 
     def _take_channels(self, tensor: str, channels: range, output: str) -> None:
+        """Record `output` as a [route] with groups, if `channels` are one of several equal parts of `tensor`."""
         total = self.trace.shapes[tensor][1]
         if channels and not total % len(channels) and not channels.start % len(channels):
             options = {"groups": total // len(channels), "group_id": channels.start // len(channels)}
             self.layers[output] = Layer("route", options, (self.layers[tensor],), output)
 
 
-def _one(values: Any) -> int | None:
-    """The value that all axes share."""
+def _common(values: Any) -> int | None:
+    """The value that all axes share, or None if they differ."""
     return int(values[0]) if len(set(values)) == 1 else None
 
 
 def _padding(keys: dict[str, Any]) -> int | None:
-    return _one(keys.get("pads", [0])) if keys.get("auto_pad", b"NOTSET") in (b"NOTSET", b"VALID") else None
+    """The padding on each side of a map, or None if the sides differ or it is automatic."""
+    return _common(keys.get("pads", [0])) if keys.get("auto_pad", b"NOTSET") in (b"NOTSET", b"VALID") else None
 
 
 def _stacked(phases: list[Phase]) -> Layer | None:
-    """Space to depth, written as slices."""
-    step, starts = phases[0].rows.step, [(phase.rows.start, phase.columns.start) for phase in phases]
+    """The [reorg3d] or [focus] layer that equals these slices concatenated, or None if neither does."""
+    step = phases[0].rows.step
+    starts = [(phase.rows.start, phase.columns.start) for phase in phases]
     if len(phases) != step**2 or any(
-        (one.source, one.rows.step, one.columns.step) != (phases[0].source, step, step) for one in phases
+        (phase.source, phase.rows.step, phase.columns.step) != (phases[0].source, step, step) for phase in phases
     ):
         return None
     across_first = [(dy, dx) for dy in range(step) for dx in range(step)]
-    kind = "reorg3d" if starts == across_first else "focus" if starts == [pair[::-1] for pair in across_first] else None
-    return Layer(kind, {"stride": step}, (phases[0].source,)) if kind else None
+    down_first = [(dy, dx) for dx in range(step) for dy in range(step)]
+    if starts not in (across_first, down_first):
+        return None
+    return Layer("reorg3d" if starts == across_first else "focus", {"stride": step}, (phases[0].source,))
 
 
 def _rejoined(layers: list[Layer]) -> tuple[Layer, ...]:
-    """With each map in place of its parts, where they all stand side by side."""
+    """The inputs of a concatenation, with a whole map in place of all its parts where those stand in order."""
     joined: list[Layer] = []
     for layer in layers:
         joined.append(layer)
@@ -247,14 +274,15 @@ def _rejoined(layers: list[Layer]) -> tuple[Layer, ...]:
 
 
 def _projections(source: Layer, heads: int, key_size: int) -> list[Layer]:
+    """Split one convolution into three, which give the queries, the keys and the values of all attention heads."""
     rows = np.split(np.arange(len(source.weight)).reshape(heads, -1), [key_size, 2 * key_size], axis=1)
     return [
         replace(
             source,
             tensor="",
-            options=source.options | {"filters": own.size},
-            weight=source.weight[own],
-            bias=source.bias[own],
+            options=source.options | {"filters": filters.size},
+            weight=source.weight[filters],
+            bias=source.bias[filters],
         )
-        for own in map(np.ravel, rows)
+        for filters in map(np.ravel, rows)
     ]

@@ -1,4 +1,4 @@
-"""An ONNX graph with every shape and constant known, by running it in ONNX Runtime."""
+"""Traces an ONNX graph in ONNX Runtime, to learn every shape and constant."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -23,14 +23,18 @@ MAX_INPUT_VALUES = 2**27
 
 
 class Trace:
-    """Attributes:
-    nodes: all that depend on the image's values, each after those that it reads.
-    cut: the outputs of the nodes that are not run: an unknown operation, and all that follows one.
-    shapes: of the image, and of each tensor that is computed from it.
+    """An ONNX graph whose shapes and constants are known. Tensors go by their names in the file.
+
+    Attributes:
+        image, outputs: the file's input tensor, and its output tensors.
+        producers: the node that computes each tensor.
+        nodes: the nodes that depend on the image's values, each after those that it reads.
+        cut: the outputs of the nodes that are not run: an unknown operation, and all that follows one.
+        shapes: the shape of the image, and of each tensor that is computed from it.
     """
 
     def __init__(self, model: onnx.ModelProto, path: Path) -> None:
-        self.path, self._model = path, model
+        self.path, self.model = path, model
         self.image, image_shape = input_of(model, path)
         if max(image_shape) > MAX_SIDE or np.prod(image_shape) > MAX_INPUT_VALUES:
             raise UserError(f"{path} takes an input of {image_shape}. Export it again with a smaller batch or size.")
@@ -47,21 +51,21 @@ class Trace:
         varying = [name for node in kept for name in node.output if name]
         fixed = sorted({name for node in kept for name in node.input if name in self.producers} - set(varying))
         measuring = [helper.make_node("Shape", [name], [f"{name}/measured shape"]) for name in varying]
-        found = self.run(
+        values = self.run(
             np.zeros(image_shape, np.float32), [*fixed, *(node.output[0] for node in measuring)], measuring
         )
-        self.shapes |= {node.input[0]: tuple(found.pop(node.output[0]).tolist()) for node in measuring}
-        self._constants = found
+        self.shapes |= {node.input[0]: tuple(values.pop(node.output[0]).tolist()) for node in measuring}
+        self._constants = values
 
     def constant(self, node: NodeProto, position: int) -> np.ndarray | None:
-        """The node's input at this position, unless it has none there or that depends on the image."""
+        """The value of the node's input at this position. None if it has none there, or that depends on the image."""
         name = node.input[position] if position < len(node.input) else ""
-        return (
-            numpy_helper.to_array(self._initialisers[name]) if name in self._initialisers else self._constants.get(name)
-        )
+        if name in self._initialisers:
+            return numpy_helper.to_array(self._initialisers[name])
+        return self._constants.get(name)
 
     def sources(self, node: NodeProto) -> list[str]:
-        """Its inputs that depend on the image."""
+        """The node's inputs that depend on the image."""
         return [name for name in node.input if name in self.shapes or name in self.cut]
 
     def upstream(self, tensors: Iterable[str], stops_at: Callable[[str], bool]) -> list[NodeProto]:
@@ -72,22 +76,25 @@ class Trace:
 
         return [self.producers[name] for name in post_order(tensors, sources) if sources(name)]
 
-    def run(self, image: np.ndarray, tensors: Sequence[str], more: Sequence[NodeProto] = ()) -> dict[str, np.ndarray]:
-        """The values of these tensors. `image` is repeated to fill the batch."""
+    def run(
+        self, image: np.ndarray, tensors: Sequence[str], extra_nodes: Sequence[NodeProto] = ()
+    ) -> dict[str, np.ndarray]:
+        """Compute these tensors in ONNX Runtime. `image` is repeated to fill the batch."""
         shape = self.shapes[self.image]
         graph = helper.make_graph(
-            [*self._runnable, *more],
+            [*self._runnable, *extra_nodes],
             "trace",
             [helper.make_tensor_value_info(self.image, onnx.TensorProto.FLOAT, shape)],
             list(map(helper.make_empty_tensor_value_info, tensors)),
             list(self._initialisers.values()),
         )
-        opsets = [opset for opset in self._model.opset_import if _is_standard(opset)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=min(max(self._model.ir_version, 4), 10))
+        opsets = [opset for opset in self.model.opset_import if _is_standard(opset)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=min(max(self.model.ir_version, 4), 10))
         runtime = import_onnxruntime()
         options = runtime.SessionOptions()
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level, options.enable_cpu_mem_arena = 4, False
+        options.log_severity_level = 4
+        options.enable_cpu_mem_arena = False
         try:
             session = runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
             values = session.run(list(tensors), {self.image: np.ascontiguousarray(np.broadcast_to(image, shape))})
@@ -97,15 +104,17 @@ class Trace:
         return dict(zip(tensors, values, strict=True))
 
     def _sort_nodes(self) -> None:
-        """Into constants, nodes that are run on the image, and nodes that are cut."""
-        known, varying, seen = KNOWN.split(), {self.image}, set[str]()
+        """Sort the nodes into constants, those that are run on the image, and those that are cut."""
+        known = KNOWN.split()
+        varying = {self.image}
+        seen: set[str] = set()
         for name in post_order(self.outputs, lambda name: self.producers[name].input if name in self.producers else ()):
             if name not in self.producers or name in seen:
                 continue
             node = self.producers[name]
             seen.update(node.output)
-            has_code = any(attribute.HasField("g") or attribute.graphs for attribute in node.attribute)
-            is_plain = _is_standard(node) and onnx.defs.has(node.op_type) and not has_code
+            has_subgraph = any(attribute.HasField("g") or attribute.graphs for attribute in node.attribute)
+            is_plain = _is_standard(node) and onnx.defs.has(node.op_type) and not has_subgraph
             varies = not varying.isdisjoint(node.input) and node.op_type != "Shape"
             if not is_plain or not self.cut.isdisjoint(node.input) or (varies and node.op_type not in known):
                 self.cut.update(filter(None, node.output))
@@ -120,7 +129,7 @@ class Trace:
 
 
 def refusal(path: Path, nodes: Sequence[NodeProto]) -> UserError:
-    """For operations that lie inside the network."""
+    """The error for nodes that lie inside the network, and that no layer can compute."""
     operations = sorted({node.op_type for node in nodes})
     is_quantised = any(word in name for name in operations for word in ("Quant", "QLinear", "Integer"))
     advice = (
@@ -139,15 +148,20 @@ def attributes(node: NodeProto) -> dict[str, Any]:
 
 
 def post_order(ends: Iterable[T], sources: Callable[[T], Iterable[T]]) -> Iterator[T]:
-    """Each after its sources, depth first. A graph's structure alone decides the order."""
-    seen, pending = set(), [(end, False) for end in reversed(list(ends))]
+    """Walk a graph depth first from `ends`, and yield each item after its sources.
+
+    The graph's structure alone decides the order.
+    """
+    seen = set()
+    pending = [(end, False) for end in reversed(list(ends))]
     while pending:
         item, is_ready = pending.pop()
         if is_ready:
             yield item
         elif item not in seen:
             seen.add(item)
-            pending += [(item, True), *((source, False) for source in reversed(list(sources(item))))]
+            pending.append((item, True))
+            pending += [(source, False) for source in reversed(list(sources(item)))]
 
 
 def _is_standard(part: NodeProto | onnx.OperatorSetIdProto) -> bool:

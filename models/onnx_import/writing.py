@@ -1,74 +1,85 @@
-"""Recognised layers as a cfg that a person can read, and a model with their weights."""
+"""Writes the recognised layers as a cfg that a person can read, and loads their weights into its model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from models.cfg.section import Section, parse_cfg
 from models.cfg.task_names import DEFAULT_TASK
 from models.darknet import Darknet
-from models.graph.graph import Graph
-from models.heads.towers import format_towers
+from models.graph.graph import IMAGE, Graph
 from models.layers.layer import Convolution
 from models.layers.unfolding import load_folded
-from models.onnx_import.branches import RiderTowers, rider_pairs
 from models.onnx_import.decoding import Decoding
-from models.onnx_import.head import Towers, as_step
-from models.onnx_import.layers import Layer
-from models.onnx_import.trace import post_order
+from models.onnx_import.head import Towers, by_submodule, towers_text
+from models.onnx_import.layers import Layer, ancestors
+from models.onnx_import.trace import Trace
 from models.surgery.cfg_builder import CfgBuilder
 
-TOWER_KEYS = Towers._fields[1:]
+# Each is a field of `Towers` or `Outputs`, and a submodule of each scale of [anchor_free]. A tower is also a cfg key.
+TOWER_KEYS = ("stem", "box_tower", "class_tower")
+OUTPUT_KEYS = ("boxes", "classes", "objectness")
 
 
-def write_cfg(net: Section, towers: Sequence[Towers], decoding: Decoding) -> tuple[Graph, dict[Layer, int]]:
-    """The graph, and each layer's index in it."""
-    builder, places = CfgBuilder(net), dict[Layer, int]()
+class WrittenCfg(NamedTuple):
+    """An imported model's cfg, and where the file's layers are in it.
+
+    Attributes:
+        indices: the index in `graph` of each layer before the head.
+        weights: each layer with weights, by the name of the submodule of `Darknet.layers` that takes them.
+    """
+
+    graph: Graph
+    indices: dict[Layer, int]
+    weights: dict[str, Layer]
+
+
+def write_cfg(trace: Trace, net: Section, towers: Sequence[Towers], decoding: Decoding) -> WrittenCfg:
+    """The cfg of the backbone and neck, an [anchor_free] head, and any instance branch."""
+    builder = CfgBuilder(net)
+    indices: dict[Layer, int] = {}
     sources = [scale.source for scale in towers]
-    for layer in post_order(sources, lambda layer: layer.inputs):
-        if not layer.inputs:
-            places[layer] = -1
-            continue
-        section, inputs = (
-            Section(layer.kind, source=net.source).edited(**_keys(layer)),
-            [places[one] for one in layer.inputs],
-        )
-        places[layer] = builder.append_reading(section, inputs)
+    for layer in ancestors(sources):
+        if layer.inputs:
+            section = Section(layer.kind, source=net.source).edited(**_keys(layer))
+            indices[layer] = builder.append_reading(section, [indices[source] for source in layer.inputs])
+        else:
+            indices[layer] = IMAGE
+    weights = {str(index): layer for layer, index in indices.items() if layer.is_convolution}
+
     head = Section("anchor_free", source=net.source).edited(name="head", **_head_keys(towers, decoding))
-    builder.append_reading(head, [places[source] for source in sources])
-    named = _with_names(builder.graph())
-    return Graph(parse_cfg(named.to_text(), net.source)), places
+    head_index = builder.append_reading(head, [indices[source] for source in sources])
+    weights |= {f"{head_index}.{name}": layer for name, layer in _head_weights(towers, decoding).items()}
+    graph = Graph(parse_cfg(_with_names(builder.graph()).to_text(), net.source))
+
+    if decoding.branch:
+        section, branch_weights = decoding.branch.write(trace, graph.output(DEFAULT_TASK), decoding.scales, towers)
+        weights |= {f"{len(graph.nodes)}.{name}": layer for name, layer in branch_weights.items()}
+        graph = Graph([*graph.sections, section])
+    return WrittenCfg(graph, indices, weights)
 
 
 @torch.no_grad()
-def load_weights(
-    model: Darknet, places: Mapping[Layer, int], towers: Sequence[Towers], decoding: Decoding, riding: RiderTowers
-) -> None:
-    head = cast(Any, model.layers[model.graph.outputs[DEFAULT_TASK][0]])
-    pairs = [(model.layers[index], layer) for layer, index in places.items() if layer.is_convolution]
-    for built, scale, outputs in zip(head.scales, towers, decoding.scales, strict=True):
-        for key in TOWER_KEYS:
-            pairs += zip(getattr(built, key), getattr(scale, key), strict=True)
-        pairs += [(getattr(built, key), layer) for key, layer in outputs._asdict().items() if layer and key != "rider"]
-    if decoding.rider:
-        pairs += rider_pairs(model.layers[-1], riding, decoding.scales, decoding.rider)
-    for module, layer in pairs:
+def load_weights(model: Darknet, weights: Mapping[str, Layer]) -> None:
+    """Copy each layer's weight and bias into the submodule of `model.layers` with its name."""
+    for name, layer in weights.items():
+        module = model.layers.get_submodule(name)
         weight, bias = torch.tensor(layer.weight), torch.tensor(layer.bias)
         if isinstance(module, Convolution):
             load_folded(module, weight, bias)
         else:
-            cast(nn.Conv2d, module).load_state_dict({"weight": weight, "bias": bias})
+            module.load_state_dict({"weight": weight, "bias": bias})
 
 
 def _keys(layer: Layer) -> dict[str, object]:
-    """Without those that are at their defaults."""
+    """A layer's cfg keys, without those that are at their defaults."""
     keys = dict(layer.options)
     if layer.is_convolution:
-        keys = {key: value for key, value in keys.items() if key in ("filters", "size", "padding") or value != 1}
         padding, activation = keys.pop("padding"), keys.pop("activation")
-        keys |= {} if not padding else {"pad": 1} if padding == keys["size"] // 2 else {"padding": padding}
+        keys = {key: value for key, value in keys.items() if key in ("filters", "size") or value != 1}
+        if padding:
+            keys |= {"pad": 1} if padding == keys["size"] // 2 else {"padding": padding}
         return keys | {"batch_normalize": 1, "activation": activation}
     if layer.kind == "maxpool" and keys["padding"] == keys["size"] - 1:
         del keys["padding"]
@@ -78,18 +89,31 @@ def _keys(layer: Layer) -> dict[str, object]:
 def _head_keys(towers: Sequence[Towers], decoding: Decoding) -> dict[str, object]:
     outputs = decoding.scales[0]
     return {
-        "layers": "",
+        "layers": "",  # Filled in by the builder. It is set here so that it is written first.
         "classes": len(outputs.classes.weight),
-        **{key: format_towers([tuple(map(as_step, getattr(scale, key))) for scale in towers]) for key in TOWER_KEYS},
-        "activation": outputs.boxes.inputs[0].options.get("activation"),
+        **{key: towers_text(getattr(scale, key) for scale in towers) for key in TOWER_KEYS},
+        "activation": outputs.activation,
         "boxes": decoding.boxes,
         "bins": decoding.bins if decoding.boxes == "distributions" else None,
         "objectness": int(bool(outputs.objectness)),
     }
 
 
+def _head_weights(towers: Sequence[Towers], decoding: Decoding) -> dict[str, Layer]:
+    """The head's layers, by the name of the submodule of [anchor_free] that takes each one's weights."""
+    weights: dict[str, Layer] = {}
+    for index, (scale, outputs) in enumerate(zip(towers, decoding.scales, strict=True)):
+        for key in TOWER_KEYS:
+            weights |= by_submodule(f"scales.{index}.{key}", getattr(scale, key))
+        weights |= {f"scales.{index}.{key}": layer for key in OUTPUT_KEYS if (layer := getattr(outputs, key))}
+    return weights
+
+
 def _with_names(graph: Graph) -> Graph:
-    """`stride8` ends that stage of the backbone, as with timm, and `p3` is the neck's output at a stride of 2^3."""
+    """The graph with names for the layers that a new head may read, and references to them by name.
+
+    `stride8` ends that stage of the backbone, as with timm, and `p3` is the neck's output at a stride of 2^3.
+    """
     head = graph.nodes[-1]
     neck = next((node.index for node in graph.nodes if node.kind == "upsample"), head.index)
     stage_ends = {int(node.layout.shape.stride): node.index for node in graph.nodes[:neck]}
