@@ -1,4 +1,4 @@
-"""Running one layer by itself, to learn what a user's module really does."""
+"""Checks of a plugin's layer, made by running it alone on random maps."""
 
 import copy
 from typing import Any
@@ -11,33 +11,35 @@ from models.layers.layer import fuse_convolutions
 
 
 def require_as_laid_out(graph: Graph, node: Node, layer: nn.Module) -> None:
-    """Refuse a module whose map is not the one that its kind's `layout` promised."""
-    output, promised = _try(graph, node, copy.deepcopy(layer).eval()), node.layout.shape
+    """Refuse a module whose output does not have the shape that its kind's `layout` gave."""
+    output = _run_alone(graph, node, copy.deepcopy(layer).eval())
+    promised = node.layout.shape
     if torch.is_tensor(output) and output.shape[1:] != promised[:3]:
-        found = " x ".join(map(str, output.shape[1:]))
-        raise node.section.error(f"gives a map of {found}, but its `layout` says {promised}.")
+        actual = " x ".join(map(str, output.shape[1:]))
+        raise node.section.error(f"gives a map of {actual}, but its `layout` says {promised}.")
 
 
 def folded(graph: Graph, node: Node, layer: nn.Module) -> nn.Module:
-    """A copy of a layer in evaluation mode, with its batch norms folded; or itself, if that changes its output."""
+    """A copy of a layer in eval mode with its batch norms folded, or the layer itself if that changes its output."""
     candidate = copy.deepcopy(layer)
     fuse_convolutions(candidate)
-    expected = _try(graph, node, layer)
+    expected = _run_alone(graph, node, layer)
     try:
-        torch.testing.assert_close(_try(graph, node, candidate), expected, atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(_run_alone(graph, node, candidate), expected, atol=1e-3, rtol=1e-3)
     except (AssertionError, TypeError):
         return layer
     return layer if expected is None else candidate
 
 
 @torch.no_grad()
-def _try(graph: Graph, node: Node, layer: nn.Module) -> Any:
-    """The output for the same random maps each time. None if it fails, which a real pass reports in full."""
-    shapes, like = graph.shapes(graph.size), next(layer.parameters(), torch.zeros(()))
+def _run_alone(graph: Graph, node: Node, layer: nn.Module) -> Any:
+    """A layer's output for fixed random maps. None if it fails, since a real forward pass reports that in full."""
+    shapes = graph.shapes(graph.size)
+    like = next(layer.parameters(), torch.zeros(()))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         inputs = [torch.rand(1, *shapes[source][:3]).to(like) for source in node.inputs]
         try:
-            return layer(*inputs, *[graph.size] * node.spec.takes_input_size)
+            return layer(*inputs, graph.size) if node.spec.takes_input_size else layer(*inputs)
         except Exception:
             return None

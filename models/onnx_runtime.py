@@ -1,4 +1,4 @@
-"""ONNX Runtime, without its usage reports."""
+"""Imports ONNX Runtime with its telemetry switched off."""
 
 import os
 from typing import Any

@@ -25,7 +25,10 @@ ULTRALYTICS_VARIANTS = {
 
 
 def calibrate(model, forward, scale=1):
-    """With default statistics a random network barely depends on its input, and any import would match it."""
+    """Give a random network real batch norm statistics.
+
+    With the default ones it barely depends on its input, and any import would match it.
+    """
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0

@@ -35,7 +35,7 @@ VARIANTS = [
 ]
 # As many classes as box or objectness channels.
 AMBIGUOUS = ["yolo26n+classes4", "yolov8n+classes64", "yolox_nano+classes1", "yolox_nano+classes4"]
-RIDING = ["yolov8n-seg", "yolo11n-seg", "yolov8n-pose+flat", "yolo11n-pose"]
+WITH_BRANCHES = ["yolov8n-seg", "yolo11n-seg", "yolov8n-pose+flat", "yolo11n-pose"]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,9 @@ def exported(tmp_path_factory):
         missing = pytest.fail if os.environ.get("MULTIYOLO_REQUIRE_SHARED") else pytest.skip
         missing("needs: pip install --no-deps -r requirements-oracles.txt")
     folder = tmp_path_factory.mktemp("oracles")
-    finished = python("-m", "tests.oracles", folder, *FAMILIES, *SIZES, *VARIANTS, *AMBIGUOUS, *RIDING, timeout=1200)
+    finished = python(
+        "-m", "tests.oracles", folder, *FAMILIES, *SIZES, *VARIANTS, *AMBIGUOUS, *WITH_BRANCHES, timeout=1200
+    )
     assert finished.returncode == 0, finished.stderr
     return lambda name: folder / f"{name}.onnx"
 
@@ -82,10 +84,10 @@ def edited(path, change):
 @pytest.mark.parametrize("name", FAMILIES + SIZES + AMBIGUOUS)
 def test_an_import_gives_the_originals_boxes_and_scores_on_another_image(exported, name):
     model, image = load_model(exported(name)), pictures(1, SIDE, SIDE, seed=5)
-    (boxes, scores), (their_boxes, their_scores) = result(model, image), original_result(exported(name), image)
-    torch.testing.assert_close(boxes, their_boxes, atol=0.05, rtol=1e-3)
-    torch.testing.assert_close(scores, their_scores, atol=1e-3, rtol=0)
-    assert (result(model, pictures(1, SIDE, SIDE, seed=6))[1] - their_scores).abs().max() > 0.02
+    (boxes, scores), (original_boxes, original_scores) = result(model, image), original_result(exported(name), image)
+    torch.testing.assert_close(boxes, original_boxes, atol=0.05, rtol=1e-3)
+    torch.testing.assert_close(scores, original_scores, atol=1e-3, rtol=0)
+    assert (result(model, pictures(1, SIDE, SIDE, seed=6))[1] - original_scores).abs().max() > 0.02
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -181,30 +183,32 @@ def test_an_end_to_end_model_keeps_its_best_detection(exported):
     image = pictures(1, SIDE, SIDE)
     boxes, scores = result(load_model(exported("yolo26n+end2end")), image)
     cell, label = divmod(int(scores.argmax()), scores.shape[1])
-    ours = torch.cat([to_corners(boxes[cell]), torch.tensor([scores.max(), label])])
-    torch.testing.assert_close(ours, run_onnx(exported("yolo26n+end2end"), image)[0, 0], atol=0.02, rtol=0)
+    best = torch.cat([to_corners(boxes[cell]), torch.tensor([scores.max(), label])])
+    torch.testing.assert_close(best, run_onnx(exported("yolo26n+end2end"), image)[0, 0], atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize("name", RIDING)
+@pytest.mark.parametrize("name", WITH_BRANCHES)
 def test_an_import_gives_the_originals_masks_or_keypoints(exported, name):
     model, image = load_model(exported(name)), pictures(1, SIDE, SIDE, seed=5)
     detector = Detector(model, conf_thres=0.001, max_detections=5, backend="onnx")
     pixels = (image[0].permute(1, 2, 0) * 255).byte().numpy()
-    (found,) = detector.backend.answer(pixels[None], ["default"], detector.thresholds)[0].values()
+    (detections,) = detector.backend.answer(pixels[None], ["default"], detector.thresholds)[0].values()
     image = torch.tensor(pixels).permute(2, 0, 1)[None] / 255
-    theirs = run_onnx(exported(name), image)[0].T[found.predictions, 4 + model.graph.classes("default") :]
-    assert len(found) == 5
+    original = run_onnx(exported(name), image)[0].T[detections.predictions, 4 + model.graph.classes("default") :]
+    assert len(detections) == 5
     if "pose" in name:
-        points = theirs.view(5, -1, 2 if "flat" in name else 3)
-        np.testing.assert_allclose(found.keypoints[..., : points.shape[2]], points, atol=0.02)
-        assert "flat" not in name or (found.keypoints[..., 2] > 0.99).all()
+        points = original.view(5, -1, 2 if "flat" in name else 3)
+        np.testing.assert_allclose(detections.keypoints[..., : points.shape[2]], points, atol=0.02)
+        assert "flat" not in name or (detections.keypoints[..., 2] > 0.99).all()
         return
-    logits = torch.einsum("np,pyx->nyx", theirs, run_onnx(exported(name), image, 1)[0])
-    for values, box, own in zip(found.masks, found.boxes, logits, strict=True):
+    logits = torch.einsum("np,pyx->nyx", original, run_onnx(exported(name), image, 1)[0])
+    for values, box, mask_logits in zip(detections.masks, detections.boxes, logits, strict=True):
         # Random prototypes are white noise, so the logits are compared where the mask holds them.
         x, y = (box[at] + (box[at + 2] - box[at]) * (np.arange(n) + 0.5) / n for at, n in enumerate(values.shape[::-1]))
-        places = torch.tensor(np.dstack(np.meshgrid(x, y)) / SIDE * 2 - 1).float()[None]
-        truth = torch.nn.functional.grid_sample(own[None, None], places, padding_mode="border", align_corners=False)
+        grid = torch.tensor(np.dstack(np.meshgrid(x, y)) / SIDE * 2 - 1).float()[None]
+        truth = torch.nn.functional.grid_sample(
+            mask_logits[None, None], grid, padding_mode="border", align_corners=False
+        )
         np.testing.assert_allclose((values - 127.5) / LEVELS_PER_LOGIT, truth[0, 0], atol=0.15)
         assert truth.std() > 0.3
 
@@ -218,7 +222,7 @@ def test_keypoints_that_are_decoded_in_an_unknown_way_are_refused(exported):
 
 
 @pytest.mark.parametrize(("name", "field"), [("yolov8n-seg", "masks"), ("yolo11n-pose", "keypoints")])
-def test_an_imported_rider_goes_to_the_datasets_that_have_its_labels(exported, shapes, tmp_path, name, field):
+def test_an_imported_branch_goes_to_the_datasets_that_have_its_labels(exported, shapes, tmp_path, name, field):
     data = {"plain": shapes.parent / "round", "rich": write_rich(tmp_path / "rich", field, 2)}
     run = multiyolo.train(exported(name), data, epochs=1, overfit=4, keep_base="old", freeze="trunk")
     assert list(run.model.graph.riders) == [f"old/{field}", f"rich/{field}"]

@@ -83,10 +83,12 @@ def test_every_back_end_prepares_an_image_as_yolox_does(nano, photo, backend):
 
 
 def test_training_pads_as_detection_does(imported):
-    image, form = np.zeros((208, 416, 3), np.uint8), imported.description.preprocessing
-    canvas, _ = augment([(image, NO_OBJECTS)], form.size, True, Augmentation(), np.random.default_rng(0), form.margin)
+    image, preprocessing = np.zeros((208, 416, 3), np.uint8), imported.description.preprocessing
+    canvas, _ = augment(
+        [(image, NO_OBJECTS)], preprocessing.size, True, Augmentation(), np.random.default_rng(0), preprocessing.margin
+    )
     assert (canvas[:208] == 0).all() and (canvas[208:] == 114).all()
-    assert np.array_equal(canvas, as_input(image, form)[1])
+    assert np.array_equal(canvas, as_input(image, preprocessing)[1])
 
 
 def test_the_command_writes_a_cfg_with_named_parts_that_takes_the_weights_back(nano, shared, shapes, capsys):
@@ -97,8 +99,8 @@ def test_the_command_writes_a_cfg_with_named_parts_that_takes_the_weights_back(n
     strides = {"stride8": 8, "stride16": 16, "stride32": 32, "p3": 8, "p4": 16, "p5": 32}
     assert {name: model.graph.nodes[model.graph.find_layer(name)].layout.shape.stride for name in strides} == strides
 
-    own = "[anchor_free]\ntask=round\nlayers=p3,p4\nclasses=auto\ntowers=16x1\n"
-    write(Path("grown.cfg"), Path("nano.cfg").read_text() + own)
+    head = "[anchor_free]\ntask=round\nlayers=p3,p4\nclasses=auto\ntowers=16x1\n"
+    write(Path("grown.cfg"), Path("nano.cfg").read_text() + head)
     options = {"cfg": "grown.cfg", "epochs": 1, "freeze": "trunk", "img_size": 64}
     grown = multiyolo.train("nano.pt", {"round": shapes.parent / "round"}, **options).model
     assert same_outputs(grown, model, "default")
@@ -116,8 +118,8 @@ def test_a_legacy_export_can_state_its_normalisation(nano):
     mean, deviation = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     normalised = (image.numpy() - mean) / deviation
     (expected,) = session.run(None, {session.get_inputs()[0].name: normalised})
-    found = load_model("legacy.pt")(image)["default"][0][..., 4:85].sigmoid().detach()
-    np.testing.assert_allclose(found, expected[..., 4:], atol=1e-4)
+    scores = load_model("legacy.pt")(image)["default"][0][..., 4:85].sigmoid().detach()
+    np.testing.assert_allclose(scores, expected[..., 4:], atol=1e-4)
 
 
 def test_names_order_and_form_of_the_nodes_do_not_matter(nano, imported):
@@ -187,9 +189,9 @@ def test_int8_is_refused_with_the_way_out(nano):
 def test_metadata_is_data(nano, caplog):
     model = onnx.load(nano)
     helper.set_model_props(model, {"names": "open('ran', 'w').close()", "license": "Mine # 1\n[yolo]"})
-    found = load_model(saved(model))
+    loaded = load_model(saved(model))
     assert not Path("ran").exists()
-    assert (found.class_names["default"][-1], found.graph.licences) == ("79", ["Mine 1 [yolo]"])
+    assert (loaded.class_names["default"][-1], loaded.graph.licences) == ("79", ["Mine 1 [yolo]"])
     assert "so they are numbered" in caplog.text
 
 
@@ -252,7 +254,7 @@ def test_a_yolox_name_is_fetched_checked_and_imported(nano, shared, monkeypatch)
         source = shared / "darknet/models/input.png"
         assert call(detect, "--weights", "yolox-nano", "--source", source, "--save-json", "--out", "seen") == 0
     assert asked == ["/yolox_nano.onnx"] * 2
-    assert "dog" in {found["label"] for found in read_jsonl(Path("seen"))[0]["detections"]}
+    assert "dog" in {detection["label"] for detection in read_jsonl(Path("seen"))[0]["detections"]}
 
 
 def test_the_zoo_has_the_published_hashes(shared):

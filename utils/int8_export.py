@@ -32,17 +32,20 @@ CALIBRATION_IMAGES = 100
 def export_int8(
     model: Darknet, path: Path, tasks: Sequence[str], img_size: int | None, data_arguments: Sequence[str]
 ) -> None:
+    """Write an int8 ONNX export of these tasks, and log its validation scores beside those of float32.
+
+    `data_arguments` are the values of --data.
+    """
     data = Datasets.for_model(data_arguments, model.description).checked()
     left_out = set(model.tasks) - set(tasks)
-    form = model.description.preprocessing.resized(img_size)
+    preprocessing = model.description.preprocessing.resized(img_size)
     with TemporaryDirectory() as folder:
         exact, quantised = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
         export_onnx(model, exact, tasks, img_size)
-        quantise(exact, quantised, calibration_inputs(data.train, form))
-        (before, _, sources), (after, _, _) = (
-            score_with_sources(Detector(file, device="cpu", frames=len(data.val)), data, skip=left_out)
-            for file in (exact, quantised)
-        )
+        quantise(exact, quantised, calibration_inputs(data.train, preprocessing))
+        frames = len(data.val)
+        before, _, sources = score_with_sources(Detector(exact, device="cpu", frames=frames), data, skip=left_out)
+        after, _, _ = score_with_sources(Detector(quantised, device="cpu", frames=frames), data, skip=left_out)
         with atomic_write(path) as file:
             file.write(quantised.read_bytes())
     rows = [
@@ -51,7 +54,7 @@ def export_int8(
         for name, value in scores.overall.items()
     ]
     log.info(format_table(["", "float32", "int8", "lost"], rows))
-    covered = {source.head for own in sources.values() for source in own}
+    covered = {source.head for task_sources in sources.values() for source in task_sources}
     if without_data := [task for task in tasks if task not in covered]:
         log.warning(
             "--data has nothing for %s, which may lose more in int8 than the table shows. "
@@ -60,12 +63,17 @@ def export_int8(
         )
 
 
-def calibration_inputs(samples: Sequence[Sample], form: Preprocessing) -> Iterator[np.ndarray]:
-    """As the model sees them: for one that is tiled, mostly tiles."""
-    samples, rng = with_tiles(list(samples), form), np.random.default_rng(0)
+def calibration_inputs(samples: Sequence[Sample], preprocessing: Preprocessing) -> Iterator[np.ndarray]:
+    """Yield up to `CALIBRATION_IMAGES` random images as network inputs of (1, channels, height, width).
+
+    They are prepared as the model sees them, so for a tiled model most are tiles. Unreadable images are skipped.
+    """
+    samples = with_tiles(list(samples), preprocessing)
+    rng = np.random.default_rng(0)
     for index in rng.permutation(len(samples))[:CALIBRATION_IMAGES]:
         with suppress(UnreadableImageError):
-            sample, image = samples[index], read_image(samples[index].path)
+            sample = samples[index]
+            image = read_image(sample.path)
             if sample.cell:
-                image = cut_tile(image, sample, form, Augmentation(), rng)[0]
-            yield to_network_input(as_input(image, form)[1][None])
+                image = cut_tile(image, sample, preprocessing, Augmentation(), rng)[0]
+            yield to_network_input(as_input(image, preprocessing)[1][None])

@@ -11,20 +11,24 @@ MIN_TILE, MAX_TILE = 32, 100_000
 
 @dataclass(frozen=True)
 class Margin:
-    """What lies around a letterboxed image: a grey `fill` from 0 to 255, on all sides or only right and below."""
+    """The padding of a letterboxed image: a grey `fill` from 0 to 255, on all sides or only right and below."""
 
     fill: int = 128
     in_corner: bool = False
 
     @classmethod
     def of(cls, net: Section) -> "Margin":
+        """Read the padding from a [net] section."""
         align = net.choice("letter_box_align", "centre", ("centre", "center", "corner"))
         return cls(net.integer("letter_box_fill", cls.fill, 0, 255), align == "corner")
 
 
 @dataclass(frozen=True)
 class Pixels:
-    """The first layer reads (pixels from 0 to `maximum` - `mean`) / `std`, in RGB order unless `bgr`."""
+    """How pixel values are scaled for the first layer.
+
+    It reads (pixels from 0 to `maximum` - `mean`) / `std`, in RGB order unless `bgr`.
+    """
 
     bgr: bool = False
     maximum: float = 1.0
@@ -33,6 +37,7 @@ class Pixels:
 
     @classmethod
     def of(cls, net: Section, channels: int) -> "Pixels":
+        """Read the scaling from a [net] section, for an input with this many channels."""
         mean, std = (tuple(net.numbers(key)) if key in net.options else () for key in ("pixel_mean", "pixel_std"))
         maximum = net.number("pixel_max", cls.maximum)
         for key, values in (("pixel_mean", mean), ("pixel_std", std)):

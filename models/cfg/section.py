@@ -1,4 +1,4 @@
-"""Cfg text to sections and back. Every section remembers its lines, for error messages."""
+"""Parses cfg text into sections, and writes them back. A section keeps its line numbers, for error messages."""
 
 import math
 import re
@@ -28,6 +28,7 @@ class Section:
     key_lines: dict[str, int] = field(default_factory=dict)
 
     def error(self, message: str, key: str = "") -> UserError:
+        """An error to raise, which names the file, the section and the line of `key`, or else of the section."""
         return UserError(f"{self.source}:{self.key_lines.get(key, self.line)}: [{self.kind}] {message}")
 
     def edited(self, **changes: object) -> "Section":
@@ -36,17 +37,21 @@ class Section:
         return replace(self, options={key: str(value) for key, value in merged.items() if value is not None})
 
     def is_auto(self, key: str) -> bool:
+        """Whether the key's value is the word `auto`."""
         return self.options.get(key, "").lower() == "auto"
 
     def items(self, key: str) -> list[str]:
+        """The comma-separated values of a required key."""
         if key not in self.options:
             raise self.error(f"needs `{key}=`.")
         return [item.strip() for item in self.options[key].rstrip(", \t").split(",")]
 
     def numbers(self, key: str) -> list[float]:
+        """The comma-separated numbers of a required key."""
         return [self._parse_number(item, key) for item in self.items(key)]
 
     def number(self, key: str, default: float) -> float:
+        """A key's finite number. A decimal comma is accepted, unless it could separate thousands."""
         if key not in self.options:
             return default
         text = self.options[key]
@@ -55,15 +60,18 @@ class Section:
         return self._parse_number(text.replace(",", "."), key)
 
     def integer(self, key: str, default: int, minimum: int = 1, maximum: int = MAX_INTEGER) -> int:
+        """A key's whole number, which must lie from `minimum` to `maximum`."""
         value = self.number(key, default)
         if value != int(value) or not minimum <= value <= maximum:
             raise self.error(f"{key}={value:g} must be a whole number from {minimum} to {maximum}.", key)
         return int(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
+        """Whether a key's whole number is above 0."""
         return bool(self.integer(key, default, minimum=0))
 
     def choice(self, key: str, default: str, known: Collection[str]) -> str:
+        """A key's value in lower case, which must be one of `known`."""
         word = self.options.get(key, default).lower()
         if word not in known:
             hint = did_you_mean(word, known) or f" Choose from: {', '.join(known)}."
@@ -81,19 +89,23 @@ class Section:
 
 
 def find_cfg(path: str | Path) -> Path:
-    """`path` if it exists, else the bundled cfg that `NAME`, `NAME.cfg` or `cfg/NAME.cfg` means."""
+    """The path of a cfg: `path` if it exists, else the bundled cfg that `NAME`, `NAME.cfg` or `cfg/NAME.cfg` means."""
     path = Path(path)
     bundled = BUNDLED_CFGS / f"{path.name.removesuffix('.cfg')}.cfg"
     return bundled if not path.exists() and str(path.parent) in (".", "cfg") and bundled.exists() else path
 
 
 def read_cfg(path: str | Path) -> list[Section]:
+    """The sections of a cfg file, or of the bundled cfg of that name."""
     path = find_cfg(path)
     return parse_cfg(read_text(path), str(path))
 
 
 def parse_cfg(text: str, source: str = "<cfg>", *, is_stored: bool = False) -> list[Section]:
-    """The sections in file order, `[net]` first. One that `is_stored` in a checkpoint keeps its tasks' names."""
+    """The sections of cfg text in file order, `[net]` first. `source` names the text in error messages.
+
+    In a cfg that `is_stored` in a checkpoint, task names are kept exactly as they are written.
+    """
     sections: list[Section] = []
     for number, raw_line in enumerate(text.split("\n"), start=1):
         line = raw_line.partition("#")[0].strip()
@@ -122,7 +134,7 @@ def parse_cfg(text: str, source: str = "<cfg>", *, is_stored: bool = False) -> l
 
 
 def format_cfg(sections: Sequence[Section], comments: Sequence[str] = ()) -> str:
-    """Cfg text; `comments[i]` is written above `sections[i]`."""
+    """Write sections as cfg text, with `comments[i]` above `sections[i]`."""
     blocks = []
     for index, section in enumerate(sections):
         comment = [f"# {comments[index]}"] if index < len(comments) and comments[index] else []

@@ -1,4 +1,4 @@
-"""Shapes of feature maps, and what shape rules share."""
+"""The shapes of feature maps, and helpers for the layers' shape rules."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ from models.cfg.section import Section
 
 
 class Shape(NamedTuple):
-    """One image's feature map. `stride` is how many input pixels one cell spans."""
+    """The shape of one image's feature map. `stride` is how many input pixels one cell spans."""
 
     channels: int
     height: int
@@ -28,17 +28,18 @@ class Layout:
 
 
 def strides_of(section: Section) -> tuple[int, int]:
-    """(y, x), from `stride`, `stride_y` and `stride_x`."""
+    """A section's (y, x) strides, from its keys `stride`, `stride_y` and `stride_x`."""
     stride = section.integer("stride", 1)
     return section.integer("stride_y", stride), section.integer("stride_x", stride)
 
 
 def slide(x: Shape, channels: int, window: int, total_padding: int, strides: tuple[int, int]) -> Shape:
-    """What a window that slides over `x` gives."""
+    """The output shape of a convolution or pooling window over `x`. `total_padding` counts both sides."""
     height, width = ((side + total_padding - window) // step + 1 for side, step in zip(x[1:3], strides, strict=True))
     return Shape(channels, height, width, x.stride * max(strides))
 
 
 def require_same_size(section: Section, inputs: list[Shape], key: str) -> None:
+    """Refuse inputs that differ in height or width, with an error at the line of `key`."""
     if len({shape[1:3] for shape in inputs}) > 1:
         raise section.error(f"joins maps of different sizes: {', '.join(map(str, inputs))}.", key)

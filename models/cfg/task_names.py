@@ -1,4 +1,4 @@
-"""The names of tasks."""
+"""Checks the names of tasks, and picks tasks by name."""
 
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -9,12 +9,12 @@ DEFAULT_TASK = "default"
 
 
 def plain_spaces(name: str) -> str:
-    """Editors and web pages put in no-break spaces, which look like any other."""
+    """Replace every kind of space with a plain one. Editors and web pages put in no-break ones, which look alike."""
     return name if name.isascii() else "".join(" " if unicodedata.category(char) == "Zs" else char for char in name)
 
 
 def check_task_name(name: str) -> str:
-    """The name with every kind of space as a plain one. One that a cfg's `task=` line could not hold is refused."""
+    """Return a task's name with plain spaces, or refuse one that a cfg's `task=` line could not hold."""
     name = plain_spaces(name)
     if not name or name != name.strip() or "#" in name or not name.isprintable():
         raise UserError(f"{name!r} cannot name a task: a name is printable text without '#' or outer spaces.")
@@ -22,8 +22,10 @@ def check_task_name(name: str) -> str:
 
 
 def choose_tasks(wanted: Iterable[str] | None, known: Sequence[str]) -> list[str]:
-    """The `wanted` tasks in the order of `known`; all of them for None."""
-    chosen = list(known) if wanted is None else [wanted] if isinstance(wanted, str) else list(wanted)
+    """The `wanted` tasks in the order of `known`, or all of them for None. An unknown name is refused."""
+    if wanted is None:
+        return list(known)
+    chosen = [wanted] if isinstance(wanted, str) else list(wanted)
     by_plain = {plain_spaces(task): task for task in known}
     chosen = [task if task in known else by_plain.get(plain_spaces(task), task) for task in chosen]
     for task in chosen:

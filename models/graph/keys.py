@@ -38,25 +38,25 @@ def check_keys(section: Section) -> None:
 
     In its own sections Darknet goes on past any other key, and its forks have many. Here such a key gets a warning.
     """
-    used, unused = _own_keys(section)
+    used, unused = _accepted_keys(section)
     refused = [] if section.kind == "net" else _REFUSED_KEYS.split()
-    is_open = section.kind == "net" or SECTIONS[section.kind].in_darknet
+    allows_unknown = section.kind == "net" or SECTIONS[section.kind].in_darknet
     for key, value in section.options.items():
         if key in used or key in unused:
             continue
         if key in refused:
             if value.lower() not in _OFF_VALUES.get(key, ("0", "none")):
                 raise section.error(f"{key}={value} changes the result, and multiyolo does not build it.", key)
-        elif meant := _meant(key, section, [*used, *refused], unused):
-            raise section.error(f"has no key '{key}'. Did you mean '{meant}'?", key)
-        elif not is_open or key == "task":
+        elif intended := _intended_key(key, section, [*used, *refused], unused):
+            raise section.error(f"has no key '{key}'. Did you mean '{intended}'?", key)
+        elif not allows_unknown or key == "task":
             raise section.error(f"has no key '{key}'.", key)
         else:
             _warn_once(section.source, section.kind, key)
 
 
-def _own_keys(section: Section) -> tuple[list[str], list[str]]:
-    """Those that are read, and those that change nothing."""
+def _accepted_keys(section: Section) -> tuple[list[str], list[str]]:
+    """The keys that a section's kind reads, and those that it accepts and ignores. An unknown kind is refused."""
     if section.kind == "net":
         used, unused = _NET_KEYS, _UNUSED_NET_KEYS
     elif section.kind in SECTIONS:
@@ -71,14 +71,18 @@ def _own_keys(section: Section) -> tuple[list[str], list[str]]:
     return f"{used} name".split(), f"{unused} {_UNUSED_ON_ANY_LAYER}".split()
 
 
-def _meant(key: str, section: Section, that_matter: list[str], unused: list[str]) -> str | None:
-    """The key that this one is a likely slip for. One that matters is also known by a part, as in `kernel_size`."""
-    key, words = key[:100], key.split("_")
-    absent = [known for known in that_matter if known not in section.options]
+def _intended_key(key: str, section: Section, significant: list[str], unused: list[str]) -> str | None:
+    """The known key that `key` is probably a mistake for, or None.
+
+    A key that changes the outputs is also recognised by a part, as `size` is in `kernel_size`.
+    """
+    words = key.split("_")
+    key = key[:100]
+    absent = [known for known in significant if known not in section.options]
     in_part = [known for known in absent if known in words or (len(key) > 2 and known.startswith(key))]
     is_variant = any(key.startswith(f"{known}_") or key.endswith(f"_{known}") for known in unused)
     near_unused = [] if is_variant else get_close_matches(key, unused, n=1, cutoff=0.8)
-    return next(iter(get_close_matches(key, that_matter, n=1, cutoff=0.7) or in_part or near_unused), None)
+    return next(iter(get_close_matches(key, significant, n=1, cutoff=0.7) or in_part or near_unused), None)
 
 
 @cache

@@ -13,10 +13,11 @@ if TYPE_CHECKING:
 
 
 def _from_torch(name: str, *arguments: Any, **options: Any) -> "Callable[[], nn.Module]":
+    """A factory for the `torch.nn` module of this name. torch is imported only when it is called."""
     return lambda: getattr(import_module("torch.nn"), name)(*arguments, **options)
 
 
-# In place where that is allowed: each of them acts on a tensor that its layer has just made.
+# `inplace` is safe, since an activation acts on a tensor that its layer has just made.
 ACTIVATIONS: "Registry[Callable[[], nn.Module]]" = Registry(
     "activation",
     __name__,
@@ -41,7 +42,10 @@ ACTIVATIONS: "Registry[Callable[[], nn.Module]]" = Registry(
 
 
 def register_activation(name: str) -> Callable[[Thing], Thing]:
-    """Decorates an `nn.Module` class, or a function that makes a module from nothing. A cfg says `activation=name`."""
+    """Register an activation, which a cfg then picks as `activation=name`.
+
+    It decorates an `nn.Module` class, or a function that makes a module, with no arguments.
+    """
 
     def checked(make: Any) -> Any:
         try:
@@ -54,6 +58,7 @@ def register_activation(name: str) -> Callable[[Thing], Thing]:
 
 
 def activation_of(section: Section, default: str = "linear") -> str:
+    """The name of a section's activation. One that is not registered is refused."""
     return section.choice("activation", default, ACTIVATIONS)
 
 

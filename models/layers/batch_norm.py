@@ -14,6 +14,8 @@ MAX_NARROW_CHANNELS = 48
 
 
 class BatchNorm(nn.BatchNorm2d):
+    """`nn.BatchNorm2d`, with a faster training pass for channels-last maps of few channels on a CPU."""
+
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and self._is_narrow(x)) or self.momentum is None:
             return super().forward(x)
@@ -38,7 +40,7 @@ class BatchNorm(nn.BatchNorm2d):
 
 
 class _WideRows(torch.autograd.Function):
-    """Gives the normalised map, and each channel's mean and biased variance."""
+    """Batch norm over rows of several pixels. Returns the output, and each channel's mean and biased variance."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -46,34 +48,39 @@ class _WideRows(torch.autograd.Function):
         means, variances = (values.view(PIXELS_PER_ROW, -1) for values in stats)
         mean = means.mean(0)
         variance = (variances + (means - mean).square()).mean(0)
-        inverse_spread = (variance + epsilon).rsqrt()
-        scale, output = weight * inverse_spread, torch.empty_like(x)
+        inverse_std = (variance + epsilon).rsqrt()
+        scale = weight * inverse_std
+        output = torch.empty_like(x)
         torch.addcmul(_tiled(bias - mean * scale), _rows(x), _tiled(scale), out=_rows(output))
-        ctx.save_for_backward(x, weight, mean, inverse_spread)
+        ctx.save_for_backward(x, weight, mean, inverse_std)
         ctx.mark_non_differentiable(mean, variance)
         return output, mean, variance
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        x, weight, mean, inverse_spread = ctx.saved_tensors
+        x, weight, mean, inverse_std = ctx.saved_tensors
         gradient = _rows(gradient.contiguous(memory_format=torch.channels_last))
-        statistics = _tiled(weight), None, None, _tiled(mean), _tiled(inverse_spread)
+        statistics = _tiled(weight), None, None, _tiled(mean), _tiled(inverse_std)
         sums = torch.ops.aten.native_batch_norm_backward(
             gradient, _rows(x), *statistics, True, 0.0, [False, True, True]
         )
-        by_weight, by_bias = (values.view(PIXELS_PER_ROW, -1).sum(0) for values in sums[1:])
+        grad_weight, grad_bias = (values.view(PIXELS_PER_ROW, -1).sum(0) for values in sums[1:])
         # The input's gradient is linear in the input and in the output's gradient, channel by channel.
-        scale, count, by_input = weight * inverse_spread, x.numel() / len(weight), torch.empty_like(x)
-        slope = -scale * inverse_spread * by_weight / count
-        torch.addcmul(_tiled(-scale * by_bias / count - slope * mean), _rows(x), _tiled(slope), out=_rows(by_input))
-        _rows(by_input).addcmul_(gradient, _tiled(scale))
-        return by_input, by_weight, by_bias, None
+        scale = weight * inverse_std
+        count = x.numel() / len(weight)
+        grad_input = torch.empty_like(x)
+        slope = -scale * inverse_std * grad_weight / count
+        torch.addcmul(_tiled(-scale * grad_bias / count - slope * mean), _rows(x), _tiled(slope), out=_rows(grad_input))
+        _rows(grad_input).addcmul_(gradient, _tiled(scale))
+        return grad_input, grad_weight, grad_bias, None
 
 
 def _rows(x: Tensor) -> Tensor:
+    """View a channels-last map as (rows, PIXELS_PER_ROW * channels)."""
     return x.permute(0, 2, 3, 1).view(-1, PIXELS_PER_ROW * x.shape[1])
 
 
 def _tiled(by_channel: Tensor) -> Tensor:
+    """Repeat (channels,) values to the length of a row of `_rows`."""
     return by_channel.expand(PIXELS_PER_ROW, -1).reshape(-1)

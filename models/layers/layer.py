@@ -1,4 +1,4 @@
-"""The convolution block, and folding its batch norm away."""
+"""The modules of the built-in cfg sections, in the order of spec.py, and the scaling of a network's input."""
 
 import math
 from itertools import pairwise
@@ -86,6 +86,8 @@ class AveragePool(nn.AdaptiveAvgPool2d):
 
 
 class Upsample(nn.Module):
+    """Nearest-neighbour upsampling by `stride`, with the values multiplied by `scale`."""
+
     def __init__(self, stride: int, scale: float) -> None:
         super().__init__()
         self.stride, self.scale = stride, scale
@@ -114,12 +116,14 @@ class Focus(Reorg):
         step = self.stride
         if torch.jit.is_tracing():  # Runtimes take several times as long over strided slices.
             channels = int(x.shape[1])
-            picks = np.eye(step * step * channels).reshape(-1, step, step, channels).swapaxes(1, 3).copy()
-            return F.conv2d(x, torch.tensor(picks, dtype=x.dtype, device=x.device), stride=step)
+            kernel = np.eye(step * step * channels).reshape(-1, step, step, channels).swapaxes(1, 3).copy()
+            return F.conv2d(x, torch.tensor(kernel, dtype=x.dtype, device=x.device), stride=step)
         return torch.cat([x[..., dy::step, dx::step] for dx in range(step) for dy in range(step)], dim=1)
 
 
 class Route(nn.Module):
+    """Concatenates its inputs' channels. With `groups`, it takes only part `group_id` of each."""
+
     def __init__(self, groups: int, group_id: int) -> None:
         super().__init__()
         self.groups, self.group_id = groups, group_id
@@ -148,7 +152,7 @@ class Shortcut(nn.Module):
 
 
 class Gate(nn.Module):
-    """[scale_channels] and [sam]: a map times a gate that broadcasts over it."""
+    """Multiplies a map by a gate that broadcasts over it, for [scale_channels] and [sam]."""
 
     def __init__(self, activation: str) -> None:
         super().__init__()
@@ -159,6 +163,8 @@ class Gate(nn.Module):
 
 
 class Attention(nn.Module):
+    """Multi-head attention between all cells of a map. The output has the shape of `values`."""
+
     def __init__(self, heads: int, key_size: int) -> None:
         super().__init__()
         self.heads, self.scale = heads, key_size**-0.5
@@ -169,22 +175,24 @@ class Attention(nn.Module):
         return mixed.transpose(2, 3).reshape(values.shape)
 
     def _by_head(self, x: Tensor) -> Tensor:
-        """(batch, heads, cells, channels of one head)."""
+        """Reshape a map to (batch, heads, cells, channels of one head)."""
         batch, channels, rows, columns = x.shape
         return x.reshape(batch, self.heads, channels // self.heads, rows * columns).transpose(2, 3)
 
 
 class PixelValues(nn.Module):
+    """Converts RGB images in [0, 1] to the channel order, range and normalisation that [net] asks for."""
+
     def __init__(self, pixels: Pixels) -> None:
         super().__init__()
-        self.form = pixels
+        self.pixels = pixels
 
     def forward(self, images: Tensor) -> Tensor:
-        form = self.form
-        images = images.flip(1) if form.bgr else images
-        images = images if form.maximum == 1 else images * form.maximum
-        if not (form.mean or form.std):
+        pixels = self.pixels
+        images = images.flip(1) if pixels.bgr else images
+        images = images if pixels.maximum == 1 else images * pixels.maximum
+        if not (pixels.mean or pixels.std):
             return images
         planes = images.unbind(1)
-        steps = zip(planes, form.mean or [0] * len(planes), form.std or [1] * len(planes), strict=True)
+        steps = zip(planes, pixels.mean or [0] * len(planes), pixels.std or [1] * len(planes), strict=True)
         return torch.stack([(plane - mean) / std for plane, mean, std in steps], dim=-1).permute(0, 3, 1, 2)

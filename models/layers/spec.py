@@ -1,4 +1,4 @@
-"""The keys and shape of [convolutional]."""
+"""The built-in cfg sections: each one's keys, its output shape, and the arguments of its module in layer.py."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -8,11 +8,15 @@ from models.layers.activations import activation_of
 from models.layers.kind import LayerKind, built_in
 
 if TYPE_CHECKING:
-    from models.graph.graph import Graph, Node
+    from torch import nn
+
+    from models.layers.kind import GraphView, Node
 
 
 @built_in("convolutional")
 class ConvolutionKind(LayerKind):
+    """A convolution with batch norm or a bias, and an activation."""
+
     keys = "filters size stride stride_x stride_y pad padding groups dilation batch_normalize cbn activation"
     module = "Convolution"
     in_darknet = True
@@ -40,9 +44,10 @@ class ConvolutionKind(LayerKind):
             "activation": activation_of(section, "logistic"),
         }
         shape = slide(x, filters, dilation * (size - 1) + 1, 2 * padding, strides_of(section))
-        return Layout(shape, arguments, filters * (x.channels // groups * size**2 + 1 + normalize))
+        per_filter = x.channels // groups * size**2 + (2 if normalize else 1)
+        return Layout(shape, arguments, filters * per_filter)
 
-    def stock_keys(self, graph: "Graph", node: "Node") -> dict[str, object]:
+    def stock_keys(self, graph: "GraphView", node: "Node") -> dict[str, object]:
         arguments = node.layout.arguments
         down, across = arguments["stride"]
         keys = {"filters": arguments["filters"], "size": arguments["size"], "stride": across}
@@ -51,6 +56,8 @@ class ConvolutionKind(LayerKind):
 
 @built_in("maxpool")
 class MaxPoolKind(LayerKind):
+    """Max pooling. Its `padding` is the total of both sides, by default `size` - 1."""
+
     keys = "size stride stride_x stride_y padding"
     unused_keys = "pad"
     module = "MaxPool"
@@ -65,6 +72,8 @@ class MaxPoolKind(LayerKind):
 
 @built_in("avgpool")
 class AveragePoolKind(LayerKind):
+    """Global average pooling, to a 1 x 1 map."""
+
     module = "AveragePool"
     in_darknet = True
 
@@ -74,39 +83,45 @@ class AveragePoolKind(LayerKind):
 
 @built_in("upsample")
 class UpsampleKind(LayerKind):
+    """Nearest-neighbour upsampling by `stride`."""
+
     keys = "stride scale"
     module = "Upsample"
     in_darknet = True
 
     def layout(self, section: Section, inputs: list[Shape]) -> Layout:
-        (x,), stride = inputs, section.integer("stride", 2)
+        (x,) = inputs
+        stride = section.integer("stride", 2)
         shape = Shape(x.channels, x.height * stride, x.width * stride, x.stride / stride)
         return Layout(shape, {"stride": stride, "scale": section.number("scale", 1)})
 
 
 @built_in("reorg3d")
 class ReorgKind(LayerKind):
+    """Space to depth, in Darknet's channel order."""
+
     keys = "stride"
     module = "Reorg"
     in_darknet = True
 
     def layout(self, section: Section, inputs: list[Shape]) -> Layout:
-        (x,), stride = inputs, section.integer("stride", 1)
+        (x,) = inputs
+        stride = section.integer("stride", 1)
         return Layout(slide(x, x.channels * stride**2, stride, 0, (stride, stride)), {"stride": stride})
 
 
 @built_in("focus")
 class FocusKind(ReorgKind):
+    """Space to depth, in YOLOX's channel order."""
+
     module = "Focus"
     in_darknet = False
 
 
-if TYPE_CHECKING:
-    from models.graph.graph import Node
-
-
 @built_in("route")
 class RouteKind(LayerKind):
+    """Concatenates `layers`, or with `groups` one equal part of each one's channels."""
+
     keys = "groups group_id"
     source_key = "layers"
     module = "Route"
@@ -129,6 +144,8 @@ class RouteKind(LayerKind):
 
 @built_in("shortcut")
 class ShortcutKind(LayerKind):
+    """Adds the layers in `from` to the layer before it."""
+
     keys = "activation"
     source_key = "from"
     module = "Shortcut"
@@ -142,6 +159,8 @@ class ShortcutKind(LayerKind):
 
 @built_in("sam")
 class SpatialGateKind(LayerKind):
+    """Multiplies the layer in `from` by the layer before it, which is a gate of the same shape."""
+
     keys = "activation"
     source_key = "from"
     module = "Gate"
@@ -157,11 +176,14 @@ class SpatialGateKind(LayerKind):
         return Layout(features, {"activation": activation_of(section)})
 
     def gate_shape(self, section: Section, features: Shape) -> Shape:
+        """The shape that the gate for these features must have."""
         return features
 
 
 @built_in("scale_channels")
 class ChannelGateKind(SpatialGateKind):
+    """Multiplies the layer in `from` by a gate with a value for each channel, or with `scale_wh` for each cell."""
+
     keys = "scale_wh activation"
 
     def gate_shape(self, section: Section, features: Shape) -> Shape:
@@ -170,6 +192,8 @@ class ChannelGateKind(SpatialGateKind):
 
 @built_in("attention")
 class AttentionKind(LayerKind):
+    """Multi-head attention over the cells of three `layers`: the queries, the keys and the values."""
+
     keys = "heads"
     source_key = "layers"
     module = "Attention"
@@ -178,7 +202,8 @@ class AttentionKind(LayerKind):
         if len(inputs) != 3:
             raise section.error("layers= takes three layers: the queries, the keys and the values.", "layers")
         require_same_size(section, inputs, "layers")
-        (queries, keys, values), heads = inputs, section.integer("heads", 1)
+        queries, keys, values = inputs
+        heads = section.integer("heads", 1)
         if queries.channels != keys.channels:
             raise section.error(f"has queries of {queries}, but keys of {keys}.", "layers")
         if keys.channels % heads or values.channels % heads:
@@ -189,14 +214,10 @@ class AttentionKind(LayerKind):
         return False
 
 
-if TYPE_CHECKING:
-    from torch import nn
-
-    from models.graph.graph import Node
-
-
 @built_in("dropout")
 class DropoutKind(LayerKind):
+    """Dropout of single values. Darknet's DropBlock keys are accepted and not used."""
+
     keys = "probability"
     unused_keys = "dropblock dropblock_size_rel dropblock_size_abs"
     in_darknet = True
@@ -215,6 +236,8 @@ class DropoutKind(LayerKind):
 
 @built_in("empty")
 class EmptyKind(LayerKind):
+    """Passes its input on unchanged."""
+
     in_darknet = True
 
     def build(self, **arguments: Any) -> "nn.Module":

@@ -19,6 +19,7 @@ FILTER_LENGTH, MIN_RMS = 1.5, 0.1
 
 @torch.no_grad()
 def load_folded(layer: Convolution, weight: Tensor, bias: Tensor) -> None:
+    """Load a convolution's folded weight and bias, with a batch norm that only adds that bias."""
     norm = cast(nn.BatchNorm2d, layer.norm)
     layer.conv.weight.copy_(weight)
     norm.reset_parameters()
@@ -27,7 +28,7 @@ def load_folded(layer: Convolution, weight: Tensor, bias: Tensor) -> None:
 
 
 def unmeasured(model: nn.Module) -> list[Convolution]:
-    """The convolutions that are to learn, and whose batch norms are still as `load_folded` left them."""
+    """The trainable convolutions whose batch norms are still as `load_folded` left them."""
     return [
         layer
         for layer in model.modules()
@@ -38,9 +39,10 @@ def unmeasured(model: nn.Module) -> list[Convolution]:
 
 @torch.no_grad()
 def restore_batch_norm(model: nn.Module, images: Tensor, batch_size: int = 4) -> None:
-    """Ready an imported model for a training loop, from some (images, channels, height, width) in [0, 1].
+    """Set an imported model's batch norms from sample images, so that it can be trained.
 
-    Its outputs stay the same, within rounding. Layers with `requires_grad` off, and measured ones, are not touched.
+    `images` is (images, channels, height, width) in [0, 1]. The model's outputs stay the same, within rounding. Layers
+    with `requires_grad` off, and those that already have statistics, are not touched.
     """
     if not (torch.is_tensor(images) and images.is_floating_point() and images.ndim == 4 and len(images)):
         raise UserError("restore_batch_norm takes one (images, channels, height, width) tensor of floats from 0 to 1.")
@@ -48,8 +50,8 @@ def restore_batch_norm(model: nn.Module, images: Tensor, batch_size: int = 4) ->
     if not moments:
         return
     hooks = [
-        layer.conv.register_forward_hook(lambda _, __, output, own=own: own.append(_by_image(output)))
-        for layer, own in moments.items()
+        layer.conv.register_forward_hook(lambda _, __, output, batches=batches: batches.append(_by_image(output)))
+        for layer, batches in moments.items()
     ]
     modes = {module: module.training for module in model.modules()}
     try:
@@ -61,19 +63,20 @@ def restore_batch_norm(model: nn.Module, images: Tensor, batch_size: int = 4) ->
             hook.remove()
         for module, mode in modes.items():
             module.training = mode
-    for layer, own in moments.items():
-        if own:  # No task reads an unused layer.
-            variances, means = torch.cat(own, dim=1)
+    for layer, batches in moments.items():
+        if batches:  # A layer that no task reads is never run.
+            variances, means = torch.cat(batches, dim=1)
             _unfold(layer, means.mean(0), variances.mean(0) + means.var(0, correction=0))
 
 
 def _by_image(output: Tensor) -> Tensor:
-    """(2, images, channels) variances and means."""
+    """The variance and the mean of each image's channels, as (2, images, channels)."""
     means = output.mean((2, 3), keepdim=True)
     return torch.stack([(output - means).square_().mean((2, 3)), means[..., 0, 0]])
 
 
 def _unfold(layer: Convolution, mean: Tensor, variance: Tensor) -> None:
+    """Rescale a layer's filters and give its batch norm these (channels,) statistics, without changing its output."""
     norm, weight = cast(nn.BatchNorm2d, layer.norm), layer.conv.weight
     gain = max(FILTER_LENGTH, MIN_RMS * weight[0].numel() ** 0.5) / weight.flatten(1).norm(dim=1).clamp(min=1e-12)
     weight.mul_(gain[:, None, None, None])

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from models.cfg.section import Section
 from models.darknet import Darknet, require_as_in_cfg
-from models.graph.graph import Graph, Node
+from models.graph.graph import IMAGE, Graph, Node
 from models.layers.kind import SECTIONS
 
 # A reference counts back up to this many layers. Further ones are easier to find by name or number.
@@ -12,10 +12,10 @@ NEAR = 10
 
 
 class CfgBuilder:
-    """A growing list of layers.
+    """Builds a cfg layer by layer, from new sections or the layers of other graphs.
 
-    A *placement* maps a source graph's layer indices to indices here. Copies that start from the same
-    placement share those layers.
+    A *placement* maps a source graph's layer indices to indices here. Copies that start from the same placement share
+    those layers.
     """
 
     def __init__(self, net: Section) -> None:
@@ -71,13 +71,18 @@ class CfgBuilder:
         return built.eval()
 
     def _rewired(self, node: Node, inputs: list[int]) -> Section:
-        key, written = node.spec.source_key, node.spec.references(node.section)
+        """The last layer's section, which is a copy of `node`, with its references pointing at `inputs`."""
+        written = node.spec.references(node.section)
         references = []
         for old, source in zip(written, inputs[-len(written) :], strict=True):
             distance = len(self.layers) - 1 - source
             is_near = old.startswith("-") and distance <= NEAR
-            references.append(old if source < -1 else str(-distance) if is_near else self._reference(source))
-        return self.layers[-1].edited(**{key: ",".join(references)})
+            if source < IMAGE:  # A stage of a [backbone] keeps its name.
+                references.append(old)
+            else:
+                references.append(str(-distance) if is_near else self._reference(source))
+        return self.layers[-1].edited(**{node.spec.source_key: ",".join(references)})
 
     def _reference(self, index: int) -> str:
+        """How a section refers to this layer: by its name, or else by its index."""
         return self.layers[index].options.get("name", str(index))

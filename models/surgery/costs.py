@@ -10,7 +10,10 @@ from models.darknet import Darknet
 
 
 class Part(NamedTuple):
-    """`flops` counts a multiply-add as two, for one image of the cfg's size. The trunk's `task` is None."""
+    """The layers and cost of one task's head, or of the trunk, whose `task` is None.
+
+    `flops` counts a multiply-add as two, for one image of the cfg's size.
+    """
 
     task: str | None
     layers: Collection[int]
@@ -19,7 +22,9 @@ class Part(NamedTuple):
 
 
 def describe_parts(model: Darknet) -> list[Part]:
-    graph, flops = model.graph, _flops_by_layer(model)
+    """The cost of the trunk, and then of each task's head."""
+    graph = model.graph
+    flops = _flops_by_layer(model)
 
     def part(task: str | None, layers: Collection[int]) -> Part:
         parameters = sum(parameter.numel() for index in layers for parameter in model.layers[index].parameters())
@@ -29,8 +34,12 @@ def describe_parts(model: Darknet) -> list[Part]:
 
 
 def fork_costs(model: Darknet) -> dict[str, float]:
-    """By each named layer of the trunk: the FLOPs with one more head that branches there, over those without."""
-    graph, flops = model.graph, _flops_by_layer(model)
+    """The cost of one more head that branches at each named layer of the trunk, by that layer's name.
+
+    Each is the model's FLOPs with that head, divided by its FLOPs without.
+    """
+    graph = model.graph
+    flops = _flops_by_layer(model)
     template = next((graph.paths[task] for task in graph.tasks if graph.is_detection(task)), frozenset())
     named = {
         node.section.options.get("name"): node.index for node in graph.nodes if node.index in graph.trunk & template
@@ -43,7 +52,8 @@ def fork_costs(model: Darknet) -> dict[str, float]:
 
 
 def _flops_by_layer(model: Darknet) -> list[int]:
-    graph, counter = model.graph, FlopCounterMode(display=False)
+    graph = model.graph
+    counter = FlopCounterMode(display=False)
     with torch.no_grad(), counter:
         model(torch.zeros(1, graph.channels, graph.size[1], graph.size[0]))
     by_module = counter.get_flop_counts()

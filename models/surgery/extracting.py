@@ -1,4 +1,4 @@
-"""A model with fewer tasks, or with other names for them."""
+"""Copies a model with fewer tasks, or with other names for them."""
 
 from collections.abc import Iterable, Mapping
 
@@ -9,7 +9,8 @@ from models.surgery.cfg_builder import CfgBuilder
 
 def extract_tasks(model: Darknet, tasks: Iterable[str]) -> Darknet:
     """A model of only these tasks and the layers that they need."""
-    chosen, graph = model.graph.check_tasks(tasks), model.graph
+    graph = model.graph
+    chosen = graph.check_tasks(tasks)
     builder = CfgBuilder(graph.net)
     placed = builder.copy(graph, graph.needed_by(chosen))
     if len(chosen) == 1 and (trunk := graph.trunk & graph.paths[chosen[0]]):
@@ -18,6 +19,7 @@ def extract_tasks(model: Darknet, tasks: Iterable[str]) -> Darknet:
 
 
 def rename_tasks(model: Darknet, new_names: Mapping[str, str]) -> Darknet:
+    """A copy of the model with its tasks renamed. `new_names` maps old names to new ones, and may leave some out."""
     names = {task: new_names.get(task, task) for task in model.tasks}
     if len(set(names.values())) < len(names):
         raise UserError(f"Two tasks cannot have the same name: {', '.join(names.values())}.")

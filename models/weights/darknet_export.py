@@ -1,4 +1,4 @@
-"""One of a model's tasks as a stock Darknet cfg, weights and names."""
+"""Exports one of a model's tasks as a stock Darknet cfg, weights and names."""
 
 from pathlib import Path
 
@@ -20,6 +20,7 @@ def darknet_paths(path: Path) -> list[Path]:
 
 
 def export_darknet(model: Darknet, path: Path, task: str, img_size: int | None = None) -> None:
+    """Write one task to the three `darknet_paths` of `path`. What Darknet cannot compute is refused."""
     model = extract_tasks(model, [task])
     width, height = model.description.preprocessing.resized(img_size).size
     net = model.graph.net.edited(width=width, height=height, channels=model.graph.channels, branch_at=None)
@@ -36,8 +37,9 @@ def export_darknet(model: Darknet, path: Path, task: str, img_size: int | None =
 
 
 def _stock_section(graph: Graph, node: Node) -> Section:
-    """Without multiyolo's keys, and with the defaults that other readers of the format lack written out."""
-    spec, activation = node.spec, node.layout.arguments.get("activation")
+    """A layer's section as Darknet reads it: without multiyolo's keys, and with defaults that other readers lack."""
+    spec = node.spec
+    activation = node.layout.arguments.get("activation")
     if not spec.in_darknet or activation in ACTIVATIONS.added:
         lacks = f"activation '{activation}'" if spec.in_darknet else f"[{node.kind}] section"
         raise UserError(f"Darknet has no {lacks}, so this task cannot be written for it. Export ONNX.")

@@ -48,6 +48,7 @@ def load_darknet_weights(model: nn.Module, path: str | Path) -> int:
 
 
 def write_darknet_weights(model: Darknet, file: BinaryIO) -> None:
+    """Write a version 0.2.5 header and the weights of every [convolutional] layer."""
     file.write(struct.pack("<3iQ", 0, 2, 5, 0))
     for layer in _blocks(model).values():
         for block in layer:
@@ -55,11 +56,12 @@ def write_darknet_weights(model: Darknet, file: BinaryIO) -> None:
 
 
 def layers_left_out(model: Darknet) -> set[int]:
-    """The layers that have weights for which the format has no place."""
+    """The indices of the layers whose weights a .weights file cannot hold."""
     return model.layers_with_weights() - set(_blocks(model))
 
 
 def _header_size(data: bytes, path: str | Path) -> int:
+    """The header's length in bytes. From version 0.2, its count of images seen takes 8 bytes instead of 4."""
     major, minor = struct.unpack_from("<2i", data) if len(data) >= 16 else (-1, -1)
     if not (0 <= major < 1000 and 0 <= minor < 1000):
         raise UserError(f"{path} is not a Darknet .weights file: its {len(data):,} bytes do not start with a header.")
@@ -67,7 +69,7 @@ def _header_size(data: bytes, path: str | Path) -> int:
 
 
 def _blocks(model: Darknet) -> dict[int, list[Tensor]]:
-    """Each convolution's tensors, in file order."""
+    """Each convolution's tensors in file order, by the layer's index."""
     blocks = {}
     for index, layer in enumerate(model.layers):
         if isinstance(layer, Convolution):

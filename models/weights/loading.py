@@ -1,4 +1,4 @@
-"""A trained model from a checkpoint, a Darknet pair, another tool's ONNX file or a name in the zoo."""
+"""Loads a trained model from a checkpoint, Darknet weights, another tool's ONNX file or a name in the zoo."""
 
 import logging
 from pathlib import Path
@@ -25,11 +25,12 @@ class Pretrained(NamedTuple):
 
 
 def load_model(weights: str | Path, cfg: str | Path | None = None, names: str | Path | None = None) -> Darknet:
-    """The whole model, on the CPU and in evaluation mode. `cfg` is for Darknet weights, `names` also for ONNX."""
+    """Load a whole model, on the CPU and in evaluation mode. `cfg` is for Darknet weights, `names` also for ONNX."""
     return load_whole(locate_model(weights, cfg, names))
 
 
 def load_whole(files: ModelFiles) -> Darknet:
+    """Load a model to detect with. Files that leave a layer without trained weights are refused."""
     model, covered = load_pretrained(files)
     if covered < len(model.layers):
         raise UserError(
@@ -44,6 +45,7 @@ def load_whole(files: ModelFiles) -> Darknet:
 
 
 def load_pretrained(files: ModelFiles) -> Pretrained:
+    """Load a model to start training from. Darknet weights may cover only its first layers."""
     if files.is_foreign:
         model = import_model(files)
         return Pretrained(model, len(model.layers))
@@ -58,22 +60,24 @@ def load_pretrained(files: ModelFiles) -> Pretrained:
 
 
 def import_model(files: ModelFiles, preprocessing: str | None = None) -> Darknet:
-    """From another tool's ONNX file."""
+    """Import another tool's ONNX file. One from the zoo gets COCO's class names by default, and its licence."""
     require("onnx", "Importing an ONNX model")
     from models.onnx_import.importing import import_onnx
 
     if files.names and files.names.suffix.lower() in (".yaml", ".yml", ".json"):
         raise UserError(f"--names takes a text file with a class on each line, not {files.names}.")
-    names = read_names(files.names) if files.names else zoo.COCO_NAMES if files.zoo_name else None
+    default_names = zoo.COCO_NAMES if files.zoo_name else None
+    names = read_names(files.names) if files.names else default_names
     return import_onnx(files.weights, names, preprocessing, zoo.YOLOX_LICENCE if files.zoo_name else None)
 
 
 def _class_names(graph: Graph, files: ModelFiles) -> dict[str, list[str]]:
-    """A names file lists the classes of all tasks in cfg order. Without one, classes are numbered."""
+    """Each task's class names, from a file that lists those of all tasks in cfg order. Without one they are numbers."""
     numbered = {task: [str(index) for index in range(graph.classes(task))] for task in graph.tasks}
     if files.names is None:
         return numbered
-    names, needed = read_names(files.names), sum(map(len, numbered.values()))
+    names = read_names(files.names)
+    needed = sum(map(len, numbered.values()))
     if len(graph.tasks) == 1 and graph.output(graph.tasks[0]).is_auto("classes"):
         return {graph.tasks[0]: names}
     if len(names) == needed:

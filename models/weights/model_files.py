@@ -1,4 +1,4 @@
-"""From what the user typed after --weights to the files of a model. Needs no torch."""
+"""Finds a model's files from what the user typed after --weights. It does not import torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +16,10 @@ _NMS_MARK = b"\n\x03nms\x12"
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A checkpoint or an export alone, Darknet weights with their cfg and names, or another tool's ONNX file.
+    """The files of a model: a checkpoint, an export, Darknet weights with cfg and names, or another tool's ONNX file.
 
-    That one `is_foreign`. It may have `names`, and `zoo_name` says if it is one of the zoo's.
+    Another tool's file `is_foreign`. It may have `names`, and has a `zoo_name` if it is one of the zoo's.
+    `names_guessed` says that the names were looked for beside the weights, and not given by the user.
     """
 
     weights: Path
@@ -34,12 +35,12 @@ class ModelFiles:
 
     @property
     def is_export(self) -> bool:
-        """Whether export.py wrote it, so that it runs as it is."""
+        """Whether it is an ONNX file that export.py wrote, which runs as it is."""
         return self.is_onnx and not self.is_foreign
 
     @property
     def has_nms(self) -> bool:
-        """Whether export.py --nms wrote it. That key is the file's last."""
+        """Whether export.py wrote it with --nms. That metadata key is the last thing in the file."""
         return self.is_export and _NMS_MARK in read_bytes(self.weights)[-200:]
 
 
@@ -49,11 +50,15 @@ def locate_model(
     names: str | Path | None = None,
     fallback_cfg: str | Path | None = None,
 ) -> ModelFiles:
-    """Darknet weights are read through `cfg`, else the cfg of the same name beside them, else `fallback_cfg`."""
+    """Find the files for a path, a run's folder or a name in the zoo, which is downloaded if need be.
+
+    Darknet weights are read through `cfg`, else the cfg of the same name beside them, else `fallback_cfg`.
+    """
     if isinstance(names, list | tuple | dict):
         raise UserError("`names` is the path of a file with a class on each line.")
     path = Path(weights).expanduser()
-    if zoo_name := str(weights) if str(weights) in zoo.MODELS and not path.is_file() else None:
+    zoo_name = str(weights) if str(weights) in zoo.MODELS and not path.is_file() else None
+    if zoo_name:
         path = zoo.fetch(zoo_name)
     if path.is_dir() and (path / "best.pt").is_file():
         path = path / "best.pt"
@@ -79,6 +84,6 @@ def locate_model(
         raise UserError(f"{path}: Darknet weights need their cfg. Name it, or put {stem}.cfg beside them.")
     if names:
         return ModelFiles(path, find_cfg(cfg), Path(names))
-    found = [file for file in beside if file.suffix.lower() == ".names"]
-    found = [file for file in found if file.stem == stem] or found
-    return ModelFiles(path, find_cfg(cfg), found[0] if len(found) == 1 else None, names_guessed=True)
+    name_files = [file for file in beside if file.suffix.lower() == ".names"]
+    name_files = [file for file in name_files if file.stem == stem] or name_files
+    return ModelFiles(path, find_cfg(cfg), name_files[0] if len(name_files) == 1 else None, names_guessed=True)

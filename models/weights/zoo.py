@@ -42,7 +42,10 @@ COCO_NAMES = tuple(name.strip() for name in _COCO.split(","))
 
 
 def fetch(name: str) -> Path:
-    """The model's .onnx, or its .weights with the cfg and names beside it. $MULTIYOLO_ZOO_URL names a mirror."""
+    """Download a model unless it is cached, and return the path of its .onnx or .weights file.
+
+    A .weights file has its cfg and names beside it. $MULTIYOLO_ZOO_URL names a mirror.
+    """
     import pooch
 
     pooch.get_logger().setLevel(logging.WARNING)
@@ -64,13 +67,14 @@ def fetch(name: str) -> Path:
 
 
 def _download(url: str, target: str, _: object, title: str) -> None:
+    """Download one file for pooch, with a progress bar and a limit on its size."""
     from urllib.request import urlretrieve
 
     import pooch
     from tqdm import tqdm
 
     class BoundedBar(tqdm):
-        """pooch has no limit on size, and calls only the bar after each chunk."""
+        """A progress bar that stops an oversized download. pooch has no limit, and calls only the bar after a chunk."""
 
         def __bool__(self) -> bool:
             return True  # Or pooch would pass it over when the server gives no length.

@@ -24,6 +24,7 @@ class Backbone(nn.Module):
             self.register_buffer(name, values if in_channels == 3 else values.mean(dim=1, keepdim=True))
 
     def load_pretrained(self) -> None:
+        """Load timm's pretrained weights, which it downloads unless they are cached."""
         try:
             pretrained = self._create(features_only=True, pretrained=True)
         except Exception as error:  # timm, the hub client and its HTTP library each raise their own.

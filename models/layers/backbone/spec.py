@@ -17,21 +17,25 @@ class Stage(NamedTuple):
     stride: int
 
     def shape(self, image: Shape) -> Shape:
+        """The stage's shape for an input of this shape. Sides are rounded up."""
         return Shape(self.channels, -(-image.height // self.stride), -(-image.width // self.stride), self.stride)
 
 
 @built_in("backbone")
 class BackboneKind(LayerKind):
+    """A timm network. Its output is its last stage, and later layers may read any stage by name."""
+
     keys = "model pretrained"
     module = "Backbone"
 
     def layout(self, section: Section, inputs: list[Shape]) -> Layout:
-        (image,), last = inputs, describe_backbone(section)[-1]
+        (image,) = inputs
+        last = describe_backbone(section)[-1]
         return Layout(last.shape(image), {"model": section.options["model"], "in_channels": image.channels})
 
 
 def describe_backbone(section: Section) -> tuple[Stage, ...]:
-    """The stages, finest first. Nothing is downloaded."""
+    """The stages of a [backbone] section's network, finest first. Nothing is downloaded."""
     timm = require("timm", "[backbone]")
     model = section.options.get("model", "")
     # A "hf-hub:" or "local-dir:" name would let a checkpoint reach outside its own file.
@@ -48,7 +52,8 @@ def _stages(model: str) -> tuple[Stage, ...]:
     info = require("timm", "[backbone]").create_model(model, features_only=True, pretrained=False).feature_info
     strides = info.reduction()
     stages = []
-    for slot, (name, channels) in enumerate(zip(info.module_name(), info.channels(), strict=True)):
-        last_at_stride = strides[slot] not in strides[slot + 1 :]
-        stages.append(Stage((name, f"stride{strides[slot]}") if last_at_stride else (name,), channels, strides[slot]))
+    for index, (name, channels) in enumerate(zip(info.module_name(), info.channels(), strict=True)):
+        last_at_stride = strides[index] not in strides[index + 1 :]
+        names = (name, f"stride{strides[index]}") if last_at_stride else (name,)
+        stages.append(Stage(names, channels, strides[index]))
     return tuple(stages)
