@@ -14,7 +14,7 @@ import train
 from utils.cli import run_command
 from utils.datasets.generated import KINDS, paint, random_shapes, write_datasets
 from utils.folders import make_output_folder
-from utils.inference.video.encoding import open_video
+from utils.inference.video.encoding import H264Writer
 
 SIDE, FPS, FRAMES = 384, 25, 75
 
@@ -24,7 +24,7 @@ def write_scene(folder: Path) -> list[Path]:
     shapes = random_shapes(np.random.default_rng(1), SIDE, KINDS)
     picture = paint(shapes, SIDE, np.random.default_rng(1))
     Image.fromarray(picture).save(folder / "picture.png")
-    with closing(open_video(folder / "clip.mp4", picture, FPS)) as video:
+    with closing(H264Writer(folder / "clip.mp4", picture, FPS)) as video:
         for frame in range(FRAMES):
             right, down = (round(12 * wave(2 * math.pi * frame / FRAMES)) for wave in (math.sin, math.cos))
             moved = [shape._replace(x=shape.x + right, y=shape.y + down) for shape in shapes]

@@ -55,7 +55,7 @@ def detect(arguments: argparse.Namespace) -> None:
     sources = find_sources(arguments.source, arguments.out or Path("runs"), given.get("frame_stride", 1))
     if track := given.get("track", False) or wanted.needs_tracks:
         require_video(sources)
-    length = sum(source.given_length for source in sources)
+    length = sum(source.strided_length for source in sources)
     detector = open_detector(arguments, length, track=track)
     if length > 1:
         warm_up(detector)
@@ -75,16 +75,16 @@ def detect(arguments: argparse.Namespace) -> None:
 def complete(arguments: argparse.Namespace) -> None:
     from utils.datasets.completion import COMPLETED_FILES, complete_labels
     from utils.datasets.dataset import Datasets
-    from utils.datasets.fields import FIELDS
+    from utils.datasets.fields import branch_fields
     from utils.datasets.summary import summarise
 
     for flag in ("track", "count_line", "count_zone", "save_mot", "save_csv", "save_crops", "save_conf"):
         if getattr(arguments, flag, False):
             raise UserError(f"--{flag.replace('_', '-')} is for --source. --complete writes a dataset.")
     detector = open_detector(arguments, frames=1)
-    # A model that adds masks or keypoints must not cost a dataset its own, of either kind.
-    details = dict.fromkeys(FIELDS if any(detector.riders.values()) else (), ())
-    datasets = Datasets.for_model(arguments.complete, detector.backend.description, details=details)
+    # A model that adds any field must not cost a dataset its own, of any kind.
+    fields = dict.fromkeys(branch_fields() if any(detector.metadata.values()) else (), ())
+    datasets = Datasets.for_model(arguments.complete, detector.backend.description, fields=fields)
     data = datasets.checked()
     print(summarise(datasets))
     folder = make_output_folder(arguments.out, "complete", COMPLETED_FILES)

@@ -12,7 +12,7 @@ from models.files import refuse_existing, write_text
 from models.onnx_import.conventions import PREPROCESSING
 from models.weights import zoo
 from models.weights.model_files import CHECKPOINT_SUFFIXES, locate_model
-from utils.cli import NAMES_HELP, add_branch_flags, add_plugins_flag, run_command
+from utils.cli import NAMES_HELP, add_branch_flags, add_plugins_flag, asked_branches, run_command
 from utils.folders import make_output_folder
 
 if TYPE_CHECKING:
@@ -94,9 +94,11 @@ def add(arguments: argparse.Namespace) -> None:
     from utils.training.setup.model import ModelChoice, load_base, prepare_model
 
     model = load_one(arguments)
-    tasks, riders = model.tasks, {field: getattr(arguments, field, None) for field in ("masks", "keypoints")}
+    tasks = model.tasks
     kept = arguments.keep_base or (DEFAULT_TASK if tasks == [DEFAULT_TASK] else None)
-    choice = ModelChoice(weights=model, branch_at=arguments.branch_at, keep_base=kept, **riders)
+    choice = ModelChoice(
+        weights=model, branch_at=arguments.branch_at, keep_base=kept, branches=asked_branches(arguments)
+    )
     datasets = load_base(choice).read_data(arguments.data)
     datasets.spec.unnamed.clear()  # A new head is wanted, even where an old one is free.
     for task in datasets.checked().tasks:
@@ -164,8 +166,8 @@ def show(model: "Darknet") -> None:
     size = " x ".join(map(str, model.graph.size))
     print(format_table(["part", "layers", "classes", "parameters", f"MFLOPs at {size}"], rows), end="\n\n")
     for task, names in model.class_names.items():
-        riders = " and ".join(model.graph.branches_of(task))
-        print(f"{task}{f' (with {riders})' * bool(riders)}: {', '.join(names)}")
+        branches = " and ".join(model.graph.branches_of(task))
+        print(f"{task}{f' (with {branches})' * bool(branches)}: {', '.join(names)}")
     if model.graph.licences:
         print(f"\nLicence of the weights: {'; '.join(model.graph.licences)}")
     if forks := [[name, f"{cost:.2f} x"] for name, cost in reversed(fork_costs(model).items())]:

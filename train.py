@@ -6,16 +6,15 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from utils.cli import NAMES_HELP, WEIGHTS_HELP, add_branch_flags, add_plugins_flag, run_command
+from utils.cli import NAMES_HELP, WEIGHTS_HELP, add_branch_flags, add_plugins_flag, asked_branches, run_command
 from utils.training.settings import add_flags, given_flags, read_hyp
 
 if TYPE_CHECKING:
-    from utils.training.distributed.ranks import Ranks
     from utils.training.request import Request
 
-MODEL_FLAGS = ("cfg", "weights", "weights_cfg", "names", "branch_at", "keep_base", "masks", "keypoints", "tile")
+MODEL_FLAGS = ("cfg", "weights", "weights_cfg", "names", "branch_at", "keep_base", "tile")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -39,6 +38,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--resume", type=Path, metavar="DIR", help="go on with this run")
     parser.add_argument("--check", action="store_true", help="read and chart the data without training")
     add_plugins_flag(parser)
+    about = ".py files or modules whose callbacks watch or change the run"
+    parser.add_argument("--callbacks", nargs="+", action="extend", default=[], metavar="FILE[:NAME]", help=about)
     add_flags(parser)
     parser.set_defaults(command=f"{parser.prog} {shlex.join(sys.argv[1:] if argv is None else argv)}")
     return parser.parse_args(argv)
@@ -48,19 +49,18 @@ def request_of(arguments: argparse.Namespace) -> "Request":
     from utils.training.request import Request
     from utils.training.setup.model import ModelChoice
 
-    choice = ModelChoice(**{flag: getattr(arguments, flag, None) for flag in MODEL_FLAGS})
-    given = (read_hyp(arguments.hyp) if arguments.hyp else {}) | given_flags(arguments)
-    more: dict[str, Any] = {
-        "command": getattr(arguments, "command", ""),
-        "background": getattr(arguments, "background", None) or (),
-    }
-    return Request(choice, arguments.data, given, arguments.out, arguments.resume, arguments.check, **more)
-
-
-def train(arguments: argparse.Namespace, ranks: "Ranks") -> int:
-    from utils.training.request import exit_status
-
-    return exit_status(request_of(arguments), ranks)
+    choice = ModelChoice(**{flag: getattr(arguments, flag) for flag in MODEL_FLAGS}, branches=asked_branches(arguments))
+    return Request(
+        choice,
+        arguments.data,
+        (read_hyp(arguments.hyp) if arguments.hyp else {}) | given_flags(arguments),
+        out=arguments.out,
+        resume=arguments.resume,
+        check=arguments.check,
+        callbacks=arguments.callbacks,
+        command=arguments.command,
+        background=arguments.background or (),
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -183,7 +183,7 @@ def report_added_head(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -
 
     def coco(name: str, task: str) -> list[object]:
         results = Detector(files[name], tasks=[task], conf_thres=0.01, backend="torch", **options)(list(images))
-        return [found[1:] for result in results for found in result.detections]
+        return [tuple(found)[1:] for result in results for found in result.detections]
 
     def flops(name: str) -> float:
         model = load_model(files[name])

@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import multiyolo
 from benchmarks.common import describe_machine
 from utils.inference.sources import find_sources
-from utils.inference.video.encoding import open_video
+from utils.inference.video.encoding import H264Writer
 from utils.tables import format_table
 
 
@@ -21,7 +21,7 @@ def halves(video: Path, folder: Path) -> list[Path]:
     (source,), paths = find_sources([str(video)]), [folder / "first.mp4", folder / "second.mp4"]
     frames = source.frames()
     for path in paths:
-        with closing(open_video(path, next(source.frames()).bgr, source.fps)) as writer:
+        with closing(H264Writer(path, next(source.frames()).bgr, source.fps)) as writer:
             for number, frame in zip(range(int(source.length) // 2), frames, strict=False):
                 writer.write(frame.rgb(), number / source.fps)
     return paths

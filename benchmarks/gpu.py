@@ -22,7 +22,7 @@ from utils.devices import parse_devices
 from utils.folders import walk_files
 from utils.images import is_image, read_image
 from utils.inference.backends.torch import TorchBackend
-from utils.inference.video.encoding import open_video
+from utils.inference.video.encoding import H264Writer
 from utils.tables import format_table
 
 CFG = "three-scale"
@@ -78,7 +78,7 @@ def race_ultralytics(arguments: argparse.Namespace) -> None:
 
 
 def _as_video(images: Path, path: Path, side: int) -> Path:
-    with closing(open_video(path, np.zeros((side, side, 3), np.uint8), 25)) as video:
+    with closing(H264Writer(path, np.zeros((side, side, 3), np.uint8), 25)) as video:
         for number, file in enumerate(filter(is_image, walk_files(images))):
             video.write(read_image(file), number / 25)
     return path

@@ -96,7 +96,7 @@ def loss_share(weights: Path, heads: int, classes: int, side: int, steps: int) -
     for _ in range(steps + 1):
         started, outputs = time.perf_counter(), model(images)
         sections, predicted = [section for own in outputs.values() for section in own], time.perf_counter()
-        total = torch.stack(list(loss(outputs, targets, dict.fromkeys(tasks, 404)).values())).sum()
+        total = torch.stack(list(loss(outputs, targets, dict.fromkeys(tasks, 404)).tasks.values())).sum()
         gradients, taught = torch.autograd.grad(total, sections), time.perf_counter()
         optimizer.zero_grad()
         torch.autograd.backward(sections, gradients)

@@ -30,7 +30,7 @@ from utils.hardware import cpu_count
 from utils.images import read_image
 from utils.inference.detector import Detector
 from utils.inference.pipeline import warm_up
-from utils.inference.video.encoding import open_video
+from utils.inference.video.encoding import H264Writer
 from utils.tables import format_table
 
 TOGETHER = ("aquarium", "carparts", "people")
@@ -70,7 +70,7 @@ def crowded_clip(model: Darknet, data: Path, path: Path) -> Path:
     frames = (cv2.resize(read_image(sample.path), FRAME) for sample in samples)
     frame = max(frames, key=lambda frame: len(detector(frame).detections))
     path.unlink(missing_ok=True)
-    with closing(open_video(path, frame, 25)) as video:
+    with closing(H264Writer(path, frame, 25)) as video:
         for number in range(FRAMES):
             video.write(np.roll(frame, number % 8, axis=1), number / 25)
     return path
@@ -97,7 +97,7 @@ def video_rows(arguments: argparse.Namespace, name: str, backends: Sequence[str]
         without, with_rider = np.reshape(turns, (-1, 2, 2)).transpose(2, 0, 1)
         # Neighbouring turns share the machine's load, so their ratio is steadier than either.
         added = [f"{ratio - 1:.0%}" for ratio in np.median(with_rider / without, axis=0)]
-        yield [*model.graph.riders, backend, float(objects), float(np.median(without[:, 0])) / FRAMES * 1000, *added]
+        yield [*model.graph.branches, backend, float(objects), float(np.median(without[:, 0])) / FRAMES * 1000, *added]
 
 
 def one_against_three(arguments: argparse.Namespace, backend: str) -> float:

@@ -17,9 +17,10 @@ import trackers
 from trackers.eval import box_iou, compute_hota_metrics, compute_identity_metrics
 
 from benchmarks.common import PEAK_MEMORY, describe_machine, run
+from models.structures.instances import Detection
 from utils.inference.detector import Detector
 from utils.inference.pipeline import warm_up
-from utils.inference.results import Detection, Result
+from utils.inference.results import Result
 from utils.inference.sources import find_sources
 from utils.inference.tracking.counting import Counter
 from utils.tables import format_table
@@ -45,10 +46,10 @@ def count(rows: np.ndarray, video: Path) -> list[float]:
     counter = Counter([line], [[*line, width, height, width, 0]])
     for frame in np.unique(rows[:, 0]):
         found = [
-            Detection("", "", 1, (left, top, left + across, top + down), 0).having(track=track)
+            Detection("", "", 1, (left, top, left + across, top + down), 0, track=track)
             for _, track, left, top, across, down in rows[rows[:, 0] == frame, :6].tolist()
         ]
-        counter.update(Result(width, height, found, {}).having(time=frame / source.fps))
+        counter.update(Result(width, height, found, {}, time=frame / source.fps))
     counter.finish()
     return [counter.crossings.total(), counter.visits.total(), round(sum(counter.dwell.values()))]
 

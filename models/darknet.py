@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from models.cfg.section import read_cfg
 from models.errors import UserError
 from models.graph.description import Description
-from models.graph.graph import IMAGE, Graph
+from models.graph.graph import IMAGE, Graph, output_filters
 from models.heads.detection.anchor.layer import YOLOLayer
+from models.heads.detection.spec import DetectionHead
 from models.heads.grid import GridLayer
 from models.heads.kind import HeadKind
-from models.layer_checks import folded, require_as_laid_out
+from models.layer_checks import check_output_shape, folded
 from models.layers.backbone.layer import Backbone
 from models.layers.kind import SECTIONS
 from models.layers.layer import Convolution, PixelValues
@@ -45,13 +46,13 @@ class Darknet(nn.Module):
         }
         self.pixels = PixelValues(graph.pixels)
         self.layers = nn.ModuleList(node.spec.build(**node.layout.arguments) for node in graph.nodes)
-        for task, outputs in graph.outputs.items():
-            for index in outputs:
-                graph.kind(task).initialise(self, index)
+        for node in graph.nodes:
+            if isinstance(node.spec, DetectionHead):
+                node.spec.initialise(self, node.index)
         for node, layer in zip(graph.nodes, self.layers, strict=True):
             if node.kind in SECTIONS.added and not isinstance(node.spec, HeadKind):
-                require_as_laid_out(graph, node, layer)
-        self._outlines = list(map(_outline, self.layers))
+                check_output_shape(graph, node, layer)
+        self._structures = list(map(_structure, self.layers))
         if pretrained:
             self.load_pretrained_backbone()
 
@@ -68,22 +69,24 @@ class Darknet(nn.Module):
         return Description.of(self.graph, self.class_names)
 
     def forward(
-        self, images: Tensor, tasks: Iterable[str] | None = None, riders: Iterable[str] | None = None
+        self, images: Tensor, tasks: Iterable[str] | None = None, branches: Iterable[str] | None = None
     ) -> dict[str, list[Tensor]]:
         """Run the layers that `tasks` need on (batch, channels, height, width) RGB images in [0, 1].
 
         A task gives a tensor for each of its sections: for [yolo] (batch, anchors, rows, columns, 5 + classes), as
         `YOLOLayer` describes, for [anchor_free] as `AnchorFreeLayer` does, and for [classify]
-        (batch, classes) logits. Its riders, or those of them in `riders`, follow under names such as `TASK/masks`.
+        (batch, classes) logits. Its branches, or those of them in `branches`, follow under names such as `TASK/masks`.
         """
         graph, chosen = self.graph, self.graph.check_tasks(tasks)
-        wanted = set(graph.riders if riders is None else riders)
-        riding = {name: own.layer for name, own in graph.riders.items() if own.task in chosen and name in wanted}
+        wanted = set(graph.branches if branches is None else branches)
+        branch_layers = {
+            name: own.layer for name, own in graph.branches.items() if own.task in chosen and name in wanted
+        }
         size = (images.shape[3], images.shape[2])
         if not torch.jit.is_tracing():
             self.check_size(size)
         maps: dict[int, Any] = {IMAGE: self.pixels(images)}
-        for index, takes_size, finished in self._schedule((*chosen, *riding)):
+        for index, takes_size, finished in self._schedule((*chosen, *branch_layers)):
             node, layer = self.graph.nodes[index], self.layers[index]
             inputs = [maps[source] for source in node.inputs]
             if takes_size:
@@ -97,7 +100,7 @@ class Darknet(nn.Module):
             for source in finished:
                 del maps[source]
         outputs = {task: [maps[index] for index in graph.outputs[task]] for task in chosen}
-        return outputs | {name: maps[index] for name, index in riding.items()}
+        return outputs | {name: maps[index] for name, index in branch_layers.items()}
 
     def check_size(self, size: tuple[int, int]) -> None:
         stride = self.graph.stride
@@ -159,11 +162,11 @@ class DataParallel(nn.DataParallel):
     """
 
     def forward(
-        self, images: Tensor, tasks: Iterable[str] | None = None, riders: Iterable[str] | None = None
+        self, images: Tensor, tasks: Iterable[str] | None = None, branches: Iterable[str] | None = None
     ) -> dict[str, list[Tensor]]:
         model = unwrap(self)
         model.prepare_grids((images.shape[3], images.shape[2]))
-        chosen = frozenset(model.graph.check_tasks(tasks)), None if riders is None else frozenset(riders)
+        chosen = frozenset(model.graph.check_tasks(tasks)), None if branches is None else frozenset(branches)
         return super().forward(images, *chosen) if len(images) else model(images, *chosen)
 
     def scatter(self, inputs: tuple[Any, ...], kwargs: dict[str, Any] | None, device_ids: Sequence[Any]) -> Any:
@@ -221,15 +224,15 @@ def copy_to_cpu(model: object, cfg: object = None, names: object = None) -> Dark
 
 def require_as_in_cfg(model: Darknet) -> None:
     """Refuse a model whose modules were swapped by hand, for a job that builds it again from its cfg."""
-    for node, layer, built in zip(model.graph.nodes, model.layers, model._outlines, strict=False):
-        if _outline(layer) != built:
+    for node, layer, built in zip(model.graph.nodes, model.layers, model._structures, strict=False):
+        if _structure(layer) != built:
             raise UserError(
                 f"Layer {node.index} is not what its [{node.kind}] section builds: it was replaced, pruned or fused. "
                 "Register your layer and name it in the cfg, so that a checkpoint can build it again."
             )
 
 
-def _outline(layer: nn.Module) -> tuple[dict[str, torch.Size], list[str]]:
+def _structure(layer: nn.Module) -> tuple[dict[str, torch.Size], list[str]]:
     """Its tensors' shapes and its modules' types. Batch norm may have been made synchronous."""
     types = [type(module).__name__.removeprefix("Sync").removesuffix("2d") for module in layer.modules()]
     return {name: tensor.shape for name, tensor in layer.state_dict().items()}, sorted(types)
@@ -244,7 +247,7 @@ def _resolve_classes(graph: Graph, class_names: Mapping[str, Sequence[str]]) -> 
                 if not names:
                     raise section.error(f"classes=auto needs a dataset or class names for task '{task}'.", "classes")
                 sections[index + 1], changed = section.edited(classes=len(names)), True
-                if graph.kind(task).output_filters(section) is not None:
+                if output_filters(section) is not None:
                     sections[index] = sections[index].edited(filters="auto")
             elif names and len(names) != graph.classes(task):
                 raise section.error(

@@ -41,7 +41,7 @@ class Watch:
         )
 
     @property
-    def still_holds(self) -> bool:
+    def is_unchanged(self) -> bool:
         """Whether every recorded file and folder is as it was."""
         return all(_listing_checksum(*folder) == names for folder, names in self.folders.items()) and all(
             _state_of(path) == state for path, state in self.files.items()

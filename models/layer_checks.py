@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from models.graph.graph import Graph, Node
+from models.graph.graph import Graph
+from models.layers.kind import Node
 from models.layers.layer import fuse_convolutions
 
 
-def require_as_laid_out(graph: Graph, node: Node, layer: nn.Module) -> None:
+def check_output_shape(graph: Graph, node: Node, layer: nn.Module) -> None:
     """Refuse a module whose output does not have the shape that its kind's `layout` gave."""
     output = _run_alone(graph, node, copy.deepcopy(layer).eval())
     promised = node.layout.shape

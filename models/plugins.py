@@ -24,14 +24,20 @@ LOADED: dict[str, str] = {}
 def load_plugins(plugins: Plugin | Iterable[Plugin] | None) -> None:
     """Run these .py files, or import these modules. A file runs again only if it has changed."""
     listed = [plugins] if isinstance(plugins, str | os.PathLike) else plugins or ()
-    for plugin in (os.fspath(one) for one in listed):
-        is_module = not plugin.endswith(".py") and all(part.isidentifier() for part in plugin.split("."))
-        name = plugin if is_module else str(Path(plugin).expanduser().resolve())
-        loading = LOADING.set(name)
-        try:
-            LOADED[name] = _import_module(name) if is_module else _run_file(Path(name))
-        finally:
-            LOADING.reset(loading)
+    for plugin in listed:
+        load_plugin(os.fspath(plugin))
+
+
+def load_plugin(plugin: str) -> ModuleType:
+    """Run one .py file or import one module, and return it."""
+    is_module = not plugin.endswith(".py") and all(part.isidentifier() for part in plugin.split("."))
+    name = plugin if is_module else str(Path(plugin).expanduser().resolve())
+    loading = LOADING.set(name)
+    try:
+        module, LOADED[name] = _import_module(name) if is_module else _run_file(Path(name))
+    finally:
+        LOADING.reset(loading)
+    return module
 
 
 class Extensions(NamedTuple):
@@ -71,28 +77,31 @@ def pickled_for_ranks(thing: object) -> bytes:
         ) from error
 
 
-def _run_file(path: Path) -> str:
+def _run_file(path: Path) -> tuple[ModuleType, str]:
+    """Return the file's module and its SHA-256."""
     source = read_bytes(path)
     digest = hashlib.sha256(source).hexdigest()
+    # Named after its whole path, so that a file called utils.py or random.py hides no module.
+    name = f"multiyolo_plugin_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
     if LOADED.get(str(path)) != digest:
-        # Named after its whole path, so that a file called utils.py or random.py hides no module.
-        module = ModuleType(f"multiyolo_plugin_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}")
-        module.__file__, sys.modules[module.__name__] = str(path), module
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
         _search_last(path.parent)
         try:
             exec(compile(source, path, "exec"), vars(module))
         except Exception as error:
             raise _failure(str(path), error) from error
-    return digest
+    return sys.modules[name], digest
 
 
-def _import_module(name: str) -> str:
+def _import_module(name: str) -> tuple[ModuleType, str]:
+    """Return the module and its file's SHA-256."""
     _search_last(Path.cwd())
     try:
-        file = import_module(name).__file__
+        module = import_module(name)
     except Exception as error:
         raise _failure(name, error) from error
-    return hashlib.sha256(read_bytes(file) if file else b"").hexdigest()
+    return module, hashlib.sha256(read_bytes(module.__file__) if module.__file__ else b"").hexdigest()
 
 
 def _search_last(folder: Path) -> None:

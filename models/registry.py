@@ -24,8 +24,14 @@ class Registry(Mapping[str, T]):
         added: for each of the users' entries, its plugin; empty if a program registered it itself.
     """
 
-    def __init__(self, what: str, home: str, built_in: Mapping[str, T] | None = None) -> None:
-        self.what, self.home = what, home
+    def __init__(
+        self,
+        what: str,
+        home: str,
+        built_in: Mapping[str, T] | None = None,
+        on_add: Callable[[str, T], None] = lambda name, entry: None,
+    ) -> None:
+        self.what, self.home, self._on_add = what, home, on_add
         self.added: dict[str, str] = {}
         self._entries = dict(built_in or {})
         REGISTRIES[what] = self
@@ -44,6 +50,7 @@ class Registry(Mapping[str, T]):
         if name in self.added:
             raise self._built_in(name)
         self._entries[name] = entry
+        self._on_add(name, entry)
 
     def add(self, name: str, entry: T) -> None:
         """Add a user's. It may replace an earlier one, so that a notebook's cell can run twice."""
@@ -53,6 +60,7 @@ class Registry(Mapping[str, T]):
         if plugin and self.added.get(name, "") not in ("", plugin):
             raise UserError(f"The {self.what} '{name}' is also registered by {self.added[name]}. Rename one.")
         self._entries[name], self.added[name] = entry, plugin
+        self._on_add(name, entry)
 
     def decorator(self, name: str, make_entry: Callable[[Any], T] | None = None) -> Callable[[Thing], Thing]:
         """Adds what it decorates, or what `make_entry` makes of that."""

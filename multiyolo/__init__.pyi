@@ -21,7 +21,8 @@ from models.layers.kind import LayerKind as LayerKind, register_layer as registe
 from models.layers.layer import Convolution as Convolution
 from models.layers.unfolding import restore_batch_norm as restore_batch_norm
 from models.plugins import load_plugins as load_plugins
-from models.structures.instances import Instances as Instances
+from models.structures.fields import Field as Field, Overlaps as Overlaps, register_field as register_field
+from models.structures.instances import Detection as Detection, Instances as Instances
 from models.weights.checkpoint import save_checkpoint as save_checkpoint
 from models.weights.darknet_weights import load_darknet_weights as load_darknet_weights
 from models.weights.loading import load_model as load_model
@@ -34,11 +35,18 @@ from utils.datasets.records import Listing as Listing, RawBox as RawBox, Record 
 from utils.evaluation.api import compare as compare, validate as validate
 from utils.evaluation.comparison import Difference as Difference
 from utils.inference.detector import Detector as Detector
-from utils.inference.results import Attribute as Attribute, Detection as Detection, Result as Result
+from utils.inference.results import Result as Result
 from utils.inference.tracking.counting import Counter as Counter
 from utils.inference.tracking.tracker import Tracker as Tracker
+from utils.labels.label_type import (
+    Annotation as Annotation,
+    Attribute as Attribute,
+    LabelType as LabelType,
+    register_label_type as register_label_type,
+)
 from utils.metrics.scores import Scores as Scores
 from utils.training.api import train as train
+from utils.training.balancers import Balancer as Balancer, register_balancer as register_balancer
 from utils.training.callbacks import Callback as Callback
 from utils.training.criterion import register_loss_term as register_loss_term
 from utils.training.matching import build_targets as build_targets

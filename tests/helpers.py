@@ -15,7 +15,7 @@ from models import Darknet
 from models.cfg.section import parse_cfg
 from models.graph.graph import Graph
 from utils.datasets.dataset import Datasets
-from utils.inference.video.encoding import open_video
+from utils.inference.video.encoding import H264Writer
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests/fixtures"
@@ -143,7 +143,12 @@ def same_weights(first, second):
 
 def write_clip(path, frames=6):
     picture = np.asarray(Image.open(FIXTURES / "shapes.png").convert("RGB"))
-    with closing(open_video(Path(path), picture, 25)) as video:
+    with closing(H264Writer(Path(path), picture, 25)) as video:
         for frame in range(frames):
             video.write(np.roll(picture, frame, axis=1), frame / 25)
     return path
+
+
+def flagged_rows(labels):
+    """(n, 6) corners, ignore flag and class."""
+    return np.column_stack([labels.boxes, labels.ignored, labels.classes])

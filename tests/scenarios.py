@@ -4,7 +4,6 @@ As a script, `python -m tests.scenarios DEVICES FOLDER` runs them on real ranks 
 """
 
 import sys
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,12 +14,13 @@ from models.plugins import load_plugins
 from tests.helpers import ANCHOR_FREE, EXAMPLES, NAMES, RIDERS, TWO_HEADS, WITH_CLASSIFIER, build
 from utils.datasets.loading.batches import Batch
 from utils.training import Targets
+from utils.training.callbacks import Callbacks
 from utils.training.criterion import Criterion
 from utils.training.distributed.launch import launch
 from utils.training.distributed.sync_batch_norm import synchronise_batch_norm
+from utils.training.freezing import prepare_for_training
 from utils.training.matching import Routing
 from utils.training.settings import Settings
-from utils.training.setup.freezing import prepare_for_training
 from utils.training.step import Learner
 
 # A word is an image: r and a have boxes of that task, R is labelled for `round` but empty, l has an attribute,
@@ -78,10 +78,22 @@ def make_learner(ranks, cross_task=True, freeze=("bn",), sync_bn=False, text=WIT
     return Learner(model, Criterion(model, Routing(NAMES, cross_task=cross_task), settings, {"angular": 2.0}), ranks)
 
 
+def unclipped_gradients(learner, batches):
+    """By parameter, as a callback sees them. Those of the model have their names, and the others numbers."""
+    found, others = {}, [*learner.loss.parameters(), *learner.balancer.parameters()]
+
+    def on_gradients(trainer):
+        parameters = [*learner.model.named_parameters(), *enumerate(others)]
+        found.update({key: value.grad.cpu().clone() for key, value in parameters if value.grad is not None})
+
+    learner.callbacks = Callbacks([on_gradients], is_first_rank=learner.ranks.is_first)
+    learner.step(batches, 0, 0)
+    return found
+
+
 def gradients(ranks, name, accumulate, cross_task, **options):
     learner = make_learner(ranks, cross_task, **options)
-    learner.compute_gradients(share(SCENARIOS[name], accumulate, ranks, bool(learner.model.graph.riders)))
-    return {key: value.grad.cpu() for key, value in learner.model.named_parameters() if value.grad is not None}
+    return unclipped_gradients(learner, share(SCENARIOS[name], accumulate, ranks, bool(learner.model.graph.branches)))
 
 
 def relative_gap(found, expected):
@@ -132,15 +144,11 @@ def gradients_with_plugins(ranks, name, accumulate):
     model = build(TWO_HEADS + "[regress]\ntask=light\nlayers=middle,top\n", names).double().to(ranks.device)
     prepare_for_training(model, model.tasks, settings)
     learner = Learner(model, Criterion(model, Routing(names), settings), ranks)
-    batches = [
-        batch._replace(
-            targets=replace(batch.targets, numbers={"light": batch.targets.attributes[:, 2:].clamp(min=0).double()})
-        )
-        for batch in share(SCENARIOS[name], accumulate, ranks)
-    ]
-    learner.compute_gradients(batches)
-    parameters = enumerate([*model.parameters(), *learner.loss.parameters()])
-    return {index: value.grad.cpu() for index, value in parameters if value.grad is not None}
+    batches = share(SCENARIOS[name], accumulate, ranks)
+    for batch in batches:
+        labels = batch.targets.image_labels
+        labels.update({task: classes[:, None].clamp(min=0).double() for task, classes in labels.items()})
+    return unclipped_gradients(learner, batches)
 
 
 def work(folder, ranks):

@@ -189,7 +189,9 @@ def test_another_tasks_box_teaches_a_box_of_no_class_and_nothing_else(task, othe
     assert set(found.classes[found.positive].tolist()) == {OTHER}
     assert not found.background.any()
     targets = Targets.from_dicts([{other: labels(BOX)}], TASKS)
-    loss = Criterion(build(ANCHOR_FREE), Routing(NAMES))({task: [output.requires_grad_()]}, targets, {task: 1})[task]
+    loss = Criterion(build(ANCHOR_FREE), Routing(NAMES))({task: [output.requires_grad_()]}, targets, {task: 1}).tasks[
+        task
+    ]
     (gradient,) = torch.autograd.grad(loss, output)
     assert (gradient[found.positive][:, 5:7] > 0).all() and gradient[found.positive][:, :4].any()
     assert not gradient[~found.positive].any()
@@ -206,7 +208,9 @@ def test_the_loss_reads_no_value_back():
     """Tensors on the meta device have shapes and no values, so whatever would make a GPU wait fails there."""
     model = build(ANCHOR_FREE).to("meta")
     targets = Targets.from_dicts([{"round": labels(BOX)}, {"angular": labels(BOX, BOX)}], TASKS).to("meta")
-    losses = Criterion(model, Routing(NAMES))(model(pictures(2).to("meta"), TASKS), targets, dict.fromkeys(TASKS, 1))
+    losses = Criterion(model, Routing(NAMES))(
+        model(pictures(2).to("meta"), TASKS), targets, dict.fromkeys(TASKS, 1)
+    ).tasks
     sum(losses.values()).backward()
     assert model.layers[0].conv.weight.grad.shape == (8, 3, 3, 3)
 

@@ -10,7 +10,7 @@ import multiyolo
 import train
 from tests.helpers import TRAINED, call, same_weights, write, write_clip, write_image
 from utils.datasets.dataset import Datasets
-from utils.inference.video.encoding import open_video
+from utils.inference.video.encoding import H264Writer
 from utils.training.setup.background import add_background
 
 
@@ -29,7 +29,7 @@ def test_a_head_learns_to_keep_quiet_and_the_run_resumes_without_its_cache(shape
     crosses = np.full((17, 64, 64, 3), 90, np.uint8)
     for image, (x, y) in zip(crosses, np.random.default_rng(0).integers(14, 50, (17, 2)), strict=True):
         image[y - 11 : y + 11, x - 4 : x + 4] = image[y - 4 : y + 4, x - 11 : x + 11] = 240, 220, 60
-    with closing(open_video(tmp_path / "clip.mp4", crosses[0], 25)) as video:
+    with closing(H264Writer(tmp_path / "clip.mp4", crosses[0], 25)) as video:
         for number, image in enumerate(crosses[1:]):
             video.write(image, number / 25)
     options = {"data": shapes, "background": "clip.mp4", "device": "cpu", "lr": 0.003}

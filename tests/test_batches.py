@@ -8,8 +8,9 @@ from utils.datasets.dataset import Datasets
 from utils.datasets.loading.augmentation import Augmentation, augment
 from utils.datasets.loading.batches import StepBatches
 from utils.datasets.loading.sampler import TaskSampler
-from utils.datasets.records import Sample, Task
-from utils.training.criterion import task_weights
+from utils.datasets.records import Sample
+from utils.labels.label_type import Task
+from utils.training.builders import task_weights
 
 STRONG = Augmentation(flip=0.5, scale=0.5, translate=0.2, hue=0.1, saturation=0.5, brightness=0.2)
 

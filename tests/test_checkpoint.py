@@ -28,8 +28,8 @@ def test_a_checkpoint_holds_the_whole_model(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    torch.save({**torch.load(TRAINED), "format_version": 2}, tmp_path / "a.pt")
-    with pytest.raises(UserError, match="format 2.*Upgrade multiyolo"):
+    torch.save({**torch.load(TRAINED), "format_version": 3}, tmp_path / "a.pt")
+    with pytest.raises(UserError, match="format 3.*Upgrade multiyolo"):
         load_checkpoint(tmp_path / "a.pt")
 
 

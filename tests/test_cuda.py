@@ -66,7 +66,7 @@ def test_grids_are_built_on_the_master():
 def test_the_loss_never_makes_the_host_wait(text):
     model = build(text).to(CARD)
     loss, targets = Criterion(model, Routing(NAMES)), share("r a rl", 1, Ranks(), True)[0].targets.to(CARD)
-    predictions, counts = model(pictures(3).to(CARD)), dict.fromkeys([*NAMES, *model.graph.riders], 1)
+    predictions, counts = model(pictures(3).to(CARD)), dict.fromkeys([*NAMES, *model.graph.branches], 1)
     first = loss(predictions, targets, counts)  # This one loads the kernels.
     torch.cuda.set_sync_debug_mode("error")
     try:

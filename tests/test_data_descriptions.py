@@ -99,7 +99,7 @@ def test_an_image_that_two_datasets_name_is_one_sample(export, tmp_path):
     (tmp_path / "link").symlink_to(export)
     table = write(tmp_path / "w.csv", f"image,weather\nlink/train/images/{NAME},sun")
     (sample,) = Datasets([f"a={export}", f"b={tmp_path / 'link'}", table]).checked().train
-    assert (sample.labelled, sample.attributes, sample.labels[:, 0].tolist()) == ((0, 1), {2: 0}, [0, 1])
+    assert (sample.labelled, sample.image_labels, sample.labels[:, 0].tolist()) == ((0, 1), {2: 0}, [0, 1])
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_an_attribute_table_in_any_dress(tmp_path, content):
     table = write(tmp_path / "labels.csv", content)
     data = Datasets([f"weather={table}", f"size={table}"], training=False).checked()
     assert [task.names for task in data.tasks] == [["sun"], ["007"]]
-    assert {Path(sample.path).name: sample.attributes for sample in data.val} == {"a.jpg": {0: 0}, "b.jpg": {1: 0}}
+    assert {Path(sample.path).name: sample.image_labels for sample in data.val} == {"a.jpg": {0: 0}, "b.jpg": {1: 0}}
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_a_folder_for_each_class(tmp_path):
         write_image(tmp_path / "weather" / path)
     data = Datasets([tmp_path / "weather"]).checked()
     assert (data.tasks[0].classifies, data.tasks[0].names) == (True, ["rain", "sun"])
-    assert [sample.attributes[0] for sample in data.train + data.val] == [0, 1, 1]
+    assert [sample.image_labels[0] for sample in data.train + data.val] == [0, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def test_numbers_are_read_as_meant_or_refused(levels, cells, expected):
         with pytest.raises(multiyolo.UserError, match=expected):
             datasets.checked()
     else:
-        assert [sample.attributes[0].item() for sample in datasets.checked().val] == expected
+        assert [sample.image_labels[0].item() for sample in datasets.checked().val] == expected
 
 
 def test_nothing_else_in_the_project_knows_of_the_examples():

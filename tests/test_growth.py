@@ -8,9 +8,9 @@ import torchvision.ops
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import multiyolo
-from models.heads import sync_free as waitless
-from models.heads.detection import background_loss as absence
-from models.heads.detection.candidates import Planes, cells_within
+from models.heads import sync_free
+from models.heads.detection import background_loss
+from models.heads.detection.candidates import Grids, cells_within
 from tests.helpers import TRUNK, build, free_head, head, pictures
 from utils.training import Targets, build_targets
 from utils.training.criterion import Criterion
@@ -48,7 +48,7 @@ def case(kind, heads=3, boxes=6, seed=0):
 def gradients(model, outputs, targets, together=True, **settings):
     loss, counts = Criterion(model, Routing(model.class_names), Settings(**settings)), dict.fromkeys(outputs, 3)
     parts = [outputs] if together else [{task: own} for task, own in outputs.items()]
-    totals = [total for part in parts for total in loss(part, targets, counts).values()]
+    totals = [total for part in parts for total in loss(part, targets, counts).tasks.values()]
     return [*totals, *torch.autograd.grad(sum(totals), [section for own in outputs.values() for section in own])]
 
 
@@ -74,7 +74,7 @@ def operations(model, targets, side):
 @pytest.mark.parametrize("margin", [0, 0.6])
 def test_the_cells_within_a_window_are_listed_once_each(margin):
     generator, shapes, strides = torch.Generator().manual_seed(0), [(12, 8), (3, 2), (3, 2)], [8, 32, 32]
-    planes = Planes(1 / torch.tensor(strides).double()[:, None].repeat(1, 2), torch.tensor(shapes), 108)
+    planes = Grids(1 / torch.tensor(strides).double()[:, None].repeat(1, 2), torch.tensor(shapes), 108)
     starts = torch.rand(200, 2, generator=generator) * 160 - 40
     windows = torch.cat([starts, starts + torch.rand(200, 2, generator=generator) ** 4 * 300], dim=1)
     windows[0] = torch.tensor([-1e9, -1e9, 1e9, 1e9])
@@ -91,7 +91,7 @@ def test_the_cells_within_a_window_are_listed_once_each(margin):
         if left / side - margin < x + 0.5 < right / side + margin
         and top / side - margin < y + 0.5 < bottom / side + margin
     ]
-    found = torch.stack(pairs[:2], dim=1)[pairs.is_real].tolist()
+    found = torch.stack(pairs[:2], dim=1)[pairs.valid].tolist()
     assert found == sorted(found)
     assert not [pair for pair in expected if pair not in found]
     assert len(found) <= len(expected) + 5  # Those on a window's very edge.
@@ -134,21 +134,21 @@ def test_heads_learn_the_same_together_alone_and_with_the_padded_lists_of_a_gpu(
     given = case(kind)
     expected = gradients(*given, together=False, assignment=rule)
     torch.testing.assert_close(gradients(*given, assignment=rule), expected)
-    monkeypatch.setattr(waitless, "READ_AT_NO_COST", ())
+    monkeypatch.setattr(sync_free, "HOST_DEVICES", ())
     torch.testing.assert_close(gradients(*given, assignment=rule), expected)
 
 
 @pytest.mark.parametrize("gamma", [0, 1.5])
 @pytest.mark.parametrize("objectness", [True, False])
-def test_the_fused_loss_of_absence_is_the_plain_cross_entropy(objectness, gamma, monkeypatch):
-    monkeypatch.setattr(absence, "CHUNK", 20)
+def test_the_fused_background_loss_is_the_plain_cross_entropy(objectness, gamma, monkeypatch):
+    monkeypatch.setattr(background_loss, "CHUNK", 20)
     rows = (torch.randn(30, 13, generator=torch.Generator().manual_seed(0)).double() * 4).requires_grad_()
     positives, taught, weights = torch.tensor([7, 2]), torch.arange(2, 27), torch.rand(25).double()
     scores = rows[taught, 5:11].sigmoid() * (rows[taught, 4:5].sigmoid() if objectness else 1)
     plain = (F.binary_cross_entropy(scores, torch.zeros_like(scores), reduction="none") * scores**gamma).sum(1)
     results = []
     for picked, logits, loss in (
-        absence.PickRows.apply(rows, positives, taught, 6, objectness, gamma),
+        background_loss.GatherWithBackgroundLoss.apply(rows, positives, taught, 6, objectness, gamma),
         (rows[positives], rows[taught, 4], plain),
     ):
         total = picked.square().sum() + logits.sin().sum() + (loss * weights).sum()
@@ -158,7 +158,7 @@ def test_the_fused_loss_of_absence_is_the_plain_cross_entropy(objectness, gamma,
 
 def test_certain_logits_give_a_finite_loss_that_still_pulls():
     rows = torch.tensor([[0, 0, 0, 0, 500.0, 500.0], [0, 0, 0, 0, -500.0, -500.0]], requires_grad=True)
-    *_, loss = absence.PickRows.apply(rows, torch.arange(0), torch.arange(2), 1, True, 0.0)
+    *_, loss = background_loss.GatherWithBackgroundLoss.apply(rows, torch.arange(0), torch.arange(2), 1, True, 0.0)
     loss.sum().backward()
     assert (loss[0] > 70, loss[1]) == (True, 0)
     torch.testing.assert_close(rows.grad[:, 4:], torch.tensor([[0.5, 0.5], [0, 0]]))

@@ -11,8 +11,8 @@ from models.surgery.extracting import extract_tasks
 from models.surgery.merging import merge_models
 from models.surgery.transfer import transfer_weights
 from tests.helpers import ONE_HEAD, TRAINED, TRUNK, TWO_HEADS, build, call, conv, head, pictures, same_outputs, write
+from utils.training.freezing import prepare_for_training
 from utils.training.settings import Settings
-from utils.training.setup.freezing import prepare_for_training
 
 
 def fit(*arguments, out="run"):

@@ -18,9 +18,8 @@ from models.errors import UserError
 from models.files import cache_folder
 from tests.helpers import ONE_HEAD, same_weights, write, write_image
 from utils import images
-from utils.datasets import dataset as datasets, report
+from utils.datasets import box_columns, dataset as datasets, report
 from utils.datasets.dataset import Datasets
-from utils.datasets.formats import coco
 from utils.datasets.index import cache as index_file, probing
 from utils.datasets.records import pack_objects
 from utils.datasets.summary import summarise
@@ -70,7 +69,7 @@ def coco_set(annotations=None, **options):
 
 def contents(source="set", **options):
     found = Datasets([source], **options)
-    samples = [(one.path, one.size, one.labels.tolist(), one.attributes) for one in found.data.train + found.data.val]
+    samples = [(one.path, one.size, one.labels.tolist(), one.image_labels) for one in found.data.train + found.data.val]
     return samples, found.data.tasks, summarise(found), found.errors
 
 
@@ -198,7 +197,7 @@ def test_boxes_in_columns_are_repaired_and_counted_as_single_ones_are(seed, monk
     coco_set([annotation(image, box, **own) for image, box, own in zip(images, boxes, others, strict=True)])
     monkeypatch.setattr(datasets, "IMAGES_WORTH_AN_INDEX", 99)
     in_columns = contents()
-    monkeypatch.setattr(coco, "_USUAL_KEYS", set())
+    monkeypatch.setattr(box_columns, "ROUNDING", -1)
     assert in_columns == contents()
 
 

@@ -55,8 +55,10 @@ def test_every_field_passes_from_a_sample_through_augmentation_to_a_result():
     sample = Sample("a.png", (100, 50), np.zeros((0, 7), np.float32), (0,), {})
     sample.objects = objects().scaled((1 / 100, 1 / 50))
     source = np.zeros((50, 100, 3), np.uint8), sample.objects
-    _, moved = augment([source], (200, 100), False, Augmentation(flip=1), np.random.default_rng(0))
-    width, height, (first, _), attributes = result = Result.of({"a": moved}, {"a": ["cat", "dog"]}, (200, 100))
+    _, moved, _ = augment([source], (200, 100), False, Augmentation(flip=1), np.random.default_rng(0))
+    width, height, (first, _), attributes = result = Result.of(
+        {"a": moved}, {"a": ["cat", "dog"]}, (200, 100), {"a": "boxes"}
+    )
     assert (width, height, attributes) == (200, 100, {})
     assert tuple(first) == ("a", "dog", 0.5, pytest.approx((100, 20, 180, 60)), 1)
     assert (first.track, first.mask.values.tolist()) == (7, [[0, 0, 255, 255]] * 2)

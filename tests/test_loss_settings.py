@@ -28,9 +28,14 @@ def terms(**settings):
         Criterion(model, Routing(model.class_names), Settings(**settings)),
         model(batch.images.permute(0, 3, 1, 2) / 255),
     )
-    totals = loss(outputs, batch.targets, dict.fromkeys(model.tasks, 1))
+    totals, by_term = loss(outputs, batch.targets, dict.fromkeys(model.tasks, 1))
     assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(sum(totals.values()), model.parameters()))
-    return loss.latest, model, outputs, batch.targets
+    return (
+        {tuple(name.removesuffix("_loss").split("/")): term for name, term in by_term.items()},
+        model,
+        outputs,
+        batch.targets,
+    )
 
 
 @pytest.mark.parametrize("name", PEERS)

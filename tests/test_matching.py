@@ -6,10 +6,11 @@ import torchvision.ops
 
 from models.heads.detection.iou import distance_iou
 from models.heads.detection.loss import product_logit
+from models.heads.targets import OTHER
 from tests.helpers import NAMES, WITH_CLASSIFIER, build, pictures
 from utils.training import Targets, build_targets
 from utils.training.criterion import Criterion
-from utils.training.matching import OTHER, Routing
+from utils.training.matching import Routing
 from utils.training.settings import Settings
 
 BOX = [14.0, 30.0, 26.0, 42.0]  # Its centre is in row 4, column 2.
@@ -51,7 +52,7 @@ def test_another_tasks_box_is_an_object_of_no_class_and_the_rest_of_its_image_is
 def test_another_tasks_box_lowers_this_heads_class_scores_there():
     model, targets = build(), Targets.from_dicts([{"round": boxes(1)}], TASKS)
     (output,) = model(pictures(1))["angular"]
-    loss = Criterion(model, Routing(NAMES))({"angular": [output]}, targets, {"angular": 1})["angular"]
+    loss = Criterion(model, Routing(NAMES))({"angular": [output]}, targets, {"angular": 1}).tasks["angular"]
     (gradient,) = torch.autograd.grad(loss, output)
     assert (gradient[0, :, 4, 2, 5:] > 0).all()
     assert gradient.abs().sum(-1).count_nonzero() == 2
@@ -113,7 +114,7 @@ def test_matching_and_the_loss_never_read_a_value_on_the_host():
     """Tensors on the meta device have no values, so anything that would stall a GPU fails there."""
     model, meta = build(WITH_CLASSIFIER).to("meta"), torch.device("meta")
     targets = Targets.from_dicts([{"round": boxes(1), "light": 2}, {"angular": boxes(0, 1)}], list(NAMES)).to(meta)
-    losses = Criterion(model, Routing(NAMES))(model(pictures().to(meta)), targets, dict.fromkeys(NAMES, 1))
+    losses = Criterion(model, Routing(NAMES))(model(pictures().to(meta)), targets, dict.fromkeys(NAMES, 1)).tasks
     sum(losses.values()).backward()
     assert list(losses) == list(NAMES)
 
@@ -124,7 +125,7 @@ def test_the_score_loss_is_the_cross_entropy_of_objectness_times_class_against_t
     output = output.detach().double()
     output[..., 4:] = torch.randn(output[..., 4:].shape, generator=torch.Generator().manual_seed(0)) * 3
     only_scores = Settings(box_gain=0, object_gain=0, class_gain=0, score_gain=3)
-    loss = Criterion(model, Routing(NAMES), only_scores)({"round": [output]}, targets, {"round": 1})["round"]
+    loss = Criterion(model, Routing(NAMES), only_scores)({"round": [output]}, targets, {"round": 1}).tasks["round"]
 
     scores = output[..., 4:5].sigmoid() * output[..., 5:].sigmoid()
     wanted, corners = torch.zeros_like(scores), torchvision.ops.box_convert(output[0, :, 4, 2, :4], "cxcywh", "xyxy")

@@ -8,9 +8,10 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import val
-from tests.helpers import TRAINED, call, write
+from multiyolo import Instances
+from tests.helpers import TRAINED, call, flagged_rows, write
 from utils.datasets.dataset import Datasets
-from utils.evaluation.validation import flagged_rows, truth_of
+from utils.evaluation.validation import label_of
 from utils.metrics.scores import score_classes, score_detections
 
 
@@ -23,6 +24,11 @@ def reference(truth, results):
     evaluation.accumulate()
     evaluation.summarize()
     return evaluation
+
+
+def score_rows(truths, found, names):
+    labels = [Instances(rows[:, :4], rows[:, 5].astype(int), ignore=rows[:, 4] > 0) for rows in truths]
+    return score_detections(labels, list(map(Instances.from_rows, found)), names)
 
 
 def as_coco(images, fifth, image_id=lambda index: index, category_id=int):
@@ -54,7 +60,7 @@ def test_ap_equals_pycocotools_with_crowds_ties_and_absent_classes(seed):
         found.append(guesses)
     listed = {key: [{"id": index} for index in range(count)] for key, count in (("images", 30), ("categories", 4))}
     theirs = reference({**listed, "annotations": as_coco(truths, "iscrowd")}, as_coco(found, "score"))
-    ours = score_detections(truths, found, list("abcd"))
+    ours = score_rows(truths, found, list("abcd"))
     assert [ours.overall["AP"], ours.overall["AP50"]] == pytest.approx(theirs.stats[:2] * 100, abs=1e-9)
     np.testing.assert_allclose(ours.by_class["AP"][:3], theirs.eval["precision"][:, :, :3, 0, 2].mean((0, 1)) * 100)
     assert np.isnan(ours.by_class["AP"][3])
@@ -66,7 +72,7 @@ def test_val_writes_results_with_the_datasets_own_ids_that_pycocotools_scores_al
     truth = {
         "images": [{"id": ids["image_id"](index), "file_name": sample.path} for index, sample in enumerate(samples)],
         "categories": [{"id": 40, "name": "Ring"}, {"id": 50, "name": "circle"}],
-        "annotations": as_coco([flagged_rows(truth_of(sample, 0)) for sample in samples], "iscrowd", **ids),
+        "annotations": as_coco([flagged_rows(label_of(sample, 0)) for sample in samples], "iscrowd", **ids),
     }
     assert (
         call(val, "--weights", TRAINED, "--data", write(tmp_path / "mine.json", truth), "--save-json", "--out", "v")
@@ -81,11 +87,11 @@ def test_val_writes_results_with_the_datasets_own_ids_that_pycocotools_scores_al
 def test_the_confusion_matrix_counts_mix_ups_misses_and_false_alarms():
     truths = np.array([[0, 0, 10, 10, 0, 0], [20, 0, 30, 10, 0, 1], [40, 0, 50, 10, 0, 1], [60, 0, 70, 10, 1, 0]])
     found = np.array([[0, 0, 10, 10, 0.9, 0], [20, 0, 30, 10, 0.8, 0], [60, 0, 70, 10, 0.7, 0], [0, 0, 9, 9, 0.6, 1]])
-    assert score_detections([truths], [found], ["a", "b"]).confusion.tolist() == [[1, 0, 0], [1, 0, 1], [0, 1, 0]]
+    assert score_rows([truths], [found], ["a", "b"]).confusion.tolist() == [[1, 0, 0], [1, 0, 1], [0, 1, 0]]
 
 
 def test_no_detections_score_zero():
-    assert score_detections([np.array([[0, 0, 9, 9, 0, 0]])], [np.zeros((0, 6))], ["a"]).overall == {"AP50": 0, "AP": 0}
+    assert score_rows([np.array([[0, 0, 9, 9, 0, 0]])], [np.zeros((0, 6))], ["a"]).overall == {"AP50": 0, "AP": 0}
 
 
 def test_accuracy_and_macro_f1():

@@ -127,5 +127,5 @@ def test_each_rank_keeps_its_own_grid_under_stock_ddp(by_rank):
 def test_one_forward_pass_per_batch_runs_only_the_heads_with_a_signal():
     learner, calls = make_learner(Ranks(), cross_task=False), []
     learner.model.register_forward_hook(lambda _, inputs, outputs: calls.append((len(inputs[0]), list(outputs))))
-    learner.compute_gradients(share("r r a r", 2, Ranks()))
+    learner.step(share("r r a r", 2, Ranks()), 0, 0)
     assert calls == [(2, ["round", "angular"])] * 2

@@ -14,20 +14,21 @@ from pycocotools.cocoeval import COCOeval
 import multiyolo
 import val
 from models.graph.description import Description, Preprocessing
-from models.heads.masks.outlines import with_masks
+from models.structures.fields import load_fields
 from models.structures.instances import Instances
-from tests.helpers import NAMES, RIDERS, TRAINED, build, call, write, write_image
+from tests.helpers import NAMES, RIDERS, TRAINED, build, call, flagged_rows, write, write_image
 from tests.wedges import write_rich
 from utils.datasets.dataset import Datasets
-from utils.datasets.records import Data, Sample, Task, pack_objects
+from utils.datasets.records import Data, Sample, pack_objects
 from utils.evaluation import comparison
 from utils.evaluation.class_matching import Source
 from utils.evaluation.error_analysis import Cause, error_costs, find_errors
 from utils.evaluation.report.page import write_report
 from utils.evaluation.task_evaluation import TaskEvaluation
 from utils.evaluation.thresholds import best_thresholds
-from utils.evaluation.validation import VALIDATION, flagged_rows, score_tasks
-from utils.metrics.average_precision import pair_boxes, precision_by_class, precision_by_size, rank
+from utils.evaluation.validation import VALIDATION, score_tasks
+from utils.labels.label_type import Task
+from utils.metrics.average_precision import box_overlaps, precision_by_class, precision_by_size, rank
 
 
 def scene(seed, images=25, classes=3, noise=6.0):
@@ -78,9 +79,9 @@ def study_of(truths, found, names=("a", "b", "c"), paths=None):
 @pytest.mark.parametrize("seed", range(4))
 def test_ap_by_overlap_and_size_is_that_of_pycocotools(seed):
     truths, found = scene(seed)
-    ranking = rank(map(pair_boxes, truths, found), 100)
+    ranking = rank(map(box_overlaps, truths, found), 100)
     by_iou = precision_by_class(ranking.found.classes, ranking.outcomes, ranking.counts(3)).mean(0)
-    by_size = precision_by_size(list(map(pair_boxes, truths, found)), 100, 3)
+    by_size = precision_by_size(list(map(box_overlaps, truths, found)), 100, 3)
     ours = [by_iou.mean(), by_iou[0], by_iou[5], *map(np.nanmean, by_size.values())]
     np.testing.assert_allclose(ours, pycocotools(truths, found)[:6], atol=1e-6)
 
@@ -88,7 +89,7 @@ def test_ap_by_overlap_and_size_is_that_of_pycocotools(seed):
 def test_a_draw_of_the_bootstrap_scores_as_pycocotools_does_on_those_images():
     (truths, found), drawn = scene(0), np.random.default_rng(0).integers(25, size=25)
     by_iou = comparison._mean_precisions(
-        rank(map(pair_boxes, truths, found), 100), 3, np.bincount(drawn, minlength=25)[None]
+        rank(map(box_overlaps, truths, found), 100), 3, np.bincount(drawn, minlength=25)[None]
     )
     expected = pycocotools([truths[n] for n in drawn], [found[n] for n in drawn])
     np.testing.assert_allclose([by_iou.mean(), by_iou[0, 0]], expected[:2], atol=1e-6)
@@ -102,7 +103,7 @@ def test_masks_and_keypoints_are_ranked_as_they_are_scored(tmp_path):
     data.val[0].details["keypoints"][0] = 0
     answers = {}
     for number, sample in enumerate(data.val):
-        own = with_masks(sample.objects, sample.size).scaled(sample.size)[[0, 1, 0]]
+        own = load_fields(sample.objects, sample.size).scaled(sample.size)[[0, 1, 0]]
         own = own.scaled(1, rng.normal(size=2) * 2).replace(scores=np.sort(rng.random(3))[::-1], ignore=None)
         answers[number] = {"task": own.replace(keypoints=own.keypoints + np.array([0, 0, 1]))}
     study = TaskEvaluation(data, 0, answers, score_tasks(data, answers)["task"], [], None, VALIDATION)
@@ -115,10 +116,10 @@ def test_masks_and_keypoints_are_ranked_as_they_are_scored(tmp_path):
 
 def test_the_threshold_is_that_of_the_best_f1_by_brute_force():
     truths, found = scene(1)
-    points = best_thresholds(rank(map(pair_boxes, truths, found), 100), 3)
+    points = best_thresholds(rank(map(box_overlaps, truths, found), 100), 3)
 
     def f1(threshold):
-        ranking = rank((pair_boxes(a, b[b.scores > threshold]) for a, b in zip(truths, found, strict=True)), 100)
+        ranking = rank((box_overlaps(a, b[b.scores > threshold]) for a, b in zip(truths, found, strict=True)), 100)
         hits, false = (np.bincount(ranking.found.classes[ranking.outcomes[:, 0] == k], minlength=3) for k in (1, 0))
         return 200 * hits / (hits + false + ranking.counts(3))
 
@@ -139,7 +140,7 @@ def test_the_threshold_is_that_of_the_best_f1_by_brute_force():
 )
 def test_one_error_has_its_cause_and_all_of_the_cost(cause, rows, ap50):
     truth = Instances(np.array([(0, 0, 10, 10), (20, 0, 30, 10)], float), np.zeros(2, int))
-    ranking = rank([pair_boxes(truth, Instances.from_rows(np.array([(0, 0, 10, 10, 0.5, 0), *rows], float)))], 100)
+    ranking = rank([box_overlaps(truth, Instances.from_rows(np.array([(0, 0, 10, 10, 0.5, 0), *rows], float)))], 100)
     costs = error_costs(ranking, find_errors(ranking, [np.array([(50.0, 0, 60, 10)])]), 2)
     np.testing.assert_allclose(costs[:, 0], np.eye(6)[cause] * (100 - ap50), atol=0.01)
 

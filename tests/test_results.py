@@ -155,7 +155,7 @@ def test_two_heads_classes_get_different_colours(counts):
     names = {f"task {number}": ["x"] * count for number, count in enumerate(counts)}
 
     def colour(task, label):
-        result = Result(64, 64, [Detection(task, "x", 0.5, (20, 30, 50, 60), label)], {}).having(class_names=names)
+        result = Result(64, 64, [Detection(task, "x", 0.5, (20, 30, 50, 60), label)], {}, class_names=names)
         return result.draw(np.zeros((64, 64, 3), np.uint8))[60, 50].astype(int)
 
     colours = [np.array([colour(task, label) for label in range(len(own))]) for task, own in names.items()]

@@ -15,16 +15,17 @@ from pycocotools.coco import COCO
 
 import train
 from models.heads.keypoints.skeleton import COCO as COCO_POINTS
-from models.heads.masks.outlines import with_masks
+from models.structures.fields import load_fields
 from multiyolo import Instances, Mask, Skeleton, Targets, UserError
 from tests.helpers import call, write, write_image
 from tests.wedges import SIZE, write_rich
 from utils.datasets.dataset import Datasets
 from utils.datasets.loading.augmentation import Augmentation, augment
 from utils.datasets.loading.mirroring import Mirror
-from utils.datasets.records import Sample, Task
+from utils.datasets.records import Sample
 from utils.datasets.summary import summarise
 from utils.images import read_image
+from utils.labels.label_type import Task
 
 BOTH = {"masks": (), "keypoints": ()}
 L_SHAPE = [10, 10, 40, 10, 40, 20, 20, 20, 20, 40, 10, 40]
@@ -39,7 +40,7 @@ def read(path):
 def masks_of(sample):
     """Each as it is scored, after checking that it is drawn alike for training."""
     scored = [coco.decode(own.to_rle(sample.size)) > 0 if own else None for own in sample.objects.outlines]
-    drawn = with_masks(sample.objects, sample.size).scaled(sample.size)
+    drawn = load_fields(sample.objects, sample.size).scaled(sample.size)
     for truth, values, box in zip(scored, drawn.masks, drawn.boxes.tolist(), strict=True):
         assert truth is None or (np.asarray(Mask(values, box, sample.size)) != truth).sum() <= 0.06 * truth.sum()
     return scored
@@ -253,7 +254,7 @@ def test_the_summary_counts_unused_labels_and_objects_with_only_a_box():
 @pytest.mark.parametrize("seed", range(12))
 def test_augmentation_keeps_masks_boxes_and_points_on_their_pixels(tmp_path, seed):
     data = Datasets([write_rich(tmp_path, BOTH, 4)], details=BOTH).checked()
-    sources = [(read_image(one.path), with_masks(one.objects, SIZE)) for one in data.train[: 4 if seed % 2 else 1]]
+    sources = [(read_image(one.path), load_fields(one.objects, SIZE)) for one in data.train[: 4 if seed % 2 else 1]]
     settings, rng = Augmentation(0.5, 0.5, 0.3, 30 * (seed % 3 == 0)), np.random.default_rng(seed)
     image, objects = augment(sources, (192, 160), seed < 6, settings, rng, mirror=Mirror(data.tasks))
     painted, covered = (image[..., 0] > 140) & (image[..., 2] < 100), np.zeros((160, 192), bool)

@@ -20,7 +20,7 @@ import train
 from models.heads.keypoints.decode import decode_keypoints
 from models.heads.keypoints.skeleton import TYPICAL_SIGMA
 from models.heads.masks.decode import decode_masks
-from models.heads.masks.outlines import with_masks
+from models.structures.fields import load_fields
 from multiyolo import Detector, Mask, UserError, load_model
 from tests.helpers import RIDERS, TRUNK, build, call, conv, head, pictures, read_jsonl, same_weights, write
 from tests.wedges import POINTS, SIZE, wedges, write_rich
@@ -84,7 +84,7 @@ def test_real_coco_with_crowds_is_scored_as_pycocotools_scores_it(shared, tmp_pa
     path, rng, answers = shared / f"data/coco-sample/annotations/{name}_val2017.json", np.random.default_rng(0), {}
     data = Datasets([f"a={path}"], training=False, details=BOTH).checked()
     for index, sample in enumerate(data.val):
-        truth = with_masks(sample.objects, sample.size).scaled(sample.size)
+        truth = load_fields(sample.objects, sample.size).scaled(sample.size)
         found = multiyolo.Instances.join([truth.scaled(1, rng.normal(0, 2.5, 2)) for _ in range(3)]).clipped(
             sample.size
         )
@@ -157,7 +157,7 @@ def test_a_stopped_run_with_an_anchor_head_and_two_skeletons_resumes_exactly(ric
         "rotate": 10,
     }
     whole = multiyolo.train(**options)
-    assert list(whole.model.graph.riders) == ["a/masks", "a/keypoints", "c/keypoints"]
+    assert list(whole.model.graph.branches) == ["a/masks", "a/keypoints", "c/keypoints"]
 
     def on_step(trainer, losses):
         if trainer.progress.step == 5:

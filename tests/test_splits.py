@@ -16,8 +16,9 @@ from utils.datasets.discovery.image_paths import locate_images
 from utils.datasets.discovery.paths import Finder
 from utils.datasets.generated import write_datasets
 from utils.datasets.loading.sampler import TaskSampler
-from utils.datasets.records import Sample, Task
+from utils.datasets.records import Sample
 from utils.evaluation.class_matching import find_sources
+from utils.labels.label_type import Task
 from utils.training import Targets
 from utils.training.matching import Routing
 from utils.training.setup.heads import adopt_class_order

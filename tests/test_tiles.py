@@ -25,7 +25,7 @@ from utils.datasets.loading.augmentation import Augmentation
 from utils.datasets.loading.tiles import with_tiles
 from utils.images import read_image
 from utils.inference.backends.backend import Backend
-from utils.inference.tiles import answer_tiled, tile_grid
+from utils.inference.tiles import predict_tiled, tile_grid
 
 FORM = Preprocessing((128, 128), 8, True, 3, tile=128)
 
@@ -70,7 +70,7 @@ def paint(boxes, size=(600, 400)):
 
 
 def find(image, backend=PaintFinder):
-    return answer_tiled(backend(), image, FORM, ["paint"], Thresholds())["paint"]
+    return predict_tiled(backend(), image, FORM, ["paint"], Thresholds())["paint"]
 
 
 @pytest.mark.parametrize("backend", [PaintFinder, NearSighted])

@@ -16,7 +16,7 @@ from multiyolo import Counter, Detection, Detector, Result, Tracker
 from tests.helpers import FIXTURES, RIDERS, TRAINED, build, call, read_jsonl, write_clip
 from utils.images import read_image
 from utils.inference.video.capture import recorded_frames
-from utils.inference.video.encoding import open_video
+from utils.inference.video.encoding import H264Writer
 
 RED, BLUE = (200, 30, 30), (30, 30, 200)
 
@@ -100,11 +100,11 @@ def walk(counter, *paths, step=1.0):
     events = []
     for frame, places in enumerate(zip(*paths, strict=True)):
         found = [
-            Detection("t", "person", 0.9, (at[0] - 10, at[1] - 20, at[0] + 10, at[1] + 20), 0).having(track=track)
+            Detection("t", "person", 0.9, (at[0] - 10, at[1] - 20, at[0] + 10, at[1] + 20), 0, track=track)
             for track, at in enumerate(places, start=1)
             if at
         ]
-        events += counter.update(Result(200, 200, found, {}).having(frame=frame, time=frame * step))
+        events += counter.update(Result(200, 200, found, {}, frame=frame, time=frame * step))
     return events
 
 
@@ -142,7 +142,7 @@ def test_zones_give_occupancy_and_dwell_time():
     (visit,) = walk(counter, trembling, staying, step=0.5)
     assert (visit.track, visit.entered, visit.seconds) == (1, 0.5, 1.5)
     assert (counter.occupancy[key], counter.most[key]) == (1, 2)
-    (late,) = counter.update(Result(200, 200, [], {}).having(time=60.0))
+    (late,) = counter.update(Result(200, 200, [], {}, time=60.0))
     assert (late.track, late.seconds, counter.dwell[key], counter.visits[key], counter.finish()) == (2, 2, 3.5, 2, [])
 
 
@@ -168,7 +168,7 @@ def test_detect_tracks_and_counts_each_video_anew(tmp_path, detector):
     picture = read_image(FIXTURES / "shapes.png")
     best = max(detector(picture).detections, key=lambda one: one.score)
     for name in ("a.mp4", "b.mp4"):
-        with closing(open_video(Path(name), picture, 10)) as video:
+        with closing(H264Writer(Path(name), picture, 10)) as video:
             for frame in range(13):
                 video.write(np.roll(picture, frame - 6, axis=1), frame / 10)
     x, (height, width) = (best.box[0] + best.box[2]) / 2, picture.shape[:2]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from models.cfg.input_form import Margin
+from models.cfg.preprocessing import Margin
 from models.graph.description import Preprocessing
 from models.structures.instances import Instances
 
@@ -51,7 +51,7 @@ class Fit(NamedTuple):
         """The same for every field of these objects."""
         if not len(objects):
             return objects
-        if objects.masks is None and objects.keypoints is None:  # The short way, since every frame comes through here.
+        if not objects.registered():  # The short way, since every frame comes through here.
             return objects.replace(boxes=self.to_source(objects.boxes))
         gain = np.divide(self.source, self.scaled)
         return objects.scaled(gain, -gain * self.offset).clipped(self.source)

@@ -29,9 +29,9 @@ def prepare_nms(
     graphs = decoding_graphs(
         description, tasks, limits, {task: class_filter.floors(task, conf_thres) for task in running}
     )
-    for task in (task for task in tasks if task in description.riders):
+    for task in (task for task in tasks if task in description.branches):
         log.warning(
-            "--nms gives boxes, so task %s is written without its %s.", task, " and ".join(description.riders[task])
+            "--nms gives boxes, so task %s is written without its %s.", task, " and ".join(description.branches[task])
         )
     if tile := description.preprocessing.tile:
         log.warning("The graph cuts no tiles, so a caller of your own must pass it tiles of %d pixels.", tile)

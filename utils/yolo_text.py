@@ -1,34 +1,32 @@
-"""Writing YOLO txt rows."""
+"""Writing YOLO txt files."""
 
 from collections.abc import Iterable, Sequence
 
-from models.heads.masks.mask import Mask
+import numpy as np
+
+from models.structures.boxes import yolo_rows
+from models.structures.fields import FIELDS
 from models.structures.instances import Instances
 
 
 def format_yolo(rows: Iterable[tuple[int, Sequence[float]]]) -> str:
-    """From classes and corners as fractions."""
-    return "".join(
-        f"{label} {(x1 + x2) / 2:.6f} {(y1 + y2) / 2:.6f} {x2 - x1:.6f} {y2 - y1:.6f}\n"
-        for label, (x1, y1, x2, y2) in rows
-    )
+    """Return a file of box rows, from pairs of a class id and corners as fractions."""
+    listed = list(rows)
+    classes, boxes = np.array([label for label, _ in listed], int), np.array([box for _, box in listed], float)
+    return "".join(f"{row}\n" for row in yolo_rows(classes, boxes))
 
 
-def format_objects(objects: Instances, size: tuple[int, int] | None = None, scores: bool = False) -> str:
-    """From objects whose corners are fractions. With keypoints, the rows are poses.
+def format_objects(objects: Instances, size: tuple[int, int], scores: bool = False) -> dict[str, str]:
+    """Return the files for an image of (width, height), whose objects' coordinates are fractions of it.
 
-    Otherwise, given the image's (width, height), an object with a mask is a polygon. `scores` adds one to each row.
+    A row has room for one field. So there is a text for each field that YOLO has a form for, by the field's name, or
+    else one of box rows, under "boxes". `scores` adds each object's score to its row.
     """
-    rows = format_yolo(zip(objects.classes.tolist(), objects.boxes.tolist(), strict=True)).splitlines()
-    for index in range(len(rows)):
-        if objects.keypoints is not None:
-            rows[index] += "".join(f" {x:.6f} {y:.6f} {seen:.6g}" for x, y, seen in objects.keypoints[index].tolist())
-        elif size and objects.masks is not None and objects.masks[index] is not None:
-            box = tuple((objects.boxes[index] * (size * 2)).tolist())
-            if len(polygon := Mask(objects.masks[index], box, size).to_polygon()) > 2:
-                rows[index] = " ".join(
-                    [str(objects.classes[index]), *(f"{value:.6f}" for value in (polygon / size).flat)]
-                )
-    if scores and objects.scores is not None:
-        rows = [f"{row} {score:.5f}" for row, score in zip(rows, objects.scores.tolist(), strict=True)]
-    return "".join(f"{row}\n" for row in rows)
+    files = {name: rows for name in objects.registered() if (rows := FIELDS[name].to_yolo(objects, size)) is not None}
+    ends = (
+        [f" {score:.5f}\n" for score in objects.scores]
+        if scores and objects.scores is not None
+        else ["\n"] * len(objects)
+    )
+    files = files or {"boxes": yolo_rows(objects.classes, objects.boxes)}
+    return {name: "".join(row + end for row, end in zip(rows, ends, strict=True)) for name, rows in files.items()}

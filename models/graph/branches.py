@@ -1,17 +1,29 @@
 """Seating [masks] and [keypoints] sections on their tasks' detection heads."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
 
 from models.cfg.section import Section
 from models.cfg.task_names import DEFAULT_TASK
 from models.errors import did_you_mean
 from models.heads.branch import branch_kind, branch_name
-
-if TYPE_CHECKING:
-    from models.graph.graph import Graph, Node
+from models.heads.detection.spec import DetectionHead
+from models.layers.kind import GraphView, Node
 
 # The default maps start by narrowing a map of the backbone.
 OPENING = "48x1"
+
+
+class Graph(GraphView, Protocol):
+    """The part of `models.graph.graph.Graph` that this file reads."""
+
+    outputs: dict[str, list[int]]
+
+    def ancestors(self, indices: Iterable[int]) -> frozenset[int]: ...
+
+    def output_convolutions(self) -> dict[int, Node]: ...
+
+    def reference(self, index: int) -> str: ...
 
 
 class InstanceBranch(NamedTuple):
@@ -22,7 +34,7 @@ class InstanceBranch(NamedTuple):
     layer: int
 
 
-def seated(section: Section, before: "Graph") -> Section:
+def resolve_branch(section: Section, before: Graph) -> Section:
     """With the keys that follow from its head, which `before`, the graph of all sections above it, must have."""
     task = section.options.get("task", DEFAULT_TASK)
     if task not in before.tasks:
@@ -32,11 +44,10 @@ def seated(section: Section, before: "Graph") -> Section:
             "task",
         )
     nodes = before.output_nodes(task)
-    per_cell = [before.kind(task).predictions_per_cell(node.section) for node in nodes for _ in node.inputs]
-    if None in per_cell:
-        raise section.error(
-            f"rides on a [yolo] or [anchor_free] head, and task '{task}' has a [{nodes[0].kind}].", "task"
-        )
+    if not isinstance(head := nodes[0].spec, DetectionHead):
+        raise section.error(f"needs a [yolo] or [anchor_free] head, and task '{task}' has a [{nodes[0].kind}].", "task")
+    per_cell = [head.predictions_per_cell(node.section) for node in nodes for _ in node.inputs]
+
     kind, convolutions = branch_kind(section.kind), before.output_convolutions()
     read = [source for node in nodes for source in node.inputs]
     read = [before.nodes[source].inputs[0] if source in convolutions else source for source in read]
@@ -48,15 +59,15 @@ def seated(section: Section, before: "Graph") -> Section:
     return section.edited(**keys | {"per_cell": ",".join(map(str, per_cell))})
 
 
-def find_riders(graph: "Graph", nodes: "list[Node]") -> dict[str, InstanceBranch]:
+def find_branches(graph: Graph, nodes: list[Node]) -> dict[str, InstanceBranch]:
     """By name, in cfg order."""
-    riders: dict[str, InstanceBranch] = {}
+    branches: dict[str, InstanceBranch] = {}
     shapes = graph.shapes(graph.size)
     for node in nodes:
         task, error = node.section.options.get("task", DEFAULT_TASK), node.section.error
-        if (name := branch_name(task, node.kind)) in riders:
+        if (name := branch_name(task, node.kind)) in branches:
             raise error(
-                f"task '{task}' already has one at line {graph.nodes[riders[name].layer].section.line}.", "task"
+                f"task '{task}' already has one at line {graph.nodes[branches[name].layer].section.line}.", "task"
             )
         if taken := {name, f"{name}/maps"} & set(graph.tasks):
             raise error(f"its output is named '{min(taken)}', and so is a task. Rename that task.", "task")
@@ -66,11 +77,11 @@ def find_riders(graph: "Graph", nodes: "list[Node]") -> dict[str, InstanceBranch
         if [shapes[source][1:3] for source in node.inputs[: len(wanted)]] != wanted:
             sizes = ", ".join(f"{rows} x {columns}" for rows, columns in wanted)
             raise error(f"layers= must start with a map for each scale of its head, in that order: {sizes}.", "layers")
-        riders[name] = InstanceBranch(task, node.kind, node.index)
-    return riders
+        branches[name] = InstanceBranch(task, node.kind, node.index)
+    return branches
 
 
-def _default_maps(graph: "Graph", read: list[int], by_stride: dict[int, str]) -> tuple[str, list[int]]:
+def _default_maps(graph: Graph, read: list[int], by_stride: dict[int, str]) -> tuple[str, list[int]]:
     """A tower that grows through these strides, and its layers: at each, the backbone's map and the head's.
 
     The head's maps know where objects are, and the backbone's still know their parts.

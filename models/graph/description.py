@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from models.cfg.input_form import MAX_TILE, MIN_TILE, Margin
+from models.cfg.preprocessing import MAX_TILE, MIN_TILE, Margin
 from models.errors import UserError
 from models.graph.graph import MAX_SIDE, Graph
 from models.heads.branch import output_names
-from models.heads.keypoints.skeleton import Skeleton
 from models.heads.kind import HeadKind, head_kind
-from models.heads.predictions import Answer
-from models.heads.targets import DEFAULT_SECTIONS, Labels
-from models.structures.instances import Instances
+from models.heads.targets import Labels
+from models.migrations import migrate_onnx_metadata
+from models.structures.fields import FIELDS
 
 
 @dataclass(frozen=True)
@@ -70,38 +69,28 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class Description:
-    """A model's input, and its classes and heads by task.
+    """A model's input, and its classes and heads by task. An ONNX file keeps it as metadata.
 
     Attributes:
-        classifiers, voting: the tasks that give one class for an image, and those that use box voting.
-        kinds, options: the section of each task's head, and what its decoding must know.
-        riders: for each task that has masks or keypoints, the same for each of these.
+        kinds: the cfg section of each task's head.
+        options: what each head's decoding must know of its cfg.
+        branches: for each task that has instance branches, the same for each of these, by its field.
     """
 
     preprocessing: Preprocessing
     class_names: dict[str, list[str]]
-    classifiers: list[str]
-    voting: list[str] = field(default_factory=list)
-    kinds: dict[str, str] = field(default_factory=dict)
-    options: dict[str, dict[str, Any]] = field(default_factory=dict)
-    riders: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        for task in self.tasks:
-            if task not in self.kinds:  # Metadata without kinds comes from the two built-in ones.
-                is_classifier = task in self.classifiers
-                self.kinds[task] = DEFAULT_SECTIONS[Labels.CLASS if is_classifier else Labels.BOXES]
-                self.options[task] = {} if is_classifier else {"voting": task in self.voting}
+    kinds: dict[str, str]
+    options: dict[str, dict[str, Any]]
+    branches: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, graph: Graph, class_names: dict[str, list[str]]) -> "Description":
-        classifiers = [task for task in graph.tasks if graph.kind(task).labels is Labels.CLASS]
         kinds = {task: graph.output(task).kind for task in graph.tasks}
         options = {task: graph.options(task) for task in graph.tasks}
-        riders: dict[str, dict[str, dict[str, Any]]] = {}
-        for name, rider in graph.riders.items():
-            riders.setdefault(rider.task, {})[rider.field] = graph.branch_options(name)
-        return cls(Preprocessing.of(graph), class_names, classifiers, graph.voting, kinds, options, riders)
+        branches: dict[str, dict[str, dict[str, Any]]] = {}
+        for name, branch in graph.branches.items():
+            branches.setdefault(branch.task, {})[branch.field] = graph.branch_options(name)
+        return cls(Preprocessing.of(graph), class_names, kinds, options, branches)
 
     @property
     def tasks(self) -> list[str]:
@@ -109,54 +98,48 @@ class Description:
 
     @property
     def detection_classes(self) -> dict[str, list[str]]:
-        """`class_names` without the whole-image tasks."""
-        return {task: names for task, names in self.class_names.items() if not self.kind(task).labels.per_image}
+        """The class names of the detection tasks."""
+        return {task: names for task, names in self.class_names.items() if self.kind(task).labels == Labels.BOXES}
 
     @property
-    def skeletons(self) -> dict[str, Skeleton]:
-        """Of the tasks that have keypoints."""
-        posed = {task: own["keypoints"] for task, own in self.riders.items() if "keypoints" in own}
-        return {task: Skeleton.from_json(options["skeleton"]) for task, options in posed.items()}
-
-    def output_names(self, tasks: Iterable[str]) -> list[str]:
-        """Of an ONNX file's outputs for these tasks: each one's own, then those of its riders."""
-        names = []
-        for task in tasks:
-            riders = self.riders.get(task, {}).items()
-            names += [task, *(name for rider in riders for name in output_names(task, *rider))]
-        return names
+    def head_labels(self) -> dict[str, tuple[str, int]]:
+        """By task, the name of its head's label type and its number of classes."""
+        return {task: (self.kind(task).labels, len(names)) for task, names in self.class_names.items()}
 
     def kind(self, task: str) -> HeadKind:
         return head_kind(self.kinds[task])
 
-    def checked(self, task: str, answer: Any) -> Answer:
-        """What the task's kind decoded, if that is of the sort that its labels call for."""
-        count = len(self.class_names[task])
-        if not self.kind(task).labels.per_image:
-            if isinstance(answer, Instances) and answer.scores is not None:
-                return answer
-            wanted = "`Instances` with scores"
-        elif np.size(answer) == count:
-            return np.ravel(answer)
-        else:
-            wanted = f"an array of {count}, as its `classes` says, not of {np.size(answer)}"
-        raise UserError(f"`decode` of the head [{self.kinds[task]}] must return {wanted}.")
+    def fields(self, task: str) -> dict[str, Any]:
+        """Return the fields that the task's instance branches predict, each with its `Metadata` or None."""
+        return {name: FIELDS[name].from_options(options) for name, options in self.branches.get(task, {}).items()}
 
-    @property
-    def number_counts(self) -> dict[str, int]:
-        """How many numbers each task gives for an image, if its labels are numbers."""
-        return {
-            task: len(names) for task, names in self.class_names.items() if self.kind(task).labels is Labels.NUMBERS
-        }
+    def output_names(self, tasks: Iterable[str]) -> list[str]:
+        """Return the names of an ONNX file's outputs for these tasks: each head's, followed by its branches'."""
+        names = []
+        for task in tasks:
+            names.append(task)
+            for name, options in self.branches.get(task, {}).items():
+                names += output_names(task, name, options)
+        return names
 
     def to_metadata(self) -> dict[str, str]:
-        return {key: json.dumps(value) for key, value in asdict(self).items()}
+        """Return the ONNX metadata. `classifiers` and `voting` repeat `kinds` and `options` for other programs."""
+        values = {
+            "preprocessing": asdict(self.preprocessing),
+            "class_names": self.class_names,
+            "classifiers": [task for task in self.tasks if self.kind(task).labels == Labels.CLASS],
+            "voting": [task for task in self.tasks if self.options[task].get("voting")],
+            "kinds": self.kinds,
+            "options": self.options,
+            "riders": self.branches,
+        }
+        return {key: json.dumps(value) for key, value in values.items()}
 
     @classmethod
     def from_metadata(cls, metadata: dict[str, str]) -> "Description":
+        """Read the ONNX metadata of any release."""
+        metadata = migrate_onnx_metadata(metadata)
         preprocessing = json.loads(metadata["preprocessing"])
-        preprocessing["size"] = tuple(preprocessing["size"])
-        preprocessing["margin"] = Margin(**preprocessing.get("margin", {}))
-        names, classifiers = json.loads(metadata["class_names"]), json.loads(metadata["classifiers"])
-        rest = {key: json.loads(metadata[key]) for key in ("voting", "kinds", "options", "riders") if key in metadata}
-        return cls(Preprocessing(**preprocessing), names, classifiers, **rest)
+        preprocessing |= {"size": tuple(preprocessing["size"]), "margin": Margin(**preprocessing.get("margin", {}))}
+        by_task = (json.loads(metadata[key]) for key in ("class_names", "kinds", "options", "riders"))
+        return cls(Preprocessing(**preprocessing), *by_task)

@@ -2,22 +2,22 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from models.cfg.input_form import MAX_TILE, MIN_TILE, Margin, Pixels
+from models.cfg.preprocessing import MAX_TILE, MIN_TILE, Margin, Pixels
 from models.cfg.section import Section, format_cfg
 from models.cfg.shapes import Layout, Shape
 from models.cfg.task_names import DEFAULT_TASK, choose_tasks
 from models.errors import UserError, did_you_mean
-from models.graph.branches import find_riders, seated
+from models.graph.branches import find_branches, resolve_branch
 from models.graph.keys import check_keys
 from models.heads.branch import BranchKind, branch_kind
+from models.heads.detection.spec import DetectionHead
 from models.heads.kind import HeadKind, head_kind
 from models.heads.targets import Labels
 from models.layers.activations import ACTIVATIONS
 from models.layers.backbone.spec import Stage, describe_backbone
-from models.layers.kind import SECTIONS, LayerKind
+from models.layers.kind import SECTIONS, Node
 
 MAX_PARAMETERS = 1_000_000_000
 MAX_SIDE = 16_384
@@ -25,22 +25,6 @@ MAX_MAP_VALUES = 2**31
 
 # Layers count from 0. The input image and the stages of a [backbone] (IMAGE - 1, IMAGE - 2, ...) lie below.
 IMAGE = -1
-
-
-@dataclass(frozen=True)
-class Node:
-    index: int
-    section: Section
-    inputs: tuple[int, ...]
-    layout: Layout
-
-    @property
-    def kind(self) -> str:
-        return self.section.kind
-
-    @property
-    def spec(self) -> LayerKind:
-        return SECTIONS[self.section.kind]
 
 
 class Graph:
@@ -51,13 +35,13 @@ class Graph:
         margin, pixels: how an image is padded, and how its values are given to the first layer.
         stride: what the input's sides must be multiples of.
         outputs: for each task, the layers of its head's kind, such as [yolo].
-        riders: the [masks] and [keypoints] sections, by names such as `TASK/masks`.
-        paths: for each task, every layer that it and its riders need.
+        branches: the [masks] and [keypoints] sections, by names such as `TASK/masks`.
+        paths: for each task, every layer that it and its branches need.
         trunk: the shared layers. All others belong to one task's head.
     """
 
-    def __init__(self, sections: Sequence[Section], *, are_seated: bool = False) -> None:
-        """`are_seated` says that riders already have the keys that follow from their heads."""
+    def __init__(self, sections: Sequence[Section], *, branches_resolved: bool = False) -> None:
+        """`branches_resolved` says that branches already have the keys that follow from their heads."""
         for section in sections:
             check_keys(section)
         self.net = sections[0]
@@ -70,7 +54,7 @@ class Graph:
         self.margin, self.pixels = Margin.of(self.net), Pixels.of(self.net, self.channels)
 
         layers = _resolve_filters(sections[1:])
-        layers = layers if are_seated else _seat_riders(self.net, layers)
+        layers = layers if branches_resolved else _resolve_branches(self.net, layers)
         has_backbone = bool(layers) and layers[0].kind == "backbone"
         self.stages: tuple[Stage, ...] = describe_backbone(layers[0]) if has_backbone else ()
         self._names = self._name_layers(layers)
@@ -81,7 +65,7 @@ class Graph:
         self.stride = max([1, *(int(layout.shape.stride) for layout in layouts)])
 
         self.outputs = self._find_outputs()
-        self.riders = find_riders(self, [node for node in self.nodes if _is_rider(node.section)])
+        self.branches = find_branches(self, [node for node in self.nodes if _is_branch(node.section)])
         self.paths = {task: self.ancestors(self.sections_of(task)) for task in self.outputs}
         self.trunk = self._find_trunk()
         if self.size[0] % self.stride or self.size[1] % self.stride:
@@ -116,28 +100,23 @@ class Graph:
 
     def branches_of(self, task: str) -> dict[str, int]:
         """The layers of its [masks] and [keypoints], by those words."""
-        return {rider.field: rider.layer for rider in self.riders.values() if rider.task == task}
+        return {branch.field: branch.layer for branch in self.branches.values() if branch.task == task}
 
     def branch_options(self, name: str) -> dict[str, Any]:
-        node = self.nodes[self.riders[name].layer]
+        node = self.nodes[self.branches[name].layer]
         return branch_kind(node.kind).options(node.section, node.layout)
 
     def sections_of(self, task: str) -> list[int]:
-        """The layers that have its `task=`: its outputs and its riders."""
+        """The layers that have its `task=`: its outputs and its branches."""
         return [*self.outputs[task], *self.branches_of(task).values()]
 
     def is_detection(self, task: str) -> bool:
-        return self.kind(task).labels is Labels.BOXES
+        return self.kind(task).labels == Labels.BOXES
 
     @property
-    def voting(self) -> list[str]:
-        """The tasks whose heads use box voting."""
-        return [task for task in self.tasks if self.options(task).get("voting")]
-
-    @property
-    def number_counts(self) -> dict[str, int]:
-        """How many numbers each task gives for an image, if its labels are numbers."""
-        return {task: self.classes(task) for task in self.tasks if self.kind(task).labels is Labels.NUMBERS}
+    def head_labels(self) -> dict[str, tuple[str, int]]:
+        """By task, the name of its head's label type and its number of classes."""
+        return {task: (self.kind(task).labels, self.classes(task)) for task in self.tasks}
 
     @property
     def extensions(self) -> dict[str, list[str]]:
@@ -159,13 +138,13 @@ class Graph:
         return frozenset().union(*(self.paths[task] for task in tasks))
 
     def run_for(self, names: Iterable[str]) -> frozenset[int]:
-        """The layers that give these tasks' and riders' outputs, and no other's."""
-        ends = ([self.riders[name].layer] if name in self.riders else self.outputs[name] for name in names)
+        """The layers that give these tasks' and branches' outputs, and no other's."""
+        ends = ([self.branches[name].layer] if name in self.branches else self.outputs[name] for name in names)
         return self.ancestors(index for own in ends for index in own)
 
     def output_convolutions(self) -> dict[int, Node]:
         """Each output that sizes the convolution before it, by that convolution's index."""
-        return {node.index - 1: node for node in self.nodes if _filters_for(node.section) is not None}
+        return {node.index - 1: node for node in self.nodes if output_filters(node.section) is not None}
 
     def output_layers(self) -> set[int]:
         """Those of every task."""
@@ -193,7 +172,7 @@ class Graph:
 
     def shareable(self, indices: Iterable[int]) -> frozenset[int]:
         """Those of these layers that do not depend on a task's classes."""
-        bound = self.sized_by_classes() | {rider.layer for rider in self.riders.values()}
+        bound = self.sized_by_classes() | {branch.layer for branch in self.branches.values()}
         for node in self.nodes:
             if bound.intersection(node.inputs):
                 bound.add(node.index)
@@ -271,7 +250,7 @@ class Graph:
                 )
             inputs.append(source)
         for source in inputs:
-            if source >= 0 and (_is_output(layers[source]) or _is_rider(layers[source])):
+            if source >= 0 and (_is_output(layers[source]) or _is_branch(layers[source])):
                 way = "Name earlier ones with layers=." if key == "layers" else "Route to an earlier layer."
                 raise section.error(f"reads layer {source}, which is a [{layers[source].kind}] output. {way}", key)
         return tuple(inputs)
@@ -342,32 +321,36 @@ def _is_output(section: Section) -> bool:
     return isinstance(SECTIONS.get(section.kind), HeadKind)
 
 
-def _is_rider(section: Section) -> bool:
+def _is_branch(section: Section) -> bool:
     return isinstance(SECTIONS.get(section.kind), BranchKind)
 
 
-def _seat_riders(net: Section, layers: Sequence[Section]) -> list[Section]:
-    """Fill in the keys that each rider takes from the graph above it."""
+def _resolve_branches(net: Section, layers: Sequence[Section]) -> list[Section]:
+    """Fill in the keys that each branch takes from the graph above it."""
     resolved = list(layers)
     for index, section in enumerate(layers):
-        if _is_rider(section):
+        if _is_branch(section):
             if not any(map(_is_output, layers[:index])):
                 raise section.error("rides on a detection head, which must stand above it.")
-            resolved[index] = seated(section, Graph([net.edited(branch_at=None), *resolved[:index]], are_seated=True))
+            resolved[index] = resolve_branch(
+                section, Graph([net.edited(branch_at=None), *resolved[:index]], branches_resolved=True)
+            )
     return resolved
 
 
-def _filters_for(section: Section) -> int | None:
-    return head_kind(section.kind).output_filters(section) if _is_output(section) else None
+def output_filters(section: Section) -> int | None:
+    """Return the filters that this section needs of the convolution before it, if it is such a head."""
+    kind = SECTIONS.get(section.kind)
+    return kind.output_filters(section) if isinstance(kind, DetectionHead) else None
 
 
 def _resolve_filters(layers: Sequence[Section]) -> list[Section]:
     """Check, or fill in, the convolution before each output that needs one."""
     resolved = list(layers)
     for index, output in enumerate(layers):
-        if (needed := _filters_for(output)) is None:
+        if (needed := output_filters(output)) is None:
             continue
-        convolution, kind = layers[max(index - 1, 0)], head_kind(output.kind)
+        convolution, kind = layers[max(index - 1, 0)], cast(DetectionHead, SECTIONS[output.kind])
         if convolution.kind != "convolutional":
             raise output.error("must come straight after a [convolutional] section.")
         if convolution.is_auto("filters") or output.is_auto("classes"):

@@ -1,42 +1,17 @@
-"""What the project asks a kind of rider, and the keys that all have."""
+"""What the project asks a kind of branch, and the keys that all have."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
 from models.cfg.section import Section
 from models.cfg.shapes import Layout, Shape
 from models.heads.targets import LossTerm
-from models.heads.towers import ADD, Tower, measure, read_map_tower, read_towers
+from models.heads.towers import ADD, BranchScale, MapPlan, measure, read_map_tower, read_towers
 from models.layers.activations import activation_of
 from models.layers.kind import SECTIONS, LayerKind
 from models.structures.instances import Instances
-
-if TYPE_CHECKING:
-    from models.heads.keypoints.skeleton import Skeleton
-
-
-class BranchScale(NamedTuple):
-    """One of the head's scales: its map, how many predictions each cell has, and the rider's convolutions there."""
-
-    channels: int
-    stride: float
-    per_cell: int
-    tower: Tower
-
-
-class MapPlan(NamedTuple):
-    """A tower on the input at `source`. Its `+` steps add the inputs after that one.
-
-    `reads` are the channels of each of those inputs; `channels` and `stride` are those of the maps.
-    """
-
-    source: int
-    tower: Tower
-    reads: tuple[int, ...]
-    channels: int
-    stride: float
 
 
 class BranchKind(LayerKind):
@@ -47,12 +22,10 @@ class BranchKind(LayerKind):
     Attributes:
         default_tower: for the values at each scale.
         default_maps: by stride, the maps' convolutions there. They grow from the coarsest of these to the finest.
-        needs_new_features: whether a detector's trunk lacks what it needs, however well that finds the boxes.
     """
 
     default_tower: ClassVar[str]
     default_maps: ClassVar[dict[int, str]]
-    needs_new_features: ClassVar[bool] = False
     source_key = "layers"
 
     def accepted_keys(self) -> list[str]:
@@ -82,8 +55,12 @@ class BranchKind(LayerKind):
         """How many values a prediction gets, and the module's own arguments."""
         raise NotImplementedError
 
-    def fit(self, section: Section, skeleton: "Skeleton | None") -> dict[str, object]:
-        """Keys that suit the section to its dataset's points."""
+    def fit(self, section: Section, metadata: Any, classes: tuple[int, ...], is_written: bool) -> dict[str, object]:
+        """Return cfg keys that suit the section to its dataset.
+
+        `metadata` describes the dataset's field, and `classes` are those that have such labels; empty means all. A
+        section that `is_written` by the user is refused if it contradicts the dataset.
+        """
         return {}
 
     def options(self, section: Section, layout: Layout) -> dict[str, Any]:
@@ -92,7 +69,7 @@ class BranchKind(LayerKind):
         return {"stride": maps and maps.stride}
 
     def loss_terms(self, settings: Any, options: Mapping[str, Any]) -> dict[str, LossTerm]:
-        """Each takes the rider's outputs and `BranchMatches`."""
+        """Each takes the branch's outputs and `BranchMatches`."""
         raise NotImplementedError
 
     def decode(self, found: Instances, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
@@ -129,7 +106,7 @@ def branch_name(task: str, field: str) -> str:
 
 
 def output_names(task: str, field: str, options: Mapping[str, Any]) -> list[str]:
-    """Of a rider's values and any maps, in an ONNX file."""
+    """Of a branch's values and any maps, in an ONNX file."""
     return [branch_name(task, field), *[f"{branch_name(task, field)}/maps"] * bool(options["stride"])]
 
 

@@ -1,17 +1,16 @@
-"""The towers that give a rider's values and maps."""
+"""The towers that give a branch's values and maps."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from models.heads.branch import BranchScale, MapPlan
-from models.heads.detection.assignment import MOST_CLAIMS
+from models.heads.detection.assignment import TOP_K, Matches
 from models.heads.grid import GridLayer
-from models.heads.targets import Details, HeadTargets
+from models.heads.targets import HeadTargets
 from models.heads.tower_layers import build_output, build_tower, by_cell
-from models.heads.towers import ADD, measure
+from models.heads.towers import ADD, BranchScale, MapPlan, measure
 
 
 class ValueTower(GridLayer):
@@ -46,17 +45,15 @@ class MapTower(nn.Module):
         return x
 
 
-# Odd, and with its bits well mixed.
-KEY_FACTOR = 0x5851F42D4C957F2D
-
-
 class BranchMatches(NamedTuple):
-    """A row for each object that has the rider's label.
+    """The positives of each object that has a label for an instance branch.
 
     Attributes:
-        image, boxes, labels: its image in the batch, its corners in input pixels, and its mask or its points.
-        predictions: (objects, slots) indices into its image's predictions,
-        is_matched: of which these answer for it. The others fill the row, so that no shape depends on a value.
+        image: (objects,) its image in the batch.
+        boxes: (objects, 4) its corners in input pixels.
+        labels: (objects, ...) its label, as the field collated it.
+        predictions: (objects, slots) indices into its image's predictions.
+        is_matched: (objects, slots) 1 for its positives, and 0 for the padding that keeps the shape fixed.
     """
 
     image: Tensor
@@ -66,31 +63,22 @@ class BranchMatches(NamedTuple):
     is_matched: Tensor
 
     def values(self, output: Tensor) -> Tensor:
-        """From a rider's (batch, predictions, values) to (objects, slots, values)."""
+        """From a branch's (batch, predictions, values) to (objects, slots, values)."""
         places = self.image[:, None] * output.shape[1] + self.predictions
         # Unlike indexing, index_select adds up its gradient in a fixed order on a CPU.
         return output.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, places.shape)
 
 
-def ride(matches: Sequence[Any], targets: HeadTargets, details: Details) -> BranchMatches:
-    """`matches` are those of each of the head's sections. A prediction's object is known by its box and class."""
-    positive, classes = (
-        torch.cat([getattr(own, name).flatten(1) for own in matches], 1) for name in ("positive", "classes")
+def match_branch(matches: Sequence[Matches], targets: HeadTargets, field: str) -> BranchMatches:
+    """Gather, for each object with a label of this field, up to TOP_K of the positives that its head matched to it."""
+    rows, labels = targets.fields[field]
+    index = torch.cat([section.index.flatten(1) for section in matches], dim=1)
+    count = index.shape[1]
+    # Sorting puts each object's positives side by side, so no table of objects by predictions is needed.
+    objects, order = index.flatten().sort(stable=True)
+    slots = torch.searchsorted(objects, rows)[:, None] + torch.arange(min(TOP_K, count), device=rows.device)
+    slots = slots % len(objects)
+    is_matched = (objects[slots] == rows[:, None]).to(targets.boxes.dtype)
+    return BranchMatches(
+        targets.image[rows], targets.boxes[rows], labels.to(is_matched), order[slots] % count, is_matched
     )
-    taught = torch.cat([own.boxes.flatten(1, -2) for own in matches], dim=1)
-    image, boxes = targets.image[details.rows], targets.boxes[details.rows].to(taught.dtype)
-    images, count = torch.arange(len(taught), device=taught.device)[:, None], taught.shape[1]
-    keys, order = torch.where(positive, _keys(images, taught, classes), -1).flatten().sort(stable=True)
-    wanted = _keys(image, boxes, targets.roles[details.rows])
-    slots = torch.searchsorted(keys, wanted)[:, None] + torch.arange(min(MOST_CLAIMS, count), device=keys.device)
-    is_matched = keys[slots % len(keys)] == wanted[:, None]
-    predictions = order[slots % len(keys)] % count
-    return BranchMatches(image, boxes, details.values.to(taught.dtype), predictions, is_matched.to(taught.dtype))
-
-
-def _keys(image: Tensor, boxes: Tensor, classes: Tensor) -> Tensor:
-    """A hash of each object, so that its predictions are found by sorting, not by comparing it with each."""
-    keys = image * KEY_FACTOR + classes
-    for corner in boxes.float().contiguous().view(torch.int32).unbind(-1):
-        keys = keys * KEY_FACTOR + corner
-    return keys

@@ -1,42 +1,48 @@
-"""What the project asks a kind of head. No other code tests which kind it has."""
+"""What a kind of head provides: its cfg section, its matching and loss terms, and its decoding."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
 from models.cfg.section import Section
 from models.errors import UserError
-from models.heads.predictions import Answer, Thresholds
+from models.heads.predictions import Prediction, Thresholds
 from models.heads.targets import HeadTargets, Labels, LossTerm
-from models.layers.kind import SECTIONS, Kind, LayerKind, register_section
+from models.layers.kind import SECTIONS, GraphView, Kind, LayerKind, register_section
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from models.darknet import Darknet
-    from models.graph.graph import Graph
-
-# Keys to change, by layer index. None removes a key.
+# Cfg keys to change, by layer index. None removes a key.
 Edits = dict[int, dict[str, object]]
-# By head, then by section.
-Outputs = Sequence[Sequence["Tensor"]]
+
+
+class ModelView(Protocol):
+    """What a head may read of the `Darknet` that it is part of."""
+
+    @property
+    def graph(self) -> GraphView: ...
+
+    @property
+    def layers(self) -> Any:
+        """The modules, by layer index."""
 
 
 class HeadKind(LayerKind):
-    """A layer that gives a task's output: one tensor, whose first axis is the batch.
+    """A kind of layer that gives a task's output: one tensor, whose first axis is the batch.
 
-    A kind needs `labels`, `module`, `layout`, `loss_terms` and `decode`, and with `Labels.NUMBERS` also `score` and
-    `ranked_by`. Its section takes `task=`, `classes=`, and `layers=` to read those instead of the layer before.
+    Every head needs `labels`, `module`, `layout`, `loss_terms` and `decode`. The other methods have defaults.
+    Its section takes `task=`, `classes=`, and `layers=` to read those layers instead of the one before.
 
     Attributes:
-        labels: what it learns from.
-        default_classes: how many classes, or numbers, it has when the section does not say.
+        labels: the name of its label type: one of `Labels`, or one from `register_label_type`.
+        default_classes: how many classes it has when the section does not say.
         several_sections: whether a task may have several such sections, such as one for each scale.
-        ranked_by: the scores that choose best.pt, if not the usual ones. Each runs up to 100, which is best.
+        ranked_by: the scores that choose best.pt, if not the label type's. Each runs up to 100, which is best.
     """
 
-    labels: ClassVar[Labels]
+    labels: ClassVar[str]
     default_classes: ClassVar[int] = 1
     several_sections: ClassVar[bool] = False
     ranked_by: ClassVar[tuple[str, ...]] = ()
@@ -54,129 +60,91 @@ class HeadKind(LayerKind):
         return [] if self.reads_previous(section) else section.items(self.source_key)
 
     def classes(self, section: Section) -> int:
-        """`classes=auto` counts as one class until a dataset or names resolve it."""
+        """Return the section's number of classes. `auto` counts as one until a dataset or names resolve it."""
         return 1 if section.is_auto("classes") else section.integer("classes", self.default_classes)
 
-    def output_filters(self, section: Section) -> int | None:
-        """If it only decodes the convolution before it, the filters that this needs. They fill `filters=auto`."""
-        return None
+    # ---- Training ----
 
-    def check_convolution(self, section: Section, convolution: Section) -> None:
-        """Refuse an output convolution that does not suit the section."""
-        if (filters := convolution.integer("filters", 1)) != (needed := self.output_filters(section)):
-            raise convolution.error(
-                f"filters={filters} does not fit the [{section.kind}] at line {section.line}: "
-                f"{self.explain_filters(section)} need filters={needed}, or filters=auto.",
-                "filters",
-            )
+    def fit(self, graph: GraphView, task: str, labels: np.ndarray, is_copy: bool) -> Edits:
+        """Return cfg edits that suit the task's sections to its training labels.
 
-    def explain_filters(self, section: Section) -> str:
-        return f"{self.classes(section)} classes"
-
-    def predictions_per_cell(self, section: Section) -> int | None:
-        """How many each cell of its maps gives, if [masks] and [keypoints] can ride on it."""
-        return None
-
-    # ---- Before training ----
-
-    def initialise(self, model: "Darknet", index: int) -> None:
-        """Set the starting weights of the head at layer `index`, and of its output convolution."""
+        `labels` are (boxes, 2) sizes in input pixels for a detection head, and otherwise what the label type's `stack`
+        returns. `is_copy` says that the sections were written for other data.
+        """
+        return {}
 
     def transfer(
         self, old: "nn.Module", new: "nn.Module", rows: Sequence[tuple[int, int]], classes: tuple[int, int]
     ) -> bool:
-        """Start a layer that depends on the classes from a trained one. Returns whether anything was copied.
+        """Initialise a new head from a trained one, and return whether anything was copied.
 
-        `rows` pairs the (old, new) classes that have one name; `classes` are the (old, new) counts.
+        `rows` pairs the (old, new) class ids that have the same name. `classes` are the (old, new) counts.
         """
         is_same = classes[0] == classes[1] and list(rows) == [(row, row) for row in range(classes[0])]
         if is_same:
             new.load_state_dict(old.state_dict())
         return is_same
 
-    def fit(self, graph: "Graph", task: str, labels: np.ndarray, is_copy: bool) -> Edits:
-        """Edits that suit the task's sections to its training labels. A copy's sections were written for other data.
-
-        `labels` are (boxes, 2) sizes in input pixels, (images,) classes, or (images, numbers) values.
-        """
-        return {}
-
-    def configure(self, graph: "Graph", task: str, settings: Any) -> Edits:
-        """Edits that keep some of a run's `Settings` with the head."""
-        return {}
-
-    def reference_sizes(self, graph: "Graph", task: str) -> np.ndarray | None:
-        """The (n, 2) box sizes that its predictions start from, for `--check` to compare with the labels."""
-        return None
-
-    def proposals(self, outputs: Sequence["Tensor"]) -> "tuple[Tensor, Tensor] | None":
-        """(batch, n, 4) corners and (batch, n) chances of any object, by which the starting rates are chosen."""
-        return None
-
-    # ---- Training ----
-
     def assign(
-        self, model: "Darknet", task: str, outputs: Sequence["Tensor"], targets: HeadTargets, settings: Any
+        self, model: ModelView, task: str, outputs: Sequence["Tensor"], targets: HeadTargets, settings: Any
     ) -> Sequence[Any]:
-        """What each section's output should learn, in any form that the loss terms take. No gradient flows here."""
+        """Return each section's matches: what its output should be, in any form that the loss terms take."""
         return [targets] * len(outputs)
 
-    def likeness(self, model: "Darknet", task: str, settings: Any) -> Hashable:
-        """Heads with an equal one, and outputs of one shape, go to `assign_together` instead. None goes to `assign`."""
-        return None
-
-    def assign_together(
-        self, model: "Darknet", tasks: Sequence[str], outputs: Outputs, targets: Sequence[HeadTargets], settings: Any
-    ) -> Sequence[Sequence[Any]]:
-        """`assign` for each of these heads, from targets that are still on the host."""
-        raise NotImplementedError(f"{type(self).__name__} has a `likeness`, and so needs `assign_together`.")
-
     def loss_terms(self, settings: Any) -> dict[str, LossTerm]:
-        """By the name that is logged. It is called once for each task."""
+        """Return the terms of one task's loss, by the name that each is logged under."""
         raise NotImplementedError(f"{type(self).__name__} needs `loss_terms`.")
 
-    # ---- Inference and export ----
+    def loss_inputs(
+        self, model: ModelView, task: str, outputs: Sequence["Tensor"], matches: Sequence[Any], settings: Any
+    ) -> list[tuple[Any, ...]]:
+        """Return the arguments of each call to those terms: by default, each section's output and matches."""
+        return list(zip(outputs, matches, strict=True))
+
+    def stack_key(self, model: ModelView, task: str) -> Hashable:
+        """Return a key that is equal for heads that can be stacked along the batch and trained as one; None for never.
+
+        Their loss terms must then return one sum for each image.
+        """
+        return None
+
+    # ---- Inference, export and validation ----
 
     def join(self, outputs: Sequence["Tensor"]) -> "Tensor":
-        """The sections' outputs as one tensor: the task's ONNX output, and what `decode` takes."""
+        """Join the outputs of a task's sections into one tensor."""
         (output,) = outputs
         return output
 
     def for_decoding(self, outputs: Sequence["Tensor"], classes: int) -> "Tensor":
-        """`join`, less whatever only the loss needs."""
+        """Return the joined output without what only the loss needs. It is the ONNX output, and `decode` takes it."""
         return self.join(outputs)
 
     def output_axes(self, classes: int) -> tuple[int | str, ...] | None:
-        """The joined output's axes after the batch, as sizes or names. None leaves them to the exporter."""
+        """Return that output's axes after the batch, as sizes or as names of dynamic ones. None leaves them to ONNX."""
         return None
 
     def options(self, sections: Sequence[Section]) -> dict[str, Any]:
-        """What `decode` must know of the cfg, as JSON values. An ONNX file keeps them in its metadata."""
+        """Return what `decode` must know of the cfg, as JSON values. An ONNX file keeps them in its metadata."""
         return {}
 
-    def decode(self, output: np.ndarray, thresholds: Thresholds, options: Mapping[str, Any]) -> Answer:
-        """From one image's joined output, with boxes in input pixels."""
+    def decode(self, output: np.ndarray, thresholds: Thresholds, options: Mapping[str, Any]) -> Prediction:
+        """Turn one image's output into its prediction. Coordinates are input pixels."""
         raise NotImplementedError(f"{type(self).__name__} needs `decode`.")
 
-    def decode_batch(self, output: "Tensor", thresholds: Thresholds, options: Mapping[str, Any]) -> Sequence[Answer]:
-        """The same in the torch back end, for a kind that can do part of it on the device."""
-        return [self.decode(one, thresholds, options) for one in output.float().cpu().numpy()]
+    def decode_batch(self, output: "Tensor", thresholds: Thresholds, options: Mapping[str, Any]) -> Sequence[Any]:
+        """Decode a whole batch in the torch back end. Override it to do part of the work on the device."""
+        return [self.decode(image, thresholds, options) for image in output.float().cpu().numpy()]
 
     def decoding_graph(self, thresholds: Thresholds, floors: Any, options: Mapping[str, Any]) -> str:
-        """`decode` in ONNX's text syntax, for export.py --nms; empty if there is none.
+        """Return `decode` in ONNX's text syntax, for export.py --nms; empty if there is none.
 
-        It goes from a batch of one `output` to its `answer`: (objects, 6) corners, score and class, above the
-        (classes,) scores in `floors`; or for a whole image its (classes,) values.
+        The graph goes from `output`, a batch of one, to `answer`. That is (objects, 6) corners, score and class, above
+        the (classes,) scores in `floors`; or for an image-level head its (classes,) values.
         """
         return ""
 
-    # ---- Validation ----
-
     def score(self, truths: Sequence[Any], answers: Sequence[Any]) -> dict[str, float]:
-        """Scores of its own, beside the AP of boxes or the accuracy of classes.
-
-        An image's truth is its `Instances` in source pixels, its class, or its (numbers,) values.
-        """
+        """Return scores to add to the label type's, from each validation image's label and prediction."""
         return {}
 
 
@@ -188,19 +156,26 @@ def head_kind(name: str) -> HeadKind:
 
 
 def register_head(name: str) -> Callable[[Kind], Kind]:
-    """Decorates a `HeadKind`, which a cfg then picks as `[name]`."""
+    """Decorate a `HeadKind` subclass, which a cfg then picks as `[name]`."""
     register = register_section(name, HeadKind)
 
     def checked(kind: Any) -> Any:
         if isinstance(kind, type) and issubclass(kind, HeadKind):
-            labels = getattr(kind, "labels", None)
-            needed = ["layout", "loss_terms", "decode", *["score", "ranked_by"] * (labels is Labels.NUMBERS)]
-            needed += ["join"] * kind.several_sections
-            if isinstance(kind.ranked_by, str):
-                raise UserError(f"The head [{name}] needs a tuple as `ranked_by`: ({kind.ranked_by!r},).")
-            missing = [member for member in needed if getattr(kind, member) == getattr(HeadKind, member)]
-            if missing := ["labels"] * (not isinstance(labels, Labels)) + missing:
-                raise UserError(f"The head [{name}] needs {', '.join(f'`{member}`' for member in missing)}.")
+            _require_complete(name, kind)
         return register(kind)
 
     return checked
+
+
+def _require_complete(name: str, kind: type[HeadKind]) -> None:
+    if isinstance(kind.ranked_by, str):
+        raise UserError(f"The head [{name}] needs a tuple as `ranked_by`: ({kind.ranked_by!r},).")
+    labels, needed = getattr(kind, "labels", None), ["layout", "loss_terms", "decode"]
+    if labels == Labels.NUMBERS:  # No one measure suits all numbers.
+        needed += ["score", "ranked_by"]
+    if kind.several_sections:
+        needed.append("join")
+    missing = [] if isinstance(labels, str) else ["labels"]
+    missing += [member for member in needed if getattr(kind, member) == getattr(HeadKind, member)]
+    if missing:
+        raise UserError(f"The head [{name}] needs {', '.join(f'`{member}`' for member in missing)}.")

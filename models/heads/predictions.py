@@ -1,15 +1,14 @@
-"""What a head says about one image."""
+"""A head's prediction for one image, and the thresholds that decoding applies."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from models.errors import UserError
-from models.structures.instances import Instances
 
-# By the head's labels: its objects, best first; (classes,) probabilities; or (numbers,) values.
-Answer = Instances | np.ndarray
-
+# A detection head's `Instances`, best first. Other heads return what their label type takes, usually an array.
+Prediction = Any
 MAX_CANDIDATES = 3000
 MAX_DETECTIONS = 100_000
 

@@ -1,24 +1,26 @@
-"""Moving and picking tensors without making a GPU wait."""
+"""Moving and selecting tensors without making the host wait for a GPU."""
 
 import torch
 from torch import Tensor
 
-READ_AT_NO_COST = ("cpu",)
+# Devices whose values the host can read without waiting.
+HOST_DEVICES = ("cpu",)
 
 
 def upload(values: Tensor, like: Tensor) -> Tensor:
-    """From the host to the device of `like`. Floats take its type too."""
+    """Copy a host tensor to the device of `like`. Floats take its type too."""
     dtype = like.dtype if values.is_floating_point() else values.dtype
     return values.to(dtype).to(like.device, non_blocking=like.is_cuda)
 
 
-def indices_of(mask: Tensor, most: int | None = None) -> Tensor:
-    """The indices at which a flat mask is set, of which there are at `most` so many.
+def indices_of(flags: Tensor, limit: int | None = None) -> Tensor:
+    """Return the indices at which flat bools are set. At most `limit` are.
 
-    Off the CPU, counting them would mean waiting, so other indices follow up to that number, and must be masked.
+    On a GPU, counting them would mean waiting. There the list is padded with other indices, which the caller must
+    give no weight.
     """
-    if mask.device.type in READ_AT_NO_COST:
-        return mask.nonzero()[:, 0]
-    if most is None or most >= len(mask):
-        return torch.arange(len(mask), device=mask.device)
-    return mask.float().topk(most, sorted=False).indices
+    if flags.device.type in HOST_DEVICES:
+        return flags.nonzero()[:, 0]
+    if limit is None or limit >= len(flags):
+        return torch.arange(len(flags), device=flags.device)
+    return flags.float().topk(limit, sorted=False).indices

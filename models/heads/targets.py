@@ -1,90 +1,90 @@
-"""What a head is taught from, and the form of a loss term."""
+"""What a head is trained on: the names of the built-in label types, a batch's targets, and the form of a loss term."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from enum import Enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# A box's role for a head is one of its classes (0, 1, ...), or one of these.
-OTHER = -1  # An object of none of the head's classes.
-UNKNOWN = -2  # A region that teaches nothing: a crowd, or a box of an overlapping task.
-UNSEEN = -3  # A box that the head is not told about.
+# A box's role for a head is one of the head's class ids (0, 1, ...), or one of these.
+OTHER = -1  # Another task's object: a positive for objectness and box, and a negative for every class.
+IGNORED = -2  # A region without any loss: a crowd, or a box of an overlapping task.
+HIDDEN = -3  # A box that the head treats as if it were not there.
 
+# The class of an image that a classification task does not label.
 NOT_LABELLED = -1
-# A mask is taught at this many points along each side of its box.
-MASK_SIDE = 28
 
 
-class HeadTargets(NamedTuple):
-    """A batch's labels as one head sees them. On some ranks a batch has no image at all.
+class Labels(StrEnum):
+    """The names of the built-in label types. `register_label_type` adds others."""
 
-    Attributes:
-        labelled: (batch,) bool, the images that the head's own dataset labels.
-        classes: (batch,) int64 whole-image classes; NOT_LABELLED for the other images.
-        numbers: (batch, numbers) whole-image numbers; zeros for the other images.
-        boxes: (boxes, 4) corners in input pixels, of every task.
-        image, roles: (boxes,) int64, each box's image in the batch and its role for this head.
-    """
-
-    labelled: "Tensor"
-    classes: "Tensor"
-    numbers: "Tensor"
-    boxes: "Tensor"
-    image: "Tensor"
-    roles: "Tensor"
+    BOXES = "boxes"
+    CLASS = "class"
+    NUMBERS = "numbers"
 
 
-class Details(NamedTuple):
-    """One task's masks or keypoints in a batch.
+# The head that a dataset gets when no cfg names one.
+DEFAULT_SECTIONS: dict[str, str] = {Labels.BOXES: "yolo", Labels.CLASS: "classify"}
+
+
+class FieldTargets(NamedTuple):
+    """One task's labels of one registered field in a batch.
 
     Attributes:
-        rows: (objects,) int64, which of the batch's boxes have one.
-        values: (objects, MASK_SIDE, MASK_SIDE) uint8 over each box, or (objects, points, 3) in input pixels.
+        rows: (objects,) int64, which of the batch's boxes have a value.
+        values: (objects, ...) as the field's `collate` returns them.
     """
 
     rows: "Tensor"
     values: "Tensor"
 
 
-class LossTerm(NamedTuple):
-    """`compute(output, matches)` takes one section's output and what `HeadKind.assign` made for it.
-
-    Its result, of any shape, is summed. It must not average: the sum is divided by a count over the whole step, which
-    is what makes the gradient the same on any number of ranks. If it is an `nn.Module`, its parameters learn.
-    """
-
-    compute: "Callable[[Any, Any], Tensor]"
-    gain: float = 1.0
-
-
 @dataclass(frozen=True)
-class JointTerm:
-    """A `compute` that also serves heads that were assigned together, in one go.
+class HeadTargets:
+    """A batch's labels as one head sees them. On some ranks a batch has no image at all.
 
-    `prepare` takes their outputs and matches, by head and section. It runs once for all terms that share it, and
-    `finish` makes (heads,) sums from its result.
+    Attributes:
+        labelled: (batch,) bool, the images that the head's own dataset labels.
+        boxes: (boxes, 4) corners in input pixels, of every task.
+        image: (boxes,) int64, each box's image in the batch.
+        roles: (boxes,) int64, each box's class id for this head, or OTHER, IGNORED or HIDDEN.
+        labels: (batch, ...) image-level labels, as their label type collated them. None for a detection head.
+        fields: the task's `FieldTargets`, by the field's name.
+        tasks: the head's task. Where several heads are stacked along the batch, their tasks in that order.
+        host: the same targets on the CPU, which can be read without waiting for a GPU.
     """
 
-    prepare: "Callable[[Any, Any], Any]"
-    finish: "Callable[[Any], Tensor]"
-
-    def __call__(self, output: "Tensor", matches: Any) -> "Tensor":
-        return self.finish(self.prepare([[output]], [[matches]]))
-
-
-class Labels(Enum):
-    BOXES = "boxes"
-    CLASS = "whole-image labels"
-    NUMBERS = "whole-image numbers"
+    labelled: "Tensor"
+    boxes: "Tensor"
+    image: "Tensor"
+    roles: "Tensor"
+    labels: Any = None
+    fields: Mapping[str, FieldTargets] = field(default_factory=dict)
+    tasks: tuple[str, ...] = ()
+    host: Any = field(default=None, repr=False)
 
     @property
-    def per_image(self) -> bool:
-        """Whether a label is about the whole image, and not about its objects."""
-        return self is not Labels.BOXES
+    def classes(self) -> "Tensor":
+        """The `labels` of a `Labels.CLASS` head: (batch,) int64, with NOT_LABELLED for other tasks' images."""
+        return self.labels
+
+    @property
+    def numbers(self) -> "Tensor":
+        """The `labels` of a `Labels.NUMBERS` head: (batch, numbers), with zeros for other tasks' images."""
+        return self.labels
 
 
-# What a dataset gets when no cfg says otherwise.
-DEFAULT_SECTIONS = {Labels.BOXES: "yolo", Labels.CLASS: "classify"}
+class LossTerm(NamedTuple):
+    """One named part of a head's loss.
+
+    Attributes:
+        compute: from one section's output and its matches to a tensor of any shape, which is summed. It must not
+            average: the sum is divided by a count over the whole step, so that any number of ranks give the same
+            gradient. If it is an `nn.Module`, its parameters are trained.
+        gain: what the sum is multiplied by.
+    """
+
+    compute: "Callable[..., Tensor]"
+    gain: float = 1.0

@@ -1,6 +1,6 @@
 """How a cfg writes a tower of convolutions: `64x3` is 64 filters of size 3, and `dw3` a depthwise one of size 3.
 
-In the tower of a rider's maps, `up` doubles the size by repeating cells, and `64up` by a transposed convolution.
+In the tower of a branch's maps, `up` doubles the size by repeating cells, and `64up` by a transposed convolution.
 `+` adds in another layer.
 """
 
@@ -33,6 +33,48 @@ class Step(NamedTuple):
 
 Tower = tuple[Step, ...]
 ADD = Step(None, 0)
+
+
+class ScalePlan(NamedTuple):
+    """The map that a scale reads, with `stride` in input pixels, and its convolutions."""
+
+    channels: int
+    stride: float
+    stem: Tower
+    box_tower: Tower
+    class_tower: Tower
+
+    def parameters(self, box_outputs: int, class_outputs: int) -> int:
+        channels, total = measure(self.stem, self.channels)
+        for tower, outputs in ((self.box_tower, box_outputs), (self.class_tower, class_outputs)):
+            width, own = measure(tower, channels)
+            total += own + (width + 1) * outputs
+        return total
+
+
+class BranchScale(NamedTuple):
+    """One scale of an instance branch: the map that it reads, its head's predictions per cell, and its convolutions."""
+
+    channels: int
+    stride: float
+    per_cell: int
+    tower: Tower
+
+
+class MapPlan(NamedTuple):
+    """The tower that makes an instance branch's whole-image maps.
+
+    Attributes:
+        source: the input that it starts from. Its `+` steps add the inputs after that one.
+        reads: the channels of each of those inputs.
+        channels, stride: those of the maps.
+    """
+
+    source: int
+    tower: Tower
+    reads: tuple[int, ...]
+    channels: int
+    stride: float
 
 
 def read_towers(section: Section, key: str, default: str, scales: int) -> list[Tower]:

@@ -1,8 +1,9 @@
 """What the project knows about one kind of cfg section."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from models.cfg.section import ALIASES, Section
 from models.cfg.shapes import Layout, Shape
@@ -11,8 +12,6 @@ from models.registry import Registry
 
 if TYPE_CHECKING:
     from torch import nn
-
-    from models.graph.graph import Graph, Node
 
 
 class LayerKind:
@@ -60,9 +59,41 @@ class LayerKind:
         """Whether this layer gives its only input unchanged."""
         return False
 
-    def stock_keys(self, graph: "Graph", node: "Node") -> dict[str, object]:
+    def stock_keys(self, graph: "GraphView", node: "Node") -> dict[str, object]:
         """What to write out, or with None to remove, so that other readers of Darknet's format build the same."""
         return {}
+
+
+@dataclass(frozen=True)
+class Node:
+    """One layer of a graph: its index, its cfg section, the indices of the layers that it reads, and its layout."""
+
+    index: int
+    section: Section
+    inputs: tuple[int, ...]
+    layout: Layout
+
+    @property
+    def kind(self) -> str:
+        return self.section.kind
+
+    @property
+    def spec(self) -> LayerKind:
+        return SECTIONS[self.section.kind]
+
+
+class GraphView(Protocol):
+    """What a kind of layer may read of the `Graph` that it is part of."""
+
+    size: tuple[int, int]
+    nodes: list[Node]
+
+    @property
+    def tasks(self) -> list[str]: ...
+
+    def output_nodes(self, task: str) -> list[Node]: ...
+
+    def shapes(self, size: tuple[int, int]) -> dict[int, Shape]: ...
 
 
 Kind = TypeVar("Kind", bound=type[LayerKind])

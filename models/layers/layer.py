@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from models.cfg.input_form import Pixels
+from models.cfg.preprocessing import Pixels
 from models.layers.activations import build_activation
 from models.layers.batch_norm import BatchNorm
 

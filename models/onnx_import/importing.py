@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from models.cfg.input_form import Pixels
+from models.cfg.preprocessing import Pixels
 from models.cfg.section import Section
 from models.cfg.task_names import DEFAULT_TASK
 from models.darknet import Darknet
@@ -130,7 +130,7 @@ def _check(
     boxes, logits = np.split(decoding.expected, [4], axis=1)
     compare(head, "boxes", rows[:, :4], boxes)
     compare(head, "logits", rows[:, -logits.shape[1] :], logits)
-    for name, branch in model.graph.riders.items():
+    for name, branch in model.graph.branches.items():
         assert decoding.expected_branch is not None
         compare(branch.layer, branch.field, outputs[name][0][0], decoding.expected_branch)
         for position, layer in enumerate(branch_maps, start=1):

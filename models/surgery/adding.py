@@ -24,11 +24,11 @@ def arrange_heads(
     graph: Graph,
     heads: Sequence[Head],
     branch_at: str | None = None,
-    riders: Mapping[str, Collection[str]] | None = None,
+    branches: Mapping[str, Collection[str]] | None = None,
 ) -> Graph:
     """A graph with these heads. Copies share the layers up to `branch_at`, or else the trunk; they get classes=auto.
 
-    A head takes its template's riders along: those that `riders` lists for its task, or else all.
+    A head takes its template's branches along: those that `branches` lists for its task, or else all.
     """
     trunk = graph.trunk if branch_at is None else graph.shareable(range(graph.find_layer(branch_at) + 1))
     paths = [graph.paths[head.template] for head in heads if head.template is not None]
@@ -50,7 +50,7 @@ def arrange_heads(
         changes = {"task": task} if kept else {"task": task, "classes": "auto"}
         edits = dict.fromkeys(graph.outputs[template], changes)
         own = graph.branches_of(template)
-        edits |= {own[field]: {"task": task} for field in own if field in (riders or {}).get(task, own)}
+        edits |= {own[field]: {"task": task} for field in own if field in (branches or {}).get(task, own)}
         placed = builder.copy(graph, graph.ancestors(edits), among_kept if kept else shared, edits)
         among_kept = placed if kept else among_kept
     if len(heads) == 1 and fork >= 0:

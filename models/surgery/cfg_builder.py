@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from models.cfg.section import Section
 from models.darknet import Darknet, require_as_in_cfg
-from models.graph.graph import IMAGE, Graph, Node
-from models.layers.kind import SECTIONS
+from models.graph.graph import IMAGE, Graph
+from models.layers.kind import SECTIONS, Node
 
 # A reference counts back up to this many layers. Further ones are easier to find by name or number.
 NEAR = 10

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from models.cfg.input_form import MARGIN_KEYS, PIXEL_KEYS
+from models.cfg.preprocessing import MARGIN_KEYS, PIXEL_KEYS
 from models.cfg.section import Section
 from models.darknet import Darknet
 from models.errors import UserError

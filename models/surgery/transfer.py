@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from models.class_names import class_keys
 from models.darknet import Darknet
+from models.graph.graph import output_filters
 
 
 @dataclass
@@ -63,7 +64,7 @@ def transfer_weights(
             if known is None or known in untrained or (covered is not None and known >= covered):
                 continue
             is_fed_alike = _reads_the_same(old_network, known, new_network, index, pairs)
-            if is_fed_alike and _transfer_rider(source, known, target, index):
+            if is_fed_alike and _transfer_branch(source, known, target, index):
                 result.loaded.add(index)
     result.new = new_network.weighted - result.loaded
     return result
@@ -113,7 +114,7 @@ def _reads_the_same(source: _Network, old: int, target: _Network, new: int, pair
     return [pairs.get(feeder, min(feeder, -1)) for feeder in _feeders(target, new)] == _feeders(source, old)
 
 
-def _transfer_rider(source: Darknet, old: int, target: Darknet, new: int) -> bool:
+def _transfer_branch(source: Darknet, old: int, target: Darknet, new: int) -> bool:
     """Copy the tensors that fit, as the towers do for another number of points. Returns whether all did."""
     theirs, ours = source.layers[old].state_dict(), target.layers[new].state_dict()
     fitting = {name: tensor for name, tensor in theirs.items() if name in ours and ours[name].shape == tensor.shape}
@@ -124,11 +125,11 @@ def _transfer_rider(source: Darknet, old: int, target: Darknet, new: int) -> boo
 def _signatures(network: _Network, task: str) -> dict[int, str]:
     """What must be equal in two layers for one to start from the other: all but the activation and the classes."""
     graph, signatures = network.model.graph, {}
-    output_convolutions, riders = graph.output_convolutions(), set(graph.branches_of(task).values())
-    for node in (graph.nodes[index] for index in sorted(graph.paths[task] & network.weighted - riders)):
+    output_convolutions, branches = graph.output_convolutions(), set(graph.branches_of(task).values())
+    for node in (graph.nodes[index] for index in sorted(graph.paths[task] & network.weighted - branches)):
         arguments = {**node.layout.arguments, "activation": None, "classes": None}
         if output := output_convolutions.get(node.index):
-            arguments["filters"] = output.kind, graph.kind(task).output_filters(output.section.edited(classes=1))
+            arguments["filters"] = output.kind, output_filters(output.section.edited(classes=1))
         state = {} if node.index in network.class_bound else network.model.layers[node.index].state_dict()
         shapes = [tensor.shape for name, tensor in state.items() if not name.startswith("activation.")]
         signatures[node.index] = repr((node.kind, float(node.layout.shape.stride), arguments, shapes))

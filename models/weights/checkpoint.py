@@ -15,11 +15,10 @@ from models.darknet import Darknet, require_as_in_cfg, unwrap
 from models.errors import UserError
 from models.files import atomic_write, read_bytes
 from models.graph.graph import Graph
+from models.migrations import FORMAT_VERSION, migrate_checkpoint
 from models.registry import require_registered
 
 log = logging.getLogger("multiyolo")
-
-FORMAT_VERSION = 1
 
 
 class Checkpoint(NamedTuple):
@@ -75,7 +74,8 @@ def parse_checkpoint(data: bytes, source: str | Path) -> Checkpoint:
             "Upgrade multiyolo to load this newer file."
         )
     try:
-        require_registered(contents.get("extensions", {}), source)
+        contents = migrate_checkpoint(contents)
+        require_registered(contents["extensions"], source)
         graph = Graph(parse_cfg(contents["cfg"], str(source), is_stored=True))
         model = Darknet(graph, contents["class_names"], pretrained=False)
         model.load_state_dict(contents["weights"])
@@ -83,7 +83,7 @@ def parse_checkpoint(data: bytes, source: str | Path) -> Checkpoint:
         if contents.get("extensions") and isinstance(error, RuntimeError):
             raise UserError(f"{source} was saved with another version of its plugins. {str(error)[:400]}") from error
         raise UserError(f"{source} is damaged: its contents do not fit together ({str(error)[:200]}).") from error
-    return Checkpoint(model.eval(), contents.get("training"))
+    return Checkpoint(model.eval(), contents["training"])
 
 
 def _require_intact(data: bytes, source: str | Path) -> None:

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from models.cfg.input_form import Margin, Pixels
+from models.cfg.preprocessing import Margin, Pixels
 from models.cfg.section import Section, format_cfg
 from models.darknet import Darknet
 from models.errors import UserError
 from models.files import atomic_write, format_names, write_text
-from models.graph.graph import Graph, Node
+from models.graph.graph import Graph
 from models.layers.activations import ACTIVATIONS
+from models.layers.kind import Node
 from models.surgery.extracting import extract_tasks
 from models.weights.darknet_weights import write_darknet_weights
 

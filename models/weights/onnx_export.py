@@ -21,7 +21,7 @@ OPSET = 17
 
 
 class _Flattened(nn.Module):
-    """One output for each task, with its sections joined; each followed by those of its riders."""
+    """One output for each task, with its sections joined; each followed by those of its branches."""
 
     def __init__(self, model: Darknet) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ def export_onnx(
     """Batch, height and width are dynamic; `img_size` sets the size that the metadata recommends.
 
     Each output is named after its task, and is what its head's kind joins: for boxes (batch, predictions,
-    5 + classes) rows as in `YOLOLayer`, and for [classify] (batch, classes) logits. A rider adds `TASK/masks` or
+    5 + classes) rows as in `YOLOLayer`, and for [classify] (batch, classes) logits. A branch adds `TASK/masks` or
     `TASK/keypoints`, and the same with `/maps`, as its module gives them.
     """
     onnx = require("onnx", "Exporting to ONNX")
@@ -79,8 +79,8 @@ def _axes_of(graph: Graph, output: str) -> tuple[int | str, ...]:
     """After the batch."""
     if output in graph.tasks:
         return graph.kind(output).output_axes(graph.classes(output)) or ()
-    if output in graph.riders:
-        return "predictions", graph.nodes[graph.riders[output].layer].layout.shape.channels
+    if output in graph.branches:
+        return "predictions", graph.nodes[graph.branches[output].layer].layout.shape.channels
     return "channels", "rows", "columns"
 
 

@@ -93,7 +93,7 @@ def add_nms(source: Path, target: Path, graphs: Mapping[str, str], thresholds: T
     onnx = require("onnx", "--nms")
     model = onnx.load(source)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
-    description = replace(Description.from_metadata(metadata), riders={})
+    description = replace(Description.from_metadata(metadata), branches={})
     image = "image"
     while image in graphs:
         image += "_"
@@ -104,7 +104,7 @@ def add_nms(source: Path, target: Path, graphs: Mapping[str, str], thresholds: T
     builder.add(model.graph, {model.graph.input[0].name: "#input", **{task: f"#raw/{task}" for task in graphs}})
     outputs = []
     for task, graph in graphs.items():
-        has_boxes = not description.kind(task).labels.per_image
+        has_boxes = task in description.detection_classes
         builder.add(graph, {"output": f"#raw/{task}", "answer": f"#found/{task}" if has_boxes else task})
         if has_boxes:
             builder.add(_TO_SOURCE, {"found": f"#found/{task}", "answer": task, **placement})

@@ -10,6 +10,8 @@ from pathlib import Path
 from models.cfg.task_names import check_task_name
 from models.errors import UserError, did_you_mean
 from models.file_watch import note_file
+from models.structures.fields import FIELDS
+from models.text import parse_number
 from utils.datasets.discovery.paths import Finder
 from utils.datasets.discovery.tables import TABLE_SUFFIXES, read_table
 from utils.datasets.discovery.task_spec import TaskSpec
@@ -24,16 +26,14 @@ from utils.datasets.layouts import (
     find_names,
     parse_keypoint_shape,
     parse_names,
-    unwrapped,
+    unwrap_dataset,
 )
-from utils.datasets.records import parse_number
-from utils.datasets.skeletons import SKELETON_KEYS
 from utils.plain_yaml import YamlMap, read_yaml
 
 DataPath = str | os.PathLike[str]
 DataArgument = DataPath | Sequence[DataPath] | Mapping[str, DataPath]
 
-_TASK_KEYS = (*SPLIT_KEYS, "path", "names", "nc", "kpt_shape", *SKELETON_KEYS, "weight", "column", "format")
+_TASK_KEYS = (*SPLIT_KEYS, "path", "names", "nc", "weight", "column", "format")
 
 log = logging.getLogger("multiyolo")
 
@@ -47,11 +47,7 @@ class DataSpec:
     unnamed: set[str] = field(default_factory=set)
 
 
-def parse_data_arguments(arguments: Sequence[str | Path], finder: Finder, take_first_format: bool = False) -> DataSpec:
-    def settled(task: TaskSpec) -> TaskSpec:
-        task.takes_first_format |= take_first_format
-        return choose_layout(task, finder)
-
+def parse_data_arguments(arguments: Sequence[str | Path], finder: Finder) -> DataSpec:
     spec = DataSpec()
     for name, path in map(split_argument, arguments):
         note_file(path)
@@ -61,10 +57,10 @@ def parse_data_arguments(arguments: Sequence[str | Path], finder: Finder, take_f
         if entries is not None and "tasks" in entries:
             if name:
                 raise UserError(f"{path} names its own tasks. Pass it without '{name}='.")
-            spec.tasks += map(settled, _describe_tasks(entries, finder))
+            spec.tasks += (choose_layout(task, finder) for task in _describe_tasks(entries, finder))
             spec.overlaps |= _overlaps(entries)
             continue
-        task = settled(_describe_export(name or _default_name(path), path, finder))
+        task = choose_layout(_describe_export(name or _default_name(path), path, finder), finder)
         if not name and (columns := _attribute_columns(task)):
             spec.tasks += [replace(task, name=column) for column in columns]
         else:
@@ -119,7 +115,7 @@ def _attribute_columns(task: TaskSpec) -> list[str]:
 
 def _describe_export(name: str, path: Path, finder: Finder) -> TaskSpec:
     """With the `format` and `column` of its own yaml, where `format` may be another tool's word."""
-    task, description = describe_dataset(name, path, finder), find_description(unwrapped(path))
+    task, description = describe_dataset(name, path, finder), find_description(unwrap_dataset(path))
     if description and description.suffix.lower() in YAML_SUFFIXES:
         entries = read_yaml(description).folded()
         task.column = str(entries["column"]) if "column" in entries else None
@@ -165,7 +161,7 @@ def _overlaps(document: YamlMap) -> set[frozenset[str]]:
 
 def _describe_task(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
     """Here `names` picks classes. It gives YOLO ids their meaning only if the dataset itself does not."""
-    _check_keys(entries, _TASK_KEYS)
+    _check_keys(entries, [*_TASK_KEYS, *(key for kind in FIELDS.values() for key in kind.yaml_keys)])
     if isinstance(entries.get("path"), str) and not entries.keys() & set(SPLIT_KEYS) - {"test"}:
         where = f"{entries.path}:{entries.lines.get('path')}"
         task = _describe_export(name, finder.require([entries.path.absolute().parent], entries["path"], where), finder)

@@ -9,8 +9,8 @@ from models.class_names import class_key
 from models.errors import did_you_mean
 from models.structures.shapes import Corners, turn_upright
 from utils.datasets.box_columns import ROUNDING, BoxColumns, ColumnBoxes
-from utils.datasets.fields import DetailReader
-from utils.datasets.records import ANY_CLASS, CLASS, TASK, RawBox, Record
+from utils.datasets.fields import FieldReader
+from utils.datasets.records import ANY_CLASS, CLASS, CORNERS, TASK, RawBox, Record
 from utils.datasets.report import Report
 from utils.images import ImageInfo
 
@@ -48,19 +48,19 @@ class ClassIndex:
 
 
 def clean_rows(
-    record: Record, image: ImageInfo, classes: ClassIndex, task: int, details: DetailReader
+    record: Record, image: ImageInfo, classes: ClassIndex, task: int, fields: FieldReader
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """A `Sample`'s labels and details, with corners as fractions of the upright image."""
+    """A `Sample`'s labels and fields, with corners as fractions of the upright image."""
     boxes: Any = record.boxes
-    is_plain = record.frame == image.size and not details.used and not details.shown
+    is_plain = record.frame == image.size and not fields.used and not fields.shown
     is_sound = isinstance(boxes, ColumnBoxes) and boxes.is_sound
     if is_plain and is_sound and (numbered := classes.numbered(boxes.columns, task)) is not None:
-        details.unused.update(boxes.field_counts)
+        fields.count_unused(boxes.field_counts)
         return numbered[boxes.span], {}
     frame, orientation = _frame(record, image, classes.report) if record.boxes else ((1.0, 1.0), 1)
     kept = _kept_boxes(record, frame, orientation, classes, classes.report)
     rows = np.array([(task, *row) for row in kept], np.float32).reshape(-1, 7)
-    return rows, details.read(list(kept.values()), frame, orientation)
+    return rows, fields.read(list(kept.values()), rows[:, CORNERS], frame, orientation)
 
 
 def clean_boxes(record: Record, image: ImageInfo, classes: ClassIndex, report: Report) -> list[tuple[float, ...]]:

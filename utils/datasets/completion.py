@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,10 +13,9 @@ from tqdm import tqdm
 
 from models.class_names import class_keys
 from models.files import write_text
-from models.heads.keypoints.skeleton import MIN_POINT_SCORE, Skeleton
 from models.structures.boxes import pairwise_iou
+from models.structures.fields import FIELDS, Metadata
 from models.structures.instances import Instances
-from utils.datasets.fields import having
 from utils.datasets.formats.writing import Completed, write_labels
 from utils.datasets.records import ANY_CLASS, Data, Sample
 from utils.images import UnreadableImageError
@@ -26,12 +25,14 @@ log = logging.getLogger("multiyolo")
 
 COMPLETED_FILES = ("data.yaml", "classes.txt", "review.csv", "images", "labels", "annotations")
 SAME_OBJECT_IOU = 0.7
-# The fields, as review.csv names them.
-_WORDS = {"mask": "masks", "keypoints": "keypoints"}
+
+MetadataByClass = dict[str, dict[int, Any]]
 
 
 class Labeller(Protocol):
-    """The part of `Detector` that completing needs. If it gives keypoints, it also has `skeletons`."""
+    """The part of `Detector` that completing needs."""
+
+    metadata: dict[str, dict[str, Any]]
 
     @property
     def detection_classes(self) -> dict[str, list[str]]: ...
@@ -40,7 +41,7 @@ class Labeller(Protocol):
 
 def complete_labels(detector: Labeller, data: Data, folder: Path) -> int:
     """Write one dataset of all classes, and review.csv of the labels to look at. Returns the boxes added."""
-    lists = [task.names for task in data.tasks if not task.labels.per_image] + [*detector.detection_classes.values()]
+    lists = [task.names for task in data.tasks if task.is_detection] + [*detector.detection_classes.values()]
     class_key = class_keys(*lists)
     by_key: dict[str, str] = {}
     for name in (name for own in lists for name in own):
@@ -50,14 +51,14 @@ def complete_labels(detector: Labeller, data: Data, folder: Path) -> int:
     def class_id(name: str) -> int:
         return ids[class_key(name)]
 
-    skeletons = _skeletons(detector, data, class_id)
+    metadata = _metadata_by_class(detector, data, class_id)
     splits: dict[str, list[Completed]] = {"train": [], "val": []}
     review: list[Sequence[object]] = [("image", "row", "class", "origin", "score")]
     for split, samples in (("train", data.train), ("val", data.val)):
         (folder / "images" / split).mkdir(parents=True)
         for sample, name in zip(tqdm(samples, split, disable=None), _unique_names(samples), strict=True):
             try:
-                objects, added = _completed(detector(sample.path), data, sample, class_id, skeletons)
+                objects, added = _completed(detector(sample.path), data, sample, class_id, metadata)
             except UnreadableImageError as error:
                 log.warning("Skipped %s", error)
                 continue
@@ -70,80 +71,85 @@ def complete_labels(detector: Labeller, data: Data, folder: Path) -> int:
                     review.append((*place, f"model-labelled{part}", round(score, 3)))
                 elif objects.ignored[row]:
                     review.append((*place, "crowd or difficult", ""))
-    write_labels(splits, names, skeletons, folder)
+    write_labels(splits, names, metadata, folder)
     write_text(folder / "review.csv", format_csv(review))
     given = Counter(word for images in splits.values() for image in images for added in image.added for word in added)
-    if given["mask"] or given["keypoints"]:
-        log.info("The model gave masks to %d objects, and keypoints to %d.", given["mask"], given["keypoints"])
+    for word in sorted(given.keys() - {"box"}):
+        log.info("The model gave its %s to %d objects.", word, given[word])
     return sum(row[3] == "model-labelled" for row in review)
 
 
-def _skeletons(detector: Labeller, data: Data, class_id: Callable[[str], int]) -> dict[int, Skeleton]:
-    """By class. A dataset's own outranks the model's."""
-    skeletons = {
-        class_id(name): skeleton
-        for task, skeleton in getattr(detector, "skeletons", {}).items()
-        for label, name in enumerate(detector.detection_classes[task])
-        if label in (skeleton.classes or [label])
-    }
-    for sample in (sample for sample in data.train + data.val if sample.details):
-        posed = sample.objects[having(sample.objects, "keypoints")]
-        for task, name in zip(np.asarray(posed.tasks), data.class_names_of(posed), strict=True):
-            skeletons[class_id(name)] = data.tasks[task].skeleton
-    return skeletons
+def _metadata_by_class(detector: Labeller, data: Data, class_id: Callable[[str], int]) -> MetadataByClass:
+    """Return the metadata of each field for each class that has the field. A dataset's outranks the model's."""
+    by_class: MetadataByClass = defaultdict(dict)
+    for task, names in detector.detection_classes.items():
+        for field, metadata in detector.metadata[task].items():
+            for label in (metadata.classes or range(len(names))) if metadata else ():
+                by_class[field][class_id(names[label])] = metadata
+    for sample in data.train + data.val:
+        for field in sample.fields or ():
+            objects = sample.objects[sample.objects.has(field)]
+            for task, name in zip(np.asarray(objects.tasks), data.class_names_of(objects), strict=True):
+                if metadata := data.tasks[task].fields.get(field):
+                    by_class[field][class_id(name)] = metadata
+    return by_class
 
 
 def _completed(
-    result: Any, data: Data, sample: Sample, class_id: Callable[[str], int], skeletons: Mapping[int, Skeleton]
+    result: Any, data: Data, sample: Sample, class_id: Callable[[str], int], metadata: MetadataByClass
 ) -> tuple[Instances, list[list[str]]]:
-    """The image's own objects and then the model's; and for each, what the model gave. Only those have scores."""
-    own = sample.objects[sample.objects.classes != ANY_CLASS]
-    own = own.replace(classes=np.array(list(map(class_id, data.class_names_of(own))), int))
-    found = result.objects().scaled(np.divide(1, sample.size))
-    found = found.replace(classes=np.array([class_id(one.label) for one in result.detections], int))
-    if found.keypoints is not None:
-        found = found.replace(keypoints=_points_as_labels(result, found, skeletons))
+    """Return the image's labels followed by the model's objects, and for each what the model gave it.
+
+    Only objects that the model gave something have scores.
+    """
+    labels = sample.objects[sample.objects.classes != ANY_CLASS]
+    labels = labels.replace(classes=np.array(list(map(class_id, data.class_names_of(labels))), int))
+    detected = result.objects().scaled(np.divide(1, sample.size))
+    detected = detected.replace(classes=np.array([class_id(detection.label) for detection in result.detections], int))
+    fields = list(detected.registered())
+    detected = detected.replace(**{field: _as_labels(result, detected, field, metadata[field]) for field in fields})
 
     covered = {class_id(name) for task in sample.labelled for name in data.tasks[task].names}
-    taken, new = own.boxes, []
-    for row in np.argsort(-found.scores, kind="stable"):
-        box = found.boxes[row, None]
-        if pairwise_iou(box, taken).max(initial=0) < SAME_OBJECT_IOU and found.classes[row] not in covered:
+    taken, new = labels.boxes, []
+    for row in np.argsort(-detected.scores, kind="stable"):
+        box = detected.boxes[row, None]
+        if pairwise_iou(box, taken).max(initial=0) < SAME_OBJECT_IOU and detected.classes[row] not in covered:
             taken = np.concatenate([taken, box])
             new.append(row)
-    objects = Instances.join([own, found[new]])
-    lent = [[word for word in _WORDS if _lend(found, objects, row, word)] for row in range(len(objects))]
-    for row in range(len(own), len(objects)):
-        lent[row] = ["box", *(word for word, field in _WORDS.items() if having(objects[row], field)[0])]
-    return objects, lent
+
+    objects, added = Instances.join([labels, detected[new]]), []
+    for row in range(len(objects)):
+        filled = [field for field in fields if _fill_in(objects, row, field, detected)]
+        if row < len(labels):
+            added.append([FIELDS[field].attribute for field in filled])
+        else:
+            added.append(["box", *(FIELDS[field].attribute for field in fields if objects[row].has(field)[0])])
+    return objects, added
 
 
-def _lend(found: Instances, objects: Instances, row: int, word: str) -> bool:
-    """Give an object the mask or keypoints that it lacks, from the model's object in its place. Says if it did."""
-    field, fields = _WORDS[word], objects.fields()
-    if getattr(found, field) is None or objects.ignored[row] or having(objects[row], field)[0]:
+def _fill_in(objects: Instances, row: int, field: str, detected: Instances) -> bool:
+    """Give an object a field that it lacks, from the detection of its class in its place. Returns whether it did."""
+    if objects.ignored[row] or objects[row].has(field)[0]:
         return False
-    can_lend = having(found, field) & (found.classes == objects.classes[row])
-    overlaps = pairwise_iou(objects.boxes[row, None], found.boxes)[0] * can_lend
+    is_eligible = detected.has(field) & (detected.classes == objects.classes[row])
+    overlaps = pairwise_iou(objects.boxes[row, None], detected.boxes)[0] * is_eligible
     if overlaps.max(initial=0) < SAME_OBJECT_IOU:
         return False
-    same = found[int(overlaps.argmax())].over(objects.boxes[row, None]).fields()
-    if field == "masks":
-        fields[field][row] = same[field][0]
-    else:
-        fields[field][row, : same[field].shape[1]] = same[field][0]
-    fields["scores"][row] = np.fmin(fields["scores"][row], same["scores"][0])
+    same, arrays = detected[int(overlaps.argmax())].over(objects.boxes[row, None]).fields(), objects.fields()
+    arrays[field][(slice(row, row + 1), *map(slice, same[field].shape[1:]))] = same[field]
+    arrays["scores"][row] = np.fmin(arrays["scores"][row], same["scores"][0])
     return True
 
 
-def _points_as_labels(result: Any, found: Instances, skeletons: Mapping[int, Skeleton]) -> np.ndarray:
-    """Those that score high enough, in the order of each class's skeleton. Points of another skeleton are dropped."""
-    labels = np.zeros_like(found.keypoints, float)
-    for row, (one, label) in enumerate(zip(result.detections, found.classes.tolist(), strict=True)):
-        if one.keypoints is not None and (order := skeletons[label].order_in(result.skeletons[one.task])):
-            points = one.keypoints[order]
-            is_seen = points[:, 2:] >= MIN_POINT_SCORE
-            labels[row, : len(order)] = is_seen * (points / (result.width, result.height, 1) * (1, 1, 0) + (0, 0, 2))
+def _as_labels(result: Any, detected: Instances, field: str, by_class: Mapping[int, Metadata]) -> np.ndarray:
+    """Turn a predicted field into labels, with the columns in each class's order. Values with other columns are dropped."""
+    values = FIELDS[field].to_label(getattr(detected, field))
+    if not by_class:
+        return values
+    labels = np.full_like(values, FIELDS[field].blank)
+    for row, (detection, label) in enumerate(zip(result.detections, detected.classes.tolist(), strict=True)):
+        if field in detection.fields and (order := by_class[label].order_in(result.metadata[detection.task][field])):
+            labels[row, : len(order)] = values[row, order]
     return labels
 
 

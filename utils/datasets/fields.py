@@ -1,145 +1,109 @@
-"""The masks and keypoints of a record's boxes. They are read only for a run that has a use for them."""
+"""Reading the registered fields of a dataset's objects into its samples."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from models.errors import UserError
-from models.heads.keypoints.skeleton import Skeleton
-from models.heads.masks.outlines import MAX_OVERHANG, read_outline
-from models.structures.instances import Instances
-from models.structures.shapes import turn_upright
-from utils.datasets.records import RawBox, Sample
+from models.layers.kind import SECTIONS
+from models.structures.fields import FIELDS
+from utils.datasets.records import TASK, Listing, RawBox, Sample
 from utils.datasets.report import Report
 
-FIELDS = ("masks", "keypoints")
-WHERE_FOUND = {
-    "masks": "They come as polygons or RLE in COCO json, YOLO txt, LabelMe or CVAT files.",
-    "keypoints": "YOLO's need `kpt_shape` in the data yaml. For COCO's, name the person_keypoints files in one. "
-    "LabelMe's and CVAT's points are not read.",
-}
+
+def branch_fields() -> list[str]:
+    """Return the fields that an instance branch predicts. They are costly, and so are read only on request."""
+    return [name for name in FIELDS if name in SECTIONS]
 
 
 @dataclass
-class DetailReader:
-    """For one task.
+class FieldReader:
+    """Reads the fields of one task's objects.
 
     Attributes:
-        used: the fields that the run needs. A malformed label of these is an error.
-        shown: those that are read for their picture alone.
-        points: how many keypoints the task's objects have.
-        unused: by field, how many objects have a label that the run does not need.
+        used: the branch fields that the run needs. A malformed label of these, or of any other field, is an error.
+        shown: the branch fields that are read only to be drawn and counted.
+        fields: after `describe`, the fields that are read, each with its `Metadata` or None.
+        unused: by branch field, how many objects have a label that the run does not need.
     """
 
     report: Report
     used: Collection[str] = ()
     shown: Collection[str] = ()
-    points: int = 0
+    fields: dict[str, Any] = field(default_factory=dict)
     unused: Counter[str] = field(default_factory=Counter)
 
-    def adopt(self, find_skeleton: Callable[[], Skeleton | None]) -> Skeleton | None:
-        """The task's skeleton, if its keypoints are to be read."""
+    def describe(self, task: str, listings: Sequence[Listing], yamls: Sequence[Any]) -> None:
+        """Choose the fields to read, and find what the label files and yamls say about each."""
+        for name, kind in FIELDS.items():
+            if kind.read_with or (name in SECTIONS and name not in (*self.used, *self.shown)):
+                continue
+            try:
+                stated = [listing.metadata[name]() for listing in listings if name in listing.metadata]
+                metadata = kind.describe(task, stated, yamls)
+            except UserError as error:
+                self._complain(name, str(error))
+                continue
+            if metadata is not None or not kind.needs_metadata:
+                self.fields[name] = metadata
+
+    def count_unused(self, counts: dict[str, int]) -> None:
+        self.unused.update(
+            {name: count for name, count in counts.items() if name in SECTIONS and name not in self.used}
+        )
+
+    def read(
+        self, boxes: Sequence[RawBox], corners: np.ndarray, frame: tuple[float, float], orientation: int
+    ) -> dict[str, np.ndarray]:
+        """Return one image's arrays for `Instances`, as fractions of the upright image, as its (n, 4) `corners` are."""
+        self.count_unused(Counter(name for box in boxes if not box.ignore for name in box.fields))
+        arrays = {}
+        for name in dict.fromkeys(name for box in boxes for name in box.fields):
+            if (FIELDS.pick(name).read_with or name) in self.fields:
+                rows = [self._read_row(name, *box, frame, orientation) for box in zip(boxes, corners, strict=True)]
+                if any(row is not None for row in rows):
+                    arrays[name] = FIELDS[name].stack(rows)
+        return arrays
+
+    def _read_row(
+        self, name: str, box: RawBox, corners: np.ndarray, frame: tuple[float, float], orientation: int
+    ) -> Any:
+        kind, written = FIELDS[name], box.fields.get(name)
         try:
-            skeleton = find_skeleton() if self.wants("keypoints") else None
-        except UserError as error:
-            self._complain("keypoints", str(error))
-            return None
-        self.points = skeleton.points if skeleton else 0
-        return skeleton
-
-    def read(self, boxes: Sequence[RawBox], frame: tuple[float, float], orientation: int) -> dict[str, np.ndarray]:
-        """Fields of `Instances`, as fractions of the upright image."""
-        found, details = {}, [box for box in boxes if box.fields.get("masks") or box.fields.get("keypoints")]
-        if details and "masks" not in self.used:
-            self.unused["masks"] += len([box for box in details if box.fields.get("masks") and not box.ignore])
-        if details and "keypoints" not in self.used:
-            self.unused["keypoints"] += len([box for box in details if box.fields.get("keypoints") and not box.ignore])
-        if self.wants("masks") and any(box.fields.get("masks") for box in details):
-            found["outlines"] = np.empty(len(boxes), object)
-            for row, box in enumerate(boxes):
-                found["outlines"][row] = self._tried(box, "masks", read_outline, frame, orientation)
-        if self.wants("keypoints") and self.points and boxes:
-            found["keypoints"] = np.zeros((len(boxes), self.points, 3), np.float32)
-            for row, box in enumerate(boxes):
-                if (points := self._tried(box, "keypoints", self._read_points, frame, orientation)) is not None:
-                    found["keypoints"][row] = points
-                    if _lie_apart(points, np.reshape(box.corners, (2, 2)) / frame, orientation):
-                        self.report.note("object whose keypoints all lie far from its box", box.where)
-            found["areas"] = np.array([box.fields.get("areas", np.nan) for box in boxes]) / (frame[0] * frame[1])
-        return found
-
-    def wants(self, name: str) -> bool:
-        return name in self.used or name in self.shown
-
-    def _tried(self, box: RawBox, name: str, read: Callable[..., Any], *placing: Any) -> Any:
-        try:
-            return read(written, *placing) if (written := _written(box, name)) else None
+            row = None if written is None else kind.read(written, frame, orientation, self.fields.get(name))
         except (KeyError, TypeError, ValueError, OverflowError) as error:
-            what = "mask" if name == "masks" else name
             problem = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-            self._complain(name, f"{box.where or f'A box of {box.label}'}: the {what} cannot be read: {problem}.")
+            where = box.where or f"A box of {box.label}"
+            self._complain(name, f"{where}: the {kind.attribute} cannot be read: {problem}.")
             return None
+        if row is not None and (note := kind.suspicion(row, corners)):
+            self.report.note(note, box.where)
+        return row
 
     def _complain(self, name: str, message: str) -> None:
-        if name in self.used:
-            self.report.errors.append(message)
-        else:
+        if name in self.shown and name not in self.used:
             self.report.note(f"malformed label that --{name} would refuse", message)
-
-    def _read_points(self, written: Any, frame: tuple[float, float], orientation: int) -> np.ndarray:
-        values = np.array(written() if callable(written) else written, float).ravel()
-        if len(values) != 3 * self.points:
-            raise ValueError(f"{self.points} points need {3 * self.points} numbers, not {len(values)}")
-        places, visibility = values.reshape(-1, 3)[:, :2] / frame, values[2::3]
-        if not np.isfinite(visibility).all() or visibility.max() > 2:
-            raise ValueError(
-                f"a point's third number is 0 (not labelled), 1 (hidden) or 2 (seen), not {visibility.max():g}"
-            )
-        is_labelled = visibility > 0
-        if not (abs(places[is_labelled] - 0.5) <= MAX_OVERHANG + 0.5).all():
-            hint = ". YOLO's are fractions of its width and height" if frame == (1, 1) else ""
-            raise ValueError(f"a point lies far outside the image{hint}")
-        return np.where(is_labelled[:, None], np.column_stack([turn_upright(places, orientation), visibility]), 0)
+        else:
+            self.report.errors.append(message)
 
 
-def having(objects: Instances, name: str) -> np.ndarray:
-    """(n,) bool: which labels can teach [masks] or [keypoints]."""
-    if name == "keypoints" and objects.keypoints is not None:
-        return (objects.keypoints[..., 2] > 0).any(1) & ~objects.ignored
-    found = np.zeros(len(objects), bool)
-    for masks in (objects.masks, objects.outlines) if name == "masks" else ():
-        if masks is not None:
-            found |= np.array([mask is not None for mask in masks], bool)
-    return found & ~objects.ignored
+def count_with_field(samples: Sequence[Sample], task: int, name: str) -> int:
+    """Count a task's objects that have a label of this field."""
+    return sum(int(sample.objects_of(task).has(name).sum()) for sample in samples if name in (sample.fields or ()))
 
 
-def count_having(samples: Sequence[Sample], task: int, name: str) -> int:
-    return sum(int(having(sample.objects_of(task), name).sum()) for sample in samples if sample.details)
+def any_with_field(samples: Sequence[Sample], task: int, name: str) -> bool:
+    """Return whether any of a task's objects has a label of this field."""
+    return any(sample.objects_of(task).has(name).any() for sample in samples if name in (sample.fields or ()))
 
 
-def any_having(samples: Sequence[Sample], task: int, name: str) -> bool:
-    stored = "outlines" if name == "masks" else name
-    return any(having(sample.objects_of(task), name).any() for sample in samples if stored in (sample.details or ()))
-
-
-def forget(samples: Sequence[Sample], task: int, name: str) -> None:
-    """Drop a task's masks or keypoints."""
-    stored, blank = ("outlines", None) if name == "masks" else ("keypoints", 0)
+def drop_field(samples: Sequence[Sample], task: int, name: str) -> None:
+    """Remove a task's labels of this field from the samples."""
     for sample in samples:
-        if sample.details and stored in sample.details:
-            sample.details[stored][sample.objects.tasks == task] = blank
+        if sample.fields and name in sample.fields:
+            sample.fields[name][sample.labels[:, TASK] == task] = FIELDS[name].blank
             if set(sample.labelled) == {task}:
-                del sample.details[stored]
-
-
-def _lie_apart(points: np.ndarray, corners: np.ndarray, orientation: int) -> bool:
-    """As they do when points and boxes are written in different units."""
-    (first, second), labelled = turn_upright(corners, orientation), points[points[:, 2] > 0, :2]
-    return bool(len(labelled) and (abs(labelled - (first + second) / 2) > abs(second - first)).any(1).all())
-
-
-def _written(box: RawBox, name: str) -> Any:
-    return box.fields.get(name)
+                del sample.fields[name]

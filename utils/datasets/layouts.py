@@ -8,6 +8,7 @@ from pathlib import Path
 from models.errors import UserError
 from models.file_watch import note_file
 from models.files import read_names, read_text
+from models.text import parse_number
 from utils.datasets.discovery.naming import (
     SPLIT_WORDS,
     is_image_folder,
@@ -22,7 +23,6 @@ from utils.datasets.discovery.task_spec import TaskSpec
 from utils.datasets.formats.box_table import box_tables
 from utils.datasets.formats.coco import coco_files
 from utils.datasets.formats.cvat import cvat_files
-from utils.datasets.records import parse_number
 from utils.folders import entries_of, files_in, is_folder
 from utils.plain_yaml import YamlMap, read_yaml
 
@@ -34,7 +34,7 @@ _BESIDE_A_DATASET = re.compile(r"(?i)(\.|__MACOSX|readme|licen[cs]e).*|.*\.(zip|
 
 def describe_dataset(name: str, path: Path, finder: Finder) -> TaskSpec:
     """Find the splits and class names at `path`: a data yaml, a Darknet .data file, a folder or a split."""
-    path = unwrapped(path)
+    path = unwrap_dataset(path)
     description = find_description(path)
     if description is None:
         task = _describe_folder(name, path, finder) if path.is_dir() else TaskSpec(name, [path])
@@ -46,7 +46,7 @@ def describe_dataset(name: str, path: Path, finder: Finder) -> TaskSpec:
     return describe_mapping(name, read_yaml(description).folded(), finder)
 
 
-def unwrapped(path: Path) -> Path:
+def unwrap_dataset(path: Path) -> Path:
     """Descend through the folders that unpacking an archive put around a dataset, such as `VOCdevkit`."""
     while path.is_dir():
         entries = [entry for entry in entries_of(path) if not _BESIDE_A_DATASET.fullmatch(entry.name)]

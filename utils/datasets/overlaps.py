@@ -30,7 +30,7 @@ SYNONYMS = {word: group.split()[0] for group in _SYNONYMS for word in group.spli
 
 def warn_of_overlaps(data: Data) -> None:
     """Point out tasks that seem to name one object differently, since each would teach the other to miss it."""
-    tasks = [(index, task) for index, task in enumerate(data.tasks) if not task.labels.per_image]
+    tasks = [(index, task) for index, task in enumerate(data.tasks) if task.is_detection]
     for (first, one), (second, other) in combinations(tasks, 2):
         if frozenset((one.name, other.name)) not in data.overlaps:
             names = _same_boxes(data, first, second) or _kindred_names(one.names, other.names)

@@ -3,42 +3,46 @@
 import hashlib
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeGuard
 
 from models.class_names import class_keys
 from models.errors import UserError
-from models.heads.keypoints.skeleton import Skeleton
+from models.heads.targets import Labels
 from utils.datasets.discovery.paths import Finder
 from utils.datasets.discovery.split import Split
 from utils.datasets.discovery.task_spec import TaskSpec
 from utils.datasets.formats.readers import read_source, unknown_format
-from utils.datasets.records import ANY_CLASS, Listing, Record, Task
+from utils.datasets.records import ANY_CLASS, Listing, Record
 from utils.datasets.report import Report
-from utils.datasets.skeletons import find_skeleton
-from utils.labels.numbers import NumberParser
+from utils.labels.label_type import LABEL_TYPES, Task
 
 SCORED_SPLITS = ("val", "test", "train")
 
 
 @dataclass
 class Reading:
-    """`val` is the split that is scored. It is None if images are to be held out of `train`."""
+    """One task's records.
+
+    Attributes:
+        val: the split that is scored. None if images are to be held out of `train`.
+        listings: what the readers returned.
+        names: the classes in the label files, which a label type may have replaced in `task`.
+    """
 
     spec: TaskSpec
     task: Task
     train: list[Record]
     val: list[Record] | None
-    numbers: NumberParser | None = None
-    find_skeleton: Callable[[], Skeleton | None] = lambda: None
+    listings: list[Listing]
+    names: list[str]
 
 
 def read_task(
     spec: TaskSpec,
     scored: str | None,
-    number_count: int | None,
+    head: tuple[str, int] | None,
     known: Collection[Sequence[str]],
     finder: Finder,
     report: Report,
@@ -46,7 +50,7 @@ def read_task(
     """For training, or with `scored` that split alone.
 
     Args:
-        number_count: how many numbers a whole-image label holds, if it is not a class.
+        head: the label type and number of classes of the head that it is for, if that is known.
         known: a model's lists of classes. Spellings that one of them keeps apart are not joined.
     """
     if not spec.train and scored in (None, "train"):
@@ -65,13 +69,20 @@ def read_task(
         raise UserError(f"Task '{spec.name}' mixes boxes and whole-image labels. Make them two tasks.")
 
     formats = tuple(dict.fromkeys(listing.format for listing in listings if listing.format))
-    task, numbers = Task(spec.name, [], listings[0].classifies, spec.weight, formats=formats), None
-    if task.classifies and number_count:
-        task.names, task.numeric = list(map(str, range(number_count))), True
-        numbers = NumberParser(_named_records(listings), number_count)
-    else:
-        task.names = spec.names or _class_names(listings, known)
-    if formats == ("folders",) and len(task.names) == 1 and not (scored or spec.format or spec.names or number_count):
+    has_boxes = not listings[0].classifies
+    if head is None or LABEL_TYPES.pick(head[0]).reads_boxes != has_boxes:
+        head = (Labels.BOXES if has_boxes else Labels.CLASS, 0)
+    labels, classes = head
+    names = spec.names or _class_names(listings, known)
+    task = Task(spec.name, list(names), labels, spec.weight, formats=formats)
+    texts = [record.attribute for listing in listings for record in listing.records if record.attribute is not None]
+    task.label_type.prepare(task, texts, classes)
+    if (
+        formats == ("folders",)
+        and len(task.names) == 1
+        and labels == Labels.CLASS
+        and not (scored or spec.format or spec.names)
+    ):
         problem = f"all images lie in one folder, '{task.names[0]}', and one class makes no classifier"
         raise unknown_format(Split(paths[0], spec, finder, report), problem)
     for name, count in Counter(task.names).items():
@@ -80,7 +91,7 @@ def read_task(
     for listing in own or train:
         task.category_ids |= listing.category_ids
     splits = _splits(spec, scored, _named_records(train), _named_records(own))
-    return Reading(spec, task, *splits, numbers, partial(find_skeleton, spec, listings))
+    return Reading(spec, task, *splits, listings, names)
 
 
 def _splits(

@@ -1,7 +1,5 @@
 """What every reader produces, and the one sample type that all of them end as."""
 
-import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -9,12 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from models.heads.keypoints.skeleton import Skeleton
-from models.heads.targets import Labels
 from models.structures.instances import Instances
-
-# The class of a region that was left unlabelled, and so may hold objects of any.
-ANY_CLASS = -1
+from utils.labels.boxes import ANY_CLASS
+from utils.labels.label_type import Task
 
 
 class RawBox(NamedTuple):
@@ -85,10 +80,10 @@ class Sample:
 
     Attributes:
         size: the upright (width, height) in pixels. Zeros for an image that a resumed run has lost.
-        labels, details: how `objects` is stored. One (n, 7) float32 array of task, class, ignore flag and corners
-            keeps a large dataset small; `details` has any other fields.
+        labels, fields: how `objects` is stored. One (n, 7) float32 array of task, class, ignore flag and corners
+            keeps a large dataset small; `fields` has any other fields.
         labelled: the detection tasks that the image is labelled for, with or without boxes.
-        attributes: for each task that labels the whole image, its class or its (numbers,) float32 values.
+        image_labels: for each image-level task that labels it, the label that the task's label type read.
         cell: for one tile of the image, the corners of the region that it is cut around, as fractions.
         lost_size: what the size of a lost image was, so that its tiles keep their places in an epoch.
     """
@@ -97,8 +92,8 @@ class Sample:
     size: tuple[int, int]
     labels: np.ndarray
     labelled: tuple[int, ...]
-    attributes: dict[int, Any]
-    details: dict[str, np.ndarray] | None = None
+    image_labels: dict[int, Any]
+    fields: dict[str, np.ndarray] | None = None
     cell: tuple[float, float, float, float] | None = None
     lost_size: tuple[int, int] = (0, 0)
 
@@ -110,17 +105,20 @@ class Sample:
     def objects(self) -> Instances:
         """Every task's objects, with corners as fractions of the image."""
         objects = unpack_objects(self.labels)
-        return objects.replace(**self.details) if self.details else objects
+        return objects.replace(**self.fields) if self.fields else objects
 
     @objects.setter
     def objects(self, objects: Instances) -> None:
         packed = ("tasks", "classes", "ignore", "boxes")
         self.labels = pack_objects(objects)
-        self.details = {name: values for name, values in objects.fields().items() if name not in packed} or None
+        self.fields = {name: values for name, values in objects.fields().items() if name not in packed} or None
 
     @property
     def is_lost(self) -> bool:
         return self.size == (0, 0)
+
+    def is_labelled(self, task: int) -> bool:
+        return task in self.labelled or task in self.image_labels
 
     def objects_of(self, task: int) -> Instances:
         return self.objects[self.labels[:, TASK] == task]
@@ -146,30 +144,6 @@ NO_OBJECTS = unpack_objects(np.zeros((0, 7), np.float32))
 
 
 @dataclass
-class Task:
-    """`image_ids` (by path) and `category_ids` (by class name) are the validation set's own, where it has them.
-
-    A task that `classifies` labels whole images: with one of its `names`, or if it is `numeric` with a number for each.
-    `formats` name the readers of its splits. `details` say which of `masks` and `keypoints` were read.
-    """
-
-    name: str
-    names: list[str]
-    classifies: bool = False
-    weight: float = 1.0
-    image_ids: dict[str, int | str] = field(default_factory=dict)
-    category_ids: dict[str, int | str] = field(default_factory=dict)
-    numeric: bool = False
-    formats: tuple[str, ...] = ()
-    details: tuple[str, ...] = ()
-    skeleton: Skeleton | None = None
-
-    @property
-    def labels(self) -> Labels:
-        return Labels.NUMBERS if self.numeric else Labels.CLASS if self.classifies else Labels.BOXES
-
-
-@dataclass
 class Data:
     """All tasks of a run. `overlaps` holds the pairs of tasks that may give one object different names."""
 
@@ -181,14 +155,3 @@ class Data:
     def class_names_of(self, objects: Instances) -> list[str]:
         assert objects.tasks is not None
         return [self.tasks[task].names[label] for task, label in zip(objects.tasks, objects.classes, strict=True)]
-
-
-def parse_number(text: object) -> float:
-    """A finite number, written with a decimal point or a decimal comma. Raises ValueError."""
-    if (type(text) is float and math.isfinite(text)) or (type(text) is int and abs(text) < 2**53):
-        return float(text)
-    written = str(text).strip().replace("\u2212", "-")
-    value = float(re.sub(r"^([-+]?\d*),(\d)", r"\1.\2", written) if "," in written else written)
-    if not math.isfinite(value):
-        raise ValueError(f"'{text}' is not a finite number")
-    return value

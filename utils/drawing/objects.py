@@ -1,16 +1,16 @@
-"""Boxes, masks, skeletons, trails and labels on an image."""
+"""Drawing detections on an image: their fields, boxes, trails and names; and captions for the whole image."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import cv2
 import numpy as np
 
 from models.fonts import Label, legible
-from models.heads.keypoints.skeleton import MIN_POINT_SCORE
-from models.heads.masks.mask import Mask
+from models.structures.fields import FIELDS
+from models.structures.instances import Detection
 from utils.drawing.tags import (
     MIN_TEXT_HEIGHT,
     Colour,
@@ -21,9 +21,7 @@ from utils.drawing.tags import (
     paste_column,
     text_height,
 )
-from utils.inference.results import Detection, Result
 
-MASK_OPACITY = 0.45
 # Among more detections than FEW, a tag may be at most TAG_TO_BOX times as large as its box.
 FEW, TAG_TO_BOX = 20, 1.5
 MAX_TAGS = 300
@@ -31,38 +29,53 @@ MAX_LEGEND_ROWS = 10
 GREY = (235, 235, 235)
 
 
-def draw_result(image: np.ndarray, result: Result) -> np.ndarray:
-    """A copy of a (height, width, 3) uint8 RGB image with the result on it."""
-    draw_on(image := image.copy(), result)
-    return image
+def draw_detections(
+    image: np.ndarray,
+    detections: Sequence[Detection],
+    first_classes: Mapping[str, int],
+    metadata: Mapping[str, Mapping[str, Any]],
+    trails: Mapping[int, Sequence[tuple[int, int]]],
+) -> None:
+    """Draw on a (height, width, 3) uint8 RGB image, in place. Where names lack room, a legend gives the colours.
 
-
-def draw_on(image: np.ndarray, result: Result) -> None:
-    """The same in place. Where objects lack the room for a name, a legend gives their colours."""
-    starts = result.first_class_numbers()
-    tasks = {task: index for index, task in enumerate(starts)}
-    best_last = sorted(result.detections, key=lambda found: found.score)
-    coloured = [(found, class_colour(tasks[found.task], starts[found.task] + found.class_id)) for found in best_last]
-    for found, colour in coloured:
-        if found.mask is not None:
-            _draw_mask(image, replace(found.mask, box=found.box, size=image.shape[1::-1]), colour)
-    for found, colour in coloured:
-        x1, y1, x2, y2 = map(round, found.box)
-        line = min(line_width(image), max(min(x2 - x1, y2 - y1) // 12, 1))
-        if found.keypoints is not None:
-            skeleton = result.skeletons.get(found.task)
-            _draw_points(image, found.keypoints, skeleton.links if skeleton else (), colour, line)
-        if found.track and result.trails and found.track in result.trails:
-            trail, own = np.array(result.trails[found.track], np.int32), class_colour(0, found.track)
-            cv2.polylines(image, [trail], False, own, line, cv2.LINE_AA)  # In its own colour, so that a swap shows.
+    Args:
+        first_classes: by task, the number of its first class among all tasks' classes, which picks the colours.
+        metadata: by task and field.
+        trails: by track, its latest centres.
+    """
+    tasks = {task: index for index, task in enumerate(first_classes)}
+    coloured = [
+        (detection, class_colour(tasks[detection.task], first_classes[detection.task] + detection.class_id))
+        for detection in sorted(detections, key=lambda detection: detection.score)
+    ]
+    for name, field in FIELDS.items():
+        for detection, colour in coloured:
+            if name in detection.fields:
+                line = _line_width(image, detection)
+                field.draw(image, detection, colour, line, metadata.get(detection.task, {}).get(name))
+    for detection, colour in coloured:
+        x1, y1, x2, y2 = map(round, detection.box)
+        line = _line_width(image, detection)
+        if detection.track and detection.track in trails:  # In the track's own colour, so that a swap shows.
+            trail = np.array(trails[detection.track], np.int32)
+            cv2.polylines(image, [trail], False, class_colour(0, detection.track), line, cv2.LINE_AA)
         cv2.rectangle(image, (x1, y1), (x2, y2), colour, line)
     if not _name_objects(image, coloured[::-1]):
         _draw_legend(image, coloured)
+
+
+def draw_captions(image: np.ndarray, captions: Mapping[str, tuple[str, float]]) -> None:
+    """Write each task's text and score in the top left corner, in place."""
     tags = []
-    for number, (task, (name, score)) in enumerate(result.attributes.items()):
-        label = _scored(legible(f"{task}: {name}", f"task {number}: {name if name.isascii() else '?'}"), score)
+    for number, (task, (text, score)) in enumerate(captions.items()):
+        label = _scored(legible(f"{task}: {text}", f"task {number}: {text if text.isascii() else '?'}"), score)
         tags.append(make_tag(label, GREY, text_height(image)))
     paste_column(image, tags, 0, 0)
+
+
+def _line_width(image: np.ndarray, detection: Detection) -> int:
+    x1, y1, x2, y2 = map(round, detection.box)
+    return min(line_width(image), max(min(x2 - x1, y2 - y1) // 12, 1))
 
 
 def _name_objects(image: np.ndarray, coloured: Sequence[tuple[Detection, Colour]]) -> bool:
@@ -95,30 +108,6 @@ def _draw_legend(image: np.ndarray, coloured: Sequence[tuple[Detection, Colour]]
 
 def _name(found: Detection) -> Label:
     return legible(found.label, f"class {found.class_id}")
-
-
-def _draw_mask(image: np.ndarray, mask: Mask, colour: tuple[int, ...]) -> None:
-    pixels, (left, top) = mask.crop()
-    if pixels.size:
-        region, inside = image[top : top + pixels.shape[0], left : left + pixels.shape[1]], pixels.view(np.uint8)
-        tinted = cv2.addWeighted(region, 1 - MASK_OPACITY, np.full_like(region, colour), MASK_OPACITY, 0)
-        np.copyto(region, tinted, where=pixels[..., None])
-        contours, _ = cv2.findContours(inside, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=(left, top))
-        cv2.drawContours(image, contours, -1, colour)
-
-
-def _draw_points(
-    image: np.ndarray, points: np.ndarray, links: Sequence[tuple[int, int]], colour: tuple[int, ...], line: int
-) -> None:
-    places = {
-        index: (math.floor(x), math.floor(y))
-        for index, (x, y, score) in enumerate(points.tolist())
-        if score >= MIN_POINT_SCORE and math.isfinite(x + y)
-    }
-    for first, second in (link for link in links if places.keys() >= set(link)):
-        cv2.line(image, places[first], places[second], colour, line + 1, cv2.LINE_AA)
-    for place in places.values():
-        cv2.circle(image, place, line + 1, (255, 255, 255), cv2.FILLED, cv2.LINE_AA)
 
 
 def _scored(label: Label, score: float) -> Label:

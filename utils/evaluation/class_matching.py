@@ -2,23 +2,29 @@
 
 import logging
 from collections.abc import Collection
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from models.class_names import class_keys
 from models.errors import UserError, did_you_mean
 from models.graph.description import Description
-from models.heads.predictions import Answer, Thresholds
+from models.heads.predictions import Prediction, Thresholds
+from models.structures.fields import FIELDS
 from models.structures.instances import Instances
-from utils.datasets.fields import WHERE_FOUND, any_having
-from utils.datasets.records import Data, Task
-from utils.evaluation.validation import VALIDATION, answer_samples, score_tasks
-from utils.inference.backends.backend import Answers
+from utils.datasets.fields import any_with_field
+from utils.datasets.records import Data
+from utils.evaluation.validation import VALIDATION, predict_samples, score_tasks
+from utils.inference.backends.backend import Predictions
 from utils.inference.detector import Detector
+from utils.labels.label_type import Task
 from utils.metrics.scores import Scores
 
 log = logging.getLogger("multiyolo")
+
+
+# By head and field, the column of the prediction for each of the dataset's.
+ColumnOrders = dict[tuple[str, str], list[int]]
 
 
 class Source(NamedTuple):
@@ -30,7 +36,7 @@ class Source(NamedTuple):
 
 def score_detector(
     detector: Detector, data: Data, thresholds: Thresholds = VALIDATION, skip: Collection[str] = ()
-) -> tuple[dict[str, Scores], dict[int, Answers]]:
+) -> tuple[dict[str, Scores], dict[int, Predictions]]:
     """The scores, and the answers in the datasets' own tasks and classes. Tasks in `skip` are left out."""
     scores, answers, _ = score_with_sources(detector, data, thresholds, skip)
     return scores, answers
@@ -38,13 +44,13 @@ def score_detector(
 
 def score_with_sources(
     detector: Detector, data: Data, thresholds: Thresholds = VALIDATION, skip: Collection[str] = ()
-) -> tuple[dict[str, Scores], dict[int, Answers], dict[str, list[Source]]]:
+) -> tuple[dict[str, Scores], dict[int, Predictions], dict[str, list[Source]]]:
     """The same, and the heads that answered for each task."""
     tasks = [task for task in data.tasks if task.name not in skip]
     sources = {task.name: find_sources(task, detector.backend.description) for task in tasks}
     heads = list(dict.fromkeys(source.head for found in sources.values() for source in found))
-    orders = {task.name: _match_details(data, task, sources[task.name], detector.backend.description) for task in tasks}
-    raw = answer_samples(detector.backend, data.val, heads, detector.preprocessing, thresholds)
+    orders = {task.name: _match_fields(data, task, sources[task.name], detector.backend.description) for task in tasks}
+    raw = predict_samples(detector.backend, data.val, heads, detector.preprocessing, thresholds)
     answers = {
         index: {task.name: _translate(by_head, task, sources[task.name], orders[task.name]) for task in tasks}
         for index, by_head in raw.items()
@@ -55,7 +61,7 @@ def score_with_sources(
 
 def find_sources(task: Task, description: Description) -> list[Source]:
     """The head of the task's name; or else, for each class, the head that knows most of the task's classes."""
-    heads = [head for head in description.tasks if description.kind(head).labels is task.labels]
+    heads = [head for head in description.tasks if description.kind(head).labels == task.labels]
     class_key = class_keys(task.names, *(description.class_names[head] for head in heads))
     wanted = {class_key(name): index for index, name in reversed(list(enumerate(task.names)))}
 
@@ -66,7 +72,7 @@ def find_sources(task: Task, description: Description) -> list[Source]:
 
     heads = [task.name] if task.name in heads else sorted(heads, key=lambda head: -len(set(known(head)) - {-1}))
     sources, taken = [], {-1}
-    for head in heads[:1] if task.labels.per_image else heads:
+    for head in heads[:1] if not task.is_detection else heads:
         if set(known(head)) - taken:
             sources.append(Source(head, np.array([-1 if index in taken else index for index in known(head)])))
             taken |= set(known(head))
@@ -87,41 +93,35 @@ def find_sources(task: Task, description: Description) -> list[Source]:
     return sources
 
 
-def _match_details(data: Data, task: Task, sources: list[Source], description: Description) -> dict[str, list[int]]:
-    """By head, where it has each of the task's points. Says why any masks or keypoints will not be scored."""
+def _match_fields(data: Data, task: Task, sources: list[Source], description: Description) -> ColumnOrders:
+    """Match the columns of each predicted field to the dataset's. Logs why any field will not be scored."""
     orders = {}
     for head, _ in sources:
-        for field in description.riders.get(head, ()):
-            if not any_having(data.val, data.tasks.index(task), field):
-                log.warning("Task %s has no %s to score the model's against. %s", task.name, field, WHERE_FOUND[field])
-            elif field == "keypoints" and (ours := task.skeleton):
-                theirs = description.skeletons[head]
-                if order := ours.order_in(theirs):
-                    orders[head] = order
-                elif ours.points == theirs.points:
-                    log.warning(
-                        "Task %s names its keypoints otherwise than the model. They are matched by place.", task.name
-                    )
-                else:
-                    counts = ours.points, theirs.points
-                    log.warning(
-                        "Task %s has %d keypoints and the model %d, so they are not scored.", task.name, *counts
-                    )
-                    task.details = tuple(own for own in task.details if own != field)
+        for name, predicted in description.fields(head).items():
+            labelled = task.fields.get(name)
+            if not any_with_field(data.val, data.tasks.index(task), name):
+                log.warning(
+                    "Task %s has no %s to score the model's against. %s", task.name, name, FIELDS[name].source_hint
+                )
+            elif labelled and (order := labelled.order_in(predicted)):
+                orders[head, name] = order
+            elif labelled and len(labelled) == len(predicted):
+                log.warning(
+                    "Task %s names its %s otherwise than the model. They are matched by place.", task.name, name
+                )
+            elif labelled:
+                message = "Task %s has %d %s and the model %d, so they are not scored."
+                log.warning(message, task.name, len(labelled), name, len(predicted))
+                del task.fields[name]
     return orders
 
 
-def _translate(answers: Answers, task: Task, sources: list[Source], orders: dict[str, list[int]]) -> Answer:
-    if task.labels.per_image:
-        ((head, classes),) = sources
-        values = np.zeros(len(task.names))
-        values[classes[classes >= 0]] = np.ravel(cast(np.ndarray, answers[head]))[classes >= 0]
-        return values
-    parts = []
-    for head, classes in sources:
-        found = cast(Instances, answers[head])
-        points = found.keypoints[:, orders[head]] if found.keypoints is not None and head in orders else found.keypoints
-        parts.append(found.replace(classes=classes[found.classes], keypoints=points))
-    objects = Instances.join(parts)
-    objects = objects[objects.classes >= 0]
-    return objects[np.argsort(-objects.to_rows()[:, 4], kind="stable")]
+def _translate(predictions: Predictions, task: Task, sources: list[Source], orders: ColumnOrders) -> Prediction:
+    """Turn the heads' predictions for one image into one in the task's own classes."""
+    parts = {head: task.label_type.reorder(predictions[head], new_ids, len(task.names)) for head, new_ids in sources}
+    if not task.is_detection:
+        return parts[sources[0].head]
+    for (head, name), order in orders.items():
+        parts[head] = parts[head].replace(**{name: getattr(parts[head], name)[:, order]})
+    objects = Instances.join(list(parts.values()))
+    return objects[np.argsort(-np.asarray(objects.scores), kind="stable")]

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from utils.evaluation.rider_metrics import most_poses, pair_masks, pair_poses
 from utils.evaluation.task_evaluation import TaskEvaluation
+from utils.evaluation.validation import score_task
 from utils.grouping import rows_by
-from utils.metrics.average_precision import Ranking, average_precision, rank
-from utils.metrics.scores import score_classes
+from utils.labels.boxes import rank_fields
+from utils.metrics.average_precision import Ranking, interpolated_precision
 from utils.tables import format_table
 
 DRAWS = 500
@@ -77,9 +77,9 @@ def format_comparison(rows: Sequence[Difference]) -> str:
 def _drawn_scores(study: TaskEvaluation, paths: list[str]) -> dict[str, np.ndarray]:
     """(DRAWS,) for each metric."""
     parts: dict[str, list[np.ndarray]] = {}
-    rankings = {} if study.task.labels.per_image else _rankings(study)
+    rankings = {} if not study.task.is_detection else _rankings(study)
     for weights in _draws(study, paths):
-        scores = _whole_image_scores(study, weights) if study.task.labels.per_image else {}
+        scores = _whole_image_scores(study, weights) if not study.task.is_detection else {}
         for prefix, ranking in rankings.items():
             by_iou = _mean_precisions(ranking, len(study.task.names), weights)
             scores |= {f"{prefix}AP50": by_iou[:, 0], f"{prefix}AP": by_iou.mean(1)}
@@ -101,13 +101,9 @@ def _draws(study: TaskEvaluation, paths: list[str]) -> Iterator[np.ndarray]:
 
 def _rankings(study: TaskEvaluation) -> dict[str, Ranking]:
     """By the prefix of their metrics."""
-    rankings, images = {"": study.ranking}, (study.truths, study.found, [sample.size for sample in study.samples])
-    if "mask_AP" in study.scores:
-        rankings["mask_"] = rank(map(pair_masks, *images), study.most)
-    if "keypoint_AP" in study.scores and study.task.skeleton:
-        sigmas = [study.task.skeleton.filled().sigmas] * len(study.samples)
-        rankings["keypoint_"] = rank(map(pair_poses, *images, sigmas), most_poses(study.most))
-    return rankings
+    sizes = [sample.size for sample in study.samples]
+    by_field = rank_fields(study.truths, study.found, study.task, sizes, study.most)
+    return {"": study.ranking} | {f"{metric}_": ranking for metric, ranking in by_field.items()}
 
 
 def _mean_precisions(ranking: Ranking, classes: int, weights: np.ndarray) -> np.ndarray:
@@ -115,7 +111,9 @@ def _mean_precisions(ranking: Ranking, classes: int, weights: np.ndarray) -> np.
     is_real = ~ranking.labels.ignored
     images, labels = ranking.label_images[is_real], rows_by(ranking.labels.classes[is_real], classes)
     by_class = [
-        average_precision(ranking.outcomes[rows], weights[:, images[own]].sum(1), weights[:, ranking.images[rows]])
+        interpolated_precision(
+            ranking.outcomes[rows], weights[:, images[own]].sum(1), weights[:, ranking.images[rows]]
+        ).mean(-1)
         for rows, own in zip(rows_by(ranking.found.classes, classes), labels, strict=True)
     ]
     with warnings.catch_warnings(action="ignore"):  # Of a draw without labels.
@@ -123,10 +121,9 @@ def _mean_precisions(ranking: Ranking, classes: int, weights: np.ndarray) -> np.
 
 
 def _whole_image_scores(study: TaskEvaluation, weights: np.ndarray) -> dict[str, np.ndarray]:
-    kind, guesses = study.description.kind(study.sources[0].head), np.array([own.argmax() for own in study.found])
-    draws = []
-    for images in (np.repeat(np.arange(len(own)), own).tolist() for own in weights):
-        truths, found = [study.truths[image] for image in images], [study.found[image] for image in images]
-        usual = {} if study.task.numeric else score_classes(truths, guesses[images].tolist(), study.task.names).overall
-        draws.append(usual | dict(kind.score(truths, found)))
+    kind, draws = study.description.kind(study.sources[0].head), []
+    for counts in weights:
+        images = np.repeat(np.arange(len(counts)), counts).tolist()
+        samples, predictions = [study.samples[image] for image in images], [study.found[image] for image in images]
+        draws.append(score_task(study.task, study.index, samples, predictions, kind, study.thresholds))
     return {metric: np.array([own[metric] for own in draws], float) for metric in draws[0]}

@@ -1,7 +1,8 @@
 """Contact sheets: a grid of images with their labels or predictions drawn in."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,15 +11,13 @@ import numpy as np
 from PIL import Image
 
 from models.files import atomic_write
-from models.heads.keypoints.skeleton import Skeleton
-from models.heads.masks.outlines import with_masks
-from models.heads.predictions import Answer, Thresholds
-from models.structures.instances import Instances
+from models.heads.predictions import Prediction, Thresholds
+from models.structures.fields import load_fields
+from models.structures.instances import Instances, to_detections
 from utils.datasets.records import Data, Sample
-from utils.drawing.objects import draw_result
 from utils.geometry import Fit
 from utils.images import UnreadableImageError, read_image
-from utils.inference.results import Attribute, Result, to_detections
+from utils.inference.results import Result
 
 if TYPE_CHECKING:
     from utils.datasets.loading.targets import Targets
@@ -28,88 +27,82 @@ MAX_TILES = 12
 
 
 def draw_batch(images: np.ndarray, targets: "Targets", data: Data, path: Path) -> None:
-    """`images` is (batch, height, width, channels) uint8."""
+    """Draw a training batch of (batch, height, width, channels) uint8 images with its targets."""
     tiles = []
     for index, image in enumerate(images[:MAX_TILES]):
-        attributes = {
-            number: targets.numbers[task.name][index].numpy()
-            if task.numeric
-            else int(targets.attributes[index, number])
+        collated = {
+            number: targets.image_labels[task.name][index].numpy()
             for number, task in enumerate(data.tasks)
-            if task.labels.per_image and targets.labelled[index, number]
+            if not task.is_detection and targets.labelled[index, number]
         }
-        rgb = np.ascontiguousarray(np.broadcast_to(image, (*image.shape[:2], 3)))
-        tiles.append(_tile(rgb, _labels_as_result(data, targets.objects_in(index), attributes)))
+        rgb = np.broadcast_to(image, (*image.shape[:2], 3)).copy()
+        tiles.append(_label_tile(rgb, data, targets.objects_in(index), collated))
     _save(tiles, path)
 
 
 def draw_labels(data: Data, path: Path) -> None:
-    results = {}
-    for index in _choose(data.train, range(len(data.train))):
-        sample = data.train[index]
-        results[sample.path] = _labels_as_result(
-            data, with_masks(sample.objects, sample.size).scaled(sample.size), sample.attributes
-        )
-    _save_files(results, path)
+    """Draw some training images with their labels."""
+    tiles = []
+    for index, image in _some_images(data.train, range(len(data.train))):
+        sample, collated = data.train[index], {}
+        for number, label in sample.image_labels.items():
+            task = data.tasks[number]
+            warped = task.label_type.warp(label, np.eye(2, 3), sample.size)
+            collated[number] = task.label_type.collate([warped], sample.size, task.names)[0]
+        tiles.append(_label_tile(image, data, load_fields(sample.objects, sample.size).scaled(sample.size), collated))
+    _save(tiles, path)
 
 
-def draw_predictions(data: Data, predictions: Mapping[int, Mapping[str, Answer]], path: Path) -> None:
-    names, labels = {task.name: task.names for task in data.tasks}, {task.name: task.labels for task in data.tasks}
-    results = {}
-    for index in _choose(data.val, sorted(predictions)):
-        result = Result.of(predictions[index], names, data.val[index].size, labels)
-        confident = [found for found in result.detections if found.score > Thresholds.score]
-        results[data.val[index].path] = result._replace(detections=confident).having(skeletons=_skeletons(data))
-    _save_files(results, path)
+def draw_predictions(data: Data, predictions: Mapping[int, Mapping[str, Prediction]], path: Path) -> None:
+    """Draw some validation images with their predictions, which are by index into `data.val`."""
+    tiles = []
+    for index, image in _some_images(data.val, sorted(predictions)):
+        confident = {
+            task: value[np.asarray(value.scores) > Thresholds.score] if isinstance(value, Instances) else value
+            for task, value in predictions[index].items()
+        }
+        tiles.append(_tile(image, data, confident, has_scores=True))
+    _save(tiles, path)
 
 
-def _choose(samples: Sequence[Sample], indices: Sequence[int]) -> list[int]:
-    """Samples from each label set in turn, spread over its images."""
+def _some_images(samples: Sequence[Sample], indices: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield up to MAX_TILES indices with their images: from each dataset in turn, spread over its images."""
     groups: dict[tuple[int, ...], list[int]] = {}
     for index in indices:
         groups.setdefault(samples[index].labelled, []).append(index)
     spread = [group[:: max(len(group) * len(groups) // MAX_TILES, 1)] for group in groups.values()]
-    return [index for turn in zip_longest(*spread) for index in turn if index is not None][:MAX_TILES]
+    for index in [index for turn in zip_longest(*spread) for index in turn if index is not None][:MAX_TILES]:
+        with suppress(UnreadableImageError):  # It is reported where it is needed for more than a picture.
+            yield index, read_image(samples[index].path).copy()
 
 
-def _labels_as_result(data: Data, objects: Instances, attributes: Mapping[int, Any]) -> Result:
-    """Labels have no score, which is drawn as none."""
-    names = {task.name: task.names for task in data.tasks if not task.labels.per_image}
-    result = Result(0, 0, [], {}).having(skeletons=_skeletons(data), class_names=names)
+def _label_tile(image: np.ndarray, data: Data, objects: Instances, collated: Mapping[int, Any]) -> np.ndarray:
+    """Draw every task's objects, and the image-level labels that are `collated` by task index."""
+    labels = {}
     for index, task in enumerate(data.tasks):
-        own = objects[objects.tasks == index]
-        result.detections.extend(to_detections(own[~own.ignored], task.name, task.names, TILE))
-        bracketed = [f"({name})" for name in (*task.names, "any class")]  # ANY_CLASS is the last.
-        result.detections.extend(to_detections(own[own.ignored], task.name, bracketed, TILE))
-        if (label := attributes.get(index)) is not None:
-            result.attributes[task.name] = (
-                Attribute.of_numbers(label) if task.numeric else Attribute(task.names[label], math.nan)
-            )
-    return result
+        if task.is_detection:
+            labels[task.name] = objects[objects.tasks == index]
+        elif index in collated:
+            labels[task.name] = task.label_type.as_prediction(collated[index], task.names)
+    return _tile(image, data, labels, has_scores=False)
 
 
-def _skeletons(data: Data) -> dict[str, Skeleton]:
-    return {task.name: task.skeleton.filled() for task in data.tasks if task.skeleton}
-
-
-def _tile(image: np.ndarray, result: Result) -> np.ndarray:
+def _tile(image: np.ndarray, data: Data, values: Mapping[str, Any], has_scores: bool) -> np.ndarray:
+    """Draw each task's prediction, in the image's pixels. Boxes and text go on after resizing, so they stay legible."""
     fit = Fit.of((image.shape[1], image.shape[0]), TILE, letterbox=True)
-    moved = [found._replace(box=tuple(fit.to_input(np.array(found.box)))) for found in result.detections]
-    for found in (found for found in moved if found.keypoints is not None):
-        points = np.array(found.keypoints)
-        points[:, :2] = points[:, :2] * np.divide(fit.scaled, fit.source) + fit.offset
-        found.having(keypoints=points)
-    return draw_result(fit.image(image), result._replace(detections=moved))
-
-
-def _save_files(results: Mapping[str, Result], path: Path) -> None:
-    tiles = []
-    for file, result in results.items():
-        try:
-            tiles.append(_tile(read_image(file), result))
-        except UnreadableImageError:
-            continue  # Reported where it is needed for more than a picture.
-    _save(tiles, path)
+    result = Result(*TILE, [], {}, metadata={task.name: task.fields for task in data.tasks})
+    result.class_names = {task.name: task.names for task in data.tasks if task.is_detection}
+    for task in (task for task in data.tasks if task.name in values):
+        if task.is_detection:
+            objects = values[task.name].scaled(np.divide(fit.scaled, fit.source), fit.offset)
+            bracketed = [f"({name})" for name in (*task.names, "any class")]  # ANY_CLASS is the last.
+            result.detections += to_detections(objects[~objects.ignored], task.name, task.names, TILE)
+            result.detections += to_detections(objects[objects.ignored], task.name, bracketed, TILE)
+        else:
+            task.label_type.draw(image, values[task.name], task.names)
+            summary = task.label_type.summarise(values[task.name], task.names)
+            result.attributes[task.name] = summary if has_scores else summary._replace(score=math.nan)
+    return result.draw(fit.image(image))
 
 
 def _save(tiles: list[np.ndarray], path: Path) -> None:

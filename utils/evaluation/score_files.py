@@ -4,18 +4,17 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from models.files import atomic_write, write_text
-from models.heads.masks.mask import Mask
-from models.heads.predictions import Answer
+from models.heads.predictions import Prediction
+from models.structures.fields import FIELDS
 from models.structures.instances import Instances
-from utils.datasets.records import Data, Task
-from utils.datasets.summary import is_labelled
+from utils.datasets.records import Data
 from utils.folders import safe_filename
-from utils.inference.backends.backend import as_answers
+from utils.labels.label_type import Task
 from utils.metrics.scores import Scores
 from utils.tables import format_csv
 
@@ -36,16 +35,16 @@ def coco_results_name(task: str) -> str:
     return f"coco_results_{safe_filename(task)}.json"
 
 
-def write_coco_results(data: Data, predictions: Mapping[int, Mapping[str, Answer]], folder: Path) -> None:
+def write_coco_results(data: Data, predictions: Mapping[int, Mapping[str, Prediction]], folder: Path) -> None:
     """A dataset without ids of its own gets the file's stem and the class's index."""
     for index, task in enumerate(data.tasks):
-        if task.labels.per_image:
+        if not task.is_detection:
             continue
         parts = []
         for number, sample in enumerate(data.val):
-            if number in predictions and is_labelled(sample, index):
+            if number in predictions and sample.is_labelled(index):
                 image = task.image_ids.get(sample.path, os.path.splitext(os.path.basename(sample.path))[0])
-                objects = cast(Instances, as_answers(predictions[number])[task.name])
+                objects = predictions[number][task.name]
                 parts.append(
                     json.dumps([{"image_id": image} | own for own in _results(objects, task, sample.size)])[1:-1]
                 )
@@ -64,8 +63,6 @@ def _results(objects: Instances, task: Task, size: tuple[int, int]) -> Iterator[
             "bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)],
             "score": round(score, 7),
         }
-        if objects.masks is not None and objects.masks[row] is not None:
-            result["segmentation"] = Mask(objects.masks[row], (x1, y1, x2, y2), size).to_rle()
-        if objects.keypoints is not None:
-            result["keypoints"] = [round(value, 3) for value in objects.keypoints[row].ravel().tolist()]
+        for name, values in objects.registered().items():
+            result |= FIELDS[name].to_coco(values[row], (x1, y1, x2, y2), size)
         yield result

@@ -11,13 +11,14 @@ from models.class_names import class_keys
 from models.graph.description import Description
 from models.heads.predictions import Thresholds
 from models.structures.instances import Instances
-from utils.datasets.records import ANY_CLASS, Data, Sample, Task
-from utils.datasets.summary import is_labelled
+from utils.datasets.records import ANY_CLASS, Data, Sample
 from utils.evaluation.class_matching import Source
 from utils.evaluation.thresholds import OperatingPoints, best_thresholds
-from utils.evaluation.validation import flagged_rows, for_each_class, most_of_a_class, truth_of
-from utils.inference.backends.backend import Answers
-from utils.metrics.average_precision import Ranking, pair_boxes, rank
+from utils.evaluation.validation import label_of, most_of_a_class
+from utils.inference.backends.backend import Predictions
+from utils.labels.boxes import with_regions_as_crowds
+from utils.labels.label_type import Task
+from utils.metrics.average_precision import Ranking, box_overlaps, rank
 from utils.metrics.scores import Scores, count_confusions
 
 
@@ -27,7 +28,7 @@ class TaskEvaluation:
 
     data: Data
     index: int
-    answers: Mapping[int, Answers]
+    answers: Mapping[int, Predictions]
     scores: Scores
     sources: list[Source]
     description: Description
@@ -44,7 +45,7 @@ class TaskEvaluation:
     @cached_property
     def numbers(self) -> list[int]:
         """The validation images that it is scored on."""
-        return [number for number in sorted(self.answers) if is_labelled(self.data.val[number], self.index)]
+        return [number for number in sorted(self.answers) if self.data.val[number].is_labelled(self.index)]
 
     @cached_property
     def samples(self) -> list[Sample]:
@@ -52,8 +53,12 @@ class TaskEvaluation:
 
     @cached_property
     def truths(self) -> list[Any]:
-        truths = [truth_of(sample, self.index) for sample in self.samples]
-        return truths if self.task.labels.per_image else [for_each_class(own, len(self.task.names)) for own in truths]
+        truths = [label_of(sample, self.index) for sample in self.samples]
+        return (
+            truths
+            if not self.task.is_detection
+            else [with_regions_as_crowds(own, len(self.task.names)) for own in truths]
+        )
 
     @cached_property
     def found(self) -> list[Any]:
@@ -61,7 +66,7 @@ class TaskEvaluation:
 
     @cached_property
     def ranking(self) -> Ranking:
-        return rank(map(pair_boxes, self.truths, self.found), self.most)
+        return rank(map(box_overlaps, self.truths, self.found), self.most)
 
     @cached_property
     def points(self) -> OperatingPoints:
@@ -69,10 +74,9 @@ class TaskEvaluation:
 
     def scores_at_best(self) -> Scores:
         """With each class's threshold, and the confusion at those."""
-        if self.task.labels.per_image:
+        if not self.task.is_detection:
             return self.scores
-        found = [objects.to_rows() for objects in self.found]
-        confusion = count_confusions(list(map(flagged_rows, self.truths)), found, self.points.floors)
+        confusion = count_confusions(self.truths, self.found, self.points.floors)
         return replace(self.scores, confusion=confusion, thresholds=self.points.thresholds)
 
     def foreign_objects(self, sample: Sample) -> Instances:
@@ -94,7 +98,7 @@ def thresholds_by_head(studies: list[TaskEvaluation]) -> dict[str, dict[str, flo
     """Under the model's own names. Where datasets share a class, the one with the most labels of it decides."""
     by_head: dict[str, dict[str, float]] = {}
     evidence: dict[tuple[str, str], int] = {}
-    for study in (study for study in studies if not study.task.labels.per_image):
+    for study in (study for study in studies if study.task.is_detection):
         for head, labels in study.sources:
             for name, label in zip(study.description.class_names[head], labels.tolist(), strict=True):
                 threshold, count = float(study.points.thresholds[label]), study.scores.counts[label]

@@ -5,8 +5,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -14,17 +13,14 @@ from tqdm import tqdm
 from models.errors import UserError
 from models.graph.description import Preprocessing
 from models.heads.kind import HeadKind
-from models.heads.predictions import Answer, Thresholds
-from models.heads.targets import Labels
-from models.structures.instances import Instances
-from utils.datasets.records import ANY_CLASS, Data, Sample
-from utils.datasets.summary import is_labelled
-from utils.evaluation.rider_metrics import with_rider_scores
+from models.heads.predictions import Prediction, Thresholds
+from utils.datasets.records import Data, Sample
 from utils.geometry import Fit, as_input
 from utils.images import UnreadableImageError, read_image
-from utils.inference.backends.backend import Answers, Backend, answer_sources, as_answers
-from utils.inference.tiles import answer_tiled
-from utils.metrics.scores import COCO_MOST, Scores, mean, score_classes, score_detections
+from utils.inference.backends.backend import Backend, Predictions, predict_inputs
+from utils.inference.tiles import predict_tiled
+from utils.labels.label_type import Task
+from utils.metrics.scores import COCO_MOST, Scores, mean
 from utils.tables import format_table
 
 log = logging.getLogger("multiyolo")
@@ -33,7 +29,7 @@ VALIDATION = Thresholds(score=0.001, iou=0.5, detections=300)
 BATCH_SIZE = 8
 
 
-def answer_samples(
+def predict_samples(
     backend: Backend,
     samples: Sequence[Sample],
     tasks: Sequence[str],
@@ -41,8 +37,8 @@ def answer_samples(
     thresholds: Thresholds = VALIDATION,
     shard: tuple[int, int] = (0, 1),
     cancelled: Callable[[], bool] = lambda: False,
-) -> dict[int, Answers]:
-    """Answers by sample index, with boxes in the source's pixels. Unreadable images are named and left out.
+) -> dict[int, Predictions]:
+    """Predictions by sample index, with boxes in the source's pixels. Unreadable images are named and left out.
 
     `shard` is (rank, ranks). Ranks take whole batches, so that no image's result depends on their number.
     """
@@ -57,7 +53,7 @@ def answer_samples(
     def load(index: int) -> tuple[int, Fit, np.ndarray] | None:
         return None if (image := read(index)) is None else (index, *as_input(image, preprocessing))
 
-    answers: dict[int, Answers] = {}
+    answers: dict[int, Predictions] = {}
     starts = range(0, len(samples), 1 if preprocessing.tile else BATCH_SIZE)[shard[0] :: shard[1]]
     with ThreadPoolExecutor(4) as pool:
         for start in tqdm(starts, "Validating", leave=False, disable=True if shard[0] else None):
@@ -65,50 +61,59 @@ def answer_samples(
                 break
             if preprocessing.tile:
                 if (image := read(start)) is not None:
-                    answers[start] = answer_tiled(backend, image, preprocessing, tasks, thresholds)
+                    answers[start] = predict_tiled(backend, image, preprocessing, tasks, thresholds)
                 del image  # Before the next is read.
             elif loaded := list(filter(None, pool.map(load, range(start, min(start + BATCH_SIZE, len(samples)))))):
                 indices, fits, images = zip(*loaded, strict=True)
                 answers.update(
-                    zip(indices, answer_sources(backend, np.stack(images), fits, tasks, thresholds), strict=True)
+                    zip(indices, predict_inputs(backend, np.stack(images), fits, tasks, thresholds), strict=True)
                 )
     return answers
 
 
 def score_tasks(
     data: Data,
-    predictions: Mapping[int, Mapping[str, Answer]],
+    predictions: Mapping[int, Mapping[str, Prediction]],
     skip: Collection[str] = (),
     kinds: Mapping[str, HeadKind] | None = None,
     thresholds: Thresholds = VALIDATION,
 ) -> dict[str, Scores]:
     """Each task is scored on the images that it labels. Predictions use the tasks' own names and classes.
 
-    All heads that learn one sort of label are scored alike. `kinds`, by task, add their own scores.
+    A task's label type gives its scores. Its head's kind, in `kinds`, may add others.
     """
-    answers, scores = {number: as_answers(predictions[number]) for number in sorted(predictions)}, {}
-    scorers: dict[Labels, Callable[[Any, Any, list[str]], Scores]] = {
-        Labels.BOXES: partial(_score_boxes, most=most_of_a_class(thresholds)),
-        Labels.CLASS: _score_classes,
-        Labels.NUMBERS: _count_numbers,
-    }
+    scores = {}
     for index, task in enumerate(data.tasks):
-        if task.name in skip:
-            continue
-        chosen = [number for number in answers if is_labelled(data.val[number], index)]
-        truths = [truth_of(data.val[number], index) for number in chosen]
-        found = [answers[number][task.name] for number in chosen]
-        scores[task.name] = scorers[task.labels](truths, found, task.names)
-        if task.details and not task.labels.per_image:
-            labels, sizes = (
-                [for_each_class(own, len(task.names)) for own in truths],
-                [data.val[n].size for n in chosen],
+        if task.name not in skip:
+            chosen = [number for number in sorted(predictions) if data.val[number].is_labelled(index)]
+            samples, predicted = (
+                [data.val[number] for number in chosen],
+                [predictions[number][task.name] for number in chosen],
             )
-            objects, most = cast(list[Instances], found), most_of_a_class(thresholds)
-            scores[task.name] = with_rider_scores(scores[task.name], task, labels, objects, sizes, most)
-        if kinds and chosen:
-            scores[task.name] = _with_own(scores[task.name], kinds[task.name], truths, found)
+            scores[task.name] = score_task(task, index, samples, predicted, (kinds or {}).get(task.name), thresholds)
     return scores
+
+
+def score_task(
+    task: Task,
+    index: int,
+    samples: Sequence[Sample],
+    predictions: Sequence[Prediction],
+    kind: HeadKind | None,
+    thresholds: Thresholds,
+) -> Scores:
+    """Score the task of this index on samples that it labels, given the prediction for each."""
+    labels, sizes = [label_of(sample, index) for sample in samples], [sample.size for sample in samples]
+    scores = task.label_type.evaluate(labels, predictions, task, sizes, most_of_a_class(thresholds))
+    if not kind or not samples:
+        return scores
+    if not isinstance(added := kind.score(labels, predictions), Mapping):
+        raise UserError(f"{type(kind).__name__}.score must return its scores by name, in a dict.")
+    overall = scores.overall | {name: float(value) for name, value in added.items()}
+    ranked_by = kind.ranked_by or task.label_type.ranked_by or tuple(scores)
+    if not set(ranked_by) <= set(overall):
+        raise UserError(f"{type(kind).__name__} is ranked by {', '.join(ranked_by)}, but scores {', '.join(overall)}.")
+    return replace(scores, overall=overall, ranked_by=ranked_by)
 
 
 def warn_of_crowds(data: Data, thresholds: Thresholds = VALIDATION) -> None:
@@ -158,44 +163,6 @@ def format_scores(scores: Mapping[str, Scores]) -> str:
     return "\n\n".join(blocks)
 
 
-def truth_of(sample: Sample, task: int) -> Any:
-    """Its objects in pixels, its class, or its numbers."""
-    return sample.attributes[task] if task in sample.attributes else sample.objects_of(task).scaled(sample.size)
-
-
-def flagged_rows(objects: Instances) -> np.ndarray:
-    """(n, 6) corners, ignore flag and class."""
-    return np.column_stack([objects.boxes, objects.ignored, objects.classes])
-
-
-def _score_boxes(truths: list[Instances], found: list[Instances], names: list[str], most: int) -> Scores:
-    rows = [flagged_rows(for_each_class(objects, len(names))) for objects in truths]
-    return score_detections(rows, [objects.to_rows() for objects in found], names, most)
-
-
-def for_each_class(objects: Instances, count: int) -> Instances:
-    """With each unlabelled region as a crowd of every class."""
-    (regions,) = np.nonzero(objects.classes == ANY_CLASS)
-    if not len(regions):
-        return objects
-    crowds = objects[regions.repeat(count)].replace(classes=np.tile(np.arange(count), len(regions)))
-    return Instances.join([objects[objects.classes != ANY_CLASS], crowds])
-
-
-def _score_classes(truths: list[int], found: list[np.ndarray], names: list[str]) -> Scores:
-    return score_classes(truths, [int(chances.argmax()) for chances in found], names)
-
-
-def _count_numbers(truths: list[np.ndarray], found: list[np.ndarray], names: list[str]) -> Scores:
-    """No one measure suits all numbers, so the head gives every score."""
-    return Scores(names, {}, {}, np.full(len(names), len(truths)), np.zeros((0, 0), int))
-
-
-def _with_own(scores: Scores, kind: HeadKind, truths: list[Any], found: list[Answer]) -> Scores:
-    if not isinstance(own := kind.score(truths, found), Mapping):
-        raise UserError(f"{type(kind).__name__}.score must return its scores by name, in a dict.")
-    overall = scores.overall | {name: float(value) for name, value in own.items()}
-    ranked_by = kind.ranked_by or tuple(scores)
-    if not set(ranked_by) <= set(overall):
-        raise UserError(f"{type(kind).__name__} is ranked by {', '.join(ranked_by)}, but scores {', '.join(overall)}.")
-    return replace(scores, overall=overall, ranked_by=ranked_by)
+def label_of(sample: Sample, task: int) -> Any:
+    """Return a sample's label for a task, in the image's pixels."""
+    return sample.image_labels[task] if task in sample.image_labels else sample.objects_of(task).scaled(sample.size)

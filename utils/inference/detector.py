@@ -16,20 +16,21 @@ import numpy as np
 from models.cfg.task_names import choose_tasks
 from models.errors import UserError
 from models.heads.predictions import MAX_DETECTIONS, Thresholds
+from models.heads.targets import Labels
 from models.plugins import Plugin, load_plugins
 from models.structures.instances import Instances
 from models.weights.model_files import ModelFiles, locate_model
 from utils.console import shown_log
 from utils.folders import make_output_folder
 from utils.hardware import device_text, warn_if_bfloat16_is_emulated
-from utils.inference.backends.backend import Answers, answer_images
+from utils.inference.backends.backend import Predictions, predict_images
 from utils.inference.backends.choice import FRAMES_WORTH_EXPORTING, FRAMES_WORTH_OPENVINO, open_backend
 from utils.inference.class_filter import ClassFilter, ClassThresholds
 from utils.inference.pictures import Picture, as_rgb, is_tensor
 from utils.inference.pipeline import detect_sources, write_results
 from utils.inference.results import Result
 from utils.inference.sources import Frame, Source as FoundSource, check_stride, find_sources
-from utils.inference.tiles import answer_tiled
+from utils.inference.tiles import predict_tiled
 from utils.inference.tracking.tracker import import_trackers, require_video
 from utils.inference.writers.outputs import Outputs
 
@@ -106,15 +107,14 @@ class Detector:
         self.tasks = choose_tasks(tasks, description.tasks)
         self.class_names = {task: description.class_names[task] for task in self.tasks}
         self.labels = {task: description.kind(task).labels for task in self.tasks}
-        self.riders = {task: list(description.riders.get(task, ())) for task in self.tasks}
-        self.skeletons = {task: own for task, own in description.skeletons.items() if task in self.tasks}
+        self.metadata = {task: description.fields(task) for task in self.tasks}
         self.preprocessing = description.preprocessing.resized(img_size).tiled(tile)
         self._filter = ClassFilter(description.detection_classes, list(self.detection_classes), classes, thresholds)
 
     @property
     def detection_classes(self) -> dict[str, list[str]]:
         """`class_names` without the whole-image tasks."""
-        return {task: names for task, names in self.class_names.items() if not self.labels[task].per_image}
+        return {task: names for task, names in self.class_names.items() if self.labels[task] == Labels.BOXES}
 
     @overload
     def __call__(self, images: Picture, bgr: bool = False) -> Result: ...
@@ -163,22 +163,22 @@ class Detector:
     def detect(self, images: Sequence[np.ndarray], bgr: bool = False) -> list[Result]:
         """One batch of (height, width, 3) uint8 arrays."""
         images = [image if getattr(image, "dtype", None) == np.uint8 else as_rgb(image, False) for image in images]
-        pairs = zip(self.answer(images, bgr), images, strict=True)
+        pairs = zip(self.predict(images, bgr), images, strict=True)
         return [self.result_of(answers, (image.shape[1], image.shape[0])) for answers, image in pairs]
 
-    def answer(self, images: Sequence[np.ndarray], bgr: bool = False, down_to: float = 1) -> list[Answers]:
+    def predict(self, images: Sequence[np.ndarray], bgr: bool = False, down_to: float = 1) -> list[Predictions]:
         """The first half of `detect`: the chosen classes' objects above their thresholds, or above `down_to`."""
         limits, form = self.thresholds, self.preprocessing
         if self._filter.is_active:  # Objects that are then dropped must not use up the cap.
             limits = Thresholds(self._filter.lowest(limits.score), limits.iou, min(limits.candidates, MAX_DETECTIONS))
         limits = replace(limits, score=min(limits.score, down_to))
         if form.tile:
-            batch = [answer_tiled(self.backend, image, form, self.tasks, limits, bgr) for image in images]
+            batch = [predict_tiled(self.backend, image, form, self.tasks, limits, bgr) for image in images]
         else:
-            batch = answer_images(self.backend, images, form, self.tasks, limits, bgr)
+            batch = predict_images(self.backend, images, form, self.tasks, limits, bgr)
         return [self._above(answers, down_to) for answers in batch] if self._filter.is_active else batch
 
-    def result_of(self, answers: Answers, size: tuple[int, int]) -> Result:
+    def result_of(self, answers: Predictions, size: tuple[int, int]) -> Result:
         """The second half, for an image of (width, height)."""
         answers, cap = self._above(answers), self.thresholds.detections
         for task in (task for task in self.detection_classes if len(answers[task]) >= cap):
@@ -189,9 +189,10 @@ class Detector:
                     "Task %s reached the cap of %d detections in an image. --max-detections raises it.", task, cap
                 )
         result = Result.of(answers, self.class_names, size, self.labels)
-        return result.having(skeletons=self.skeletons) if self.skeletons else result
+        result.metadata = self.metadata
+        return result
 
-    def _above(self, answers: Answers, down_to: float = 1) -> Answers:
+    def _above(self, answers: Predictions, down_to: float = 1) -> Predictions:
         kept = dict(answers)
         for task, objects in answers.items():
             if isinstance(objects, Instances) and len(objects):
@@ -208,7 +209,7 @@ class Detector:
         if self.track:
             require_video(sources)
             import_trackers()
-        self._suit(sum(one.given_length for one in sources))
+        self._suit(sum(one.strided_length for one in sources))
         return sources
 
     def _suit(self, frames: float) -> None:
@@ -220,7 +221,8 @@ class Detector:
 
 def _with_image(result: Result, frame: Frame, is_wanted: bool) -> Result:
     if is_wanted:
-        return result.having(image=frame.rgb())
+        result.image = frame.rgb()
+        return result
     return result if frame.source.is_video else result.made_from(str(frame.source.location))
 
 

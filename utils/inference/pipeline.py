@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
 import cv2
 import numpy as np
@@ -17,11 +17,8 @@ from utils.images import UnreadableImageError
 from utils.inference.backends.backend import Backend
 from utils.inference.results import Result
 from utils.inference.sources import Frame, Source
-from utils.inference.tracking.tracker import LOW_SCORE, Tracker
-
-if TYPE_CHECKING:
-    from utils.inference.detector import Detector
-    from utils.inference.writers.outputs import Writer
+from utils.inference.tracking.tracker import LOW_SCORE, FrameDetector, Tracker
+from utils.inference.writers.outputs import Writer
 
 log = logging.getLogger("multiyolo")
 
@@ -33,7 +30,16 @@ MAX_BYTES_AHEAD = 250_000_000
 Outcome = TypeVar("Outcome")
 
 
-def warm_up(detector: "Detector") -> None:
+class StreamDetector(FrameDetector, Protocol):
+    """The part of `Detector` that the pipeline needs."""
+
+    backend: Backend
+    track: bool
+
+    def detect(self, images: Sequence[np.ndarray], bgr: bool = False) -> list[Result]: ...
+
+
+def warm_up(detector: StreamDetector) -> None:
     """Set this process up for a long run, and let the back end compile before the first frame waits for it."""
     keep_freed_memory()
     if detector.backend.streams > 1:
@@ -41,20 +47,21 @@ def warm_up(detector: "Detector") -> None:
     detector.detect([np.zeros((8, 8, 3), np.uint8)])
 
 
-def detect_sources(detector: "Detector", sources: Sequence[Source]) -> Iterator[tuple[Frame, Result]]:
+def detect_sources(detector: StreamDetector, sources: Sequence[Source]) -> Iterator[tuple[Frame, Result]]:
     """Every frame with its result, in order. Among several sources, an unreadable one is named and skipped."""
     if detector.track:
         pairs = _tracked(detector, sources)
     else:
         pairs = _in_order(partial(detector.detect, bgr=True), detector.backend, sources)
     for frame, result in pairs:
-        yield frame, result.having(source=frame.source.name, frame=frame.number, time=frame.seconds)
+        result.source, result.frame, result.time = frame.source.name, frame.number, frame.seconds
+        yield frame, result
 
 
-def _tracked(detector: "Detector", sources: Sequence[Source]) -> Iterator[tuple[Frame, Result]]:
+def _tracked(detector: StreamDetector, sources: Sequence[Source]) -> Iterator[tuple[Frame, Result]]:
     """Each video has a tracker of its own, and a still image none."""
     source = None
-    for frame, answers in _in_order(partial(detector.answer, bgr=True, down_to=LOW_SCORE), detector.backend, sources):
+    for frame, answers in _in_order(partial(detector.predict, bgr=True, down_to=LOW_SCORE), detector.backend, sources):
         size = frame.bgr.shape[1], frame.bgr.shape[0]
         if frame.source is not source:
             source = frame.source
@@ -99,10 +106,10 @@ def _bytes(job: list[Frame]) -> int:
     return sum(frame.bgr.nbytes for frame in job)
 
 
-def write_results(detector: "Detector", sources: Sequence[Source], writers: Sequence["Writer"]) -> tuple[int, int]:
+def write_results(detector: StreamDetector, sources: Sequence[Source], writers: Sequence[Writer]) -> tuple[int, int]:
     """Returns how many frames and detections there were. Ctrl-C ends it with every file complete."""
     frames = detections = 0
-    length = sum(source.given_length for source in sources)
+    length = sum(source.strided_length for source in sources)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         for writer in writers:
             stack.enter_context(closing(writer))

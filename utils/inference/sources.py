@@ -68,7 +68,7 @@ class Source:
         return self.length == math.inf
 
     @property
-    def given_length(self) -> float:
+    def strided_length(self) -> float:
         """About how many frames `frames` yields, after the stride."""
         return self.length if self.is_live else math.ceil(self.length / self.stride)
 

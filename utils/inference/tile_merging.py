@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from models.heads.masks.mask import Mask
 from models.heads.predictions import Thresholds
 from models.structures.boxes import pairwise_iou
+from models.structures.fields import FIELDS
 from models.structures.instances import Instances
 from utils.grouping import rows_by
 
@@ -26,7 +26,6 @@ WHOLE_IMAGE_TRUST, PIECE_TRUST = 0.7, 0.5
 WHOLE_IMAGE_FROM = 2.5
 # A sighting that scores less than this share of the best one adds nothing to the object.
 PEER_SHARE = 0.5
-MAX_MASK_SIDE = 512
 
 # Multiplies corners so that each grows outwards.
 _OUTWARDS = np.array([-1, -1, 1, 1])
@@ -130,24 +129,9 @@ def _gather(leader: int, seen: Seen, partners: dict[int, list[int]], is_free: np
 
 
 def _stitch(objects: Instances, pieces: list[int]) -> None:
-    """Give the first of these rows the box around all, their masks joined, and each point from where it scores best."""
-    boxes, first = objects.boxes[pieces], pieces[0]
-    box = np.concatenate([boxes[:, :2].min(0), boxes[:, 2:].max(0)])
-    if objects.masks is not None and objects.masks[first] is not None:
-        objects.masks[first] = _joined_mask(objects[pieces], box)
-    if objects.keypoints is not None:
-        points = objects.keypoints[pieces]
-        objects.keypoints[first] = points[points[..., 2].argmax(0), np.arange(points.shape[1])]
+    """Give the first of these rows the box around all of them, and their merged fields. In place."""
+    parts, first = objects[pieces], pieces[0]
+    box = np.concatenate([parts.boxes[:, :2].min(0), parts.boxes[:, 2:].max(0)])
+    for name, values in objects.registered().items():
+        values[first] = FIELDS[name].merge(parts, box)
     objects.boxes[first] = box
-
-
-def _joined_mask(pieces: Instances, box: np.ndarray) -> np.ndarray:
-    sides = box[2:] - box[:2]
-    width, height = np.ceil(sides).clip(1, MAX_MASK_SIDE).astype(int).tolist()
-    pieces, joined = (
-        pieces.scaled((width, height) / sides, -box[:2] * (width, height) / sides),
-        np.zeros((height, width), np.uint8),
-    )
-    for values, corners in zip(np.asarray(pieces.masks), pieces.boxes.tolist(), strict=True):
-        joined[np.asarray(Mask(values, tuple(corners), (width, height)))] = 255
-    return joined

@@ -9,25 +9,25 @@ import numpy as np
 from models.graph.description import Preprocessing
 from models.heads.predictions import Thresholds
 from models.structures.instances import Instances
-from utils.inference.backends.backend import Answers, Backend, answer_images
+from utils.inference.backends.backend import Backend, Predictions, predict_images
 from utils.inference.tile_merging import Sightings, merge_sightings
 
 # The least share of its side that a tile has in common with the next.
 OVERLAP = 0.2
 
 
-def answer_tiled(
+def predict_tiled(
     backend: Backend,
     image: np.ndarray,
     form: Preprocessing,
     tasks: Sequence[str],
     thresholds: Thresholds,
     bgr: bool = False,
-) -> Answers:
+) -> Predictions:
     """For one (height, width, 3) uint8 image, with objects in its pixels. Attributes come from the whole image."""
 
-    def answer(views: np.ndarray, chosen: Sequence[str]) -> list[Answers]:
-        return answer_images(backend, [image[y1:y2, x1:x2] for x1, y1, x2, y2 in views], form, chosen, thresholds, bgr)
+    def answer(views: np.ndarray, chosen: Sequence[str]) -> list[Predictions]:
+        return predict_images(backend, [image[y1:y2, x1:x2] for x1, y1, x2, y2 in views], form, chosen, thresholds, bgr)
 
     size = image.shape[1], image.shape[0]
     whole, tiles = np.array([0, 0, *size]), tile_grid(size, form.tile_in(size))

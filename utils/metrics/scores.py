@@ -4,19 +4,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import starmap
-from typing import Any
 
 import numpy as np
-from faster_coco_eval import COCO, COCOeval_faster
 
 from models.structures.boxes import pairwise_iou
 from models.structures.instances import Instances
-from utils.metrics.average_precision import pair_boxes, precision_curves, rank
+from utils.metrics.average_precision import box_overlaps, precision_curves, rank
 
 CONFUSION_SCORE = 0.25
 COCO_MOST = 100
-
-Annotations = list[dict[str, Any]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,8 +20,8 @@ class Scores(Mapping[str, float]):
     """One task's result. It reads like `overall`: `scores["AP50"]`.
 
     Attributes:
-        overall: AP50 and AP, or accuracy and F1; then mask_AP50, mask_AP, keypoint_AP50 and keypoint_AP where they
-            apply, and any scores of the head's own.
+        overall: AP50 and AP, or accuracy and F1; then the same APs for each field, with its `metric` as
+            a prefix; and any scores of the head's own.
         by_class: all but the head's own, each as a (classes,) array; NaN for a class that has no labels.
         counts: (classes,) labels.
         confusion: truth by prediction. For detection the last row and column are "nothing". Empty for numbers.
@@ -58,20 +54,16 @@ class Scores(Mapping[str, float]):
 
 
 def score_detections(
-    truths: Sequence[np.ndarray], found: Sequence[np.ndarray], names: list[str], most: int = COCO_MOST
+    labels: Sequence[Instances], detections: Sequence[Instances], names: list[str], limit: int = COCO_MOST
 ) -> Scores:
-    """Per image, truths are (n, 6) corners, ignore flag and class; `found` are (m, 6) corners, score and class.
-
-    The `most` best of each class in an image count.
-    """
-    labels = (Instances(rows[:, :4], rows[:, 5].astype(int), ignore=rows[:, 4] > 0) for rows in truths)
-    ranking = rank(starmap(pair_boxes, zip(labels, map(Instances.from_rows, found), strict=True)), most)
+    """Score boxes as COCO does, from each image's labels and detections. The best `limit` of a class count in each."""
+    ranking = rank(starmap(box_overlaps, zip(labels, detections, strict=True)), limit)
     counts = ranking.counts(len(names))
-    precision = precision_curves(ranking.found.classes, ranking.outcomes, counts)
-    by_class = average_precisions(precision)
+    curves = precision_curves(ranking.found.classes, ranking.outcomes, counts)
+    by_class = average_precisions(curves)
     overall = {name: mean(values) for name, values in by_class.items()}
-    confusion = count_confusions(truths, found, np.full(len(names), CONFUSION_SCORE))
-    return Scores(names, overall, by_class, counts, confusion, precision[0].T)
+    confusion = count_confusions(labels, detections, np.full(len(names), CONFUSION_SCORE))
+    return Scores(names, overall, by_class, counts, confusion, curves[:, 0])
 
 
 def score_classes(truths: Sequence[int], guesses: Sequence[int], names: list[str]) -> Scores:
@@ -91,73 +83,27 @@ def mean(values: Sequence[float] | np.ndarray) -> float:
     return float(np.mean(known)) if known else math.nan
 
 
-def coco_precision(
-    truths: Sequence[Annotations],
-    found: Sequence[Annotations],
-    counts: np.ndarray,
-    shape: str,
-    most: int,
-    sizes: Sequence[tuple[int, int]] = (),
-    sigmas: Sequence[float] = (),
-) -> np.ndarray:
-    """(10 thresholds, 101 recalls, classes) from each image's annotations; NaN for a class of no `counts`.
+def average_precisions(curves: np.ndarray) -> dict[str, np.ndarray]:
+    """Return each class's AP50 and AP, from (classes, IoUs, recalls) precision."""
+    return {"AP50": curves[:, 0].mean(1), "AP": curves.mean((1, 2))}
 
-    `shape` is COCO's `segm` with the images' `sizes`, or `keypoints` with `sigmas`.
+
+def count_confusions(labels: Sequence[Instances], detections: Sequence[Instances], floors: np.ndarray) -> np.ndarray:
+    """Return the confusion matrix of the detections above their classes' (classes,) score `floors`.
+
+    Best first, each detection takes the free label that it overlaps most, of any class.
     """
-    precision = np.zeros((10, 101, len(counts)))
-    if counts.any() and any(found):
-        datasets = (_as_coco(images, len(counts), sizes) for images in (truths, found))
-        evaluation = COCOeval_faster(
-            *datasets, shape, print_function=lambda *_: None, kpt_oks_sigmas=list(sigmas) or None
-        )
-        parameters = evaluation.params
-        parameters.maxDets, parameters.areaRng, parameters.areaRngLbl = [most], [[0, 1e10]], ["all"]
-        evaluation.evaluate()
-        evaluation.accumulate()
-        precision = evaluation.eval["precision"][..., 0, 0]
-    return np.where(counts > 0, precision, np.nan) * 100
-
-
-def average_precisions(precision: np.ndarray) -> dict[str, np.ndarray]:
-    return {"AP50": precision[0].mean(axis=0), "AP": precision.mean(axis=(0, 1))}
-
-
-def box_annotation(corners: Sequence[float], label: float) -> dict[str, Any]:
-    x1, y1, x2, y2 = corners
-    return {
-        "category_id": int(label) + 1,
-        "iscrowd": 0,
-        "bbox": [x1, y1, x2 - x1, y2 - y1],
-        "area": (x2 - x1) * (y2 - y1),
-    }
-
-
-def _as_coco(images: Sequence[Annotations], classes: int, sizes: Sequence[tuple[int, int]]) -> COCO:
-    annotations: Annotations = []
-    for image, own in enumerate(images, start=1):
-        for annotation in own:
-            annotation.update(id=len(annotations) + 1, image_id=image)
-            annotations.append(annotation)
-    listed = {"images": len(images), "categories": classes}
-    dataset = {key: [{"id": index + 1} for index in range(count)] for key, count in listed.items()}
-    for entry, (width, height) in zip(dataset["images"], sizes, strict=False):
-        entry.update(width=width, height=height)
-    return COCO({**dataset, "annotations": annotations}, print_function=lambda *_: None)
-
-
-def count_confusions(truths: Sequence[np.ndarray], found: Sequence[np.ndarray], floors: np.ndarray) -> np.ndarray:
-    """Best first, each detection above its class's floor takes the free label that it overlaps most, of any class."""
-    classes = len(floors)
-    confusion = np.zeros((classes + 1, classes + 1), int)
-    for labels, detections in zip(truths, found, strict=True):
-        detections = detections[detections[:, 4] >= floors[detections[:, 5].astype(int)]]
-        free = np.ones(len(labels), bool)
-        for label, overlaps in zip(detections[:, 5], pairwise_iou(detections[:, :4], labels[:, :4]), strict=True):
-            best = int((overlaps * free).argmax()) if len(labels) else 0
-            if not len(labels) or overlaps[best] * free[best] < 0.5:
-                confusion[classes, int(label)] += 1
-            elif not labels[best, 4]:
-                confusion[int(labels[best, 5]), int(label)] += 1
-                free[best] = False
-        np.add.at(confusion[:, classes], labels[free & (labels[:, 4] == 0), 5].astype(int), 1)
+    nothing = len(floors)
+    confusion = np.zeros((nothing + 1, nothing + 1), int)
+    for objects, detected in zip(labels, detections, strict=True):
+        detected = detected[detected.scores >= floors[detected.classes]]
+        is_free, is_ignored = np.ones(len(objects), bool), objects.ignored
+        for predicted, overlaps in zip(detected.classes, pairwise_iou(detected.boxes, objects.boxes), strict=True):
+            best = int((overlaps * is_free).argmax()) if len(objects) else 0
+            if not len(objects) or overlaps[best] * is_free[best] < 0.5:
+                confusion[nothing, predicted] += 1
+            elif not is_ignored[best]:
+                confusion[objects.classes[best], predicted] += 1
+                is_free[best] = False
+        np.add.at(confusion[:, nothing], objects.classes[is_free & ~is_ignored], 1)
     return confusion

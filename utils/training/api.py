@@ -19,7 +19,7 @@ from models.plugins import Plugin, load_plugins
 from utils.console import INTERRUPTED, shown_log
 from utils.datasets.arguments import DataArgument, as_arguments
 from utils.hardware import device_text
-from utils.training.callbacks import Hooks
+from utils.training.callbacks import load_callbacks
 from utils.training.distributed.rank_calls import call_on_ranks
 from utils.training.request import Request, TrainedRun, train_on_rank
 from utils.training.settings import Settings, checked_settings, read_hyp
@@ -64,7 +64,7 @@ def train(
         data: a dataset or a yaml of tasks, a list of those, or a map from each task to its dataset.
         masks, keypoints: True for every task that has such labels, or some tasks' names.
         background: a folder or video, a list of what `--background` takes, or a map from tasks to those.
-        callbacks: see `Callback`.
+        callbacks: each is a `Callback`, or what `--callbacks` takes.
     """
     command = _as_call(locals())
     if model is not None and weights is not None:
@@ -72,8 +72,8 @@ def train(
     if parallel not in ("ddp", "dp"):
         raise UserError(f"parallel is 'ddp' or 'dp', not {parallel!r}.")
     load_plugins(plugins)
-    callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
-    Hooks(callbacks)  # A misnamed one is refused before the data is read.
+    callbacks = list(callbacks) if isinstance(callbacks, Iterable) and not isinstance(callbacks, str) else [callbacks]
+    load_callbacks(callbacks)  # A faulty one is refused before any rank starts.
     start = _starting_point(weights if model is None else model, weights_cfg, names)
     request = Request(
         ModelChoice(
@@ -83,8 +83,7 @@ def train(
             _text(names),
             _text(branch_at),
             _text(keep_base),
-            masks=_tasks(masks),
-            keypoints=_tasks(keypoints),
+            branches=_branches(masks=masks, keypoints=keypoints),
             tile=tile,
         ),
         None if data is None else as_arguments(data),
@@ -121,10 +120,15 @@ def _given_settings(hyp: File | Mapping[str, Any] | None, keywords: Mapping[str,
     return checked_settings({**from_hyp, **{name: value for name, value in keywords.items() if value is not None}})
 
 
-def _tasks(chosen: bool | str | Sequence[str] | None) -> list[str] | None:
-    if chosen is None or isinstance(chosen, int):
-        return [] if chosen else None
-    return [chosen] if isinstance(chosen, str) else list(map(str, chosen))
+def _branches(**keywords: bool | str | Sequence[str] | None) -> dict[str, list[str]]:
+    """Return the tasks that each branch's keyword names. An empty list means all that have such labels."""
+    branches: dict[str, list[str]] = {}
+    for field, chosen in keywords.items():
+        if chosen is None or isinstance(chosen, int):
+            branches |= {field: []} if chosen else {}
+        else:
+            branches[field] = [chosen] if isinstance(chosen, str) else list(map(str, chosen))
+    return branches
 
 
 def _text(value: object) -> str | None:

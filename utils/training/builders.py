@@ -1,6 +1,7 @@
 """From a run to the parts that train it: its learner and its batches."""
 
 import logging
+from collections.abc import Collection, Sequence
 from dataclasses import fields, replace
 
 import torch
@@ -12,12 +13,13 @@ from utils.datasets.loading.batches import StepBatches
 from utils.datasets.loading.mirroring import Mirror
 from utils.datasets.loading.sampler import TaskSampler
 from utils.hardware import cpu_count, keep_memory_in_huge_pages
-from utils.training.criterion import Criterion, task_weights
+from utils.labels.label_type import Task
+from utils.training.criterion import Criterion
 from utils.training.distributed.ranks import Ranks
 from utils.training.distributed.sync_batch_norm import synchronise_batch_norm
+from utils.training.freezing import prepare_for_training
 from utils.training.matching import Routing
 from utils.training.run.state import Run
-from utils.training.setup.freezing import prepare_for_training
 from utils.training.step import Learner
 
 log = logging.getLogger("multiyolo")
@@ -38,11 +40,44 @@ def build_learner(run: Run, ranks: Ranks) -> Learner:
     if unmeasured(model):
         restore_batch_norm(model, _plain_images(run).to(ranks.device))
     routing = Routing(model.class_names, run.data.overlaps, settings.cross_task)
-    loss = Criterion(model, routing, settings, task_weights(run.data.tasks, build_sampler(run), settings.weigh_by_size))
-    learner = Learner(model, loss, ranks, run.pretrained)
+    weights = task_weights(run.data.tasks, build_sampler(run), settings.weigh_by_size)
+    learner = Learner(model, Criterion(model, routing, settings, weights), ranks, run.pretrained, list(weights))
+    _log_rates(learner, run.pretrained)
     if run.learner_state:
         learner.restore(run.learner_state)
     return learner
+
+
+def task_weights(tasks: Sequence[Task], sampler: TaskSampler, by_size: bool) -> dict[str, float]:
+    """Return the weight of each task's loss, which starts from the `weight` in its data yaml.
+
+    Each loss is a mean, so a small dataset would pull on the trunk as hard as a large one. With `by_size`, a detection
+    task therefore weighs by its images per epoch, over the mean of those tasks. The image-level tasks together weigh as
+    much as one detection task.
+    """
+    sizes = {task.name: sampler.images_per_epoch(index) for index, task in enumerate(tasks) if task.is_detection}
+    weights = {}
+    for task in tasks:
+        if not task.is_detection:
+            weights[task.name] = task.weight / (len(tasks) - len(sizes))
+        elif by_size:
+            weights[task.name] = task.weight * (sizes[task.name] * len(sizes) / max(sum(sizes.values()), 1))
+        else:
+            weights[task.name] = task.weight
+    return weights
+
+
+def _log_rates(learner: Learner, pretrained: Collection[int]) -> None:
+    """Print the learning rates and the tasks' weights that follow from the settings."""
+    settings, graph = learner.settings, learner.model.graph
+    rates = [f"{settings.lr:g}"]
+    if graph.trunk & set(pretrained) and "trunk" not in settings.freeze:
+        rates.append(f"{settings.lr * settings.trunk_lr_factor:g} for the pretrained trunk")
+    if any(branch.layer not in pretrained for branch in graph.branches.values()):
+        rates.append(f"{settings.lr * settings.rider_lr_factor:g} for new instance branches")
+    log.info("Peak learning rate: %s.", ", and ".join(rates))
+    if len(weights := learner.loss.weights) > 1:
+        log.info("Loss weights: %s.", ", ".join(f"{task} {weight:.3g}" for task, weight in weights.items()))
 
 
 def tune_allocator(ranks: Ranks) -> None:
@@ -54,7 +89,7 @@ def tune_allocator(ranks: Ranks) -> None:
 def build_sampler(run: Run) -> TaskSampler:
     settings = run.settings
     step_size = settings.batch_size * settings.accumulate
-    return TaskSampler(run.examples.train, step_size, settings.seed, settings.balance, not run.is_from_first_release)
+    return TaskSampler(run.examples.train, step_size, settings.seed, settings.balance)
 
 
 def build_batches(run: Run, ranks: Ranks) -> StepBatches:
@@ -62,9 +97,12 @@ def build_batches(run: Run, ranks: Ranks) -> StepBatches:
     augmentation = Augmentation(**{field.name: getattr(settings, field.name) for field in fields(Augmentation)})
     if settings.overfit:
         settings, augmentation = replace(settings, mosaic=0, mixup=0, multi_scale=False), Augmentation()
-    mirror = Mirror(run.data.tasks) if augmentation.flip and not run.is_from_first_release else None
+    mirror = Mirror(run.data.tasks) if augmentation.flip else None
     if mirror:
         mirror.explain()
+    for task in run.data.tasks:
+        if augmentation.augmentations and task.label_type.overrides("warp"):
+            log.info("Task %s: --augmentations skips its images, since it could not move their labels.", task.name)
     batches = StepBatches(
         run.examples,
         sampler,

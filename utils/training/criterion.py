@@ -1,6 +1,10 @@
-"""Each task's loss, as a sum over images divided by a count over the whole step."""
+"""From a model's outputs and a batch's labels to each task's loss.
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+A task's loss is a weighted sum of terms. Each term is summed over the batch, and divided by a count of the task's
+labels in the whole step. So the batches of a step add up to the same loss however they are split over ranks.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,25 +15,38 @@ from models.darknet import unwrap
 from models.errors import UserError
 from models.graph.graph import Graph
 from models.heads.branch import branch_kind
-from models.heads.branch_layers import ride
+from models.heads.branch_layers import match_branch
+from models.heads.detection.assignment import ASSIGNMENTS
 from models.heads.sync_free import upload
-from models.heads.targets import DEFAULT_SECTIONS, OTHER, Details, JointTerm, Labels, LossTerm
+from models.heads.targets import OTHER, LossTerm
 from models.registry import Registry, Thing
-from utils.datasets.loading.sampler import TaskSampler
 from utils.datasets.loading.targets import Targets
-from utils.datasets.records import Task
-from utils.training.matching import Routing, alike_heads, build_targets, on_device
+from utils.training.matching import Routing, build_targets, route
 from utils.training.settings import Settings
+
+# For a head with more output values than this, copying them costs a CPU more than stacking saves.
+MAX_STACKED_ON_CPU = 2**22
+
+
+class Losses(NamedTuple):
+    """One batch's share of the step's losses, as scalars.
+
+    Attributes:
+        tasks: by task, with a gradient.
+        terms: the weighted terms that add up to those, without a gradient, by names such as `TASK/box_loss`.
+    """
+
+    tasks: dict[str, Tensor]
+    terms: dict[str, Tensor]
 
 
 @dataclass
 class Criterion:
-    """Since only the labels decide the divisor, the parts of a step add up to the same loss however it is split.
+    """Computes the losses of all heads and instance branches.
 
     Attributes:
-        weights: by task; 1 if absent.
-        terms: by task or rider, and name.
-        latest: by (task, name), each term's part of the losses that were last returned, without a gradient.
+        weights: each task's weight; 1 if it has none.
+        terms: the `LossTerm`s of each task and each branch, by name.
     """
 
     model: nn.Module
@@ -38,11 +55,120 @@ class Criterion:
     weights: Mapping[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.terms = build_terms(unwrap(self.model).graph, self.settings)
-        self.latest: dict[tuple[str, str], Tensor] = {}
+        self.darknet = unwrap(self.model)
+        self.graph = self.darknet.graph
+        self.terms = build_terms(self.graph, self.settings)
+
+    def count(self, targets: Targets) -> Tensor:
+        """Count a batch's labels, for each of its tasks and then each of their `branches`. These divide the losses.
+
+        A task counts its labelled images plus its positive boxes. A branch counts the objects that have its label.
+        """
+        counts = targets.labelled.sum(0)
+        for index, task in enumerate(targets.tasks):
+            if self.graph.is_detection(task):
+                counts[index] += (self.routing.roles(task, targets) >= OTHER).sum()
+        objects = [
+            len(targets.fields[name].rows) if name in targets.fields else 0 for name in self.branches(targets.tasks)
+        ]
+        return torch.cat([counts, counts.new_tensor(objects)])
+
+    def __call__(
+        self, predictions: Mapping[str, Sequence[Tensor]], targets: Targets, counts: Mapping[str, int]
+    ) -> Losses:
+        """Return the loss of each task in `predictions`. `counts` are those of `count`, summed over the whole step."""
+        targets, losses = targets.on_host(), Losses({}, {})
+        # Under mixed precision a head may give 16 bits, which are too few for a loss.
+        outputs = {name: [_at_least_float32(output) for output in predictions[name]] for name in predictions}
+        stacks = self._stacks({task: outputs[task] for task in outputs if task not in self.graph.branches})
+        for name, tasks in stacks.items():
+            if len(tasks) > 1:
+                outputs[name] = [torch.cat(section) for section in zip(*(outputs[task] for task in tasks), strict=True)]
+
+        matches = build_targets(self.model, outputs, targets, self.routing, self.settings, stacks)
+
+        for name, tasks in stacks.items():
+            arguments = self.graph.kind(name).loss_inputs(
+                self.darknet, name, outputs[name], matches[name], self.settings
+            )
+            by_section = list(zip(outputs[name], matches[name], strict=True))
+            sums = self._sum_terms(name, arguments, by_section, len(tasks))
+            self._add(losses, sums, name, tasks, [counts[task] for task in tasks])
+            for branch in filter(counts.get, self.branches([name])):
+                sums = self._sum_branch_terms(branch, outputs[branch], matches[name], targets)
+                self._add(losses, sums, branch, [name], [counts[branch]])
+        return losses._replace(tasks={task: losses.tasks[task] for task in predictions if task in losses.tasks})
+
+    def _stacks(self, outputs: Mapping[str, Sequence[Tensor]]) -> dict[str, list[str]]:
+        """Group heads of one shape, which are matched and scored as one batch. Returns each group by its first task.
+
+        That keeps the number of operations in a step almost flat in the number of heads. Users' loss terms and
+        assigners see one head at a time, and so does a head with branches.
+        """
+        has_plugins = bool(self.settings.loss_terms) or self.settings.assignment in ASSIGNMENTS.added
+        groups: dict[Hashable, list[str]] = {}
+        for task, sections in outputs.items():
+            key, shapes = self.graph.kind(task).stack_key(self.darknet, task), [section.shape for section in sections]
+            is_large = sections[0].is_cpu and sum(shape.numel() for shape in shapes) > MAX_STACKED_ON_CPU
+            is_alone = key is None or has_plugins or is_large or self.graph.branches_of(task)
+            groups.setdefault(task if is_alone else (key, *self.terms[task].values(), *shapes), []).append(task)
+        return {tasks[0]: tasks for tasks in groups.values()}
+
+    def _sum_terms(self, name: str, arguments: list[Any], by_section: list[Any], heads: int) -> Tensor:
+        """Return the (heads, terms) sums. A kind's own terms take `arguments`, and users' take `by_section`."""
+        sums = []
+        for term_name, term in self.terms[name].items():
+            calls = (
+                by_section
+                if term_name in self.settings.loss_gains and _is_added(self.graph, name, term_name)
+                else arguments
+            )
+            parts = [term.compute(*call) for call in calls]
+            if not all(map(torch.is_tensor, parts)):
+                raise UserError(f"The loss term '{term_name}' must return a tensor, also for a batch without labels.")
+            first, *others = (part.reshape(heads, part.numel() // heads).sum(1) for part in parts)
+            sums.append(sum(others, first))
+        return torch.stack(sums, dim=1)
+
+    def _sum_branch_terms(
+        self, name: str, outputs: Sequence[Tensor], matches: Sequence[Any], targets: Targets
+    ) -> Tensor:
+        """Return a branch's (1, terms) sums, at the positives that its head matched."""
+        if name not in targets.fields:  # Zeros that depend on the outputs, so that every rank has their gradients.
+            return torch.stack([output[:0].sum() for output in outputs]).sum().expand(1, len(self.terms[name]))
+        task, field_name, _ = self.graph.branches[name]
+        routed = route(self.darknet, [task], targets, self.routing, like=outputs[0])
+        calls = [(outputs, match_branch(matches, routed, field_name))]
+        return self._sum_terms(name, calls, calls, heads=1)
+
+    def _add(self, losses: Losses, sums: Tensor, name: str, tasks: list[str], counts: list[int]) -> None:
+        """Weigh the (tasks, terms) sums of a head or branch by gain and task, and add them to these tasks' losses."""
+        gains = torch.tensor([float(term.gain) for term in self.terms[name].values()], dtype=torch.float64)
+        weights = gains.new_tensor(
+            [self.weights.get(task, 1.0) / count for task, count in zip(tasks, counts, strict=True)]
+        )
+        terms = sums * upload(weights[:, None] * gains, sums)
+        columns = (f"{task}/{term}_loss" for task in tasks for term in self.terms[name])
+        losses.terms.update(zip(columns, terms.detach().flatten().unbind(), strict=True))
+        for task, total in zip(tasks, terms.sum(1).unbind(), strict=True):
+            losses.tasks[task] = losses.tasks[task] + total if task in losses.tasks else total
+
+    def branches(self, tasks: Collection[str]) -> list[str]:
+        """Return the names of these tasks' instance branches, such as `TASK/FIELD`."""
+        return [name for name, branch in self.graph.branches.items() if branch.task in tasks]
+
+    def columns(self, tasks: Sequence[str]) -> list[str]:
+        """Return the names that these tasks' losses, and then their terms, are logged under."""
+        terms = [
+            f"{task}/{term}_loss"
+            for task in tasks
+            for name in (task, *self.branches([task]))
+            for term in self.terms[name]
+        ]
+        return [*(f"{task}/loss" for task in tasks), *terms]
 
     def modules(self, tasks: Collection[str] | None = None) -> dict[str, nn.Module]:
-        """The terms that may have parameters, as "task/name"; of all tasks for None."""
+        """Return the terms that may have parameters, by `TASK/NAME`. Without `tasks`, those of all."""
         return {
             f"{task}/{name}": term.compute
             for task, terms in self.terms.items()
@@ -51,167 +177,57 @@ class Criterion:
         }
 
     def parameters(self, tasks: Collection[str] | None = None) -> list[nn.Parameter]:
-        """Those that learn."""
+        """Return the trainable parameters of those terms."""
         parameters = nn.ModuleList(self.modules(tasks).values()).parameters()
         return [parameter for parameter in parameters if parameter.requires_grad]
 
-    def riders(self, tasks: Collection[str]) -> list[str]:
-        """The names of these tasks' riders."""
-        return [name for name, rider in unwrap(self.model).graph.riders.items() if rider.task in tasks]
 
-    def term_names(self, task: str) -> list[str]:
-        """With those of its riders."""
-        return [name for part in (task, *self.riders([task])) for name in self.terms[part]]
-
-    def count(self, targets: Targets) -> Tensor:
-        """How much there is to learn from, for each task and then for each of their `riders`. Zero means no signal.
-
-        A task counts labelled images plus boxes, and a rider the objects that have its label.
-        """
-        counts = targets.labelled.sum(0)
-        for index, task in enumerate(targets.tasks):
-            if unwrap(self.model).graph.is_detection(task):
-                counts[index] += (self.routing.roles(task, targets) >= OTHER).sum()
-        riding = [
-            len(targets.details[name].rows) if name in targets.details else 0 for name in self.riders(targets.tasks)
-        ]
-        return torch.cat([counts, counts.new_tensor(riding)])
-
-    def __call__(
-        self, predictions: Mapping[str, Sequence[Tensor]], targets: Targets, counts: Mapping[str, int]
-    ) -> dict[str, Tensor]:
-        """The weighted loss of each predicted task, with its riders'. `counts` are the whole step's, on all ranks."""
-        graph, outputs = unwrap(self.model).graph, {task: list(map(_widened, own)) for task, own in predictions.items()}
-        matches = build_targets(self.model, outputs, targets, self.routing, self.settings, whole_images=True)
-        # Together the whole-image tasks weigh as much as one detection task, however many there are.
-        whole_image = [task for task in targets.tasks if not graph.is_detection(task)]
-        heads = {task: own for task, own in outputs.items() if task not in graph.riders}
-        losses: dict[str, Tensor] = {}
-        self.latest = {}
-        for alike in alike_heads(unwrap(self.model), heads, self.settings):
-            is_same = all(list(self.terms[task]) == list(self.terms[alike[0]]) for task in alike)
-            for tasks in [alike] if is_same else [[task] for task in alike]:
-                terms = self._head_terms(tasks, outputs, matches)
-                divisors = [counts[task] * (len(whole_image) if task in whole_image else 1) for task in tasks]
-                terms = self._weighted(terms, tasks, tasks, divisors)
-                losses.update(zip(tasks, terms.sum(1).unbind(), strict=True))
-        for task in heads:
-            for rider in (rider for rider in self.riders([task]) if counts.get(rider)):
-                terms = self._rider_terms(rider, outputs[rider], matches[task], targets)
-                losses[task] = losses[task] + self._weighted(terms[None], [task], [rider], [counts[rider]]).sum()
-        return {task: losses[task] for task in heads}
-
-    def _weighted(self, sums: Tensor, tasks: list[str], parts: list[str], divisors: list[int]) -> Tensor:
-        """From the (parts, terms) sums of some heads or riders, to their shares of their tasks' losses."""
-        gains = torch.tensor(
-            [[float(term.gain) for term in self.terms[part].values()] for part in parts], dtype=torch.float64
-        )
-        weights = [self.weights.get(task, 1.0) / divisor for task, divisor in zip(tasks, divisors, strict=True)]
-        terms = sums * upload(gains * gains.new_tensor(weights)[:, None], sums)
-        names = ((task, name) for task, part in zip(tasks, parts, strict=True) for name in self.terms[part])
-        self.latest.update(zip(names, terms.detach().flatten().unbind(), strict=True))
-        return terms
-
-    def _head_terms(self, tasks: list[str], outputs: Mapping[str, Any], matches: Mapping[str, Any]) -> Tensor:
-        """(tasks, terms) sums."""
-        prepared, columns = {}, []
-        for name, (joint, _) in self.terms[tasks[0]].items():
-            own = [self.terms[task][name] for task in tasks]
-            if isinstance(joint, JointTerm) and all(term.compute == joint for term in own):
-                if joint.prepare not in prepared:
-                    prepared[joint.prepare] = joint.prepare(
-                        *([by[task] for task in tasks] for by in (outputs, matches))
-                    )
-                columns.append(joint.finish(prepared[joint.prepare]))
-            else:
-                pairs = zip(tasks, own, strict=True)
-                columns.append(torch.stack([_total(name, term, outputs[task], matches[task]) for task, term in pairs]))
-        return torch.stack(columns, dim=1)
-
-    def _rider_terms(self, name: str, outputs: Sequence[Tensor], matches: Sequence[Any], targets: Targets) -> Tensor:
-        """(terms,) sums. A share without such labels gives zeros, so that every rank has the gradients."""
-        if name not in targets.details or not len(targets.details[name].rows):
-            return torch.stack([output[:0].sum() for output in outputs]).sum().expand(len(self.terms[name]))
-        own = self.routing.targets_for(unwrap(self.model).graph.riders[name].task, targets.on_host())
-        details = Details(*(upload(values, outputs[0]) for values in targets.details[name]))
-        riding = ride(matches, on_device(own, outputs[0]), details)
-        return torch.stack([_total(*named, [outputs], [riding]) for named in self.terms[name].items()])
-
-
-def task_weights(tasks: Sequence[Task], sampler: TaskSampler, by_size: bool) -> dict[str, float]:
-    """Each task's own weight, times, for a detection task, its images per epoch over the mean of those tasks.
-
-    Each loss is a mean, so without this a small dataset's few images would pull on the trunk as hard as a large one's.
-    """
-    weights = {task.name: task.weight for task in tasks}
-    sizes = {
-        task.name: sampler.images_per_epoch(index) for index, task in enumerate(tasks) if not task.labels.per_image
-    }
-    for name, size in sizes.items() if by_size else ():
-        weights[name] *= size * len(sizes) / max(sum(sizes.values()), 1)
-    return weights
-
-
-def _total(name: str, term: LossTerm, outputs: Sequence[Any], matches: Sequence[Any]) -> Tensor:
-    parts = [term.compute(*pair) for pair in zip(outputs, matches, strict=True)]
-    if not all(map(torch.is_tensor, parts)):
-        raise UserError(f"The loss term '{name}' must return a tensor, also for a batch with nothing to learn from.")
-    return torch.stack([part.sum() for part in parts]).sum()
-
-
-def _widened(output: Tensor) -> Tensor:
-    """Under mixed precision a head may give 16 bits, which are too few for a loss."""
+def _at_least_float32(output: Tensor) -> Tensor:
     return output.to(torch.promote_types(output.dtype, torch.float32))
 
 
-class AddedTerm(NamedTuple):
-    """`head` is the section whose tasks get the term."""
+# ---- The terms: each kind's own, and those that users add ----
 
-    head: str
-    term: Any
-
-
-LOSS_TERMS: Registry[AddedTerm] = Registry("loss term", __name__)
+# Each is the section that it is for, and a function or an `nn.Module` class.
+LOSS_TERMS: Registry[tuple[str, Any]] = Registry("loss term", __name__)
 
 
-def register_loss_term(name: str, head: str = DEFAULT_SECTIONS[Labels.BOXES]) -> Callable[[Thing], Thing]:
-    """Decorates a function like `LossTerm.compute`, which the setting `loss_terms` adds to each task of this `head`.
+def register_loss_term(name: str, head: str = "yolo") -> Callable[[Thing], Thing]:
+    """Decorate a function like `LossTerm.compute`, which the setting `loss_terms` adds to every `[head]` section.
 
-    Or an `nn.Module` class with such a `forward`. Each task gets its own, built from its number of classes.
+    It may also be an `nn.Module` class with such a `forward`. Each task then gets one, built from its number of classes.
     """
-    return LOSS_TERMS.decorator(name, lambda term: AddedTerm(head.lower(), term))
+    return LOSS_TERMS.decorator(name, lambda term: (head.lower(), term))
 
 
 def build_terms(graph: Graph, settings: Settings) -> dict[str, dict[str, LossTerm]]:
-    """By task or rider, then by name."""
-    terms = {
-        task: {
-            name: term if isinstance(term, LossTerm) else LossTerm(term)
-            for name, term in graph.kind(task).loss_terms(settings).items()
-        }
-        for task in graph.tasks
-    }
-    sections = {task: graph.output(task).kind for task in graph.tasks}
-    for name, rider in graph.riders.items():
-        terms[name], sections[name] = (
-            branch_kind(rider.field).loss_terms(settings, graph.branch_options(name)),
-            rider.field,
-        )
-    for name, gain in settings.loss_gains.items():
-        head, term = LOSS_TERMS.pick(name)
-        tasks = [task for task, kind in sections.items() if kind == head]
-        if not tasks:
-            raise UserError(f"The loss term '{name}' is for [{head}] heads, and the model has none.")
-        for task in tasks:
-            if name in terms[task]:
-                raise UserError(f"[{head}] has a loss term '{name}' of its own. Register yours under another name.")
-            classes = graph.classes(graph.riders[task].task if task in graph.riders else task)
-            terms[task][name] = LossTerm(_built(name, term, classes), gain)
+    """Return the loss terms of each task and each instance branch, by name."""
+    terms = {}
+    for task in graph.tasks:
+        of_kind = graph.kind(task).loss_terms(settings)
+        terms[task] = {name: term if isinstance(term, LossTerm) else LossTerm(term) for name, term in of_kind.items()}
+    for name, branch in graph.branches.items():
+        terms[name] = branch_kind(branch.field).loss_terms(settings, graph.branch_options(name))
+
+    for term_name, gain in settings.loss_gains.items():
+        section, term = LOSS_TERMS.pick(term_name)
+        names = [name for name in terms if _is_added(graph, name, term_name)]
+        if not names:
+            raise UserError(f"The loss term '{term_name}' is for [{section}] heads, and the model has none.")
+        for name in names:
+            if term_name in terms[name]:
+                raise UserError(
+                    f"[{section}] has a loss term '{term_name}' of its own. Register yours under another name."
+                )
+            classes = graph.classes(graph.branches[name].task if name in graph.branches else name)
+            try:
+                terms[name][term_name] = LossTerm(term(classes) if isinstance(term, type) else term, gain)
+            except TypeError as error:
+                raise UserError(f"The loss term '{term_name}' is built as {term.__name__}(classes): {error}") from error
     return terms
 
 
-def _built(name: str, term: Any, classes: int) -> Any:
-    try:
-        return term(classes) if isinstance(term, type) else term
-    except TypeError as error:
-        raise UserError(f"The loss term '{name}' is built as {term.__name__}(classes): {error}") from error
+def _is_added(graph: Graph, name: str, term: str) -> bool:
+    """Return whether a user's term is for the section of this task or branch."""
+    section = graph.branches[name].field if name in graph.branches else graph.output(name).kind
+    return LOSS_TERMS.pick(term)[0] == section

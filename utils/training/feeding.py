@@ -8,7 +8,6 @@ from functools import cached_property
 
 from models.errors import UserError, is_out_of_memory
 from utils.datasets.loading.batches import Batch, StepBatches
-from utils.datasets.summary import is_labelled
 from utils.images import UnreadableImageError, probe_image
 from utils.training.distributed.stopping import handling
 
@@ -78,7 +77,7 @@ class BatchLoader:
         data = self.batches.data
         probes = {}
         for index, task in enumerate(data.tasks):
-            paths = [sample.path for sample in data.train if is_labelled(sample, index) and not sample.is_lost]
+            paths = [sample.path for sample in data.train if sample.is_labelled(index) and not sample.is_lost]
             probes[task.name] = paths[:: len(paths) // PROBES_PER_TASK + 1]
         return probes
 

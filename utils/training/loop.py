@@ -16,13 +16,13 @@ from tqdm import tqdm
 from models.errors import UserError
 from utils.datasets.loading.batches import Batch
 from utils.datasets.records import Data
-from utils.datasets.summary import is_labelled, scored_tasks
-from utils.evaluation.validation import answer_samples, fitness, format_scores, score_tasks
-from utils.inference.backends.backend import Answers
+from utils.datasets.summary import scored_tasks
+from utils.evaluation.validation import fitness, format_scores, predict_samples, score_tasks
+from utils.inference.backends.backend import Predictions
 from utils.inference.backends.torch import TorchBackend
 from utils.metrics.scores import Scores
 from utils.training.builders import build_batches, build_learner, default_workers
-from utils.training.callbacks import Hooks
+from utils.training.callbacks import Callbacks
 from utils.training.distributed.ranks import Ranks
 from utils.training.distributed.stopping import StopRequest
 from utils.training.feeding import BatchLoader
@@ -37,7 +37,7 @@ CUDA_STEPS_PER_CHECK = 20
 # Within an epoch, so that a kill costs no more than this.
 SECONDS_PER_SAVE = 180
 
-Validation = tuple[dict[str, Scores], dict[int, Answers]]
+Validation = tuple[dict[str, Scores], dict[int, Predictions]]
 
 
 class Trainer:
@@ -51,17 +51,22 @@ class Trainer:
     """
 
     def __init__(self, run: Run, ranks: Ranks, callbacks: Iterable[object] = ()) -> None:
-        self.hooks = Hooks(callbacks, ranks.is_first)
         self.run, self.ranks, self.settings, self.progress = run, ranks, run.settings, run.progress
         self.tasks = [task.name for task in run.data.tasks]
         self.learner = build_learner(run, ranks)
+        self.callbacks = self.learner.callbacks = Callbacks(callbacks, self, ranks.is_first)
         self.batches = build_batches(run, ranks)
         self.steps_per_epoch = self.batches.sampler.steps_per_epoch
+        epoch_start = len(self.progress.history) * self.steps_per_epoch
+        if (
+            not 0 <= self.progress.step - epoch_start <= self.steps_per_epoch
+        ):  # A resumed run's epochs have another length.
+            self.progress.step, self.progress.loss_sums, self.progress.sums_from = epoch_start, {}, epoch_start
         self.total_steps = self.steps_per_epoch * run.settings.epochs
         self.feeder, self.stop = BatchLoader(self.batches), StopRequest(ranks)
         self.skipped = self.feeder.skipped
         self.scores: dict[str, Scores] = {}
-        self._terms = [(task, name) for task in self.tasks for name in self.learner.loss.term_names(task)]
+        self._columns = self.learner.loss.columns(self.tasks)
         self._asked_to_end, self._saved_at = False, time.monotonic()
         self._scored = scored_tasks(run.data)
         self.logbook = RunLogger(run) if ranks.is_first else None
@@ -72,30 +77,36 @@ class Trainer:
 
     def train(self) -> int:
         """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
+        with closing(self.logbook) if self.logbook else nullcontext():
+            self.callbacks.call("on_train_start")
+            status = self._train_epochs()
+            self.callbacks.call("on_train_end")
+        return status
+
+    def _train_epochs(self) -> int:
         workers = self.settings.workers if self.settings.workers >= 0 else default_workers(self.ranks)
         remaining = range(self.progress.step, self.total_steps)
         best: Validation | None = None
-        with closing(self.logbook) if self.logbook else nullcontext():
-            with self.stop, self.feeder.loading(remaining, workers, pin_memory=self.ranks.device.type == "cuda"):
-                while len(self.progress.history) < self.settings.epochs and not self._out_of_patience():
-                    epoch, started = len(self.progress.history) + 1, time.monotonic()
-                    self._train_epoch(epoch)
-                    is_due = epoch % self.settings.val_every == 0 or epoch == self.settings.epochs or self._is_ending()
-                    validation = self._validate_or_save() if is_due and not self.stop.agreed() else None
-                    if self.stop.agreed() and validation is None:
-                        return self._save_and_stop()
-                    self._record(epoch, validation, time.monotonic() - started)
-                    best = validation if self.progress.is_at_best else best
-                    if validation and self._is_ending():
-                        break
-            if self.logbook:
-                self._finish(self.logbook, best)
+        with self.stop, self.feeder.loading(remaining, workers, pin_memory=self.ranks.device.type == "cuda"):
+            while len(self.progress.history) < self.settings.epochs and not self._out_of_patience():
+                epoch, started = len(self.progress.history) + 1, time.monotonic()
+                self._train_epoch(epoch)
+                is_due = epoch % self.settings.val_every == 0 or epoch == self.settings.epochs or self._is_ending()
+                validation = self._validate_or_save() if is_due and not self.stop.agreed() else None
+                if self.stop.agreed() and validation is None:
+                    return self._save_and_stop()
+                self._record(epoch, validation, time.monotonic() - started)
+                best = validation if self.progress.is_at_best else best
+                if validation and self._is_ending():
+                    break
+        if self.logbook:
+            self._finish(self.logbook, best)
         return 0
 
     def _train_epoch(self, epoch: int) -> None:
         progress, unchecked = self.progress, []
         remaining = epoch * self.steps_per_epoch - progress.step
-        checks_each_step = self.ranks.device.type == "cpu" or "on_step" in self.hooks.wanted
+        checks_each_step = self.ranks.device.type == "cpu" or "on_step" in self.callbacks.wanted
         title, hidden = f"Epoch {epoch}/{self.settings.epochs}", None if self.logbook else True
         with tqdm(range(remaining), title, leave=False, disable=hidden) as bar:
             for _ in bar:
@@ -108,9 +119,7 @@ class Trainer:
                 entropy = np.random.SeedSequence([self.settings.seed, progress.step, self.ranks.rank])
                 torch.manual_seed(int(entropy.generate_state(1)[0]))
                 rate = learning_rate(progress.step, self.total_steps, self.settings)
-                losses = self.learner.step(batches, progress.step, rate)
-                terms = [self.learner.terms.get(key, losses.new_zeros(())) for key in self._terms]
-                unchecked.append(torch.cat([losses, torch.stack(terms)]))
+                unchecked.append(self.learner.step(batches, progress.step, rate))
                 progress.step += 1
                 if checks_each_step or len(unchecked) == CUDA_STEPS_PER_CHECK:
                     bar.set_postfix_str(f"loss {self._check_losses(unchecked):.3f}", refresh=False)
@@ -128,26 +137,20 @@ class Trainer:
             return []
 
     def _check_losses(self, unchecked: list[Tensor]) -> float:
-        """Move these steps' losses, by task and then by term, into the epoch's sums. Returns their mean total."""
+        """Add these steps' losses to the epoch's sums, and stop if one is not finite. Returns their mean total."""
         progress, steps = self.progress, self.ranks.sum(torch.stack(unchecked).cpu().double())
-        losses, terms = steps.tensor_split([len(self.tasks)], dim=1)
         unchecked.clear()
-        columns = [f"{task}/{name}_loss" for task, name in self._terms]
-        for row, broken in enumerate((~losses.isfinite()).tolist()):
-            if any(broken):
-                tasks, culprits = compress(self.tasks, broken), compress(columns, ~terms[row].isfinite())
-                step = progress.step - len(losses) + 1 + row
+        for row, broken in enumerate((~steps.isfinite()).tolist()):
+            if tasks := list(compress(self.tasks, broken)):
+                terms = compress(self._columns[len(self.tasks) :], broken[len(self.tasks) :])
                 raise UserError(
-                    f"The loss of task {', '.join(tasks)} is not finite at step {step}. "
-                    f"Try a lower --lr or weight, or look at {', '.join(culprits)}."
+                    f"The loss of task {', '.join(tasks)} is not finite at step {progress.step - len(steps) + 1 + row}. "
+                    f"Try a lower --lr or weight, or look at {', '.join(terms)}."
                 )
-        if progress.term_sums or not progress.loss_sums:  # An epoch that was saved without terms logs none.
-            for column, total in zip(columns, terms.sum(0).tolist(), strict=True):
-                progress.term_sums[column] = progress.term_sums.get(column, 0) + total
-        progress.loss_sums = (losses.sum(0) + losses.new_tensor(progress.loss_sums or 0)).tolist()
-        columns = [*(f"{task}/loss" for task in self.tasks), *columns]
-        self.hooks.call("on_step", self, dict(zip(columns, steps[-1].tolist(), strict=True)))
-        return float(losses.sum(1).mean())
+        for column, total in zip(self._columns, steps.sum(0).tolist(), strict=True):
+            progress.loss_sums[column] = progress.loss_sums.get(column, 0) + total
+        self.callbacks.call("on_step", dict(zip(self._columns, steps[-1].tolist(), strict=True)))
+        return float(steps[:, : len(self.tasks)].sum(1).mean())
 
     def _validate_or_save(self) -> Validation | None:
         """A fault in a head's decoding or scores does not cost the epoch."""
@@ -161,7 +164,7 @@ class Trainer:
         """None if the run was asked to stop meanwhile."""
         model, shard = self.learner.average.model, (self.ranks.rank, self.ranks.count)
         backend, preprocessing = TorchBackend(model, [self.ranks.device]), model.description.preprocessing
-        own = answer_samples(
+        own = predict_samples(
             backend, self.run.data.val, self.tasks, preprocessing, shard=shard, cancelled=lambda: bool(self.stop.signal)
         )
         if self.stop.agreed():
@@ -169,27 +172,29 @@ class Trainer:
         predictions = {index: found for part in self.ranks.gather(own) for index, found in part.items()}
         kinds = {task: model.graph.kind(task) for task in self.tasks}
         scores = score_tasks(self.run.data, predictions, kinds=kinds) if self.ranks.is_first else None
-        return self.ranks.from_first(scores), predictions
+        return self.ranks.broadcast(scores), predictions
 
     def _record(self, epoch: int, validation: Validation | None, seconds: float) -> None:
         progress, scores = self.progress, validation[0] if validation else None
         row = {"epoch": epoch, "lr": learning_rate(progress.step - 1, self.total_steps, self.settings)}
+        steps = min(progress.step - progress.sums_from, self.steps_per_epoch)
+        means = {column: total / steps for column, total in progress.loss_sums.items()}
         parts = []
-        for task, total in zip(self.tasks, progress.loss_sums, strict=True):
+        for task in self.tasks:
             overall = scores[task].overall if scores else {}
-            row[f"{task}/loss"] = total / self.steps_per_epoch
+            row[f"{task}/loss"] = means.get(f"{task}/loss", math.nan)
             row |= {f"{task}/{name}": value for name, value in overall.items()}
             parts += [
                 f"{task} {name} {value:{'.1f' if abs(value) >= 1 or not value else '.2g'}}"
                 for name, value in overall.items()
                 if (name == next(iter(overall)) or name.endswith("_AP50")) and not math.isnan(value)
             ]
-        row |= {column: total / self.steps_per_epoch for column, total in progress.term_sums.items()}
+        row |= means
         parts = parts if len(parts) <= 6 else [*parts[:5], "..."]
-        loss = sum(progress.loss_sums) / self.steps_per_epoch
+        loss = sum(row[f"{task}/loss"] for task in self.tasks)
         log.info("Epoch %d/%d  %.0f s  loss %.3f  %s", epoch, self.settings.epochs, seconds, loss, "  ".join(parts))
         progress.history.append(row)
-        progress.loss_sums, progress.term_sums = [], {}
+        progress.loss_sums, progress.sums_from = {}, progress.step
         if validation:
             self._rank(epoch, validation)
         for message in sorted(set().union(*self.ranks.gather(self.skipped))):
@@ -199,25 +204,25 @@ class Trainer:
             self.logbook.end_epoch(self.learner, bool(validation))
         self._saved_at = time.monotonic()
         if scores:
-            self.hooks.call("on_validation", self, scores)
+            self.callbacks.call("on_validation", scores)
         self._announce_saved(*["best.pt"] * (bool(validation) and progress.is_at_best), "last.pt")
-        self.hooks.call("on_epoch", self, dict(row))
+        self.callbacks.call("on_epoch", dict(row))
 
     def _rank(self, epoch: int, validation: Validation) -> None:
         progress, scores = self.progress, {task: validation[0][task] for task in self._scored}
         if reason := why_unranked(self.run.data, scores, validation[1]):
             log.warning("Epoch %d cannot be the best, since %s.", epoch, reason)
-        elif scores and not fitness(scores.values()) <= progress.best_score:  # An older run's may be NaN.
+        elif scores and fitness(scores.values()) > progress.best_score:
             progress.best_score, progress.best_epoch = fitness(scores.values()), epoch
 
     def _announce_saved(self, *names: str) -> None:
         for name in names:
             if self.logbook:
-                self.hooks.call("on_save", self, self.logbook.folder / name)
+                self.callbacks.call("on_save", self.logbook.folder / name)
 
     def _is_ending(self) -> bool:
         """Whether a callback on any rank has asked. All ranks must call it together."""
-        return bool(self.hooks.wanted) and any(self.ranks.gather(self._asked_to_end))
+        return bool(self.callbacks.wanted) and any(self.ranks.gather(self._asked_to_end))
 
     def _out_of_patience(self) -> bool:
         epochs, patience = len(self.progress.history), self.settings.patience
@@ -264,7 +269,7 @@ def why_unranked(data: Data, scores: Mapping[str, Scores], validated: Collection
     for index, task in enumerate(data.tasks):
         if (own := scores.get(task.name)) is None:
             continue
-        images = [number for number, sample in enumerate(data.val) if is_labelled(sample, index)]
+        images = [number for number, sample in enumerate(data.val) if sample.is_labelled(index)]
         read = sum(number in validated for number in images)
         if read < MIN_VALIDATED_SHARE * len(images):
             return f"only {read} of the {len(images)} validation images of task {task.name} could be read"

@@ -1,8 +1,7 @@
-"""`build_targets`: each task's labels routed to its head, whose kind says what each prediction should learn."""
+"""`build_targets`: routing a batch's labels to each head, whose kind then matches its predictions to them."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,70 +9,25 @@ from torch import Tensor, nn
 
 from models.class_names import class_keys
 from models.darknet import Darknet, unwrap
-from models.heads.targets import OTHER, UNKNOWN, UNSEEN, HeadTargets
+from models.heads.branch import branch_name
+from models.heads.sync_free import upload
+from models.heads.targets import HIDDEN, IGNORED, OTHER, FieldTargets, HeadTargets
+from models.structures.fields import FIELDS
 from utils.datasets.loading.targets import Targets
+from utils.labels.label_type import LABEL_TYPES
 from utils.training.settings import Settings
-
-# For a head with more values than this, copying them costs a CPU more than the operations that joining saves.
-MOST_JOINED_ON_CPU = 2**22
-
-
-@torch.no_grad()
-def build_targets(
-    model: nn.Module,
-    predictions: Mapping[str, Sequence[Tensor]],
-    targets: Targets,
-    routing: Routing | None = None,
-    settings: Settings | None = None,
-    whole_images: bool = False,
-) -> dict[str, list[Any]]:
-    """For each detection task that `targets` knows, what each of its sections should learn: for [yolo], `Matches`.
-
-    `model` may be wrapped. Without `routing`, cross-task supervision is on and no tasks overlap. With `whole_images`,
-    the tasks that label whole images are there too.
-    """
-    darknet, targets = unwrap(model), targets.on_host()
-    routing, settings = routing or Routing(darknet.class_names), settings or Settings()
-    matches: dict[str, list[Any]] = {}
-    chosen = {
-        task: outputs
-        for task, outputs in predictions.items()
-        if task in targets.tasks and (whole_images or darknet.graph.is_detection(task))
-    }
-    for tasks in alike_heads(darknet, chosen, settings):
-        kind, outputs = darknet.graph.kind(tasks[0]), [chosen[task] for task in tasks]
-        own = [routing.targets_for(task, targets) for task in tasks]
-        if kind.likeness(darknet, tasks[0], settings) is None:
-            found = [kind.assign(darknet, tasks[0], outputs[0], on_device(own[0], outputs[0][0]), settings)]
-        else:
-            found = list(kind.assign_together(darknet, tasks, outputs, own, settings))
-        matches.update(zip(tasks, map(list, found), strict=True))
-    return {task: matches[task] for task in chosen}
-
-
-def alike_heads(model: Darknet, predictions: Mapping[str, Sequence[Tensor]], settings: Settings) -> list[list[str]]:
-    """The tasks, in groups that are matched and taught in one go."""
-    groups: dict[Hashable, list[str]] = {}
-    for task, outputs in predictions.items():
-        likeness = model.graph.kind(task).likeness(model, task, settings)
-        shapes = [output.shape for output in outputs]
-        is_large = outputs[0].is_cpu and sum(shape.numel() for shape in shapes) > MOST_JOINED_ON_CPU
-        key = task if likeness is None or is_large else (model.graph.output(task).kind, likeness, *shapes)
-        groups.setdefault(key, []).append(task)
-    return list(groups.values())
-
-
-def on_device(targets: HeadTargets, like: Tensor) -> HeadTargets:
-    return HeadTargets(*(values.to(like.device, non_blocking=like.is_cuda) for values in targets))
 
 
 class Routing:
-    """A box of another task is that head's class of the same name, or else an object that is not its own.
+    """Cross-task supervision: what a box that one task labelled means to another task's head.
+
+    If the head has a class of the same name, the box is a positive of that class. Otherwise its role is OTHER: a
+    positive for objectness and box, and a negative for every class.
 
     Args:
         class_names: each task's classes.
-        overlaps: the pairs of tasks that may give one object different names.
-        cross_task: False shows each head its own images only.
+        overlaps: the pairs of tasks that may give one object different names. They ignore each other's boxes.
+        cross_task: False shows each head only its own dataset's boxes.
     """
 
     def __init__(
@@ -83,31 +37,22 @@ class Routing:
         cross_task: bool = True,
     ) -> None:
         self.class_names, self.overlaps, self.cross_task = class_names, overlaps, cross_task
-        self._tables: dict[tuple[str, tuple[str, ...], torch.device], Tensor] = {}
-
-    def targets_for(self, head: str, targets: Targets) -> HeadTargets:
-        """A batch's labels as this head sees them."""
-        own, numbers = targets.tasks.index(head), targets.numbers.get(head)
-        if numbers is None:
-            numbers = targets.boxes.new_zeros(len(targets.labelled), len(self.class_names[head]))
-        whole_image = targets.labelled[:, own], targets.attributes[:, own], numbers
-        return HeadTargets(*whole_image, targets.boxes, targets.image, self.roles(head, targets))
+        self._tables: dict[tuple[str, tuple[str, ...]], Tensor] = {}
 
     def roles(self, head: str, targets: Targets) -> Tensor:
-        """(boxes,) the role of each box for this head."""
-        key = (head, targets.tasks, targets.task.device)
-        if key not in self._tables:
-            self._tables[key] = self._table(head, targets.tasks).to(targets.task.device)
-        own = targets.tasks.index(head)
-        roles = self._tables[key][targets.task, targets.label]
+        """Return each box's (boxes,) role for this task's head: a class id, OTHER, IGNORED or HIDDEN."""
+        if (head, targets.tasks) not in self._tables:
+            self._tables[head, targets.tasks] = self._table(head, targets.tasks)
+        task = targets.tasks.index(head)
+        roles = self._tables[head, targets.tasks][targets.task, targets.label]
         # On an image that the head's own dataset labels, those labels are the whole truth about its classes.
         # Another task's box can only add an object that is none of them.
-        outranked = targets.labelled[targets.image, own] & (targets.task != own) & (roles != OTHER)
-        return roles.masked_fill(outranked, UNSEEN).masked_fill(targets.ignore, UNKNOWN)
+        is_outranked = targets.labelled[targets.image, task] & (targets.task != task) & (roles != OTHER)
+        return roles.masked_fill(is_outranked, HIDDEN).masked_fill(targets.ignore, IGNORED)
 
     def _table(self, head: str, tasks: Sequence[str]) -> Tensor:
-        """(tasks, classes) roles."""
-        table = torch.full((len(tasks), max(len(self.class_names[task]) for task in tasks)), UNSEEN)
+        """Return the (tasks, classes) role of every class of every task."""
+        table = torch.full((len(tasks), max(len(self.class_names[task]) for task in tasks)), HIDDEN)
         class_key = class_keys(*self.class_names.values())
         # Numbered classes have no names: class 0 of one dataset is not class 0 of another.
         known = {class_key(name): index for index, name in enumerate(self.class_names[head]) if name != str(index)}
@@ -116,7 +61,63 @@ class Routing:
             if task == head:
                 table[row, : len(names)] = torch.arange(len(names))
             elif self.cross_task and frozenset((task, head)) in self.overlaps:
-                table[row] = UNKNOWN
+                table[row] = IGNORED
             elif self.cross_task:
                 table[row, : len(names)] = torch.tensor([known.get(class_key(name), OTHER) for name in names])
         return table
+
+
+@torch.no_grad()
+def build_targets(
+    model: nn.Module,
+    predictions: Mapping[str, Sequence[Tensor]],
+    targets: Targets,
+    routing: Routing | None = None,
+    settings: Settings | None = None,
+    stacks: Mapping[str, Sequence[str]] | None = None,
+) -> dict[str, list[Any]]:
+    """Match each detection task's predictions to the batch's labels. Returns `Matches` for each of its sections.
+
+    Args:
+        model: a `Darknet`, which may be wrapped in DataParallel or DistributedDataParallel.
+        predictions: its outputs, by task.
+        routing: by default, cross-task supervision is on and no tasks overlap.
+        settings: their `assignment` picks the assigner.
+        stacks: the heads to match instead, of any kind. For each key of `predictions`, it lists the tasks whose
+            outputs are stacked there along the batch.
+    """
+    darknet, targets = unwrap(model), targets.on_host()
+    routing, settings = routing or Routing(darknet.class_names), settings or Settings()
+    if stacks is None:
+        stacks = {task: [task] for task in predictions if task in targets.tasks and darknet.graph.is_detection(task)}
+    matches = {}
+    for name, tasks in stacks.items():
+        routed = route(darknet, tasks, targets, routing, like=predictions[name][0])
+        matches[name] = list(darknet.graph.kind(name).assign(darknet, name, predictions[name], routed, settings))
+    return matches
+
+
+def route(model: Darknet, tasks: Sequence[str], targets: Targets, routing: Routing, like: Tensor) -> HeadTargets:
+    """Return the host's `targets` as the head of one task sees them, on the device of `like`.
+
+    For several stacked heads, each image and box appears once for every head.
+    """
+    task, batch = tasks[0], len(targets.labelled)
+    labels = targets.image_labels.get(task)
+    if labels is None and not model.graph.is_detection(task):  # `Targets.from_dicts` saw no label of this task.
+        label_type = LABEL_TYPES.pick(model.graph.kind(task).labels)
+        labels = torch.as_tensor(label_type.collate([None] * batch, model.graph.size, model.class_names[task]))
+    host = HeadTargets(
+        labelled=torch.cat([targets.labelled[:, targets.tasks.index(head)] for head in tasks]),
+        boxes=targets.boxes.repeat(len(tasks), 1),
+        image=torch.cat([targets.image + position * batch for position in range(len(tasks))]),
+        roles=torch.cat([routing.roles(head, targets) for head in tasks]),
+        labels=labels,
+        fields={field: targets.fields[key] for field in FIELDS if (key := branch_name(task, field)) in targets.fields},
+        tasks=tuple(tasks),
+    )
+    tensors = {name: upload(value, like) for name, value in vars(host).items() if torch.is_tensor(value)}
+    fields = {
+        field: FieldTargets(upload(rows, like), upload(values, like)) for field, (rows, values) in host.fields.items()
+    }
+    return replace(host, **tensors, fields=fields, host=host)  # type: ignore[arg-type]

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from models.darknet import Darknet
 from models.errors import UserError
 from models.registry import Registry, Thing
+from utils.training.freezing import NORMS, other_buffers
 from utils.training.settings import Settings
-from utils.training.setup.freezing import NORMS, other_buffers
 
 Groups = list[dict[str, Any]]
 
@@ -40,12 +40,15 @@ def register_optimizer(name: str) -> Callable[[Thing], Thing]:
 def build_optimizer(
     model: Darknet, pretrained: Collection[int], settings: Settings, of_loss: Iterable[nn.Parameter] = ()
 ) -> Optimizer:
-    """A `pretrained` trunk and new riders have rates of their own. The loss's own parameters never decay."""
+    """Build the optimizer. A `pretrained` trunk and new instance branches have learning rates of their own.
+
+    `of_loss` are the parameters of loss terms and the balancer, which never decay.
+    """
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    new_riders = {rider.layer for rider in model.graph.riders.values()} - set(pretrained)
+    new_branches = {branch.layer for branch in model.graph.branches.values()} - set(pretrained)
     for index, layer in enumerate(model.layers):
         factor = settings.trunk_lr_factor if index in pretrained and index in model.graph.trunk else 1.0
-        factor = settings.rider_lr_factor if index in new_riders else factor
+        factor = settings.rider_lr_factor if index in new_branches else factor
         for parameter in layer.parameters():
             if parameter.requires_grad:
                 groups.setdefault((factor, settings.weight_decay * (parameter.ndim > 1)), []).append(parameter)

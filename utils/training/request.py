@@ -12,7 +12,7 @@ from models.darknet import Darknet
 from models.errors import UserError, explaining_memory
 from models.weights.loading import load_model
 from utils.metrics.scores import Scores
-from utils.training.builders import tune_allocator
+from utils.training.callbacks import load_callbacks
 from utils.training.distributed.ranks import Ranks
 from utils.training.loop import Trainer
 from utils.training.run.logger import locked
@@ -21,7 +21,6 @@ from utils.training.run.state import Run, last_checkpoint, resume_run, start_run
 from utils.training.settings import OPTIMIZER_DEFAULTS, Settings
 from utils.training.setup.check import check
 from utils.training.setup.model import ModelChoice
-from utils.training.starting_rates import Shares, choose_rate, choose_trunk_factor
 
 log = logging.getLogger("multiyolo")
 
@@ -44,8 +43,9 @@ class Request:
         if not self.resume and not self.data:
             raise UserError("Name the datasets with --data, or a run with --resume.")
         flags = {flag.name: getattr(self.choice, flag.name) for flag in fields(ModelChoice)}
+        flags |= dict.fromkeys(flags.pop("branches"), True)
         for flag, value in (flags | {"out": self.out, "check": self.check}).items():
-            if self.resume and (value or flag in self.choice.riders) and value != self.resume:
+            if self.resume and value and value != self.resume:
                 raise UserError(
                     f"--resume takes the model and folder from the run, so --{flag.replace('_', '-')} cannot be used."
                 )
@@ -85,18 +85,18 @@ def train_on_rank(request: Request, ranks: Ranks) -> tuple[int, TrainedRun | Non
     if request.check:
         settings, data = Settings(**request.given), request.data or ()
         return check(request.choice, data, settings, request.out, request.background) if ranks.is_first else 0, None
-    resume = request.resume
+    resume, callbacks = request.resume, load_callbacks(request.callbacks)
     with locked(last_checkpoint(resume).parent) if resume and ranks.is_first else nullcontext():
         if resume:
             run = resume_run(resume, request.data, request.given, ranks, request.background)
         else:
             run = _start(request, ranks)
-        _record_launch(run, request.command, ranks)
+        _record_launch(run, request.command, callbacks, ranks)
         with _explaining_memory(run):
-            trainer = Trainer(run, ranks, request.callbacks)
+            trainer = Trainer(run, ranks, callbacks)
             if status := trainer.train():
                 return status, None
-    folder, scores = ranks.from_first((trainer.logbook.folder.absolute(), trainer.scores) if trainer.logbook else None)
+    folder, scores = ranks.broadcast((trainer.logbook.folder.absolute(), trainer.scores) if trainer.logbook else None)
     return 0, TrainedRun(folder, scores, run.progress.best_epoch, run.progress.history)
 
 
@@ -106,15 +106,7 @@ def exit_status(request: Request, ranks: Ranks) -> int:
 
 def _start(request: Request, ranks: Ranks) -> Run:
     given = OPTIMIZER_DEFAULTS.get(Settings(**request.given).optimizer, {}) | request.given
-    run = start_run(request.choice, request.data or (), Settings(**given), request.out, request.background)
-    tune_allocator(ranks)
-    shares: Shares = {}
-    for setting, choose in (("lr", choose_rate), ("trunk_lr_factor", choose_trunk_factor)):
-        if setting not in given:
-            with _explaining_memory(run):
-                given[setting] = ranks.from_first(choose(run, shares) if ranks.is_first else None)
-    run.settings = Settings(**given)
-    return run
+    return start_run(request.choice, request.data or (), Settings(**given), request.out, request.background)
 
 
 def _explaining_memory(run: Run) -> AbstractContextManager[None]:
@@ -122,9 +114,10 @@ def _explaining_memory(run: Run) -> AbstractContextManager[None]:
     return explaining_memory(run.settings.batch_size, run.model.graph.size, advice)
 
 
-def _record_launch(run: Run, command: str, ranks: Ranks) -> None:
+def _record_launch(run: Run, command: str, callbacks: Sequence[object], ranks: Ranks) -> None:
     launch = describe_launch(command, run.data, ranks)
     if launch:
+        launch["callbacks"] = [getattr(callback, "__name__", type(callback).__name__) for callback in callbacks]
         log.info("Training on %s.", ", ".join(launch["devices"]))
     if launch and run.launches:
         before = run.launches[-1]["data"]
@@ -133,4 +126,6 @@ def _record_launch(run: Run, command: str, ranks: Ranks) -> None:
         then = run.launches[-1]["plugins"].values()
         if changed := [plugin for plugin, digest in launch["plugins"].items() if digest not in then]:
             log.warning("The run was saved without the code that is now in %s.", ", ".join(changed))
+        if missing := [name for name in run.launches[-1]["callbacks"] if name not in launch["callbacks"]]:
+            log.warning("The run goes on without its callbacks %s. --callbacks gives them again.", ", ".join(missing))
     run.launches.append(launch)

@@ -34,8 +34,8 @@ class Settings:
     patience: int = _setting(0, "stop after this many epochs without a better score; 0 never stops", flag=True)
     val_every: int = _setting(1, "epochs between validations; the last is always validated", 1, flag=True)
 
-    lr: float = _setting(3e-3, "the peak rate for heads and new layers; unset, 0.001 on familiar data", flag=True)
-    trunk_lr_factor: float = _setting(0.17, "a pretrained trunk's rate, as a share of lr; unset, 1 on unfamiliar data")
+    lr: float = _setting(3e-3, "the peak rate for heads and new layers", flag=True)
+    trunk_lr_factor: float = _setting(0.17, "a pretrained trunk's rate, as a share of lr", flag=True)
     final_lr_factor: float = _setting(0.02, "the last step's rate, as a share of the peak", 0, 1)
     warmup: float = _setting(0.05, "the share of all steps in which the rate rises", 0, 1)
     weight_decay: float = _setting(0.01, "the optimizer's decay, on kernels only")
@@ -80,7 +80,7 @@ class Settings:
     loss_terms: tuple[str, ...] = _setting((), "plugins' terms to add to the loss, as NAME or NAME=GAIN", flag=True)
     augmentations: tuple[str, ...] = _setting((), "plugins' augmentations, after the others and in order", flag=True)
 
-    rider_lr_factor: float = _setting(3.0, "the rate of new [masks] and [keypoints] sections, as a multiple of lr")
+    rider_lr_factor: float = _setting(3.0, "the rate of new instance branches, as a multiple of lr")
     mask_gain: float = _setting(10.0, "weight of the mask loss")
     point_gain: float = _setting(3.0, "weight of the loss on each prediction's guess of its keypoints")
     heatmap_gain: float = _setting(200.0, "weight of the loss on where the heatmaps put them")
@@ -88,6 +88,11 @@ class Settings:
 
     mixup: float = _setting(0.0, "chance that an input is a blend of two", 0, 1)
     bfloat16: bool = _setting(False, "mixed precision on a CPU that has instructions for it", flag=True)
+
+    balancer: str = _setting("fixed", "how the tasks' losses are combined: fixed, or a plugin's", flag=True)
+    clip_norm: float = _setting(10.0, "the gradient is scaled down to this norm; 0 never clips")
+    stretch: bool = _setting(False, "stretch images to the input, though the model letterboxes", flag=True)
+    refit: bool = _setting(True, "fit a copied head to its labels, as with anchors that suit them badly", flag=True)
 
     def __post_init__(self) -> None:
         for setting in fields(self):

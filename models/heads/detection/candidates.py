@@ -1,4 +1,4 @@
-"""Listing the predictions near each box, so that matching costs by those and not by boxes times predictions."""
+"""Listing the predictions near each box, so that assignment never needs a table of all boxes by all predictions."""
 
 from typing import NamedTuple
 
@@ -11,65 +11,75 @@ from models.heads.sync_free import indices_of, upload
 SLACK = 1e-3
 
 
-class Planes(NamedTuple):
-    """One image's predictions, as grids in a row: one for each scale, or for each anchor of each scale.
+class Grids(NamedTuple):
+    """The layout of one image's predictions: a grid for each scale, or for each anchor of each scale, in order.
 
     Attributes:
-        density: (planes, 2) cells per input pixel, across and down. It is on the host.
-        shapes: (planes, 2) columns and rows, on the device.
-        predictions: how many they hold in all.
+        density: (grids, 2) cells per input pixel, across and down. It is on the host.
+        shapes: (grids, 2) columns and rows, on the device.
+        predictions: how many cells they hold in all.
     """
 
     density: Tensor
     shapes: Tensor
     predictions: int
 
-    def prediction_at(self, plane: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def prediction_at(self, grid: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """Return the index among the image's predictions of each cell (x, y) of each grid."""
         sizes = self.shapes[:, 0] * self.shapes[:, 1]
-        return (sizes.cumsum(0) - sizes)[plane] + y * self.shapes[:, 0][plane] + x
+        return (sizes.cumsum(0) - sizes)[grid] + y * self.shapes[:, 0][grid] + x
 
 
 class Candidates(NamedTuple):
-    """(pairs,) each: a box, ascending; a prediction of its image; and whether the pair counts or only fills a place."""
+    """A list of (box, prediction) pairs, ordered by box.
+
+    Attributes:
+        box: (pairs,) each pair's row among the batch's boxes.
+        prediction: (pairs,) its index among the predictions of that box's image.
+        valid: (pairs,) bool. False marks padding, which keeps the list's length known to the host.
+    """
 
     box: Tensor
     prediction: Tensor
-    is_real: Tensor
+    valid: Tensor
 
-    def where(self, condition: Tensor, most: int | None = None) -> "Candidates":
-        """With `most`, which no more than that may meet, a padded list is shorter but no longer ordered by box."""
-        is_real = self.is_real & condition
-        kept = indices_of(is_real, most)
-        return Candidates(self.box[kept], self.prediction[kept], is_real[kept])
+    def where(self, condition: Tensor, limit: int | None = None) -> "Candidates":
+        """Keep the pairs that meet a (pairs,) condition. Given a `limit` on their number, their order may be lost."""
+        valid = self.valid & condition
+        kept = indices_of(valid, limit)
+        return Candidates(self.box[kept], self.prediction[kept], valid[kept])
+
+    def ranks(self, values: Tensor) -> Tensor:
+        """Rank the pairs of each box by their (pairs,) values, from 0 for the highest."""
+        order = values.masked_fill(~self.valid, -torch.inf).argsort(descending=True, stable=True)
+        order = order[self.box[order].argsort(stable=True)]
+        ranks = torch.arange(len(order), device=order.device) - torch.searchsorted(self.box, self.box)
+        return torch.empty_like(order).scatter_(0, order, ranks)
 
 
-def cells_within(planes: Planes, boxes: Tensor, windows: Tensor, margin: float = 0) -> Candidates:
-    """For the (n,) numbers of some boxes, the cells whose centres are within `margin` cells of their (n, 4) `windows`.
+def cells_within(grids: Grids, boxes: Tensor, windows: Tensor, margin: float = 0) -> Candidates:
+    """Pair each of the (n,) box rows with the cells whose centres are within `margin` cells of its (n, 4) window.
 
-    Both are on the host, which so knows the length of the list before the device makes it.
+    The rows and windows are on the host, which so knows the length of the list before the device builds it.
     """
-    most, reach = planes.predictions, margin + SLACK
-    corners = windows.double().nan_to_num()[:, None] * planes.density.repeat(1, 2) - 0.5
-    first = (corners[..., :2] - reach).ceil().clamp(0, most).long()
-    last = (corners[..., 2:] + reach).floor().clamp(-1, most).long()
-    counts = (last - first + 1).clamp(min=0).prod(-1).clamp(max=most)
-    row, plane = counts.nonzero(as_tuple=True)
-    counts, total = counts[row, plane], int(counts.sum())
+    limit, reach = grids.predictions, margin + SLACK
+    corners = windows.double().nan_to_num()[:, None] * grids.density.repeat(1, 2) - 0.5
+    first = (corners[..., :2] - reach).ceil().clamp(0, limit).long()
+    last = (corners[..., 2:] + reach).floor().clamp(-1, limit).long()
+    counts = (last - first + 1).clamp(min=0).prod(-1).clamp(max=limit)
+    row, grid = counts.nonzero(as_tuple=True)
+    counts, total = counts[row, grid], int(counts.sum())
+    table = torch.column_stack([boxes[row], grid, counts, counts.cumsum(0) - counts, first[row, grid], last[row, grid]])
 
-    table = torch.column_stack(
-        [boxes[row], plane, counts, counts.cumsum(0) - counts, first[row, plane], last[row, plane]]
-    )
-    box, plane, counts, start, left, top, right, bottom = upload(table.T.contiguous(), planes.shapes)
-    columns, rows = planes.shapes[plane].T
+    # Only the device knows the grids' sizes, so it cuts each window to its grid and marks the rest as padding.
+    box, grid, counts, start, left, top, right, bottom = upload(table.T.contiguous(), grids.shapes)
+    columns, rows = grids.shapes[grid].T
     width, height = right.minimum(columns - 1) - left + 1, bottom.minimum(rows - 1) - top + 1
-    size, width, corner = (
-        width.clamp(min=0) * height.clamp(min=0),
-        width.clamp(min=1),
-        planes.prediction_at(plane, left, top),
-    )
-
+    size = width.clamp(min=0) * height.clamp(min=0)
+    width = width.clamp(min=1)
+    top_left = grids.prediction_at(grid, left, top)
     window = torch.repeat_interleave(counts, output_size=total)
     step = torch.arange(total, device=window.device) - start[window]
-    is_real = step < size[window]
-    prediction = corner[window] + step + step // width[window] * (columns - width)[window]
-    return Candidates(box[window], prediction * is_real, is_real)
+    valid = step < size[window]
+    prediction = top_left[window] + step + step // width[window] * (columns - width)[window]
+    return Candidates(box[window], prediction * valid, valid)

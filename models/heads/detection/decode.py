@@ -7,6 +7,8 @@ from models.heads.predictions import Thresholds
 from models.structures.boxes import pairwise_iou
 from models.structures.instances import Instances
 
+# Each prediction has a box and an objectness before its classes.
+SHARED_FIELDS = 5
 # An objectness of about 1%. It is no user's threshold, so a box is the same at any --conf-thres.
 MIN_VOTER_LOGIT = -4.6
 # A vote fades in between these IoUs. With a hard limit, boxes would jump between frames and between back ends.

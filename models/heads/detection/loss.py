@@ -1,138 +1,147 @@
-"""The loss terms of a head that finds boxes. Each takes a `Lesson`, and gives a sum for each of its heads."""
+"""The loss terms of [yolo] and [anchor_free]. Each takes a `LossInput`, and returns (batch,) sums.
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+The classification terms are computed in two parts: every sampled prediction as if it were background, and then a
+correction at the positives. So only the background loss has to read every class of every prediction.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from models.heads.detection.assignment import join_heads
-from models.heads.detection.background_loss import PickRows
+from models.heads.detection.assignment import Matches, join_scales
+from models.heads.detection.background_loss import GatherWithBackgroundLoss
 from models.heads.detection.iou import EPSILON, OVERLAPS, iou, to_corners
 from models.heads.sync_free import indices_of
-from models.heads.targets import JointTerm, LossTerm
 
 
-class Picked(NamedTuple):
-    """Some (n,) `places` among the predictions of all (batch, heads, predictions), and which of them count."""
-
-    places: Tensor
-    counts: Tensor
-    among: tuple[int, int, int]
-
-    def by_head(self, losses: Tensor) -> Tensor:
-        """From (n,) to (heads,)."""
-        spread = losses.new_zeros(self.among).flatten().index_copy(0, self.places, losses * self.counts)
-        return spread.view(self.among).sum((0, 2))
-
-
-class Lesson:
-    """The predictions that have something to learn, of heads of one shape. Both lists are by head and section.
+class Selection(NamedTuple):
+    """Some of a batch's predictions.
 
     Attributes:
-        rows, boxes, labels: at the `positives`, the outputs and what they are matched to.
-        quality, weight: their IoU, without a gradient, and how much each one's box counts.
-        object_logits, absent: at those that are `taught` anything, the objectness, and the loss on the scores if
-            there is nothing.
+        indices: (n,) into the flattened (batch, predictions).
+        valid: (n,) bool. False marks the padding that a GPU's list has.
+        shape: (batch, predictions).
     """
 
-    objectness = True
+    indices: Tensor
+    valid: Tensor
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, flags: Tensor, shape: tuple[int, ...], limit: int | None = None) -> "Selection":
+        indices = indices_of(flags, limit)
+        return cls(indices, flags[indices], shape)
+
+    def sum_by_image(self, losses: Tensor) -> Tensor:
+        """Add up (n,) losses into (batch,)."""
+        spread = losses.new_zeros(self.shape).flatten().index_copy(0, self.indices, losses * self.valid)
+        return spread.view(self.shape).sum(1)
+
+
+class LossInput:
+    """A head's positives and background, gathered once for all of its loss terms.
+
+    Attributes:
+        positives, sampled: the positives; and the positives together with the background.
+        outputs: (positives, fields) the head's output at each positive.
+        boxes, labels, weight: (positives, ...) each one's target corners, class id and weight, from `Matches`.
+        iou: (positives,) its IoU with its target, without a gradient.
+        object_logits: (sampled,) the objectness logits.
+        background_loss: (sampled,) the cross-entropy of all class scores against 0.
+        box_error: for [anchor_free], from `outputs` and `boxes` to the (positives,) error of the undecoded boxes.
+    """
 
     def __init__(
         self,
-        outputs: Sequence[Sequence[Tensor]],
-        matches: Sequence[Sequence[Any]],
-        gamma: float,
-        overlap: Callable[[Tensor, Tensor], Tensor],
-        classes: int = 0,
+        outputs: Sequence[Tensor],
+        matches: Sequence[Matches],
+        settings: Any,
+        classes: int,
+        objectness: bool = True,
+        box_error: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:
-        joined, self.gamma, self.overlap, self._matches = join_heads(outputs), gamma, overlap, matches
-        self.classes, among = classes or joined.shape[2] - 5, (len(outputs[0][0]), len(outputs), joined.shape[1])
-        positive = self._joined("positive")
-        is_taught = positive | self._joined("background")
-        positives, taught = indices_of(positive, getattr(matches[0][0], "most", None)), indices_of(is_taught)
-        self.positives, self.taught = (
-            Picked(positives, positive[positives], among),
-            Picked(taught, is_taught[taught], among),
+        def flat(name: str) -> Tensor:
+            parts = [getattr(section, name).flatten(1, section.positive.ndim - 1) for section in matches]
+            return torch.cat(parts, dim=1).flatten(0, 1)
+
+        self.classes, self.objectness, self.box_error = classes, objectness, box_error
+        self.gamma, self.overlap = settings.focal_gamma, OVERLAPS[settings.iou_loss]
+        joined, positive = join_scales(outputs), flat("positive")
+        self.positives = Selection.of(positive, joined.shape[:2], matches[0].max_positives)
+        self.sampled = Selection.of(positive | flat("background"), joined.shape[:2])
+        self.outputs, self.object_logits, self.background_loss = GatherWithBackgroundLoss.apply(
+            joined.flatten(0, 1), self.positives.indices, self.sampled.indices, classes, objectness, self.gamma
         )
-        self.rows, self.object_logits, self.absent = PickRows.apply(
-            joined.flatten(0, 1), positives, taught, self.classes, self.objectness, gamma
+        self.boxes, self.labels, self.weight = (
+            flat(name).index_select(0, self.positives.indices) for name in ("boxes", "classes", "weight")
         )
-        self.boxes, self.labels = self.at_positives("boxes"), self.at_positives("classes")
-        self.quality = iou(to_corners(self.rows[:, :4].detach()), self.boxes)
-        self.weight = torch.ones_like(self.quality)
-
-    def at_positives(self, field: str) -> Tensor:
-        return self._joined(field).index_select(0, self.positives.places)
-
-    def instead_of_zero(self, logits: Tensor, wanted: Tensor) -> Tensor:
-        """What to add to a cross-entropy against 0, to make it one against `wanted`."""
-        if not self.gamma:
-            return -wanted * logits
-        return cross_entropy(logits, wanted, self.gamma) - cross_entropy(logits, torch.zeros_like(logits), self.gamma)
-
-    def _joined(self, field: str) -> Tensor:
-        parts = [getattr(one, field).flatten(1, one.positive.ndim - 1) for own in self._matches for one in own]
-        return torch.cat(parts, dim=1).flatten(0, 1)
+        self.iou = iou(to_corners(self.outputs[:, :4].detach()), self.boxes)
 
 
-def loss_terms(settings: Any) -> dict[str, LossTerm]:
-    return joint_terms(
-        Lesson, settings, {"box": box_loss, "object": object_loss, "class": class_loss, "score": score_loss}
-    )
+def box_loss(head: LossInput) -> Tensor:
+    """One minus the overlap of each positive with its box. The setting `iou_loss` picks IoU, GIoU, DIoU or CIoU."""
+    overlap = head.overlap(to_corners(head.outputs[:, :4]), head.boxes)
+    return head.positives.sum_by_image((1 - overlap) * head.weight)
 
 
-def joint_terms(
-    lesson: Callable[..., Lesson], settings: Any, functions: Mapping[str, Callable[[Any], Tensor]]
-) -> dict[str, LossTerm]:
-    """Each has the gain of its name."""
-    prepare = _preparing(lesson, settings.focal_gamma, settings.iou_loss)
-    return {
-        name: LossTerm(JointTerm(prepare, own), getattr(settings, f"{name}_gain")) for name, own in functions.items()
-    }
+def distance_loss(head: LossInput) -> Tensor:
+    """L1 or the distribution focal loss on [anchor_free]'s undecoded boxes. It still pulls where IoU is flat."""
+    assert head.box_error
+    return head.positives.sum_by_image(head.box_error(head.outputs, head.boxes) * head.weight)
 
 
-def box_loss(lesson: Lesson) -> Tensor:
-    return lesson.positives.by_head((1 - lesson.overlap(to_corners(lesson.rows[:, :4]), lesson.boxes)) * lesson.weight)
+def object_loss(head: LossInput) -> Tensor:
+    """Binary cross-entropy of objectness, against the IoU at positives and 0 in the background."""
+    if not head.objectness:
+        return head.outputs.new_zeros(head.sampled.shape[0])
+    as_background = cross_entropy(head.object_logits, torch.zeros_like(head.object_logits), head.gamma)
+    correction = _correction(head.outputs[:, 4], head.iou, head.gamma)
+    return head.sampled.sum_by_image(as_background) + head.positives.sum_by_image(correction)
 
 
-def object_loss(lesson: Lesson) -> Tensor:
-    """Against the IoU at a match, and 0 in the background."""
-    as_background = cross_entropy(lesson.object_logits, torch.zeros_like(lesson.object_logits), lesson.gamma)
-    as_objects = lesson.instead_of_zero(lesson.rows[:, 4], lesson.quality)
-    return lesson.taught.by_head(as_background) + lesson.positives.by_head(as_objects)
+def class_loss(head: LossInput) -> Tensor:
+    """Binary cross-entropy of the classes at positives. For another task's object, every class is a negative."""
+    if not head.objectness:
+        return head.outputs.new_zeros(head.sampled.shape[0])
+    logits = head.outputs[:, 5 : 5 + head.classes]
+    one_hot = head.labels[:, None] == torch.arange(head.classes, device=logits.device)
+    return head.positives.sum_by_image(cross_entropy(logits, one_hot.to(logits.dtype), head.gamma).sum(1))
 
 
-def class_loss(lesson: Lesson) -> Tensor:
-    logits = lesson.rows[:, 5 : 5 + lesson.classes]
-    is_class = lesson.labels[:, None] == torch.arange(lesson.classes, device=logits.device)
-    return lesson.positives.by_head(cross_entropy(logits, is_class.to(logits.dtype), lesson.gamma).sum(1))
+def score_loss(head: LossInput) -> Tensor:
+    """Binary cross-entropy of objectness x class, by which detections are ranked.
+
+    The target is 0, except for a positive's own class. There it is the IoU, or without objectness the match's weight.
+    No other term shows the class outputs any background.
+    """
+    logits = head.outputs.gather(1, 5 + head.labels.clamp(min=0)[:, None])[:, 0]
+    if head.objectness:
+        logits = product_logit(head.outputs[:, 4], logits)
+    target = (head.iou if head.objectness else head.weight) * (head.labels >= 0)
+    correction = _correction(logits, target, head.gamma)
+    return head.sampled.sum_by_image(head.background_loss) + head.positives.sum_by_image(correction)
 
 
-def score_loss(lesson: Lesson) -> Tensor:
-    """Detections are ranked by score. This is also the only term that shows the class outputs any background."""
-    logits = lesson.rows.gather(1, 5 + lesson.labels.clamp(min=0)[:, None])[:, 0]
-    logits, wanted = (
-        (product_logit(lesson.rows[:, 4], logits), lesson.quality) if lesson.objectness else (logits, lesson.weight)
-    )
-    as_objects = lesson.instead_of_zero(logits, wanted * (lesson.labels >= 0))
-    return lesson.taught.by_head(lesson.absent) + lesson.positives.by_head(as_objects)
+# Each term's gain is the setting NAME_gain.
+TERMS = {"box": box_loss, "distance": distance_loss, "object": object_loss, "class": class_loss, "score": score_loss}
 
 
-def cross_entropy(logits: Tensor, wanted: Tensor, gamma: float) -> Tensor:
-    """Binary, times the error to the power `gamma`: the focal loss, in the form that also suits soft targets."""
-    loss = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
-    return loss * (logits.sigmoid() - wanted).abs().clamp(min=EPSILON) ** gamma if gamma else loss
+def cross_entropy(logits: Tensor, target: Tensor, gamma: float) -> Tensor:
+    """Binary cross-entropy times the error to the power `gamma`: the focal loss, in the form that suits soft targets."""
+    loss = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+    return loss * (logits.sigmoid() - target).abs().clamp(min=EPSILON) ** gamma if gamma else loss
 
 
 def product_logit(first: Tensor, second: Tensor) -> Tensor:
-    """The logit of sigmoid(first) * sigmoid(second), which stays finite where that product would round to 0 or 1."""
+    """Return the logit of sigmoid(first) * sigmoid(second). It stays finite where that product rounds to 0 or 1."""
     return -torch.logaddexp(-first, -F.logsigmoid(first) - second)
 
 
-@cache
-def _preparing(lesson: Callable[..., Lesson], gamma: float, iou_loss: str) -> Callable[..., Lesson]:
-    """One object for all tasks, by which they are known to share it."""
-    return partial(lesson, gamma=gamma, overlap=OVERLAPS[iou_loss])
+def _correction(logits: Tensor, target: Tensor, gamma: float) -> Tensor:
+    """Return what to add to a cross-entropy against 0 to make it one against `target`."""
+    if not gamma:
+        return -target * logits
+    return cross_entropy(logits, target, gamma) - cross_entropy(logits, torch.zeros_like(logits), gamma)

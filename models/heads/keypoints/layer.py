@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from models.heads.branch import BranchScale, MapPlan
 from models.heads.branch_layers import MapTower, ValueTower
 from models.heads.tower_layers import build_output
+from models.heads.towers import BranchScale, MapPlan
 
 
 class KeypointLayer(nn.Module):

@@ -49,6 +49,9 @@ class Skeleton:
         if self.mirrored and sorted(self.mirrored) != list(range(self.points)):
             raise ValueError(f"flip_idx must list each point from 0 to {self.points - 1} once")
 
+    def __len__(self) -> int:
+        return self.points
+
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Skeleton":
         lists = {name: tuple(fields[name]) for name in ("names", "sigmas", "mirrored", "classes")}

@@ -1,17 +1,20 @@
 """The [keypoints] section, and where each of its jobs is done."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from models.cfg.section import Section
 from models.cfg.shapes import Layout
-from models.heads.branch import BranchKind, MapPlan
+from models.cfg.task_names import DEFAULT_TASK
+from models.heads.branch import BranchKind
+from models.heads.keypoints import field  # noqa: F401  Registers the field that this branch predicts.
 from models.heads.keypoints.decode import decode_keypoints
 from models.heads.keypoints.skeleton import Skeleton, read_skeleton, write_skeleton
 from models.heads.targets import LossTerm
+from models.heads.towers import MapPlan
 from models.layers.kind import built_in
 from models.structures.instances import Instances
 
@@ -20,7 +23,6 @@ from models.structures.instances import Instances
 class KeypointsKind(BranchKind):
     keys = "points point_names skeleton sigmas for_classes offsets"
     module = "KeypointLayer"
-    needs_new_features = True
     default_tower = "16x1,dw3"
     default_maps: ClassVar = {16: "48x3,48x3", 8: "48x3"}
 
@@ -28,8 +30,13 @@ class KeypointsKind(BranchKind):
         points = read_skeleton(section).points
         return 3 * points, {"points": points, "offsets": section.choice("offsets", "box", ("box", "cell"))}
 
-    def fit(self, section: Section, skeleton: Skeleton | None) -> dict[str, object]:
-        return write_skeleton(skeleton.completed_by(read_skeleton(section, filled=False))) if skeleton else {}
+    def fit(
+        self, section: Section, metadata: Skeleton, classes: tuple[int, ...], is_written: bool
+    ) -> dict[str, object]:
+        if is_written and section.options.get("points", "auto") not in ("auto", str(metadata.points)):
+            task = section.options.get("task", DEFAULT_TASK)
+            raise section.error(f"task '{task}' has {metadata.points} points. Write points=auto.", "points")
+        return write_skeleton(replace(metadata, classes=classes).completed_by(read_skeleton(section, filled=False)))
 
     def options(self, section: Section, layout: Layout) -> dict[str, Any]:
         own = {"offsets": layout.arguments["offsets"], "skeleton": asdict(read_skeleton(section))}

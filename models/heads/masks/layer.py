@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from models.heads.branch import BranchScale, MapPlan
 from models.heads.branch_layers import MapTower, ValueTower
+from models.heads.towers import BranchScale, MapPlan
 
 
 class MaskLayer(nn.Module):

@@ -10,11 +10,11 @@ from torchvision.ops import roi_align
 from models.heads.branch_layers import BranchMatches
 
 
-def mask_loss(outputs: Sequence[Tensor], riding: BranchMatches, stride: float) -> Tensor:
+def mask_loss(outputs: Sequence[Tensor], matches: BranchMatches, stride: float) -> Tensor:
     """(objects, slots) cross-entropy at a lattice of points in the true box, so that all sizes weigh alike."""
     weights, prototypes = outputs
-    regions = torch.column_stack([riding.image.to(riding.boxes.dtype), riding.boxes])
-    sampled = roi_align(prototypes, regions, riding.labels.shape[1:], 1 / stride, sampling_ratio=1, aligned=True)
-    logits = riding.values(weights) @ sampled.flatten(2)
-    wanted = riding.labels.flatten(1)[:, None].expand_as(logits) / 255
-    return F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(-1) * riding.is_matched
+    regions = torch.column_stack([matches.image.to(matches.boxes.dtype), matches.boxes])
+    sampled = roi_align(prototypes, regions, matches.labels.shape[1:], 1 / stride, sampling_ratio=1, aligned=True)
+    logits = matches.values(weights) @ sampled.flatten(2)
+    wanted = matches.labels.flatten(1)[:, None].expand_as(logits) / 255
+    return F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(-1) * matches.is_matched

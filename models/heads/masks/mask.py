@@ -54,8 +54,6 @@ class Mask:
 
     def to_rle(self) -> dict[str, Any]:
         """COCO's compressed run-length encoding of the whole image, as JSON values."""
-        from faster_coco_eval.core import mask as coco
-
         # Runs go down the columns, so the mask is drawn with its axes swapped.
         (x1, y1, x2, y2), (width, height) = self.box, self.size
         columns, (top, left) = Mask(cv2.transpose(self.values), (y1, x1, y2, x2), (height, width)).crop()
@@ -69,7 +67,7 @@ class Mask:
             changes = places[times == 1]
         ends = np.concatenate([[0], changes[changes < width * height], [width * height]])
         counts = (ends[1:] - ends[:-1]).tolist()
-        packed = coco.frPyObjects({"size": [height, width], "counts": counts}, height, width)["counts"]
+        packed = coco_masks().frPyObjects({"size": [height, width], "counts": counts}, height, width)["counts"]
         return {"size": [height, width], "counts": packed.decode() if isinstance(packed, bytes) else packed}
 
     def to_polygon(self) -> np.ndarray:
@@ -90,9 +88,8 @@ class Mask:
         return np.concatenate(pieces) + np.array(corner, float)
 
 
-def over_box(pixels: np.ndarray, box: np.ndarray, side: int) -> np.ndarray:
-    """A (side, side) row of `Instances.masks`, from the whole image's bools."""
-    across, down = (box[2:] - box[:2]) / side
-    matrix = np.array([[across, 0, box[0] + (across - 1) / 2], [0, down, box[1] + (down - 1) / 2]])
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    return cv2.warpAffine(pixels * np.uint8(255), matrix, (side, side), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+def coco_masks() -> Any:
+    """Return the module that encodes and compares COCO's RLE. It is slow to import, so only users of masks pay."""
+    from faster_coco_eval.core import mask
+
+    return mask

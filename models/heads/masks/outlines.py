@@ -6,17 +6,15 @@ from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-from faster_coco_eval.core import mask as coco
 
-from models.heads.masks.mask import Mask
-from models.structures.instances import Instances
+from models.heads.masks.mask import Mask, coco_masks
 from models.structures.shapes import Corners, turn_upright
 
 MAX_PIXELS = 2**28
 # A polygon may hang over the image's edge by this many times its size. Drawing takes time by the outline's length.
 MAX_OVERHANG = 2
-# The sides that a mask is drawn at for training.
-MIN_SIDE, MAX_SIDE = 32, 256
+# Polygons are clipped this many pixels from the box that they are drawn over, which may be a small part of them.
+REACH = 5120
 
 
 class Pixels(NamedTuple):
@@ -41,8 +39,7 @@ class Outline:
         """As a row of `Instances.masks` of this (width, height), over corners that are fractions of the image."""
         gain = size / (box[2:] - box[:2])
         polygons = [(polygon / self.frame - box[:2]) * gain for polygon in self.polygons]
-        reach = 20 * MAX_SIDE  # A box may be a small part of its polygon.
-        pixels = coco.decode(_union([polygon.clip(-reach, reach) for polygon in polygons], size))
+        pixels = coco_masks().decode(_union([polygon.clip(-REACH, REACH) for polygon in polygons], size))
         for rle, corners in self.patches:
             pixels = pixels | np.asarray(_placed(rle, (corners.reshape(2, 2) - box[:2]) * gain, size))
         return np.ascontiguousarray(pixels * np.uint8(255))
@@ -51,7 +48,7 @@ class Outline:
         """In an image of this (width, height)."""
         polygons = _union([polygon * np.divide(size, self.frame) for polygon in self.polygons], size)
         patches = [_placed(rle, corners.reshape(2, 2) * size, size).to_rle() for rle, corners in self.patches]
-        return coco.merge([polygons, *patches]) if patches else polygons
+        return coco_masks().merge([polygons, *patches]) if patches else polygons
 
     def to_segmentation(self, size: tuple[int, int]) -> Any:
         """The same as COCO's JSON values, in which polygons stay polygons."""
@@ -82,18 +79,6 @@ def read_outline(written: Any, frame: tuple[float, float], orientation: int) -> 
     return Outline(upright, tuple(polygons), tuple(patches)) if polygons or patches else None
 
 
-def with_masks(objects: Instances, size: tuple[int, int]) -> Instances:
-    """Labels, with their outlines drawn twice as finely as an image of this (width, height) shows them."""
-    if objects.outlines is None:
-        return objects
-    masks = np.empty(len(objects), object) if objects.masks is None else objects.masks.copy()
-    sides = ((objects.boxes[:, 2:] - objects.boxes[:, :2]) * size * 2).clip(MIN_SIDE, MAX_SIDE).round().astype(int)
-    for row, (outline, box) in enumerate(zip(objects.outlines, objects.boxes.astype(float), strict=True)):
-        if outline:
-            masks[row] = outline.drawn(box, tuple(sides[row].tolist()))
-    return objects.replace(masks=masks, outlines=None)
-
-
 def decode_runs(runs: Sequence[Any], rows: int, columns: int) -> np.ndarray:
     """(rows, columns) from the lengths of runs down the columns, of which the first is background."""
     lengths = np.array(runs, float)
@@ -109,7 +94,7 @@ def decode_rle(rle: Mapping[str, Any]) -> np.ndarray:
     if not isinstance(rle["counts"], str | bytes) or not 0 < rows * columns <= MAX_PIXELS or rows < 1:
         return decode_runs(rle["counts"] if isinstance(rle["counts"], list) else (), rows, columns)
     try:
-        return coco.decode({"size": [rows, columns], "counts": rle["counts"]})
+        return coco_masks().decode({"size": [rows, columns], "counts": rle["counts"]})
     except RuntimeError as error:
         raise ValueError(error) from None
 
@@ -136,15 +121,17 @@ def _read_patch(
     pixels = pixels[top : top + height, left : left + width]
     if orientation > 4:
         pixels = pixels.T[:: -1 if orientation in (7, 8) else 1, :: -1 if orientation in (6, 7) else 1]
-    return [(coco.encode(np.asfortranarray(pixels)), np.sort(turn_upright(ends, orientation), axis=0).ravel())]
+    return [(coco_masks().encode(np.asfortranarray(pixels)), np.sort(turn_upright(ends, orientation), axis=0).ravel())]
 
 
 def _placed(rle: dict[str, Any], corners: np.ndarray, size: tuple[int, int]) -> Mask:
-    return Mask(np.ascontiguousarray(coco.decode(rle)) * np.uint8(255), tuple(corners.ravel().tolist()), size)
+    return Mask(np.ascontiguousarray(coco_masks().decode(rle)) * np.uint8(255), tuple(corners.ravel().tolist()), size)
 
 
 def _union(polygons: Sequence[np.ndarray], size: tuple[int, int]) -> dict[str, Any]:
     width, height = size
     if not polygons:
-        return coco.frPyObjects({"size": [height, width], "counts": [width * height]}, height, width)
-    return coco.merge(coco.frPyObjects([polygon.ravel().tolist() for polygon in polygons], height, width))
+        return coco_masks().frPyObjects({"size": [height, width], "counts": [width * height]}, height, width)
+    return coco_masks().merge(
+        coco_masks().frPyObjects([polygon.ravel().tolist() for polygon in polygons], height, width)
+    )

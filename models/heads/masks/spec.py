@@ -7,9 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from models.cfg.section import Section
-from models.heads.branch import BranchKind, MapPlan
+from models.heads.branch import BranchKind
+from models.heads.masks import field  # noqa: F401  Registers the field that this branch predicts.
 from models.heads.masks.decode import decode_masks
 from models.heads.targets import LossTerm
+from models.heads.towers import MapPlan
 from models.layers.kind import built_in
 from models.structures.instances import Instances
 

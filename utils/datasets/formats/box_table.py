@@ -8,11 +8,12 @@ from models.class_names import class_key
 from models.errors import UserError, did_you_mean
 from models.files import read_start
 from models.structures.shapes import Corners, around_points
+from models.text import parse_number
 from utils.datasets.discovery.image_paths import image_folders, locate_images
 from utils.datasets.discovery.naming import split_named
 from utils.datasets.discovery.split import Split
 from utils.datasets.discovery.tables import TABLE_SUFFIXES, Table, read_table
-from utils.datasets.records import Listing, RawBox, Record, parse_number
+from utils.datasets.records import Listing, RawBox, Record
 from utils.folders import files_in
 
 # For each role that a column can have, the pattern of its heading as `_normalised` gives it.

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from models.errors import UserError
 from models.files import read_start, read_text
+from models.text import parse_number
 from utils.datasets.discovery.documents import has_key, lower_keys
 from utils.datasets.discovery.image_paths import image_folders, locate_images
 from utils.datasets.discovery.split import Split
 from utils.datasets.formats.coco_annotations import read_annotations
 from utils.datasets.formats.coco_document import ENTRY_ERRORS, CocoDocument, Entry, Key, id_key
 from utils.datasets.formats.coco_keypoints import CocoKeypoints
-from utils.datasets.records import Listing, Record, parse_number
+from utils.datasets.records import Listing, Record
 from utils.datasets.report import Report
 from utils.folders import files_in
 

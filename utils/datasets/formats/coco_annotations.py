@@ -11,11 +11,12 @@ import numpy as np
 
 from models.heads.masks.outlines import decode_rle
 from models.structures.shapes import Corners, around_points, around_turned
+from models.text import parse_number
 from utils.datasets.box_columns import BoxColumns
 from utils.datasets.discovery.documents import lower_keys
 from utils.datasets.formats.coco_document import ENTRY_ERRORS, CocoDocument, Entry, Key, id_key
 from utils.datasets.formats.coco_keypoints import CocoKeypoints
-from utils.datasets.records import RawBox, Record, parse_number
+from utils.datasets.records import RawBox, Record
 from utils.datasets.report import Report, progress
 
 # In a column of indices, an id that was not found.

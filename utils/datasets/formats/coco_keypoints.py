@@ -8,8 +8,8 @@ import numpy as np
 
 from models.errors import UserError
 from models.heads.keypoints.skeleton import Skeleton
+from models.text import parse_number
 from utils.datasets.formats.coco_document import Entry
-from utils.datasets.records import parse_number
 
 
 class CocoKeypoints:

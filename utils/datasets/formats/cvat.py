@@ -8,12 +8,13 @@ from models.errors import UserError
 from models.files import read_start
 from models.heads.masks.outlines import Pixels, decode_runs
 from models.structures.shapes import Corners, around_points, around_turned, ellipse
+from models.text import parse_number
 from utils.datasets.discovery.documents import bad_entry, has_tag, read_xml
 from utils.datasets.discovery.image_paths import image_folders, locate_images
 from utils.datasets.discovery.naming import split_named
 from utils.datasets.discovery.split import Split
 from utils.datasets.formats.per_image import joined_parts
-from utils.datasets.records import Listing, Record, parse_number
+from utils.datasets.records import Listing, Record
 from utils.datasets.report import Report
 from utils.folders import files_in
 from utils.images import is_image

@@ -7,9 +7,10 @@ from functools import partial
 from models.errors import UserError
 from models.files import read_text
 from models.structures.shapes import around_points
+from models.text import parse_number
 from utils.datasets.discovery.split import Split
 from utils.datasets.formats.per_image import read_each
-from utils.datasets.records import Listing, RawBox, Record, parse_number
+from utils.datasets.records import Listing, RawBox, Record
 from utils.datasets.report import Report
 
 # After the class: truncation, occlusion, an angle, four corners, seven 3D values, and in results a score.

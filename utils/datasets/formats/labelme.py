@@ -15,10 +15,11 @@ from models.errors import UserError
 from models.files import read_text
 from models.heads.masks.outlines import Pixels
 from models.structures.shapes import Corners, around_points, ellipse
+from models.text import parse_number
 from utils.datasets.discovery.documents import bad_entry, has_key, lower_keys, read_json
 from utils.datasets.discovery.split import Split
 from utils.datasets.formats.per_image import joined_parts, read_each, with_renamed
-from utils.datasets.records import Listing, RawBox, Record, parse_number
+from utils.datasets.records import Listing, RawBox, Record
 from utils.datasets.report import Report
 
 _WITH_AREA = ("rectangle", "polygon", "circle", "mask", "rotation", "oriented_rectangle")

@@ -5,10 +5,11 @@ from xml.etree import ElementTree
 
 from models.errors import UserError
 from models.structures.shapes import around_points, around_turned
+from models.text import parse_number
 from utils.datasets.discovery.documents import has_tag, read_xml
 from utils.datasets.discovery.split import Split
 from utils.datasets.formats.per_image import read_each, with_renamed
-from utils.datasets.records import Listing, RawBox, Record, parse_number
+from utils.datasets.records import Listing, RawBox, Record
 
 _NO = ("", "0", "0.0", "false", "no", "n", "none", "unspecified", "easy")
 

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from models.files import format_names, write_text
-from models.heads.keypoints.skeleton import AREA_OF_BOX, Skeleton
-from models.heads.masks.mask import Mask
-from models.heads.masks.outlines import with_masks
+from models.heads.keypoints.field import label_areas
+from models.heads.keypoints.skeleton import Skeleton
+from models.structures.fields import FIELDS, load_fields
 from models.structures.instances import Instances
-from utils.datasets.fields import having
-from utils.datasets.loading.mirroring import mirrored_points
 from utils.yolo_text import format_objects
 
 
@@ -31,11 +29,15 @@ class Completed(NamedTuple):
 
 
 def write_labels(
-    splits: Mapping[str, Sequence[Completed]], names: Sequence[str], skeletons: Mapping[int, Skeleton], folder: Path
+    splits: Mapping[str, Sequence[Completed]],
+    names: Sequence[str],
+    metadata: Mapping[str, Mapping[int, Any]],
+    folder: Path,
 ) -> None:
-    """`skeletons` are by class."""
+    """Write the label files, data.yaml and classes.txt. `metadata` is by field and class id."""
+    skeletons = metadata.get("keypoints", {})
     images = [image for own in splits.values() for image in own]
-    has_masks = any(having(image.objects, "masks").any() for image in images)
+    has_masks = any(image.objects.has("masks").any() for image in images)
     # A YOLO row is a polygon or a pose, all poses are of one form, and a polygon would replace a labelled box.
     replaces_box = any("mask" in added and "box" not in added for image in images for added in image.added)
     is_coco = replaces_box or has_masks + len({own.filled().names for own in skeletons.values()}) > 1
@@ -45,7 +47,7 @@ def write_labels(
     description["names"] = list(names)
     skeleton = None if is_coco else next(iter(skeletons.values()), None)
     if skeleton:
-        description |= {"kpt_shape": [skeleton.points, 3], "flip_idx": mirrored_points(skeleton)}
+        description |= {"kpt_shape": [skeleton.points, 3], "flip_idx": FIELDS["keypoints"].flip_order(skeleton)}
         description |= {"kpt_names": skeleton.names, "skeleton": skeleton.links, "kpt_oks_sigmas": skeleton.sigmas}
     for split, own in splits.items():
         if is_coco:
@@ -62,11 +64,12 @@ def write_labels(
 
 
 def _as_yolo(image: Completed, skeleton: Skeleton | None) -> str:
-    objects = with_masks(image.objects, image.size)
+    objects = load_fields(image.objects, image.size)
     points = np.zeros((len(objects), skeleton.points if skeleton else 0, 3))
     if skeleton and objects.keypoints is not None:
         points[:, : objects.keypoints.shape[1]] = objects.keypoints[:, : skeleton.points]
-    return format_objects(objects.replace(keypoints=points if skeleton else None), image.size)
+    files = format_objects(objects.replace(keypoints=points if skeleton else None), image.size)
+    return files.get("keypoints", next(iter(files.values())))
 
 
 def _as_coco(
@@ -96,12 +99,9 @@ def _annotation(one: Instances, size: tuple[int, int], skeleton: Skeleton | None
     annotation = {"category_id": int(one.classes[0]) + 1, "iscrowd": int(one.ignored[0])}
     fields: dict[str, Any] = {"bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)]}
     fields |= {"segmentation": [], "num_keypoints": 0}
-    if one.outlines is not None and one.outlines[0]:
-        fields["segmentation"] = one.outlines[0].to_segmentation(size)
-    elif one.masks is not None and one.masks[0] is not None:
-        fields["segmentation"] = Mask(one.masks[0], tuple(box), size).to_rle()
-    stated = np.nan if one.areas is None else one.areas[0] * size[0] * size[1]
-    fields["area"] = round(float(stated) if stated > 0 else AREA_OF_BOX * (x2 - x1) * (y2 - y1), 3)
+    if one.masks is not None:
+        fields |= FIELDS["masks"].to_coco(one.masks[0], tuple(box), size)
+    fields["area"] = round(float(label_areas(one, size)[0]), 3)
     if skeleton:
         points = np.zeros((skeleton.points, 3))
         if one.keypoints is not None:

@@ -12,10 +12,11 @@ from models.errors import UserError
 from models.files import read_text
 from models.heads.keypoints.skeleton import MIN_POINT_SCORE, Skeleton
 from models.structures.shapes import around_points
+from models.text import parse_number
 from utils.datasets.discovery.split import Split
 from utils.datasets.formats import kitti
 from utils.datasets.formats.per_image import read_each
-from utils.datasets.records import Listing, RawBox, Record, parse_number
+from utils.datasets.records import Listing, RawBox, Record
 from utils.datasets.report import Report
 
 # Tools leave boxes hanging over the edge; values beyond this can only be pixels.

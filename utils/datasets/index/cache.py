@@ -24,6 +24,7 @@ from filelock import FileLock, Timeout
 from models.errors import UserError
 from models.file_watch import Watch
 from models.files import atomic_write, cache_folder
+from models.structures.fields import FIELDS
 
 log = logging.getLogger("multiyolo")
 
@@ -37,7 +38,7 @@ _ALLOWED = {
     "pathlib": "PosixPath WindowsPath",
     "numpy": "dtype ndarray _frombuffer _reconstruct scalar",
 }
-_OWN = "Data DataSpec DetailReader Outline Report Sample Skeleton Task TaskSpec Watch YamlMap"
+_OWN = "Data DataSpec FieldReader Labels Report Sample Task TaskSpec Watch YamlMap"
 
 
 def index_path(request: object) -> Path:
@@ -101,7 +102,7 @@ def load_index(path: Path) -> Any:
         starts = accumulate((size + -size % _ALIGNMENT for size in lengths), initial=0)
         _, records, *arrays = (body[start : start + size] for size, start in zip(lengths, starts, strict=False))
         watch, contents = _Unpickler(io.BytesIO(records), buffers=arrays).load()
-        return contents if watch.still_holds else None
+        return contents if watch.is_unchanged else None
     except Exception:  # A foreign or broken pickle may raise anything.
         return None
 
@@ -109,6 +110,7 @@ def load_index(path: Path) -> Any:
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         package, own = module.partition(".")[0], (one.__module__.partition(".")[0] for one in (Watch, _Unpickler))
-        if name not in (_OWN if package in own else _ALLOWED.get(package, "")).split():
+        is_field_value = package in own and any(name in kind.stored_types for kind in FIELDS.values())
+        if not is_field_value and name not in (_OWN if package in own else _ALLOWED.get(package, "")).split():
             raise pickle.UnpicklingError(f"{module}.{name} has no place in an index")
         return super().find_class(module, name)

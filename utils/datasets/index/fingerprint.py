@@ -5,9 +5,9 @@ import os
 
 import numpy as np
 
+from models.structures.fields import FIELDS
 from models.structures.instances import Instances
 from utils.datasets.records import TASK, Data, Sample
-from utils.datasets.summary import is_labelled
 
 
 def fingerprints(data: Data) -> dict[str, str]:
@@ -17,7 +17,7 @@ def fingerprints(data: Data) -> dict[str, str]:
     """
     found = {}
     for index, task in enumerate(data.tasks):
-        splits = [sorted(_digest(s, index) for s in split if is_labelled(s, index)) for split in (data.train, data.val)]
+        splits = [sorted(_digest(s, index) for s in split if s.is_labelled(index)) for split in (data.train, data.val)]
         found[task.name] = hashlib.sha256(repr((task.names, splits)).encode()).hexdigest()[:16]
     return found
 
@@ -31,15 +31,11 @@ def _digest(sample: Sample, task: int) -> bytes:
     if task or sample.labelled != (0,):
         rows = rows[rows[:, TASK] == task]
         rows[:, TASK] = 0
-    objects = rows.tobytes() + (_of_details(sample.objects_of(task)) if sample.details else b"")
-    label = np.asarray(sample.attributes[task]).tolist() if task in sample.attributes else []
+    objects = rows.tobytes() + (_field_bytes(sample.objects_of(task)) if sample.fields else b"")
+    label = np.asarray(sample.image_labels[task]).tolist() if task in sample.image_labels else []
     about = os.path.basename(sample.path), sample.size, file_size, label
     return hashlib.sha256(repr(about).encode() + objects).digest()
 
 
-def _of_details(objects: Instances) -> bytes:
-    """Empty for a task that has neither masks nor keypoints."""
-    parts = [] if objects.keypoints is None else [objects.keypoints[objects.keypoints[..., 2] > 0].tobytes()]
-    for outline in filter(None, () if objects.outlines is None else objects.outlines):
-        parts += [*(polygon.tobytes() for polygon in outline.polygons), *(rle["counts"] for rle, _ in outline.patches)]
-    return b"".join(parts)
+def _field_bytes(objects: Instances) -> bytes:
+    return b"".join(FIELDS[name].to_bytes(values) for name, values in sorted(objects.registered().items()))

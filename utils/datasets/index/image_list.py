@@ -24,7 +24,7 @@ def follow_image_list(roster: str, found: Sequence[Sample]) -> tuple[list[Sample
 
 
 def _entry(sample: Sample) -> str:
-    tasks = (",".join(map(str, own)) for own in (sample.labelled, sample.attributes))
+    tasks = (",".join(map(str, own)) for own in (sample.labelled, sample.image_labels))
     return ";".join([*tasks, os.path.basename(sample.path)])
 
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-from models.cfg.input_form import Margin
+from models.cfg.preprocessing import Margin
 from models.errors import UserError
-from models.heads.masks.mask import EDGE
 from models.registry import Registry, Thing
 from models.structures.boxes import box_areas
+from models.structures.fields import FIELDS
 from models.structures.instances import Instances
 from utils.datasets.loading.mirroring import Mirror
 from utils.geometry import Fit
@@ -26,6 +27,14 @@ Example = tuple[np.ndarray, Instances]
 AUGMENTATIONS: Registry[Callable[[np.ndarray, Instances, np.random.Generator], Example]] = Registry(
     "augmentation", __name__
 )
+
+
+class Augmented(NamedTuple):
+    """A training input and its objects. Unless it is a mosaic, the (2, 3) `matrix` maps fractions of its source to it."""
+
+    image: np.ndarray
+    objects: Instances
+    matrix: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -58,10 +67,10 @@ def augment(
     rng: np.random.Generator,
     margin: Margin = Margin(),
     mirror: Mirror | None = None,
-) -> Example:
-    """One input of (width, height) from one (image, objects) pair, or a mosaic from four.
+) -> Augmented:
+    """Build one input of (width, height) from one (image, objects) pair, or a mosaic from four.
 
-    The objects come as fractions and leave as input pixels.
+    The objects come as fractions of their images, and leave as input pixels.
     """
     width, height = size
     windows = [(0, 0, width, height)]
@@ -85,7 +94,7 @@ def augment(
                 f"The augmentation '{name}' must return an image of the shape and type that it got, "
                 "and `Instances` that still have their `tasks`."
             )
-    return example
+    return Augmented(*example, matrix @ np.diag([image.shape[1], image.shape[0], 1]))
 
 
 def mix(first: Example, second: Example, rng: np.random.Generator) -> Example:
@@ -127,30 +136,19 @@ def warp_objects(objects: Instances, matrix: np.ndarray, window: tuple[int, int]
     whole = objects.warped(matrix)
     visible = whole.clipped(window)
     is_sliver = _areas(visible) < MIN_VISIBLE * _areas(whole)
-    if visible.masks is not None:
-        is_changed = (visible.boxes != whole.boxes).any(1) | bool(matrix[0, 1])
-        visible = _around_masks(visible, np.flatnonzero(is_changed & (box_areas(visible.boxes) > 0)))
+    is_changed = (visible.boxes != whole.boxes).any(1) | bool(matrix[0, 1])
+    for name in visible.registered():
+        visible = FIELDS[name].tighten(visible, np.flatnonzero(is_changed & (box_areas(visible.boxes) > 0)))
     is_kept = (visible.boxes[:, 2:] - visible.boxes[:, :2]).min(axis=1) >= MIN_SIDE
     return visible.replace(boxes=visible.boxes.astype(np.float32), ignore=visible.ignored | is_sliver)[is_kept]
 
 
 def _areas(objects: Instances) -> np.ndarray:
-    """Of each mask, or else its box."""
-    if objects.masks is None:
-        return box_areas(objects.boxes)
-    return box_areas(objects.boxes) * [1 if mask is None else cv2.mean(mask)[0] / 255 for mask in objects.masks]
-
-
-def _around_masks(objects: Instances, rows: np.ndarray) -> Instances:
-    """With these rows' boxes drawn in to their masks. After a cut or a turn, the old box is too large."""
-    boxes, masks = objects.boxes.copy(), np.array(objects.masks)
-    for row in rows:
-        if (mask := masks[row]) is not None:
-            left, top, width, height = cv2.boundingRect((mask >= EDGE).view(np.uint8))
-            start, sides = boxes[row, :2], boxes[row, 2:] - boxes[row, :2]
-            boxes[row] = (start + sides * [[left, top], [left + width, top + height]] / mask.shape[::-1]).ravel()
-            masks[row] = mask[top : top + height, left : left + width]
-    return objects.replace(boxes=boxes, masks=masks)
+    """Return the (n,) area that each object covers: its box's, unless a field knows better."""
+    areas = box_areas(objects.boxes)
+    for name, values in objects.registered().items():
+        areas = areas * FIELDS[name].coverage(values)
+    return areas
 
 
 def _shift_colours(image: np.ndarray, settings: Augmentation, rng: np.random.Generator) -> np.ndarray:

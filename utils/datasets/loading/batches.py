@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from models.graph.description import Preprocessing
-from models.heads.masks.outlines import with_masks
 from models.plugins import Extensions
+from models.structures.fields import load_fields
 from models.structures.instances import Instances
 from utils.datasets.loading.augmentation import Augmentation, Example, augment, mix
 from utils.datasets.loading.mirroring import Mirror
@@ -129,7 +129,7 @@ class StepBatches(Dataset[list[Batch]]):
         if self.mixup and step < self.mosaic_until and sample.labelled and rng.random() < self.mixup:
             partner = self.data.train[rng.choice(self._partners(sample, step))]
             image, objects = mix((image, objects), self._input(partner, size, step, rng)[:2], rng)
-            sample = replace(sample, attributes={})
+            sample = replace(sample, image_labels={})
         return to_channels(image, self.preprocessing.channels), objects, sample
 
     def _input(
@@ -139,13 +139,19 @@ class StepBatches(Dataset[list[Batch]]):
         # Partners have the same label set, or their objects would become background. A mosaic has no attributes.
         if step < self.mosaic_until and rng.random() < self.mosaic and sample.labelled:
             parts += [self.data.train[index] for index in rng.choice(self._partners(sample, step), 3)]
-            sample = replace(sample, attributes={})
+            sample = replace(sample, image_labels={})
         sources, form, settings = [self._source(part, rng) for part in parts], self.preprocessing, self.augmentation
         if sample.cell:
             settings = replace(settings, scale=0, translate=0)  # Cutting it has done both.
         if self.mirror and not self.mirror.allows(sample):
             settings = replace(settings, flip=0)
-        return *augment(sources, size, form.letterbox, settings, rng, form.margin, self.mirror), sample
+        label_types = {task: self.data.tasks[task].label_type for task in sample.image_labels}
+        if any(label_type.overrides("warp") for label_type in label_types.values()):
+            settings = replace(settings, augmentations=())  # A plugin's could move the pixels without these labels.
+        image, objects, matrix = augment(sources, size, form.letterbox, settings, rng, form.margin, self.mirror)
+        matrix = matrix / (*sample.size, 1)
+        warped = {task: label_types[task].warp(label, matrix, size) for task, label in sample.image_labels.items()}
+        return image, objects, replace(sample, image_labels=warped)
 
     def _partners(self, sample: Sample, step: int) -> np.ndarray:
         """Tiles take theirs from the same step, whose images are decoded anyway."""
@@ -156,7 +162,7 @@ class StepBatches(Dataset[list[Batch]]):
         if sample.cell:
             return cut_tile(self._decode(sample), sample, self.preprocessing, self.augmentation, rng)
         image = self._read(sample)
-        return image, with_masks(sample.objects, image.shape[1::-1])
+        return image, load_fields(sample.objects, image.shape[1::-1])
 
     def _read(self, sample: Sample) -> np.ndarray:
         """The whole image, no larger than the input can use."""
@@ -192,7 +198,7 @@ class StepBatches(Dataset[list[Batch]]):
         for index, (image, *_) in enumerate(examples):
             images[index] = image
         objects, samples = [objects for _, objects, _ in examples], [sample for *_, sample in examples]
-        return torch.from_numpy(images), Targets.from_samples(samples, objects, self.data.tasks)
+        return torch.from_numpy(images), Targets.from_samples(samples, objects, self.data.tasks, size)
 
 
 def _start_worker(extensions: Extensions | None, _: int) -> None:

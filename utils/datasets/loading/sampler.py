@@ -18,18 +18,15 @@ class TaskSampler:
     Args:
         step_size: images per optimizer step, over all devices. An epoch's steps differ in size by at most one.
         balance: 0 shows each image once an epoch. Towards 1, small datasets repeat until they match the largest.
-        by_attributes: False counts all images without boxes as one dataset, as runs of release 0.1.0 did.
     """
 
-    def __init__(
-        self, samples: Sequence[Sample], step_size: int, seed: int, balance: float = 0.0, by_attributes: bool = True
-    ) -> None:
+    def __init__(self, samples: Sequence[Sample], step_size: int, seed: int, balance: float = 0.0) -> None:
         self.seed, self._samples = seed, samples
         # An image without boxes counts towards the smallest of the tasks that label it whole.
-        sizes = Counter(task for sample in samples for task in sample.attributes if balance and by_attributes)
+        sizes = Counter(task for sample in samples for task in sample.image_labels if balance)
         groups: dict[tuple[int, ...], list[int]] = {}
         for index, sample in enumerate(samples):
-            by_size = sorted(sizes.keys() & sample.attributes, key=lambda task: (sizes[task], task)) if sizes else []
+            by_size = sorted(sizes.keys() & sample.image_labels, key=lambda task: (sizes[task], task)) if sizes else []
             groups.setdefault(sample.labelled or tuple(by_size[:1]), []).append(index)
         self.groups = {labelled: np.array(indices) for labelled, indices in groups.items()}
         whole = {tasks: sizes.get(tasks[0], len(group)) if tasks else len(group) for tasks, group in groups.items()}

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from models.graph.description import Preprocessing
-from models.heads.masks.outlines import with_masks
+from models.structures.fields import load_fields
 from models.structures.instances import Instances
 from utils.datasets.loading.augmentation import Augmentation, Example, warp_objects
 from utils.datasets.records import Data, Sample
@@ -31,7 +31,7 @@ def _tiles(sample: Sample, form: Preprocessing) -> list[Sample]:
         return []
     columns, rows = (round(side / own) for side, own in zip(size, tile, strict=True))
     cells = [(x / columns, y / rows, (x + 1) / columns, (y + 1) / rows) for y in range(rows) for x in range(columns)]
-    return [replace(sample, attributes={}, cell=cell) for cell in cells]  # An attribute is the whole image's.
+    return [replace(sample, image_labels={}, cell=cell) for cell in cells]  # An attribute is the whole image's.
 
 
 def cut_tile(
@@ -49,7 +49,7 @@ def cut_tile(
     (left, top), (width, height) = np.rint(centre * size - sides / 2).astype(int).clip(0, size - sides), sides.tolist()
 
     objects = _touching(sample.objects, np.array([left, top, left + width, top + height]) / np.tile(size, 2))
-    objects = with_masks(objects, sample.size).scaled(size)
+    objects = load_fields(objects, sample.size).scaled(size)
     objects = warp_objects(objects, np.array([[1.0, 0, -left], [0, 1, -top]]), (width, height))
     return image[top : top + height, left : left + width], objects.scaled(1 / sides)
 

@@ -11,12 +11,13 @@ import jinja2
 import numpy as np
 
 from models.files import atomic_write
+from models.heads.targets import Labels
 from utils.evaluation.comparison import DRAWS, Difference, comparison_cells
 from utils.evaluation.error_analysis import NO_ERROR, Cause, error_costs
 from utils.evaluation.report.gallery import suspect_cards, worst_cards
 from utils.evaluation.report.mistakes import SUSPECT_SCORE, BoxMistakes, Case, class_cases
 from utils.evaluation.task_evaluation import TaskEvaluation
-from utils.metrics.average_precision import pair_boxes, precision_by_class, precision_by_size
+from utils.metrics.average_precision import box_overlaps, precision_by_class, precision_by_size
 from utils.metrics.scores import mean
 
 # Past this many over all tasks, the classes with the fewest labels are left to metrics.csv.
@@ -34,8 +35,8 @@ def write_report(studies: Sequence[TaskEvaluation], title: str, about: str, path
     sections, cases, suspects = [], [], []
     for study in studies:
         section: dict[str, Any] = {"study": study, "classes": _listed_classes(study, MAX_CLASSES // len(studies))}
-        if study.task.labels.per_image:
-            cases += [] if study.task.numeric else class_cases(study)
+        if not study.task.is_detection:
+            cases += class_cases(study) if study.task.labels == Labels.CLASS else []
             columns = study.scores.by_class
         else:
             mistakes = BoxMistakes(study)
@@ -60,7 +61,7 @@ def _box_columns(study: TaskEvaluation) -> dict[str, np.ndarray]:
     ranking, scores, points = study.ranking, study.scores, study.points
     columns = {"AP": scores.by_class["AP"], "AP50": scores.by_class["AP50"]}
     columns["AP75"] = precision_by_class(ranking.found.classes, ranking.outcomes[:, 5:6], scores.counts)[:, 0]
-    by_size = precision_by_size(list(map(pair_boxes, study.truths, study.found)), study.most, len(scores.names))
+    by_size = precision_by_size(list(map(box_overlaps, study.truths, study.found)), study.most, len(scores.names))
     columns |= {f"AP {size}": own for size, own in by_size.items()}
     columns |= {"threshold": points.thresholds, "precision": points.precision, "recall": points.recall, "F1": points.f1}
     return columns | scores.by_class

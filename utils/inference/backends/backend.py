@@ -1,73 +1,62 @@
-"""What every back end does."""
+"""What every back end does: run a model on a batch of inputs, and decode each image's predictions."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
-from models.errors import explaining_memory
+from models.errors import UserError, explaining_memory
 from models.graph.description import Description, Preprocessing
-from models.heads.predictions import Answer, Thresholds
-from models.structures.instances import Instances
+from models.heads.predictions import Prediction, Thresholds
 from utils.geometry import Fit, as_input
+from utils.labels.label_type import LABEL_TYPES
 
 # One image's, by task.
-Answers = dict[str, Answer]
-# The same in plain arrays, with objects as (n, 6) rows of corners, score and class.
-Prediction = dict[str, np.ndarray]
+Predictions = dict[str, Prediction]
 
 
 class Backend(Protocol):
-    """`streams` calls may run at once, each best given `batch_size` images."""
+    """A model in one runtime. `streams` calls may run at once, and each is best given `batch_size` images."""
 
     name: str
     description: Description
     streams: int
     batch_size: int
 
-    def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
-        """`images` is (batch, height, width, channels) uint8. Boxes are in their pixels."""
-
-    def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Prediction]:
-        """The same in plain arrays."""
-        return list(map(as_prediction, self.answer(images, tasks, thresholds)))
+    def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Predictions]:
+        """Run these tasks on (batch, height, width, channels) uint8 inputs. Coordinates are the inputs' pixels."""
 
 
-def answer_sources(
-    backend: Backend, images: np.ndarray, fits: Sequence[Fit], tasks: Sequence[str], thresholds: Thresholds
-) -> list[Answers]:
-    """With objects in the pixels of the sources that `fits` made these inputs from."""
-    with explaining_memory(len(images), (images.shape[2], images.shape[1]), "Lower --img-size."):
-        if getattr(backend.predict, "__func__", None) is Backend.predict:
-            batch = backend.answer(images, tasks, thresholds)
-        else:  # A user's back end may be written in plain arrays alone.
-            batch = list(map(as_answers, backend.predict(images, tasks, thresholds)))
+def predict_inputs(
+    backend: Backend, inputs: np.ndarray, fits: Sequence[Fit], tasks: Sequence[str], thresholds: Thresholds
+) -> list[Predictions]:
+    """Run a batch of inputs, and move the predictions back to the source images that `fits` describe."""
+    with explaining_memory(len(inputs), (inputs.shape[2], inputs.shape[1]), "Lower --img-size."):
+        batch = backend.predict(inputs, tasks, thresholds)
+    label_types = {task: LABEL_TYPES.pick(backend.description.kind(task).labels) for task in tasks}
     return [
-        {task: fit.objects_to_source(one) if isinstance(one, Instances) else one for task, one in answers.items()}
-        for fit, answers in zip(fits, batch, strict=True)
+        {task: label_types[task].to_source(prediction, fit) for task, prediction in predictions.items()}
+        for fit, predictions in zip(fits, batch, strict=True)
     ]
 
 
-def answer_images(
+def predict_images(
     backend: Backend,
     images: Sequence[np.ndarray],
-    form: Preprocessing,
+    preprocessing: Preprocessing,
     tasks: Sequence[str],
     thresholds: Thresholds,
     bgr: bool = False,
-) -> list[Answers]:
-    """The same for one batch of (height, width, 3) uint8 images of any sizes, which are fitted here."""
-    fits, inputs = zip(*(as_input(image, form, bgr) for image in images), strict=True)
-    return answer_sources(backend, np.stack(inputs) if len(inputs) > 1 else inputs[0][None], fits, tasks, thresholds)
+) -> list[Predictions]:
+    """Preprocess and run one batch of (height, width, 3) uint8 images of any sizes. Coordinates are their pixels."""
+    fits, inputs = zip(*(as_input(image, preprocessing, bgr) for image in images), strict=True)
+    return predict_inputs(backend, np.stack(inputs) if len(inputs) > 1 else inputs[0][None], fits, tasks, thresholds)
 
 
-def as_prediction(answers: Mapping[str, Answer]) -> Prediction:
-    return {task: one.to_rows() if isinstance(one, Instances) else one for task, one in answers.items()}
-
-
-def as_answers(either: Mapping[str, Answer]) -> Answers:
-    """From a `Prediction`, or from what is `Answers` already."""
-    return {
-        task: Instances.from_rows(one) if isinstance(one, np.ndarray) and one.ndim == 2 else one
-        for task, one in either.items()
-    }
+def checked(description: Description, task: str, decoded: Any) -> Prediction:
+    """Return what a task's head decoded, if that suits its label type."""
+    label_type = LABEL_TYPES.pick(description.kind(task).labels)
+    try:
+        return label_type.check(decoded, description.class_names[task])
+    except ValueError as error:
+        raise UserError(f"`decode` of the head [{description.kinds[task]}] must return {error}.") from None

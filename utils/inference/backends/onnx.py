@@ -22,8 +22,9 @@ from models.heads.predictions import Thresholds
 from models.layers.kind import SECTIONS
 from models.onnx_runtime import import_onnxruntime
 from models.registry import require_registered
+from models.structures.instances import Instances
 from utils.hardware import cpu_count
-from utils.inference.backends.backend import Answers, Backend, as_answers
+from utils.inference.backends.backend import Backend, Predictions, checked
 from utils.inference.backends.providers import CPU, ON_CPU, TENSORRT, Providers
 
 log = logging.getLogger("multiyolo")
@@ -56,7 +57,7 @@ class OnnxBackend(Backend):
         self.description = _describe(self.session.get_modelmeta().custom_metadata_map, path)
         self.streams, self._input = streams, self.session.get_inputs()[0].name
 
-    def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
+    def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Predictions]:
         names = self.description.output_names(tasks)
         with _at_size(images, self.description):
             outputs = self.session.run(names, {self._input: to_network_input(images)})
@@ -72,17 +73,21 @@ class NmsBackend(OnnxBackend):
         self._path, self._own = path, Thresholds(**json.loads(self.session.get_modelmeta().custom_metadata_map["nms"]))
         self._has_warned = False
 
-    def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
+    def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Predictions]:
         own, usual = self._own, Thresholds()
         asks_more = usual.score != thresholds.score < own.score or thresholds.iou not in (own.iou, usual.iou)
         if asks_more and not self._has_warned:
             self._has_warned = True
             log.warning("%s has its own NMS at %g, and gives no score under %g.", self._path, own.iou, own.score)
-        answers = []
+        answers, detection_tasks = [], self.description.detection_classes
         for image in np.ascontiguousarray(np.broadcast_to(images, (*images.shape[:3], 3))):
             outputs = zip(tasks, self.session.run(list(tasks), {self._input: image}), strict=True)
-            kept = {task: rows[rows[:, 4] > thresholds.score] if rows.ndim == 2 else rows for task, rows in outputs}
-            answers.append(as_answers(kept))
+            answers.append(
+                {
+                    task: Instances.from_rows(rows[rows[:, 4] > thresholds.score]) if task in detection_tasks else rows
+                    for task, rows in outputs
+                }
+            )
         return answers
 
 
@@ -108,7 +113,7 @@ class OpenVinoBackend(Backend):
         self._compiled: dict[tuple[int, ...], Any] = {}
         self._lock, self._local = threading.Lock(), threading.local()
 
-    def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
+    def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Predictions]:
         requests = vars(self._local)
         if (request := requests.get(str(images.shape[1:]))) is None:
             with _at_size(images, self.description):
@@ -188,12 +193,12 @@ def _describe(metadata: Mapping[str, str], path: Path) -> Description:
 
 def _decode(
     outputs: Mapping[str, np.ndarray], tasks: Sequence[str], description: Description, thresholds: Thresholds
-) -> Answers:
+) -> Predictions:
     answers = {}
     for task in tasks:
         found: Any = description.kind(task).decode(outputs[task], thresholds, description.options[task])
-        found = description.checked(task, found)
-        for field, options in description.riders.get(task, {}).items():
+        found = checked(description, task, found)
+        for field, options in description.branches.get(task, {}).items():
             values, *maps = (outputs[name] for name in output_names(task, field, options))
             found = with_field(found, field, options, [values[found.predictions], *maps])
         answers[task] = found

@@ -12,7 +12,7 @@ from models.darknet import Darknet, DataParallel
 from models.heads.branch import branch_name, with_field
 from models.heads.predictions import Thresholds
 from utils.devices import upload
-from utils.inference.backends.backend import Answers, Backend
+from utils.inference.backends.backend import Backend, Predictions, checked
 
 
 class TorchBackend(Backend):
@@ -47,7 +47,7 @@ class TorchBackend(Backend):
         self._compiled = torch.compile(self.network, mode=mode) if compile else None
 
     @torch.inference_mode()
-    def answer(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Answers]:
+    def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Predictions]:
         batch = upload(torch.from_numpy(images), self.device).permute(0, 3, 1, 2) / 255
         may_compile = not self.needs_main_thread or threading.current_thread() is threading.main_thread()
         network = self._compiled if self._compiled is not None and may_compile else self.network
@@ -58,13 +58,13 @@ class TorchBackend(Backend):
             kind, layers = self.description.kind(task), outputs[task]
             joined = kind.for_decoding(layers, len(self.description.class_names[task]))
             answers = kind.decode_batch(joined, thresholds, self.description.options[task])
-            by_task[task] = [self.description.checked(task, answer) for answer in answers]
-            for field, options in self.description.riders.get(task, {}).items():
-                by_task[task] = _with_rider(by_task[task], field, options, outputs[branch_name(task, field)])
+            by_task[task] = [checked(self.description, task, answer) for answer in answers]
+            for field, options in self.description.branches.get(task, {}).items():
+                by_task[task] = _with_branch(by_task[task], field, options, outputs[branch_name(task, field)])
         return [{task: answers[index] for task, answers in by_task.items()} for index in range(len(images))]
 
 
-def _with_rider(found: list[Any], field: str, options: Mapping[str, Any], outputs: Sequence[Tensor]) -> list[Any]:
+def _with_branch(found: list[Any], field: str, options: Mapping[str, Any], outputs: Sequence[Tensor]) -> list[Any]:
     """Only the values of the predictions that were kept leave the device, and only the maps of images with objects."""
     values, *maps = outputs
     completed = []

@@ -41,7 +41,7 @@ def colour_histograms(image: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     return np.sqrt(counts.astype(np.float32).reshape(len(boxes), BANDS * LEVELS**3) / (len(_ACROSS) * len(_DOWN)))
 
 
-class Likeness:
+class AppearanceIoU:
     """An appearance-weighted IoU, which stands in for an IoU measure of the `trackers` package.
 
     The package passes it only boxes, so a track's or a detection's histogram is looked up by the bytes of its box.
@@ -49,9 +49,9 @@ class Likeness:
 
     def __init__(self) -> None:
         self._remembered: dict[int, np.ndarray] = {}
-        self.look_at([], np.zeros((0, 4)), np.zeros((0, 0)))
+        self.start_frame([], np.zeros((0, 4)), np.zeros((0, 0)))
 
-    def look_at(self, tracks: list[Any], boxes: np.ndarray, histograms: np.ndarray) -> None:
+    def start_frame(self, tracks: list[Any], boxes: np.ndarray, histograms: np.ndarray) -> None:
         """Take the package's tracks and a frame's detections. Call it before each frame is matched."""
         self._remembered = {
             track.tracker_id: self._remembered[track.tracker_id]
@@ -72,7 +72,7 @@ class Likeness:
         if not len(predicted) or not len(detected):
             return np.zeros((len(predicted), len(detected)))
         iou = pairwise_iou(predicted @ _GROWN, detected @ _GROWN)
-        if not self._by_predicted_box:  # The package predicts the tracks' boxes only after `look_at`.
+        if not self._by_predicted_box:  # The package predicts the tracks' boxes only after `start_frame`.
             self._by_predicted_box = {
                 track.get_state_bbox().tobytes(): self._remembered[track.tracker_id]
                 for track in self._tracks

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from models.errors import UserError
-from utils.inference.results import Detection, Result
-from utils.inference.tracking.places import Line, Place, Point, Zone, several
+from models.structures.instances import Detection
+from utils.inference.results import Result
+from utils.inference.tracking.regions import Line, Place, Point, Zone, several
 
 # A centre must pass a line, or leave a zone, by this share of its box. So one that trembles there counts once.
 CLEARANCE = 0.15

@@ -4,21 +4,18 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 import cv2
 import numpy as np
 
 from models.errors import UserError, require
 from models.structures.instances import Instances
-from utils.inference.backends.backend import Answers
+from utils.inference.backends.backend import Predictions
 from utils.inference.pictures import Picture, as_rgb
 from utils.inference.results import Result
 from utils.inference.sources import DEFAULT_FPS, Source
-from utils.inference.tracking.appearance import Likeness, colour_histograms
-
-if TYPE_CHECKING:
-    from utils.inference.detector import Detector
+from utils.inference.tracking.appearance import AppearanceIoU, colour_histograms
 
 # Boxes from SURE_SCORE are matched first, and start tracks. Those from LOW_SCORE only carry one on.
 LOW_SCORE, SURE_SCORE = 0.1, 0.25
@@ -28,6 +25,17 @@ LOST_SECONDS = 2.0
 TRAIL_SECONDS = 2.0
 # Boxes of two classes that overlap by this much are one object, and the better one is followed.
 SAME_OBJECT_IOU = 0.8
+
+
+class FrameDetector(Protocol):
+    """The part of `Detector` that tracking needs."""
+
+    @property
+    def detection_classes(self) -> dict[str, list[str]]: ...
+
+    def predict(self, images: Sequence[np.ndarray], bgr: bool = False, down_to: float = 1) -> list[Predictions]: ...
+
+    def result_of(self, answers: Predictions, size: tuple[int, int]) -> Result: ...
 
 
 @dataclass
@@ -50,7 +58,7 @@ class Tracker:
     Each task is followed on its own, and no two share a number. `fps` is the rate of the frames that it will get.
     """
 
-    def __init__(self, detector: "Detector", fps: float = DEFAULT_FPS) -> None:
+    def __init__(self, detector: FrameDetector, fps: float = DEFAULT_FPS) -> None:
         library, self._supervision = import_trackers(), require("supervision", "Tracking")
         if not hasattr(detector, "detection_classes"):
             raise UserError(f"A Tracker takes a Detector, not {type(detector).__name__}.")
@@ -66,7 +74,7 @@ class Tracker:
             "minimum_iou_threshold_unconfirmed_assoc": MIN_FIRST_MATCH,
         }
         self._matchers = {
-            task: library.BoTSORTTracker(**settings, enable_cmc=False, iou=Likeness())
+            task: library.BoTSORTTracker(**settings, enable_cmc=False, iou=AppearanceIoU())
             for task in detector.detection_classes
         }
         self._tracks: dict[str, dict[int, _Track]] = {task: {} for task in self._matchers}
@@ -76,20 +84,20 @@ class Tracker:
         if time is not None and self._frames and not time > self._time:
             raise UserError(f"Frames are tracked in order, and {time} s is not after {self._time} s.")
         pixels = as_rgb(image, bgr)
-        (answers,) = self._detector.answer([pixels], down_to=LOW_SCORE)
+        (answers,) = self._detector.predict([pixels], down_to=LOW_SCORE)
         seconds = self._time + 1 / self._fps if time is None else time
         return self.follow(answers, pixels, seconds).made_from(image, bgr)
 
-    def follow(self, answers: Answers, image: np.ndarray, time: float) -> Result:
+    def follow(self, answers: Predictions, image: np.ndarray, time: float) -> Result:
         """From a frame's answers down to LOW_SCORE. The result has only those that pass the detector's thresholds."""
         followed = {task: self._match(task, cast(Instances, answers[task]), image, time) for task in self._matchers}
         result = self._detector.result_of(answers | followed, (image.shape[1], image.shape[0]))
         shown = {found.track for found in result.detections}
         tracks = (track for own in self._tracks.values() for track in own.values() if track.number in shown)
         self._time, self._frames = time, self._frames + 1
-        return result.having(
-            frame=self._frames - 1, time=time, trails={one.number: tuple(one.centres) for one in tracks}
-        )
+        result.frame, result.time = self._frames - 1, time
+        result.trails = {track.number: tuple(track.centres) for track in tracks}
+        return result
 
     def _match(self, task: str, objects: Instances, image: np.ndarray, time: float) -> Instances:
         matcher, tracks, rows = self._matchers[task], self._tracks[task], _distinct(objects)
@@ -97,7 +105,7 @@ class Tracker:
             return objects  # With no track to age, the matcher has nothing to do.
         boxes, scores = objects.boxes[rows], np.asarray(objects.scores)[rows]
         histograms, centres = colour_histograms(image, boxes), ((boxes[:, :2] + boxes[:, 2:]) / 2).astype(int).tolist()
-        matcher.iou.look_at(matcher.tracks, boxes, histograms)
+        matcher.iou.start_frame(matcher.tracks, boxes, histograms)
         # The package reorders detections, so each carries its place where its class would be.
         given = self._supervision.Detections(boxes, confidence=scores, class_id=np.arange(len(rows)))
         matched, numbers = matcher.update(given, timestamp=time), np.zeros(len(objects), int)

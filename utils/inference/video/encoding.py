@@ -25,13 +25,10 @@ class H264Writer:
     """Writes RGB frames to an MP4 file, each at its own timestamp.
 
     The video has the size of `image`, with an odd side grown by a pixel, since 4:2:0 colour needs even sides.
-    `fps` is the nominal rate, which gives the last frame its duration. `is_live` changes nothing: the timestamps
-    keep a live source's time too.
+    `fps` is the nominal rate, which gives the last frame its duration.
     """
 
-    def __init__(
-        self, path: Path, image: np.ndarray, fps: float, is_live: bool = False, display: Display = UNTAGGED
-    ) -> None:
+    def __init__(self, path: Path, image: np.ndarray, fps: float, display: Display = UNTAGGED) -> None:
         import av
         from av.video.reformatter import VideoReformatter
 
@@ -86,9 +83,6 @@ class H264Writer:
         for packet in self._stream.encode(frame):
             packet.duration = self._frame_ticks  # Only the last one counts: the others end where the next starts.
             self._container.mux(packet)
-
-
-open_video = H264Writer
 
 
 def _fit(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:

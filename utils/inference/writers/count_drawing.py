@@ -6,7 +6,7 @@ import numpy as np
 from models.fonts import legible
 from utils.drawing.tags import line_width, make_tag, paste_column, text_height
 from utils.inference.tracking.counting import Counter
-from utils.inference.tracking.places import Line, Zone
+from utils.inference.tracking.regions import Line, Zone
 
 COLOUR = (255, 255, 255)
 MAX_CLASSES = 4

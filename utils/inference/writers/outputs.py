@@ -11,15 +11,13 @@ import cv2
 import numpy as np
 
 from models.errors import UserError
-from models.extended import Extended
 from models.files import format_names, write_text
-from utils.drawing.objects import draw_on
 from utils.folders import safe_filename
 from utils.images import swap_channels
 from utils.inference.results import Result, crop
 from utils.inference.sources import Frame, Source
 from utils.inference.tracking.counting import Counter
-from utils.inference.tracking.places import Place
+from utils.inference.tracking.regions import Place
 from utils.inference.video.encoding import H264Writer
 from utils.inference.writers.count_drawing import draw_counts
 from utils.inference.writers.tables import CSV_NAME, MOT_FOLDER, CountWriter, CsvWriter, MotWriter, count_file_names
@@ -37,15 +35,12 @@ class Writer(Protocol):
     def close(self) -> None: ...
 
 
-class _Outputs(NamedTuple):
+class Outputs(NamedTuple):
+    """Which kinds of file a run writes. `scores` adds one to each txt row."""
+
     drawn: bool
     json: bool
     txt: bool
-
-
-class Outputs(Extended, _Outputs):
-    """Which kinds of file a run writes. `scores` are for the txt rows."""
-
     scores: bool = False
     csv: bool = False
     crops: bool = False
@@ -67,8 +62,15 @@ class Outputs(Extended, _Outputs):
     ) -> "Outputs":
         """From detect.py's flags."""
         counter = Counter(count_line, count_zone)
-        return cls(not no_draw, save_json, save_txt or save_conf).having(
-            scores=save_conf, csv=save_csv, crops=save_crops, mot=save_mot, counter=counter if counter.places else None
+        return cls(
+            not no_draw,
+            save_json,
+            save_txt or save_conf,
+            scores=save_conf,
+            csv=save_csv,
+            crops=save_crops,
+            mot=save_mot,
+            counter=counter if counter.places else None,
         )
 
     @property
@@ -121,7 +123,7 @@ class JsonWriter:
 class TxtWriter:
     """labels/TASK/STEM.txt, with the task's class names in labels/TASK.names.
 
-    Rows are boxes, polygons or poses. A task with both masks and keypoints has its poses in labels/TASK.keypoints/.
+    A row holds a box or one field. A task with several such fields has each further one in labels/TASK.FIELD/.
     """
 
     def __init__(self, folder: Path, class_names: Mapping[str, Sequence[str]], scores: bool = False) -> None:
@@ -134,13 +136,10 @@ class TxtWriter:
         size = result.width, result.height
         for task, folder in self._folders.items():
             objects = result.objects(task).scaled((1 / size[0], 1 / size[1]))
-            files = {folder: objects}
-            if objects.masks is not None and objects.keypoints is not None:
-                files = {folder: objects.replace(keypoints=None), folder.with_suffix(".keypoints"): objects}
-            for own, rows in files.items():
-                path = own / f"{_stem(frame)}.txt"
+            for index, (field, text) in enumerate(format_objects(objects, size, self._scores).items()):
+                path = (folder.with_suffix(f".{field}") if index else folder) / f"{_stem(frame)}.txt"
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(format_objects(rows, size, self._scores))
+                path.write_text(text)
 
     def close(self) -> None:
         """Every file is complete once written."""
@@ -172,7 +171,7 @@ class DrawingWriter:
     def write(self, frame: Frame, result: Result) -> None:
         source = frame.source
         if not source.is_video and frame.bgr.nbytes > MAX_COPIED_BYTES:
-            draw_on(image := swap_channels(frame.bgr), result)
+            result.draw_on(image := swap_channels(frame.bgr))
         else:
             image = _drawn(frame, result, self._counter)
         if source is not self._source:
@@ -180,7 +179,7 @@ class DrawingWriter:
             self._source, path = source, self._folder / drawn_name(source)
             path.parent.mkdir(parents=True, exist_ok=True)
             if source.is_video:
-                self._video = H264Writer(path, image, source.fps / source.stride, source.is_live, source.display)
+                self._video = H264Writer(path, image, source.fps / source.stride, source.display)
             else:
                 _save_image(path, swap_channels(image))
         if self._video:
@@ -224,7 +223,7 @@ def _stem(frame: Frame) -> Path:
 
 
 def _drawn(frame: Frame, result: Result, counter: Counter | None) -> np.ndarray:
-    draw_on(image := frame.rgb(), result)
+    result.draw_on(image := frame.rgb())
     if counter and frame.source.is_video:
         draw_counts(image, counter)
     return image

@@ -47,7 +47,7 @@ class Ending(NamedTuple):
 def launch(work: Work, device: str | None, parallel: str = "ddp") -> int:
     """Call `work` in this process, or in a process for each device, and return the exit status."""
     if is_under_torchrun():
-        _run_rank(work, *torchrun_meeting(device, parallel), report=_print_error)
+        _run_rank(work, *torchrun_rendezvous(device, parallel), report=_print_error)
     devices = choose_devices(device, parallel)
     if len(devices) == 1 or parallel == "dp":
         configure(devices[0], 1)
@@ -82,7 +82,7 @@ def configure(device: torch.device, local_ranks: int) -> None:
         torch.set_flush_denormal(True)
 
 
-def torchrun_meeting(device: str | None, parallel: str) -> tuple[dist.Store, int, Callable[[], Ranks]]:
+def torchrun_rendezvous(device: str | None, parallel: str) -> tuple[dist.Store, int, Callable[[], Ranks]]:
     """Connect to torchrun's rendezvous. Returns the store, this rank, and a function that joins the process group."""
     local_rank, local_ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     store, rank, count = next(dist.rendezvous("env://"))

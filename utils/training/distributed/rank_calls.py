@@ -18,7 +18,7 @@ import torch.distributed as dist
 from models.errors import UserError
 from models.plugins import pickled_for_ranks
 from utils.console import USER_ERROR
-from utils.training.distributed.launch import choose_devices, configure, is_under_torchrun, spawn, torchrun_meeting
+from utils.training.distributed.launch import choose_devices, configure, is_under_torchrun, spawn, torchrun_rendezvous
 from utils.training.distributed.ranks import Ranks
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ def _torchrun_ranks(device: str | None, parallel: str) -> Ranks:
     """Join torchrun's process group, once for all calls in this process."""
     if not dist.is_initialized():
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-    *_, join = torchrun_meeting(device, parallel)
+    *_, join = torchrun_rendezvous(device, parallel)
     return join()
 
 

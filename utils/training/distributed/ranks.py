@@ -45,7 +45,7 @@ class Ranks:
             dist.all_gather_object(values, value, group=self.host_group)
         return values
 
-    def from_first(self, value: T | None) -> T:
+    def broadcast(self, value: T | None) -> T:
         """Return the first rank's value on every rank (broadcast)."""
         values: list[Any] = [value]
         if self.count > 1:

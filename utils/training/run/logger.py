@@ -13,14 +13,14 @@ from filelock import FileLock, Timeout
 
 from models.errors import UserError, require
 from models.files import read_start, refuse_existing, write_text
-from models.heads.predictions import Answer
+from models.heads.predictions import Prediction
 from models.weights.checkpoint import load_checkpoint, save_checkpoint
 from utils.datasets.loading.batches import Batch
 from utils.evaluation.contact_sheets import draw_batch, draw_predictions
 from utils.evaluation.plots import plot_curves, plot_scores
-from utils.evaluation.validation import answer_samples, score_tasks
+from utils.evaluation.validation import predict_samples, score_tasks
 from utils.folders import make_output_folder
-from utils.inference.backends.backend import Answers, as_prediction
+from utils.inference.backends.backend import Predictions
 from utils.inference.backends.torch import TorchBackend
 from utils.metrics.scores import Scores
 from utils.tables import format_csv
@@ -100,17 +100,15 @@ class RunLogger:
                 (self.folder / name).unlink(missing_ok=True)
         self._held.close()
 
-    def validate_best(self, device: torch.device) -> tuple[dict[str, Scores], dict[int, Answers]]:
+    def validate_best(self, device: torch.device) -> tuple[dict[str, Scores], dict[int, Predictions]]:
         """For a resumed run whose best epoch came before the break."""
         model, data = load_checkpoint(self.folder / "best.pt").model, self.run.data
         backend, tasks = TorchBackend(model, [device]), [task.name for task in data.tasks]
-        answers = answer_samples(backend, data.val, tasks, model.description.preprocessing)
+        answers = predict_samples(backend, data.val, tasks, model.description.preprocessing)
         scores = score_tasks(data, answers, kinds={task: model.graph.kind(task) for task in tasks})
-        return scores, {
-            index: own if model.graph.riders else dict(as_prediction(own)) for index, own in answers.items()
-        }
+        return scores, answers
 
-    def finish(self, scores: Mapping[str, Scores], predictions: Mapping[int, Mapping[str, Answer]]) -> None:
+    def finish(self, scores: Mapping[str, Scores], predictions: Mapping[int, Mapping[str, Prediction]]) -> None:
         self._write_metrics()
         with _going_on():
             plot_curves(self.run.progress.history, self.folder / "curves.png")

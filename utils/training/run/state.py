@@ -24,14 +24,15 @@ from utils.datasets.loading.augmentation import AUGMENTATIONS
 from utils.datasets.loading.tiles import suggest_tiles, with_tiles
 from utils.datasets.overlaps import warn_of_overlaps
 from utils.datasets.records import Data, Sample
-from utils.datasets.summary import is_labelled, summarise, warn_of_unscored
+from utils.datasets.summary import summarise, warn_of_unscored
 from utils.evaluation.validation import warn_of_crowds
+from utils.training.balancers import BALANCERS
 from utils.training.criterion import LOSS_TERMS
 from utils.training.distributed.ranks import Ranks
 from utils.training.optimizer import OPTIMIZERS
 from utils.training.settings import Settings
 from utils.training.setup.background import add_background
-from utils.training.setup.branches import adopt_point_orders, keep_details_for
+from utils.training.setup.branches import adopt_column_orders, drop_unused_fields
 from utils.training.setup.heads import adopt_class_order
 from utils.training.setup.model import ModelChoice, load_base, prepare_model
 
@@ -49,23 +50,23 @@ CHANGEABLE_ON_RESUME = (
     "tensorboard",
     "sync_bn",
 )
-# A run that was saved without a part of the loss goes on without it.
-OFF_IF_NOT_SAVED: dict[str, Any] = {"score_gain": 0.0, "weigh_by_size": False}
 
 
 @dataclass
 class Progress:
-    """`history` has a row of metrics for each finished epoch.
+    """How far a run has come.
 
-    `loss_sums` are by task, and `term_sums` by the column of each loss term, over the unfinished one.
+    Attributes:
+        history: a row of metrics for each finished epoch.
+        loss_sums: the unfinished epoch's losses by their columns, summed over its steps from `sums_from` on.
     """
 
     step: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
-    loss_sums: list[float] = field(default_factory=list)
     best_score: float = -math.inf
     best_epoch: int = 0
-    term_sums: dict[str, float] = field(default_factory=dict)
+    loss_sums: dict[str, float] = field(default_factory=dict)
+    sums_from: int = 0
 
     @property
     def is_at_best(self) -> bool:
@@ -75,10 +76,13 @@ class Progress:
 
 @dataclass
 class Run:
-    """All that the training loop needs. `learner_state` is set when the run resumes.
+    """All that the training loop needs.
 
-    `launches` describe its start and each time that it has resumed. A run that `is_from_first_release` keeps
-    that release's splits and sampling. `background` has the arguments of that flag, whose images `data` includes.
+    Attributes:
+        pretrained: the layers that started from trained weights.
+        learner_state: `Learner.state`, if the run resumes.
+        launches: a description of its start, and of each time that it has resumed.
+        background: the arguments of `--background`, whose images `data` includes.
     """
 
     model: Darknet
@@ -90,7 +94,6 @@ class Run:
     progress: Progress = field(default_factory=Progress)
     learner_state: dict[str, Any] | None = None
     launches: list[dict[str, Any]] = field(default_factory=list)
-    is_from_first_release: bool = False
     background: list[str] = field(default_factory=list)
 
     @cached_property
@@ -109,9 +112,8 @@ class Run:
             "progress": asdict(self.progress),
             "learner": learner_state,
             "launches": self.launches,
-            "roster": write_image_list(self.data.train),
+            "image_list": write_image_list(self.data.train),
             "sizes": [sample.known_size for sample in self.data.train] if self.model.graph.tile else None,
-            "is_from_first_release": self.is_from_first_release,
             "background": self.background,
         }
 
@@ -127,7 +129,7 @@ def start_run(
     datasets.checked()
     log.info(summarise(datasets))
     model, bound, pretrained = prepare_model(choice, datasets, settings, base)
-    keep_details_for(model.graph, bound)
+    drop_unused_fields(model.graph, bound)
     if settings.cross_task:
         warn_of_overlaps(bound)
     if not model.graph.tile:
@@ -161,10 +163,10 @@ def resume_run(
 ) -> Run:
     """`data` and `background` are for files that have moved. Only the first rank needs to see the folder."""
     path = last_checkpoint(folder)
-    model, state = parse_checkpoint(ranks.from_first(read_bytes(path) if ranks.is_first else None), path)
+    model, state = parse_checkpoint(ranks.broadcast(read_bytes(path) if ranks.is_first else None), path)
     if state is None:
         raise UserError(f"{path} holds no training state. Resume from a run's last.pt, or start anew with --weights.")
-    saved = Settings(**OFF_IF_NOT_SAVED | state["settings"])
+    saved = Settings(**state["settings"])
     settings = replace(saved, **changes)
     for name in changes:
         if name not in CHANGEABLE_ON_RESUME and getattr(settings, name) != getattr(saved, name):
@@ -172,9 +174,8 @@ def resume_run(
     require_registered({registry.what: names for registry, names in _picked(settings)}, path)
 
     arguments = list(data or state["data"])
-    is_old = state.get("is_from_first_release", True)
-    datasets = Datasets.for_model(arguments, model.description, as_first_release=is_old)
-    found, background = datasets.checked(), _absolute(background) or state.get("background", [])
+    datasets = Datasets.for_model(arguments, model.description)
+    found, background = datasets.checked(), _absolute(background) or state["background"]
     if not (change := _change_of_classes(found, model, state["tasks"])):
         add_background(found, background)
         found = few_images(found, settings.overfit) if settings.overfit else found
@@ -187,12 +188,12 @@ def resume_run(
             + "".join(f"{image.rstrip('.')}. " for image in unreadable[:1])
             + f"Put them back, or start a new run with --weights {path}."
         )
-    keep_details_for(model.graph, found)
-    adopt_point_orders(model.graph, found)
+    drop_unused_fields(model.graph, found)
+    adopt_column_orders(model.graph, found)
     progress = Progress(**state["progress"])
     log.info("Resuming %s after %d epochs, at step %d.", path.parent, len(progress.history), progress.step)
-    saved_parts = set(state["pretrained"]), path.parent, progress, state["learner"], state.get("launches", [])
-    return Run(model, found, arguments, settings, *saved_parts, is_old, list(background))
+    saved_parts = set(state["pretrained"]), path.parent, progress, state["learner"], state["launches"]
+    return Run(model, found, arguments, settings, *saved_parts, list(background))
 
 
 def _change_of_classes(data: Data, model: Darknet, tasks: list[str]) -> str | None:
@@ -211,18 +212,18 @@ def _change_of_classes(data: Data, model: Darknet, tasks: list[str]) -> str | No
 
 def _change_of_images(data: Data, state: dict[str, Any]) -> str | None:
     """Lost images keep their places and are skipped, as in an unbroken run. Says if more than that has changed."""
-    if "roster" not in state:
-        return None if len(data.train) == state["images"] else f"there are {len(data.train)}"
-    samples, added = follow_image_list(state["roster"], data.train)
+    if state["image_list"] is None:
+        return None
+    samples, added = follow_image_list(state["image_list"], data.train)
     lost = [sample for sample in samples if sample.is_lost]
     if len(added) == len(lost):  # As many as before, under other names.
         return None
     if added:
         return f"{added[0].path} is new"
     for index, task in enumerate(data.tasks):
-        if 2 * sum(is_labelled(one, index) for one in lost) > sum(is_labelled(one, index) for one in samples):
+        if 2 * sum(one.is_labelled(index) for one in lost) > sum(one.is_labelled(index) for one in samples):
             return f"most images of task {task.name} are missing or unreadable"
-    for sample, size in zip(samples, state.get("sizes") or (), strict=False):
+    for sample, size in zip(samples, state["sizes"] or (), strict=False):
         sample.lost_size = tuple(size)
     for sample in lost[:10]:
         log.warning("%s is missing or unreadable now, and will be skipped.", sample.path)
@@ -233,6 +234,7 @@ def _change_of_images(data: Data, state: dict[str, Any]) -> str | None:
 def _picked(settings: Settings) -> list[tuple[Registry[Any], Collection[str]]]:
     """The names that the settings pick, with the registry of each."""
     return [
+        (BALANCERS, [settings.balancer]),
         (OPTIMIZERS, [settings.optimizer]),
         (ASSIGNMENTS, [settings.assignment]),
         (LOSS_TERMS, settings.loss_gains),
@@ -252,4 +254,4 @@ def few_images(data: Data, count: int) -> Data:
 
 
 def _teaches(sample: Sample, task: int) -> bool:
-    return task in sample.attributes or (task in sample.labelled and not sample.objects_of(task).ignored.all())
+    return task in sample.image_labels or (task in sample.labelled and not sample.objects_of(task).ignored.all())

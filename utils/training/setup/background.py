@@ -26,7 +26,7 @@ def add_background(data: Data, arguments: Sequence[str]) -> None:
     """Each argument is `[TASK=]PATH`. Without a task, the images count for every task that has boxes."""
     if not arguments:
         return
-    known = {task.name: index for index, task in enumerate(data.tasks) if not task.labels.per_image}
+    known = {task.name: index for index, task in enumerate(data.tasks) if task.is_detection}
     validated = {sample.path for sample in data.val}
     labelled = {(sample.path, task): sample for sample in data.train for task in sample.labelled}
     for argument in arguments:

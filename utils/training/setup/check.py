@@ -11,29 +11,29 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from models.charts import name_ticks, save
+from models.charts import save
 from models.errors import UserError
 from models.files import write_text
 from models.graph.description import Preprocessing
 from models.graph.graph import Graph
 from models.heads.detection.anchor.fitting import anchor_fit, fit_anchors
+from models.heads.detection.spec import DetectionHead
 from utils.datasets.dataset import Datasets
 from utils.datasets.loading.tiles import suggest_tiles
 from utils.datasets.overlaps import warn_of_overlaps
 from utils.datasets.records import Data, Sample
 from utils.datasets.report import Report, progress
-from utils.datasets.summary import box_sizes, class_counts, image_labels, summarise, warn_of_unscored
+from utils.datasets.summary import box_sizes, summarise, task_labels, warn_of_unscored
 from utils.evaluation.contact_sheets import draw_labels
 from utils.folders import make_output_folder, safe_filename
 from utils.images import UnreadableImageError, read_image
+from utils.labels.label_type import MAX_BARS
 from utils.training.settings import Settings
 from utils.training.setup.background import add_background
 from utils.training.setup.branches import asked_tasks
 from utils.training.setup.model import ModelChoice, load_base, prepare_model
 
 log = logging.getLogger("multiyolo")
-
-MAX_BARS = 60
 
 
 def check(
@@ -42,14 +42,14 @@ def check(
     whole, base, graph = Report(), None, None
     with whole.gathering():
         base = load_base(choice) if choice.cfg or choice.weights else None
-    datasets = (base.read_data if base else partial(Datasets, details=choice.riders))(arguments, shows_details=True)
+    datasets = (base.read_data if base else partial(Datasets, fields=choice.branches))(arguments, shows_fields=True)
     data = datasets.data
     with whole.gathering():
         if base and not datasets.errors:
             model, data, _ = prepare_model(choice, datasets, settings, base)
             graph = model.graph
         elif not datasets.errors:
-            asked_tasks(choice.riders, data, data)
+            asked_tasks(choice.branches, data, data)
     form = Preprocessing.of(graph) if graph else _likely_input(choice, settings)
     with whole.gathering():
         if not datasets.errors:
@@ -106,23 +106,18 @@ def _inspect_images(data: Data, report: Report) -> None:
 
 
 def _chart(data: Data, index: int, graph: Graph | None, form: Preprocessing, path: Path) -> None:
-    task, counts = data.tasks[index], class_counts(data, data.train, index)
-    shown = np.sort(np.argsort(-counts, kind="stable")[:MAX_BARS])
-    figure = Figure((11, max(4, len(shown) * 0.2)), layout="constrained")
+    task = data.tasks[index]
+    figure = Figure((11, max(4, min(len(task.names), MAX_BARS) * 0.2)), layout="constrained")
     bars, scatter = figure.subplots(1, 2)
-    if task.numeric:
-        bars.hist(image_labels(data.train, index), bins=30)
-        bars.set(title="Training labels", xlabel="value", ylabel="images")
-    else:
-        bars.bar_label(bars.barh(range(len(shown)), counts[shown]), padding=2)
-        bars.set(title="Training labels per class", ylim=(len(shown) - 0.5, -0.6))
-        name_ticks(bars.yaxis, [task.names[row] for row in shown])
-
+    task.label_type.plot(bars, task_labels(data, data.train, index), task.names)
     sizes = box_sizes(data, index, form.size, form.letterbox, form.tile_in)
     if len(sizes):
         scatter.scatter(*sizes[:: len(sizes) // 5000 + 1].T, s=5, alpha=0.3)
         scatter.set(title="Box sizes", xlabel="width (input pixels)", ylabel="height", xscale="log", yscale="log")
-        anchors = graph.kind(task.name).reference_sizes(graph, task.name) if graph else fit_anchors(sizes, 6)
+        anchors: np.ndarray | None = fit_anchors(sizes, 6)
+        if graph:
+            kind = graph.kind(task.name)
+            anchors = kind.anchors(graph, task.name) if isinstance(kind, DetectionHead) else None
         if anchors is not None:
             fit = f"mean IoU with the {'model' if graph else 'fitted'} anchors: {anchor_fit(sizes, anchors):.2f}"
             log.info("Task %s, %s", task.name, fit)

@@ -10,6 +10,7 @@ from models.cfg.task_names import DEFAULT_TASK
 from models.class_names import class_key, class_keys
 from models.errors import UserError, did_you_mean
 from models.graph.graph import Graph
+from models.heads.targets import DEFAULT_SECTIONS
 from models.surgery.adding import Head
 from utils.datasets.records import ANY_CLASS, CLASS, TASK, Data
 
@@ -53,11 +54,13 @@ def plan_heads(graph: Graph, data: Data, can_grow: bool, keep_base: str | None) 
     templates = [task for task in graph.tasks if graph.is_detection(task)]
     for task in data.tasks:
         head = next((head for head in heads if head.task == task.name), None)
-        if head is not None and graph.kind(head.template or "").labels is not task.labels:
-            problem = f"cannot learn task '{task.name}', which has {task.labels.value}."
+        if head is not None and graph.kind(head.template or "").labels != task.labels:
+            problem = f"cannot learn task '{task.name}', which has {task.label_type.title}."
             raise graph.output(head.template or "").error(problem)
-        if head is None and task.labels.per_image:
-            is_copy = (is_template or task.numeric) and graph.kind(DEFAULT_TASK).labels is task.labels
+        if head is None and not task.is_detection:
+            is_copy = (is_template or task.labels not in DEFAULT_SECTIONS) and graph.kind(
+                DEFAULT_TASK
+            ).labels == task.labels
             heads.append(Head(task.name, DEFAULT_TASK if is_copy else None))
         elif head is None and templates and (can_grow or is_template or keep_base is not None):
             heads.append(Head(task.name, templates[0]))
@@ -73,15 +76,16 @@ def adopt_class_order(data: Data, index: int, names: list[str]) -> None:
     """Renumber a task's classes as a trained head has them, if that head knows every one."""
     task, key = data.tasks[index], class_keys(data.tasks[index].names, names)
     known = {key(name): row for row, name in enumerate(names)}
-    if task.names == names or task.numeric or any(key(name) not in known for name in task.names):
+    can_renumber = task.is_detection or task.label_type.overrides("renumber")
+    if task.names == names or not can_renumber or any(key(name) not in known for name in task.names):
         return
     rows = [known[key(name)] for name in task.names]
     renumbered = np.array([*rows, ANY_CLASS])  # Which, being -1, finds itself.
     for sample in data.train + data.val:
         own = slice(None) if sample.labelled == (index,) else sample.labels[:, TASK] == index
         sample.labels[own, CLASS] = renumbered[sample.labels[own, CLASS].astype(int)]
-        if index in sample.attributes:
-            sample.attributes[index] = rows[sample.attributes[index]]
+        if index in sample.image_labels:
+            sample.image_labels[index] = task.label_type.renumber(sample.image_labels[index], rows)
     task.category_ids = {
         names[known[key(name)]]: value for name, value in task.category_ids.items() if key(name) in known
     }

@@ -2,19 +2,20 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from models.cfg.input_form import PIXEL_KEYS
+from models.cfg.preprocessing import PIXEL_KEYS
 from models.cfg.section import read_cfg
 from models.cfg.task_names import check_task_name
 from models.darknet import Darknet
 from models.errors import UserError
 from models.graph.description import Preprocessing
 from models.graph.graph import MAX_SIDE, Graph, joint_licence
+from models.heads.detection.spec import DetectionHead
 from models.heads.kind import Edits
 from models.surgery.adding import Head, arrange_heads
 from models.surgery.extracting import rename_tasks
@@ -23,11 +24,10 @@ from models.weights.darknet_weights import layers_left_out
 from models.weights.loading import Pretrained, load_pretrained
 from models.weights.model_files import locate_model
 from utils.datasets.dataset import Datasets
-from utils.datasets.fields import FIELDS
 from utils.datasets.records import Data, Sample
-from utils.datasets.summary import box_sizes, image_labels
+from utils.datasets.summary import box_sizes, task_labels
 from utils.training.settings import Settings
-from utils.training.setup.branches import asked_tasks, carried_riders, settle_riders
+from utils.training.setup.branches import asked_tasks, copied_branches, fit_branches
 from utils.training.setup.heads import adopt_class_order, name_tasks, plan_heads
 
 log = logging.getLogger("multiyolo")
@@ -37,7 +37,9 @@ log = logging.getLogger("multiyolo")
 class ModelChoice:
     """The flags of train.py that say what model to train. `weights` may be a model in memory.
 
-    `masks` and `keypoints` name tasks, or are empty for all that have such labels. A `tile` of 0 ends a model's tiling.
+    Attributes:
+        branches: by field, the tasks that are to get that instance branch. Empty means all that have such labels.
+        tile: 0 ends a model's tiling.
     """
 
     cfg: str | None = None
@@ -46,14 +48,8 @@ class ModelChoice:
     names: str | None = None
     branch_at: str | None = None
     keep_base: str | None = None
-    masks: Sequence[str] | None = None
-    keypoints: Sequence[str] | None = None
+    branches: Mapping[str, Sequence[str]] = field(default_factory=dict)
     tile: int | None = None
-
-    @property
-    def riders(self) -> dict[str, Sequence[str]]:
-        """Those of the two that were given."""
-        return {field: tasks for field in FIELDS if (tasks := getattr(self, field)) is not None}
 
 
 class Prepared(NamedTuple):
@@ -67,7 +63,7 @@ class Prepared(NamedTuple):
 class Base(NamedTuple):
     """What a choice names: a graph, and any weights, of which the `untrained` layers have none to give.
 
-    `asked` is the choice's `riders`.
+    `asked` is the choice's `branches`.
     """
 
     graph: Graph
@@ -77,10 +73,8 @@ class Base(NamedTuple):
 
     def read_data(self, arguments: Sequence[str], **options: Any) -> Datasets:
         class_names = self.source.model.class_names if self.source else None
-        details = {**self.asked, **{rider.field: () for rider in self.graph.riders.values()}}
-        return Datasets(
-            arguments, number_counts=self.graph.number_counts, class_names=class_names, details=details, **options
-        )
+        fields = {**self.asked, **{branch.field: () for branch in self.graph.branches.values()}}
+        return Datasets(arguments, heads=self.graph.head_labels, class_names=class_names, fields=fields, **options)
 
 
 def load_base(choice: ModelChoice) -> Base:
@@ -97,10 +91,10 @@ def load_base(choice: ModelChoice) -> Base:
         raise UserError("--keep-base, --weights-cfg and --names describe --weights, which is missing.")
     if choice.cfg:
         graph = Graph(read_cfg(choice.cfg))
-        return Base(_for_weights(graph, source.model.graph) if source else graph, source, untrained, choice.riders)
+        return Base(_for_weights(graph, source.model.graph) if source else graph, source, untrained, choice.branches)
     if source is None:
         raise UserError("Name a model: --cfg, --weights, or both.")
-    return Base(source.model.graph, source, untrained, choice.riders)
+    return Base(source.model.graph, source, untrained, choice.branches)
 
 
 def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, base: Base | None = None) -> Prepared:
@@ -123,21 +117,22 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
     class_names = {head.task: known[head.task] for head in heads if head.kept and head.task in known}
     class_names |= {task.name: task.names for task in data.tasks}
 
-    asked = asked_tasks(choice.riders, data, datasets.data)
-    graph, copies = _shape(graph, heads, choice, carried_riders(heads, data, asked))
-    graph = settle_riders(graph, data, asked, is_written=bool(choice.cfg))
+    asked = asked_tasks(choice.branches, data, datasets.data)
+    graph, copies = _shape(graph, heads, choice, copied_branches(heads, data, asked))
+    graph = fit_branches(graph, data, asked, is_written=bool(choice.cfg))
     graph = _resize(_tiled(graph, choice.tile), settings.img_size)
-    may_stretch = graph.letterbox and not graph.tile and not choice.cfg and not any(head.kept for head in heads)
-    if may_stretch and _was_stretched(data, graph):
-        log.info(
-            "Every training image has the input's shape and most validation images do not, so the training set was "
-            "likely stretched. The model will stretch its images too. A --cfg with letter_box=1 keeps the margins."
-        )
+    if settings.stretch:
+        if kept := [head.task for head in heads if head.kept and graph.letterbox]:
+            raise UserError(f"--stretch would change the input of {', '.join(kept)}, which this run keeps as it is.")
         graph = graph.edited({}, letter_box=0)
+    elif graph.letterbox and not graph.tile:
+        _suggest_stretching(data, graph)
     for index, task in enumerate(data.tasks):
         kind = graph.kind(task.name)
-        graph = _edited(graph, kind.fit(graph, task.name, _labels(graph, data, index), task.name in copies))
-        if task.name != choice.keep_base:
+        graph = _edited(
+            graph, kind.fit(graph, task.name, _labels(graph, data, index), settings.refit and task.name in copies)
+        )
+        if task.name != choice.keep_base and isinstance(kind, DetectionHead):
             graph = _edited(graph, kind.configure(graph, task.name, settings))
 
     torch.manual_seed(settings.seed)
@@ -186,13 +181,13 @@ def _for_weights(graph: Graph, trained: Graph) -> Graph:
 
 
 def _shape(
-    graph: Graph, heads: list[Head], choice: ModelChoice, riders: dict[str, list[str]]
+    graph: Graph, heads: list[Head], choice: ModelChoice, branches: dict[str, list[str]]
 ) -> tuple[Graph, set[str]]:
     """The graph with these heads, and the tasks whose heads are copies."""
     copies = {head.task for head in heads if head.task not in (head.template, choice.keep_base)}
     if not copies and choice.branch_at is None and choice.keep_base is None and choice.cfg:
         return graph, copies  # Written by hand for these tasks, so its class counts are checked and not replaced.
-    return arrange_heads(graph, heads, choice.branch_at, riders), copies
+    return arrange_heads(graph, heads, choice.branch_at, branches), copies
 
 
 def _tiled(graph: Graph, tile: int | None) -> Graph:
@@ -210,13 +205,20 @@ def _resize(graph: Graph, longer_side: int) -> Graph:
     return graph.edited({}, width=width, height=height)
 
 
-def _was_stretched(data: Data, graph: Graph) -> bool:
-    """Exports often resize the training images alone. Letterboxed, the others would show objects in new proportions."""
+def _suggest_stretching(data: Data, graph: Graph) -> None:
+    """Point out each dataset whose training images alone seem to have been stretched, as some exports do."""
 
     def fills_the_input(sample: Sample) -> bool:
         return sample.size[0] * graph.size[1] == sample.size[1] * graph.size[0]
 
-    return all(map(fills_the_input, data.train)) and 2 * sum(map(fills_the_input, data.val)) < len(data.val)
+    for index, task in enumerate(data.tasks):
+        train, val = ([sample for sample in split if sample.is_labelled(index)] for split in (data.train, data.val))
+        if all(map(fills_the_input, train)) and 2 * sum(map(fills_the_input, val)) < len(val):
+            log.warning(
+                "Task %s: every training image has the input's shape and most validation images do not, so the "
+                "training set was likely stretched. --stretch makes the model stretch its images too.",
+                task.name,
+            )
 
 
 def _is_new(model: Darknet) -> bool:
@@ -227,8 +229,8 @@ def _is_new(model: Darknet) -> bool:
 
 
 def _labels(graph: Graph, data: Data, index: int) -> np.ndarray:
-    if data.tasks[index].labels.per_image:
-        return image_labels(data.train, index)
+    if not data.tasks[index].is_detection:
+        return data.tasks[index].label_type.stack(task_labels(data, data.train, index))
     return box_sizes(data, index, graph.size, graph.letterbox, Preprocessing.of(graph).tile_in)
 
 

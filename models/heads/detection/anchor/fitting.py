@@ -1,12 +1,10 @@
 """Fitting anchors to a task's boxes. Sizes are (n, 2) widths and heights in input pixels."""
 
 import logging
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from models.graph.graph import Graph
+from models.layers.kind import GraphView
 
 log = logging.getLogger("multiyolo")
 
@@ -15,12 +13,12 @@ WORTH_REFITTING = 0.4
 MOST_BOXES = 20_000
 
 
-def refit(graph: "Graph", task: str, sizes: np.ndarray, is_copy: bool) -> dict[int, dict[str, object]]:
+def refit(graph: GraphView, task: str, sizes: np.ndarray, is_copy: bool) -> dict[int, dict[str, object]]:
     """Cfg edits that fill `anchors=auto`, or replace the anchors of a copied head if they fit badly."""
     unset = [node.index for node in graph.output_nodes(task) if node.section.is_auto("anchors")]
     if not unset and not is_copy:
         return {}
-    layers = unset or graph.outputs[task]
+    layers = unset or [node.index for node in graph.output_nodes(task)]
     fitted = fit_anchors(sizes, sum(len(graph.nodes[index].layout.arguments["anchors"]) for index in layers))
     before, after = anchor_fit(sizes, anchors_of(graph, task)), anchor_fit(sizes, fitted)
     if not unset and after < before * (1 + WORTH_REFITTING):
@@ -29,8 +27,8 @@ def refit(graph: "Graph", task: str, sizes: np.ndarray, is_copy: bool) -> dict[i
     return anchor_edits(graph, fitted, layers)
 
 
-def anchors_of(graph: "Graph", task: str) -> np.ndarray:
-    return np.array([size for index in graph.outputs[task] for size in graph.nodes[index].layout.arguments["anchors"]])
+def anchors_of(graph: GraphView, task: str) -> np.ndarray:
+    return np.array([size for node in graph.output_nodes(task) for size in node.layout.arguments["anchors"]])
 
 
 def anchor_fit(sizes: np.ndarray, anchors: np.ndarray) -> float:
@@ -49,7 +47,7 @@ def fit_anchors(sizes: np.ndarray, count: int) -> np.ndarray:
     return anchors[np.argsort(anchors.prod(axis=1), kind="stable")].round().clip(min=1)
 
 
-def anchor_edits(graph: "Graph", anchors: np.ndarray, layers: list[int]) -> dict[int, dict[str, object]]:
+def anchor_edits(graph: GraphView, anchors: np.ndarray, layers: list[int]) -> dict[int, dict[str, object]]:
     """Cfg edits that deal `anchors` out to these [yolo] layers, the smallest to the finest."""
     edits: dict[int, dict[str, object]] = {}
     listed, start = ", ".join(f"{width:g},{height:g}" for width, height in anchors), 0

@@ -7,7 +7,12 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from models.heads.detection.assignment import AssignerInput, Scale
+from models.heads.detection.candidates import Grids
 from models.heads.grid import GridLayer
+from models.heads.kind import ModelView
+from models.heads.sync_free import upload
+from models.heads.targets import HeadTargets
 from models.layers.layer import Convolution
 
 # exp(10) is 22,000 anchors wide: beyond any real box, and its square is far from overflowing float32.
@@ -66,3 +71,35 @@ def prepare_output(convolution: Convolution, yolo: YOLOLayer) -> None:
         bias[:, 4] = math.log(OBJECT_PRIOR / (1 - OBJECT_PRIOR))
         bias[:, 5:] = -math.log(yolo.classes)
         convolution.conv.weight.mul_(0.1)
+
+
+def assigner_input(model: ModelView, outputs: Sequence[Tensor], targets: HeadTargets) -> AssignerInput:
+    """Describe the predictions of one [yolo] head, or of several stacked ones: a grid for each anchor of each scale."""
+    width, height = model.graph.size
+    scales, reach = [], 0.0
+    for task in targets.tasks:
+        head = []
+        for node, output in zip(model.graph.output_nodes(task), outputs, strict=True):
+            yolo, shape = model.layers[node.index], node.layout.shape
+            rows, columns = output.shape[2:4]
+            head.append(Scale(yolo.anchors.to(output), rows, columns, (shape.width / width, shape.height / height)))
+            reach = max(reach, abs(yolo.scale_xy) / 2)
+        scales.append(head)
+
+    by_anchor = [scale for scale in scales[0] for _ in range(len(scale.anchors))]
+    density = torch.tensor([scale.density for scale in by_anchor], dtype=torch.float64)
+    shapes = torch.tensor([(scale.columns, scale.rows) for scale in by_anchor])
+    grids = Grids(density, upload(shapes, outputs[0]), int(shapes.prod(1).sum()))
+
+    def make_cells() -> Tensor:
+        return upload(torch.cat([_cells(scale) for scale in by_anchor]), outputs[0])
+
+    return AssignerInput(outputs, targets, grids, make_cells, scales, reach)
+
+
+def _cells(scale: Scale) -> Tensor:
+    """Return (rows x columns, 3) centre x, centre y and side of each cell, in input pixels."""
+    width, height = 1 / scale.density[0], 1 / scale.density[1]
+    x, y = (torch.arange(0.5, count, dtype=torch.float64) for count in (scale.columns, scale.rows))
+    x, y = torch.meshgrid(x * width, y * height, indexing="xy")
+    return torch.stack([x, y, torch.full_like(x, max(width, height))], -1).view(-1, 3)

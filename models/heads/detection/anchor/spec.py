@@ -2,24 +2,23 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from models.cfg.section import Section
 from models.cfg.shapes import Layout, Shape
 from models.heads.detection.anchor.fitting import anchors_of, refit
-from models.heads.detection.spec import SHARED_FIELDS, DetectionHead
-from models.heads.kind import Edits, Outputs
-from models.heads.targets import HeadTargets, LossTerm
-from models.layers.kind import built_in
+from models.heads.detection.decode import SHARED_FIELDS
+from models.heads.detection.spec import DetectionHead
+from models.heads.kind import Edits, ModelView
+from models.heads.targets import HeadTargets
+from models.layers.kind import GraphView, Node, built_in
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from models.darknet import Darknet
-    from models.graph.graph import Graph, Node
-    from models.heads.detection.assignment import Matches, Rule
+    from models.heads.detection.assignment import AssignerInput
 
 
 @built_in("yolo")
@@ -51,15 +50,18 @@ class AnchorHead(DetectionHead):
     def predictions_per_cell(self, section: Section) -> int:
         return len(anchor_mask(section))
 
-    def explain_filters(self, section: Section) -> str:
-        return f"{len(anchor_mask(section))} anchors x ({SHARED_FIELDS} + {self.classes(section)} classes)"
-
     def check_convolution(self, section: Section, convolution: Section) -> None:
-        super().check_convolution(section, convolution)
+        if (filters := convolution.integer("filters", 1)) != (needed := self.output_filters(section)):
+            raise convolution.error(
+                f"filters={filters} does not fit the [{section.kind}] at line {section.line}: "
+                f"{len(anchor_mask(section))} anchors x ({SHARED_FIELDS} + {self.classes(section)} classes) "
+                f"need filters={needed}, or filters=auto.",
+                "filters",
+            )
         if section.flag("new_coords") and convolution.options.get("activation", "logistic").lower() != "logistic":
             raise convolution.error("needs activation=logistic before a [yolo] with new_coords=1.", "activation")
 
-    def stock_keys(self, graph: "Graph", node: "Node") -> dict[str, object]:
+    def stock_keys(self, graph: GraphView, node: Node) -> dict[str, object]:
         # All of the task's anchors stand in each section, as Darknet's training expects.
         scales = graph.output_nodes(graph.tasks[0])
         anchors = [(scale.index, size) for scale in scales for size in scale.layout.arguments["anchors"]]
@@ -71,10 +73,10 @@ class AnchorHead(DetectionHead):
             "mask": ",".join(str(slot) for slot, (index, _) in enumerate(anchors) if index == node.index),
         }
 
-    def initialise(self, model: "Darknet", index: int) -> None:
+    def initialise(self, model: ModelView, index: int) -> None:
         from models.heads.detection.anchor.layer import prepare_output
 
-        prepare_output(*cast(Any, (model.layers[index - 1], model.layers[index])))
+        prepare_output(model.layers[index - 1], model.layers[index])
 
     def transfer(
         self, old: "nn.Module", new: "nn.Module", rows: Sequence[tuple[int, int]], classes: tuple[int, int]
@@ -87,26 +89,28 @@ class AnchorHead(DetectionHead):
         copy_rows(old, new, shared + known, (classes[0] + SHARED_FIELDS, classes[1] + SHARED_FIELDS))
         return True
 
-    def fit(self, graph: "Graph", task: str, labels: np.ndarray, is_copy: bool) -> Edits:
+    def fit(self, graph: GraphView, task: str, labels: np.ndarray, is_copy: bool) -> Edits:
         return refit(graph, task, labels, is_copy)
 
-    def reference_sizes(self, graph: "Graph", task: str) -> np.ndarray:
+    def anchors(self, graph: GraphView, task: str) -> np.ndarray:
         return anchors_of(graph, task)
 
-    def layout_key(self, model: "Darknet", task: str) -> Hashable:
+    def assigner_input(
+        self, model: ModelView, task: str, outputs: Sequence["Tensor"], targets: HeadTargets
+    ) -> "AssignerInput":
+        from models.heads.detection.anchor.layer import assigner_input
+
+        return assigner_input(model, outputs, targets)
+
+    def loss_inputs(
+        self, model: ModelView, task: str, outputs: Sequence["Tensor"], matches: Sequence[Any], settings: Any
+    ) -> list[tuple[Any, ...]]:
+        from models.heads.detection.loss import LossInput
+
+        return [(LossInput(outputs, matches, settings, outputs[0].shape[-1] - SHARED_FIELDS),)]
+
+    def stack_key(self, model: ModelView, task: str) -> Hashable:
         return tuple((node.layout.shape.width, node.layout.shape.height) for node in model.graph.output_nodes(task))
-
-    def match(
-        self, model: "Darknet", tasks: Sequence[str], outputs: Outputs, targets: Sequence[HeadTargets], rule: "Rule"
-    ) -> list[list["Matches"]]:
-        from models.heads.detection.anchor.assignment import assign
-
-        return assign(model, tasks, outputs, targets, rule)
-
-    def loss_terms(self, settings: Any) -> dict[str, LossTerm]:
-        from models.heads.detection.loss import loss_terms
-
-        return loss_terms(settings)
 
     def join(self, outputs: Sequence["Tensor"]) -> "Tensor":
         from models.heads.detection.assignment import join_scales

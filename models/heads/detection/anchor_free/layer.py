@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from models.heads.detection.anchor.layer import OBJECT_PRIOR
 from models.heads.detection.anchor_free.box_forms import BoxForm, box_form
-from models.heads.detection.anchor_free.spec import ScalePlan
-from models.heads.detection.spec import SHARED_FIELDS
+from models.heads.detection.assignment import AssignerInput
+from models.heads.detection.candidates import Grids
+from models.heads.detection.decode import SHARED_FIELDS
 from models.heads.grid import GridLayer
+from models.heads.targets import HeadTargets
 from models.heads.tower_layers import build_output, build_tower, by_cell, copy_rows
+from models.heads.towers import ScalePlan
 
 
 class Columns(NamedTuple):
@@ -30,8 +33,11 @@ class Columns(NamedTuple):
         """(..., 3) centre x, centre y and side, in input pixels."""
         return output[..., SHARED_FIELDS + self.classes :][..., :3]
 
-    def box_outputs(self, output: Tensor) -> Tensor:
-        return output[..., SHARED_FIELDS + self.classes + 3 :]
+    def box_error(self, output: Tensor, boxes: Tensor) -> Tensor:
+        """Return the (n,) error of the undecoded boxes in (n, fields) rows, against (n, 4) corners in input pixels."""
+        cells = self.cells(output).detach()
+        corners = (boxes - torch.cat([cells[:, :2]] * 2, dim=1)) / cells[:, 2:]
+        return self.form.error(output[..., SHARED_FIELDS + self.classes + 3 :], corners)
 
 
 class AnchorFreeLayer(nn.Module):
@@ -51,6 +57,17 @@ class AnchorFreeLayer(nn.Module):
         outputs follow, since under DataParallel only the output comes back from a replica.
         """
         return torch.cat([scale(features) for scale, features in zip(self.scales, maps, strict=True)], dim=1)
+
+    def assigner_input(self, output: Tensor, targets: HeadTargets) -> AssignerInput:
+        """Describe the predictions in this layer's output. Their cells show each scale's grid, which starts at (0, 0)."""
+        strides = torch.tensor([scale.stride for scale in self.scales], dtype=torch.float64)
+        cells = self.columns.cells(output[0]) if len(output) else output.new_ones(output.shape[1], 3)
+        in_grid = (cells[:, :2] / cells[:, 2:]).floor()
+        scale = ((in_grid == 0).all(1).cumsum(0) - 1).clamp(0, len(strides) - 1)[:, None].expand(-1, 2)
+        shapes = in_grid.new_zeros(len(strides), 2).scatter_reduce_(0, scale, in_grid + 1, "amax").long()
+        grids = Grids(1 / strides[:, None].repeat(1, 2), shapes, len(cells))
+        predictions = [self.columns.predictions(output)]
+        return AssignerInput(predictions, targets, grids, lambda: cells, objectness=self.columns.objectness)
 
     def start_from(self, old: "AnchorFreeLayer", rows: Sequence[tuple[int, int]]) -> None:
         """Copy all but the class outputs, and of those the (old, new) `rows`."""

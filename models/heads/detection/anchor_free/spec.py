@@ -1,50 +1,33 @@
 """The [anchor_free] section, and where each of its jobs is done."""
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from models.cfg.section import Section
 from models.cfg.shapes import Layout, Shape
-from models.heads.detection.spec import SHARED_FIELDS, DetectionHead
-from models.heads.kind import Outputs
-from models.heads.targets import HeadTargets, LossTerm
-from models.heads.towers import Tower, measure, read_towers
+from models.heads.detection.decode import SHARED_FIELDS
+from models.heads.detection.spec import DetectionHead
+from models.heads.kind import ModelView
+from models.heads.targets import HeadTargets
+from models.heads.towers import ScalePlan, read_towers
 from models.layers.activations import activation_of
 from models.layers.kind import built_in
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from models.darknet import Darknet
-    from models.heads.detection.anchor_free.assignment import CellMatches
     from models.heads.detection.anchor_free.layer import AnchorFreeLayer
-    from models.heads.detection.assignment import Rule
+    from models.heads.detection.assignment import AssignerInput
 
 DEFAULT_TOWER = "64x3,64x3"
 BOX_FORMS = ("distances", "distributions", "centre")
-
-
-class ScalePlan(NamedTuple):
-    """The map that a scale reads, with `stride` in input pixels, and its convolutions."""
-
-    channels: int
-    stride: float
-    stem: Tower
-    box_tower: Tower
-    class_tower: Tower
-
-    def parameters(self, box_outputs: int, class_outputs: int) -> int:
-        channels, total = measure(self.stem, self.channels)
-        for tower, outputs in ((self.box_tower, box_outputs), (self.class_tower, class_outputs)):
-            width, own = measure(tower, channels)
-            total += own + (width + 1) * outputs
-        return total
 
 
 @built_in("anchor_free")
 class AnchorFreeHead(DetectionHead):
     keys = "stem towers box_tower class_tower activation boxes bins objectness box_voting"
     module = "AnchorFreeLayer"
+    terms = ("box", "distance", "object", "class", "score")
 
     def layout(self, section: Section, inputs: list[Shape]) -> Layout:
         if "classes" not in section.options:
@@ -66,9 +49,6 @@ class AnchorFreeHead(DetectionHead):
         parameters = sum(scale.parameters(4 * bins + objectness, classes) for scale in scales)
         return Layout(Shape(SHARED_FIELDS + classes, predictions, 1), arguments, parameters)
 
-    def predictions_per_cell(self, section: Section) -> int:
-        return 1
-
     def transfer(
         self, old: "nn.Module", new: "nn.Module", rows: Sequence[tuple[int, int]], classes: tuple[int, int]
     ) -> bool:
@@ -76,25 +56,26 @@ class AnchorFreeHead(DetectionHead):
         cast("AnchorFreeLayer", new).start_from(cast("AnchorFreeLayer", old), rows)
         return True
 
-    def layout_key(self, model: "Darknet", task: str) -> Hashable:
-        arguments = model.graph.output_nodes(task)[0].layout.arguments
-        form = (arguments[name] for name in ("classes", "boxes", "bins", "objectness"))
-        return *form, *(scale.stride for scale in arguments["scales"])
+    def assigner_input(
+        self, model: ModelView, task: str, outputs: Sequence["Tensor"], targets: HeadTargets
+    ) -> "AssignerInput":
+        (node,) = model.graph.output_nodes(task)
+        return model.layers[node.index].assigner_input(outputs[0], targets)
 
-    def match(
-        self, model: "Darknet", tasks: Sequence[str], outputs: Outputs, targets: Sequence[HeadTargets], rule: "Rule"
-    ) -> list[list["CellMatches"]]:
-        from models.heads.detection.anchor_free.assignment import assign
+    def loss_inputs(
+        self, model: ModelView, task: str, outputs: Sequence["Tensor"], matches: Sequence[Any], settings: Any
+    ) -> list[tuple[Any, ...]]:
+        from models.heads.detection.loss import LossInput
 
-        (node,) = model.graph.output_nodes(tasks[0])
-        columns = cast("AnchorFreeLayer", model.layers[node.index]).columns
-        strides = [scale.stride for scale in node.layout.arguments["scales"]]
-        return [[own] for own in assign([output for (output,) in outputs], targets, columns, strides, rule)]
+        (node,) = model.graph.output_nodes(task)
+        columns = model.layers[node.index].columns
+        return [(LossInput(outputs, matches, settings, columns.classes, columns.objectness, columns.box_error),)]
 
-    def loss_terms(self, settings: Any) -> dict[str, LossTerm]:
-        from models.heads.detection.anchor_free.loss import loss_terms
-
-        return loss_terms(settings)
+    def stack_key(self, model: ModelView, task: str) -> Hashable:
+        (node,) = model.graph.output_nodes(task)
+        arguments = node.layout.arguments
+        strides = [scale.stride for scale in arguments["scales"]]
+        return arguments["classes"], arguments["boxes"], arguments["bins"], arguments["objectness"], *strides
 
     def for_decoding(self, outputs: Sequence["Tensor"], classes: int) -> "Tensor":
         return self.join(outputs)[..., : SHARED_FIELDS + classes]

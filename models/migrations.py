@@ -1,0 +1,57 @@
+"""Bringing stored files up to today's format as they open, so that no other code knows an older one."""
+
+import json
+import math
+from typing import Any
+
+FORMAT_VERSION = 2
+
+
+def migrate_checkpoint(contents: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's contents in format FORMAT_VERSION."""
+    if contents["format_version"] == 1:
+        training = contents.get("training")
+        contents = {"extensions": {}} | contents | {"format_version": 2, "training": training and _training_2(training)}
+    return contents
+
+
+def migrate_onnx_metadata(metadata: dict[str, str]) -> dict[str, str]:
+    """Add the keys that the first exports lack. Those held [yolo] and [classify] heads only."""
+    if "kinds" not in metadata:
+        tasks, classifiers = json.loads(metadata["class_names"]), json.loads(metadata["classifiers"])
+        voting = json.loads(metadata.get("voting", "[]"))
+        kinds = {task: "classify" if task in classifiers else "yolo" for task in tasks}
+        options = {task: {} if task in classifiers else {"voting": task in voting} for task in tasks}
+        metadata = metadata | {"kinds": json.dumps(kinds), "options": json.dumps(options)}
+    return {"riders": "{}"} | metadata
+
+
+def _training_2(state: dict[str, Any]) -> dict[str, Any]:
+    """Convert the training state of format 1, which gained keys over time. A setting that it lacks takes its default."""
+    progress = state["progress"]
+    # The first runs held out other images than today's rule does, so their list of images cannot be followed.
+    has_todays_split = not state.get("is_from_first_release", True)
+    # They also logged no single terms, and then the unfinished epoch's means start again.
+    sums = progress.get("term_sums", {})
+    if sums:
+        sums = {f"{task}/loss": total for task, total in zip(state["tasks"], progress["loss_sums"], strict=True)} | sums
+    return {
+        "data": state["data"],
+        "background": state.get("background", []),
+        "tasks": state["tasks"],
+        "images": state["images"],
+        "image_list": state.get("roster") if has_todays_split else None,
+        "sizes": state.get("sizes"),
+        "settings": state["settings"],
+        "pretrained": state["pretrained"],
+        "launches": [{"callbacks": []} | launch for launch in state.get("launches", [])],
+        "learner": {"loss": {}, "balancer": {}} | state["learner"],
+        "progress": {
+            "step": progress["step"],
+            "history": progress["history"],
+            "best_score": -math.inf if math.isnan(progress["best_score"]) else progress["best_score"],
+            "best_epoch": progress["best_epoch"],
+            "loss_sums": sums,
+            "sums_from": 0 if sums else progress["step"],
+        },
+    }

@@ -1,0 +1,97 @@
+"""The label type of detection tasks: an image's objects, as `Instances`.
+
+Objects are the one label that tasks share with each other. So the datasets keep them for all tasks together, and
+mosaics, tiles and cross-task supervision act on them there. What else an object carries is up to its fields.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from models.heads.targets import Labels
+from models.structures.fields import FIELDS
+from models.structures.instances import Instances
+from utils.geometry import Fit
+from utils.labels.label_type import LABEL_TYPES, LabelType, Size, Task, plot_counts
+from utils.metrics.average_precision import Ranking, precision_curves, rank
+from utils.metrics.scores import Scores, average_precisions, mean, score_detections
+
+# The class of a region that was left unlabelled, and so may hold objects of any.
+ANY_CLASS = -1
+
+
+class Boxes(LabelType):
+    title = "boxes"
+    reads_boxes = True
+
+    def summary_rows(self, labels: Sequence[Instances], names: Sequence[str]) -> list[tuple[str, object]]:
+        ignored = sum(int(objects.ignored.sum()) for objects in labels)
+        return [*zip(names, _class_counts(labels, names).tolist(), strict=True), ("(crowd or difficult)", ignored)]
+
+    def plot(self, axes: Any, labels: Sequence[Instances], names: Sequence[str]) -> None:
+        plot_counts(axes, _class_counts(labels, names), names)
+
+    def check(self, prediction: Any, names: Sequence[str]) -> Instances:
+        if not isinstance(prediction, Instances) or prediction.scores is None:
+            raise ValueError("`Instances` with scores")
+        return prediction
+
+    def to_source(self, prediction: Instances, fit: Fit) -> Instances:
+        return fit.objects_to_source(prediction)
+
+    def reorder(self, prediction: Instances, new_ids: np.ndarray, classes: int) -> Instances:
+        renumbered = prediction.replace(classes=new_ids[prediction.classes])
+        return renumbered[renumbered.classes >= 0]
+
+    def evaluate(
+        self,
+        labels: Sequence[Instances],
+        predictions: Sequence[Instances],
+        task: Task,
+        sizes: Sequence[Size],
+        limit: int,
+    ) -> Scores:
+        """Return COCO's AP of the boxes, and of each field that both the labels and the predictions have."""
+        labels = [with_regions_as_crowds(objects, len(task.names)) for objects in labels]
+        scores = score_detections(labels, predictions, task.names, limit)
+        by_class: dict[str, np.ndarray] = {}
+        for metric, ranking in rank_fields(labels, predictions, task, sizes, limit).items():
+            curves = precision_curves(ranking.found.classes, ranking.outcomes, ranking.counts(len(task.names)))
+            by_class |= {f"{metric}_{name}": values for name, values in average_precisions(curves).items()}
+        overall = {name: mean(values) for name, values in by_class.items()}
+        return replace(scores, overall=scores.overall | overall, by_class=scores.by_class | by_class)
+
+
+LABEL_TYPES.provide(Labels.BOXES, Boxes())
+
+
+def rank_fields(
+    labels: Sequence[Instances], predictions: Sequence[Instances], task: Task, sizes: Sequence[Size], limit: int
+) -> dict[str, Ranking]:
+    """Match detections to labels by each field that can be scored. Returns the rankings by the fields' `metric`."""
+    rankings = {}
+    for name, metadata in task.fields.items():
+        field = FIELDS[name]
+        is_labelled = any(objects.has(name).any() for objects in labels)
+        if field.metric and is_labelled and any(getattr(objects, name) is not None for objects in predictions):
+            images = zip(labels, predictions, sizes, strict=True)
+            rankings[field.metric] = rank(
+                (field.overlaps(*image, metadata) for image in images), field.detection_limit(limit)
+            )
+    return rankings
+
+
+def with_regions_as_crowds(objects: Instances, classes: int) -> Instances:
+    """Replace each unlabelled region with a crowd of every class."""
+    (regions,) = np.nonzero(objects.classes == ANY_CLASS)
+    if not len(regions):
+        return objects
+    crowds = objects[regions.repeat(classes)].replace(classes=np.tile(np.arange(classes), len(regions)))
+    return Instances.join([objects[objects.classes != ANY_CLASS], crowds])
+
+
+def _class_counts(labels: Sequence[Instances], names: Sequence[str]) -> np.ndarray:
+    classes = [objects.classes[~objects.ignored] for objects in labels]
+    return np.bincount(np.concatenate([np.zeros(0, int), *classes]), minlength=len(names))
