@@ -34,6 +34,7 @@ from utils.datasets.loading.targets import Targets as Targets
 from utils.datasets.records import Listing as Listing, RawBox as RawBox, Record as Record
 from utils.evaluation.api import compare as compare, validate as validate
 from utils.evaluation.comparison import Difference as Difference
+from utils.geometry import Fit as Fit
 from utils.inference.detector import Detector as Detector
 from utils.inference.results import Result as Result
 from utils.inference.tracking.counting import Counter as Counter
@@ -42,6 +43,7 @@ from utils.labels.label_type import (
     Annotation as Annotation,
     Attribute as Attribute,
     LabelType as LabelType,
+    Task as Task,
     register_label_type as register_label_type,
 )
 from utils.metrics.scores import Scores as Scores

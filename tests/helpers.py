@@ -152,3 +152,7 @@ def write_clip(path, frames=6):
 def flagged_rows(labels):
     """(n, 6) corners, ignore flag and class."""
     return np.column_stack([labels.boxes, labels.ignored, labels.classes])
+
+
+def voting_tasks(model):
+    return [task for task, options in model.description.options.items() if options.get("voting")]

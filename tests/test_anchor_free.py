@@ -30,6 +30,7 @@ from tests.helpers import (
     head,
     pictures,
     same_outputs,
+    voting_tasks,
     write,
 )
 from tests.simulated_devices import simulate_devices
@@ -273,7 +274,7 @@ def test_both_forms_learn_from_nothing_and_agree_in_every_back_end(tmp_path):
     )
     run = multiyolo.train(cfg=cfg, data=data, epochs=25, val_every=25, lr=0.01, cache=True)
     assert min(scores["AP50"] for scores in run.scores.values()) > 60
-    assert run.model.graph.voting == TASKS
+    assert voting_tasks(run.model) == TASKS
     image = min((tmp_path / "shapes/round").rglob("*.jpg"))
     expected, *others = (
         Detector(run.best, backend=backend, conf_thres=0.05)(image).detections

@@ -43,7 +43,7 @@ def test_a_step_depends_on_the_seed_and_its_number_alone():
     ("balance", "by_size", "expected"), [(0, True, [1.8, 0.4, 3]), (1, True, [1, 2, 3]), (0, False, [1, 2, 3])]
 )
 def test_a_detection_task_weighs_as_its_share_of_an_epoch(balance, by_size, expected):
-    tasks = [Task("large", []), Task("small", [], weight=2), Task("sky", [], classifies=True, weight=3)]
+    tasks = [Task("large", []), Task("small", [], weight=2), Task("sky", [], labels="class", weight=3)]
     weights = task_weights(tasks, TaskSampler(samples(90, 10), 8, seed=0, balance=balance), by_size)
     assert list(weights.values()) == pytest.approx(expected)
 
@@ -107,7 +107,9 @@ def test_augmented_boxes_cover_exactly_the_objects_pixels(parts, letterbox):
     image[12:42, 30:60] = 255
     geometry = Augmentation(flip=0.5, scale=0.5, translate=0.3)
     for seed in range(40):
-        canvas, moved = augment([(image, labels)] * parts, (96, 64), letterbox, geometry, np.random.default_rng(seed))
+        canvas, moved, _ = augment(
+            [(image, labels)] * parts, (96, 64), letterbox, geometry, np.random.default_rng(seed)
+        )
         inner, outer = np.zeros((2, 64, 96), bool)
         for x1, y1, x2, y2 in moved.boxes.round().astype(int):
             inner[y1 + 1 : y2 - 1, x1 + 1 : x2 - 1] = outer[max(y1 - 1, 0) : y2 + 1, max(x1 - 1, 0) : x2 + 1] = True

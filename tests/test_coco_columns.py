@@ -108,10 +108,10 @@ def test_unused_masks_and_keypoints_are_counted_as_they_are_in_built_boxes(read,
         annotation(1, bbox=[3, 3, 5, 5], keypoints=[4, 4, 2], segmentation=RLE, iscrowd=1),
     ]
     from_columns = read(*annotations)
-    assert (from_columns.details["set"].unused, built) == ({"masks": 1, "keypoints": 2}, [])
+    assert (from_columns.field_readers["set"].unused, built) == ({"masks": 1, "keypoints": 2}, [])
     monkeypatch.setattr(box_columns, "ROUNDING", -1)  # Every box then seems to need repair.
     from_boxes = read(*annotations)
-    assert (from_boxes.details["set"].unused, len(built)) == ({"masks": 1, "keypoints": 2}, 6)
+    assert (from_boxes.field_readers["set"].unused, len(built)) == ({"masks": 1, "keypoints": 2}, 6)
     assert rows(from_boxes) == rows(from_columns)
 
 

@@ -169,7 +169,7 @@ def test_a_folder_for_each_class(tmp_path):
     for path in ("train/sun/a.jpg", "train/rain/deep/b.png", "val/sun/c.jpg"):
         write_image(tmp_path / "weather" / path)
     data = Datasets([tmp_path / "weather"]).checked()
-    assert (data.tasks[0].classifies, data.tasks[0].names) == (True, ["rain", "sun"])
+    assert (data.tasks[0].labels, data.tasks[0].names) == ("class", ["rain", "sun"])
     assert [sample.image_labels[0] for sample in data.train + data.val] == [0, 1, 1]
 
 

@@ -212,7 +212,7 @@ def test_validation_points_out_more_objects_than_it_counts(tmp_path, capsys):
     image = write_image(tmp_path / "set/a.png", 256, 256)
     found = Detector(model, conf_thres=0, img_size=256, max_detections=400)(image).objects()
     (
-        write(tmp_path / "set/a.txt", format_objects(found.scaled((1 / 256, 1 / 256)))),
+        write(tmp_path / "set/a.txt", format_objects(found.scaled((1 / 256, 1 / 256)), (256, 256))["boxes"]),
         write(tmp_path / "set/classes.txt", "a\nb"),
     )
     options = {"conf_thres": 0, "iou_thres": 0.45, "img_size": 256}

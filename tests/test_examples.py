@@ -115,7 +115,7 @@ def test_an_export_names_the_head_that_it_lacks(tmp_path):
 )
 def test_numbers_are_read_as_meant_or_refused(levels, cells, expected):
     rows = "".join(f"val{index}.png;{cell}\n" for index, cell in enumerate(cells))
-    datasets = Datasets([write(levels / "few.csv", "image;level\n" + rows)], False, {"level": 1})
+    datasets = Datasets([write(levels / "few.csv", "image;level\n" + rows)], False, {"level": ("numbers", 1)})
     if isinstance(expected, str):
         with pytest.raises(multiyolo.UserError, match=expected):
             datasets.checked()

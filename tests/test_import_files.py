@@ -78,13 +78,13 @@ def test_every_back_end_prepares_an_image_as_yolox_does(nano, photo, backend):
         assert call(export, "--weights", nano, "--out", "ours.onnx") == 0
     detector = Detector("ours.onnx") if backend == "exported" else Detector(nano, backend=backend, device="cpu")
     best, (label, score, box) = detector(photo, bgr=True).detections[0], best_of_the_original(nano, photo)
-    assert (best[1], best.score) == (label, pytest.approx(score, abs=1e-4))
+    assert (best.label, best.score) == (label, pytest.approx(score, abs=1e-4))
     np.testing.assert_allclose(best.box, box, atol=0.05)
 
 
 def test_training_pads_as_detection_does(imported):
     image, preprocessing = np.zeros((208, 416, 3), np.uint8), imported.description.preprocessing
-    canvas, _ = augment(
+    canvas, *_ = augment(
         [(image, NO_OBJECTS)], preprocessing.size, True, Augmentation(), np.random.default_rng(0), preprocessing.margin
     )
     assert (canvas[:208] == 0).all() and (canvas[208:] == 114).all()

@@ -147,9 +147,9 @@ def test_labels_are_views_of_the_file_that_a_run_may_change_for_itself():
 def test_each_way_of_reading_has_its_own_index_and_masks_are_kept(reads):
     coco_set()
     for _ in range(2):
-        assert Datasets(["set"]).data.train[0].details is None
+        assert Datasets(["set"]).data.train[0].fields is None
         assert not Datasets(["set"], training=False).data.train
-        (outline,) = Datasets(["set"], details={"masks": ()}).data.train[0].objects.outlines
+        (outline,) = Datasets(["set"], fields={"masks": ()}).data.train[0].objects.masks
         assert outline.polygons[0].tolist() == [[1, 1], [30, 2], [9, 20]]
     assert len(reads) == 3
 
@@ -158,8 +158,11 @@ def test_keypoints_and_their_yaml_are_kept(reads):
     write(Path(yolo(), "data.yaml"), "train: images/train\nval: images/val\nnames: [a]\nkpt_shape: [1, 3]")
     write(Path("set/labels/train/1.txt"), "0 0.5 0.5 0.4 0.4 0.5 0.25 2")
     for _ in range(2):
-        data = Datasets(["set"], details={"keypoints": ()}).checked()
-        assert (data.train[1].objects.keypoints.tolist(), data.tasks[0].skeleton.points) == ([[[0.5, 0.25, 2]]], 1)
+        data = Datasets(["set"], fields={"keypoints": ()}).checked()
+        assert (data.train[1].objects.keypoints.tolist(), data.tasks[0].fields["keypoints"].points) == (
+            [[[0.5, 0.25, 2]]],
+            1,
+        )
     assert len(reads) == 1
 
 
@@ -206,8 +209,8 @@ def test_polygons_that_wait_as_text_are_read_in_any_layout(layout):
     note = 'a "segmentation": [[1, 2]] in a string'
     polygons = [[10, 10, 40, 10, 4e1, 30], [50.5, 5, 60, 5, 60, 9]]
     coco_set([annotation(0, None, note=note, segmentation=polygons)], **layout)
-    objects = Datasets(["set"], details={"masks": ()}).checked().train[0].objects
-    assert [own.ravel().tolist() for own in objects.outlines[0].polygons] == polygons
+    objects = Datasets(["set"], fields={"masks": ()}).checked().train[0].objects
+    assert [own.ravel().tolist() for own in objects.masks[0].polygons] == polygons
     np.testing.assert_allclose(pack_objects(objects)[0, 3:], [0.1, 0.1, 0.6, 0.6])
 
 

@@ -62,7 +62,7 @@ def test_focal_weighting_is_torchvisions_and_reaches_every_cross_entropy():
     torch.testing.assert_close(cross_entropy(logits, wanted, 1.5), ops.sigmoid_focal_loss(logits, wanted, -1, 1.5))
     plain, (focal, _, outputs, targets) = terms()[0], terms(focal_gamma=0.5)
     assert [key for key in plain if not focal[key] < plain[key]] == [("round", "box"), ("angular", "box")]
-    chances = outputs["light"][0][2:].softmax(1).gather(1, targets.attributes[2:, 2:])
+    chances = outputs["light"][0][2:].softmax(1).gather(1, targets.image_labels["light"][2:, None])
     torch.testing.assert_close(focal["light", "class"], -((1 - chances) ** 0.5 * chances.log()).sum())
 
 

@@ -170,7 +170,7 @@ def test_a_csv_may_give_each_images_split(tmp_path, column, train, val):
 def test_a_csv_of_boxes_may_also_label_the_whole_image(one):
     table = one("boxes.csv", "image,class,xmin,ymin,xmax,ymax,weather\na.jpg,dog,40,15,60,35,sun") / "boxes.csv"
     tasks = Datasets([f"things={table}", f"weather={table}"], training=False).checked().tasks
-    assert [(task.names, task.classifies) for task in tasks] == [(["dog"], False), (["sun"], True)]
+    assert [(task.names, task.labels) for task in tasks] == [(["dog"], "boxes"), (["sun"], "class")]
 
 
 def turned(corners, degrees):

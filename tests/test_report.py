@@ -71,7 +71,7 @@ def study_of(truths, found, names=("a", "b", "c"), paths=None):
         for path, own in zip(paths, truths, strict=True)
     ]
     data, answers = Data([task], [], samples), {number: {"task": own} for number, own in enumerate(found)}
-    description = Description(Preprocessing((64, 64), 8, True, 3), {"task": task.names}, [])
+    description = Description(Preprocessing((64, 64), 8, True, 3), {"task": task.names}, {"task": "yolo"}, {"task": {}})
     sources = [Source("task", np.arange(len(names)))]
     return TaskEvaluation(data, 0, answers, score_tasks(data, answers)["task"], sources, description, VALIDATION)
 
@@ -97,10 +97,8 @@ def test_a_draw_of_the_bootstrap_scores_as_pycocotools_does_on_those_images():
 
 def test_masks_and_keypoints_are_ranked_as_they_are_scored(tmp_path):
     details, rng = {"masks": (), "keypoints": ()}, np.random.default_rng(0)
-    data = Datasets(
-        [f"task={write_rich(tmp_path, list(details), 10)}"], False, split="train", details=details
-    ).checked()
-    data.val[0].details["keypoints"][0] = 0
+    data = Datasets([f"task={write_rich(tmp_path, list(details), 10)}"], False, split="train", fields=details).checked()
+    data.val[0].fields["keypoints"][0] = 0
     answers = {}
     for number, sample in enumerate(data.val):
         own = load_fields(sample.objects, sample.size).scaled(sample.size)[[0, 1, 0]]

@@ -127,7 +127,7 @@ def test_class_folders_with_notes_or_a_stated_format_are_a_classifier(root):
     assert Datasets([root]).checked().tasks[0].names == ["mask", "no mask"]
     assert notes(root) == {"file not read, though it may hold labels": 1}
     write(root / "mask/a.txt", "a caption"), write(root / "data.yaml", "format: folders")
-    assert Datasets([root]).checked().tasks[0].classifies
+    assert Datasets([root]).checked().tasks[0].labels == "class"
 
 
 def test_a_label_file_that_no_image_is_named_like_is_pointed_out(root):

@@ -33,9 +33,9 @@ FORM = Preprocessing((128, 128), 8, True, 3, tile=128)
 class PaintFinder(Backend):
     """Stands for a network. Each object is painted in a red of its own, and its keypoint is a green dot."""
 
-    batch_size, streams, description = 3, 1, Description(FORM, {"paint": ["patch"]}, [])
+    batch_size, streams, description = 3, 1, Description(FORM, {"paint": ["patch"]}, {"paint": "yolo"}, {"paint": {}})
 
-    def answer(self, images, tasks, thresholds):
+    def predict(self, images, tasks, thresholds):
         return [{"paint": self._find(image)} for image in images]
 
     def _find(self, image):
@@ -160,7 +160,7 @@ def test_an_epoch_of_tiles_covers_each_image_once_at_its_resolution_and_slivers_
 
 
 def test_tiles_carry_masks_and_keypoints(tmp_path):
-    datasets = Datasets([write_rich(tmp_path, ["masks", "keypoints"], 4)], details={"masks": (), "keypoints": ()})
+    datasets = Datasets([write_rich(tmp_path, ["masks", "keypoints"], 4)], fields={"masks": (), "keypoints": ()})
     steps, checked = tile_batches(datasets.checked(), translate=0.1, scale=0.3), 0
     for step in range(4):
         ((images, targets, _),) = steps[step]

@@ -8,7 +8,7 @@ from PIL import Image
 import detect
 import train
 import val
-from models import load_checkpoint, load_model
+from models import UserError, load_checkpoint, load_model
 from tests.helpers import (
     ONE_HEAD,
     TRAINED,
@@ -191,26 +191,25 @@ def test_the_logged_losses_are_weighed_by_the_datasets_sizes(cfg, tmp_path):
     assert ratios == pytest.approx([1.5, 0.5], rel=1e-4)
 
 
-@pytest.mark.parametrize("setting", ["score_gain", "weigh_by_size"])
-def test_a_run_saved_without_a_setting_resumes_with_the_loss_that_it_had(cfg, shapes, tmp_path, setting):
-    assert fit("--cfg", cfg, "--data", shapes) == 0
-    saved = torch.load("run/last.pt")
-    assert saved["training"]["settings"].pop(setting) > 0
-    torch.save(saved, "run/last.pt")
-    assert fit("--resume", "run", epochs=2) == 0
-    assert load_checkpoint(tmp_path / "run/last.pt").training["settings"][setting] == 0
-
-
 @pytest.mark.parametrize(
-    ("train_width", "val_width", "options", "letterbox"),
-    [(50, 80, {}, False), (50, 50, {}, True), (80, 80, {}, True), (50, 80, {"keep_base": "old"}, True)],
+    ("train_width", "val_width", "is_pointed_out"), [(50, 80, True), (50, 50, False), (80, 80, False)]
 )
-def test_a_model_stretches_if_only_its_training_images_were_stretched(
-    tmp_path, train_width, val_width, options, letterbox
+def test_a_stretched_training_set_is_pointed_out_and_only_the_setting_stretches(
+    tmp_path, caplog, train_width, val_width, is_pointed_out
 ):
     for split, width in (("train", train_width), ("val", val_width)):
         write_image(tmp_path / f"set/{split}/a.png", width, 50)
         write(tmp_path / f"set/{split}/a.txt", "0 0.5 0.5 0.3 0.3")
     model = build(ONE_HEAD.replace("[net]", "[net]\nletter_box=1"))
-    run = start_run(ModelChoice(weights=model, **options), ["set"], Settings(), None)
-    assert run.model.graph.letterbox == letterbox
+    assert start_run(ModelChoice(weights=model), ["set"], Settings(), None).model.graph.letterbox
+    assert ("--stretch" in caplog.text) == is_pointed_out
+    assert not start_run(ModelChoice(weights=model), ["set"], Settings(stretch=True), None).model.graph.letterbox
+    with pytest.raises(UserError, match="would change the input of old"):
+        start_run(ModelChoice(weights=model, keep_base="old"), ["set"], Settings(stretch=True), None)
+
+
+@pytest.mark.parametrize("refit", [True, False])
+def test_refit_says_whether_a_copied_head_gets_anchors_of_its_own(shapes, refit):
+    model = build(TRUNK + head("", anchors="1,1, 2,2"))
+    run = start_run(ModelChoice(weights=model), [str(shapes)], Settings(refit=refit), None)
+    assert (run.model.yolo_layers("round")[0].anchors.tolist() != [[1, 1], [2, 2]]) == refit

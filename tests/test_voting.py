@@ -15,7 +15,7 @@ from models.heads.detection.decode import vote
 from models.structures.instances import Instances
 from models.surgery.extracting import extract_tasks
 from models.surgery.merging import merge_models
-from tests.helpers import FIXTURES, ONE_HEAD, TRAINED, TWO_HEADS, build, call, write
+from tests.helpers import FIXTURES, ONE_HEAD, TRAINED, TWO_HEADS, build, call, voting_tasks, write
 from utils.inference.detector import Detector
 
 PICTURE = FIXTURES / "shapes.png"
@@ -76,14 +76,14 @@ def test_only_the_head_with_the_key_votes_in_any_back_end_at_any_threshold(tmp_p
 def test_training_turns_voting_on_unless_told_otherwise(tmp_path, shapes, text, flags, expected):
     cfg = write(tmp_path / "a.cfg", text)
     assert call(train, "--cfg", cfg, "--data", shapes, "--epochs", 1, "--device", "cpu", "--out", "run", *flags) == 0
-    assert load_model("run/best.pt").description.voting == expected
+    assert voting_tasks(load_model("run/best.pt")) == expected
 
 
 def test_voting_stays_with_its_head_through_surgery():
     plain = build()
     model = with_voting(plain, "angular")
     merged, _ = merge_models([extract_tasks(model, [task]) for task in reversed(model.tasks)])
-    assert merged.description.voting == ["angular"]
+    assert voting_tasks(merged) == ["angular"]
     with pytest.raises(UserError, match="different heads for task 'angular'"):
         merge_models([plain, model])
 

@@ -74,7 +74,7 @@ def read_task(
         head = (Labels.BOXES if has_boxes else Labels.CLASS, 0)
     labels, classes = head
     names = spec.names or _class_names(listings, known)
-    task = Task(spec.name, list(names), labels, spec.weight, formats=formats)
+    task = Task(spec.name, list(names), str(labels), spec.weight, formats=formats)
     texts = [record.attribute for listing in listings for record in listing.records if record.attribute is not None]
     task.label_type.prepare(task, texts, classes)
     if (

@@ -1,4 +1,4 @@
-"""The label type of regression tasks: (numbers,) values for an image, read as spreadsheets write them.
+"""The label type of (numbers,) values for an image, read as spreadsheets write them.
 
 No one measure suits all numbers, so the head gives every score.
 """

@@ -38,7 +38,7 @@ _ALLOWED = {
     "pathlib": "PosixPath WindowsPath",
     "numpy": "dtype ndarray _frombuffer _reconstruct scalar",
 }
-_OWN = "Data DataSpec FieldReader Labels Report Sample Task TaskSpec Watch YamlMap"
+_OWN = "Data DataSpec FieldReader Report Sample Task TaskSpec Watch YamlMap"
 
 
 def index_path(request: object) -> Path:

@@ -82,7 +82,7 @@ def test_both_are_learned_and_scored_as_pycocotools_scores_them(trained, rich):
 )
 def test_real_coco_with_crowds_is_scored_as_pycocotools_scores_it(shared, tmp_path, name, word, shape):
     path, rng, answers = shared / f"data/coco-sample/annotations/{name}_val2017.json", np.random.default_rng(0), {}
-    data = Datasets([f"a={path}"], training=False, details=BOTH).checked()
+    data = Datasets([f"a={path}"], training=False, fields=BOTH).checked()
     for index, sample in enumerate(data.val):
         truth = load_fields(sample.objects, sample.size).scaled(sample.size)
         found = multiyolo.Instances.join([truth.scaled(1, rng.normal(0, 2.5, 2)) for _ in range(3)]).clipped(
@@ -259,7 +259,7 @@ def test_a_rider_has_a_row_for_each_of_its_heads_predictions():
     assert keys["maps"] == "48x1,32x3,16x1,up,+,+,dw3,16x1"
     outputs = model(pictures(2, 96, 64))
     assert outputs["round/masks"][0].shape[:2] == model.graph.kind("round").join(outputs["round"]).shape[:2]
-    assert list(model(pictures(), riders=())) == ["round"]
+    assert list(model(pictures(), branches=())) == ["round"]
 
 
 @pytest.mark.parametrize(
@@ -315,7 +315,7 @@ def test_points_in_another_order_are_matched_by_name(trained, rich):
     turned = edited(rich, "turned", turn)
     assert multiyolo.validate(trained.best, {"a": turned})["a"].overall == pytest.approx(trained.scores["a"].overall)
     plain, other = (multiyolo.train(trained.best, {"a": data}, epochs=1, overfit=4) for data in (rich, turned))
-    assert other.model.description.skeletons == trained.model.description.skeletons
+    assert other.model.description.fields("a") == trained.model.description.fields("a")
     assert same_weights(*(multiyolo.train(resume=run.folder, epochs=2).last for run in (plain, other)))
 
 

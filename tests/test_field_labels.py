@@ -34,12 +34,12 @@ L_PIXELS[10:20, 10:40] = L_PIXELS[10:40, 10:20] = True
 
 
 def read(path):
-    return Datasets([path], training=False, details=BOTH).checked()
+    return Datasets([path], training=False, fields=BOTH).checked()
 
 
 def masks_of(sample):
     """Each as it is scored, after checking that it is drawn alike for training."""
-    scored = [coco.decode(own.to_rle(sample.size)) > 0 if own else None for own in sample.objects.outlines]
+    scored = [coco.decode(own.to_rle(sample.size)) > 0 if own else None for own in sample.objects.masks]
     drawn = load_fields(sample.objects, sample.size).scaled(sample.size)
     for truth, values, box in zip(scored, drawn.masks, drawn.boxes.tolist(), strict=True):
         assert truth is None or (np.asarray(Mask(values, box, sample.size)) != truth).sum() <= 0.06 * truth.sum()
@@ -132,12 +132,12 @@ def test_cvats_runs_go_along_the_rows_and_its_ellipses_turn():
 def test_real_coco_masks_and_points_are_those_of_pycocotools(shared):
     path = shared / "data/coco-sample/annotations/person_keypoints_val2017.json"
     truth, data = COCO(path), read(path)
-    assert data.tasks[0].skeleton.filled().sigmas == COCO_POINTS.sigmas
-    assert set(map(frozenset, data.tasks[0].skeleton.links)) == set(map(frozenset, COCO_POINTS.links))
+    assert data.tasks[0].fields["keypoints"].filled().sigmas == COCO_POINTS.sigmas
+    assert set(map(frozenset, data.tasks[0].fields["keypoints"].links)) == set(map(frozenset, COCO_POINTS.links))
     assert any(sample.objects.ignored.any() for sample in data.val)
     for sample in (sample for sample in data.val if len(sample.labels)):
         objects, annotations = sample.objects.scaled(sample.size), truth.imgToAnns[data.tasks[0].image_ids[sample.path]]
-        for outline, points, annotation in zip(objects.outlines, objects.keypoints, annotations, strict=True):
+        for outline, points, annotation in zip(objects.masks, objects.keypoints, annotations, strict=True):
             assert np.array_equal(coco.decode(outline.to_rle(sample.size)), truth.annToMask(annotation))
             np.testing.assert_allclose(points.ravel(), annotation["keypoints"], atol=1e-3)
 
@@ -178,7 +178,7 @@ def test_a_score_after_every_polygon_is_left_out():
 
 
 def test_points_in_other_units_than_their_box_are_pointed_out():
-    datasets = Datasets([coco_file({"keypoints": [0.2, 0.4, 2], "bbox": [50, 20, 9, 9]})], training=False, details=BOTH)
+    datasets = Datasets([coco_file({"keypoints": [0.2, 0.4, 2], "bbox": [50, 20, 9, 9]})], training=False, fields=BOTH)
     assert "keypoints all lie far from its box" in summarise(datasets)
 
 
@@ -189,14 +189,14 @@ def test_categories_with_points_of_their_own_share_one_list():
     document["categories"].append({"id": 2, "name": "b", "keypoints": ["r", "p"], "skeleton": [[1, 2]]})
     document["annotations"].append(document["annotations"][0] | {"category_id": 2})
     data = read(write(Path("set/a.json"), document))
-    assert data.tasks[0].skeleton == Skeleton(3, ("p", "q", "r"), ((2, 0),))
+    assert data.tasks[0].fields["keypoints"] == Skeleton(3, ("p", "q", "r"), ((2, 0),))
     points = data.val[0].objects.scaled((100, 50)).keypoints.round()
     assert points.tolist() == [[[11, 12, 2], [13, 14, 1], [0, 0, 0]], [[13, 14, 1], [0, 0, 0], [11, 12, 2]]]
 
 
 def test_only_cocos_points_get_cocos_sigmas():
     keys = "kpt_shape: [2, 2]\nkpt_names: {0: [a, b]}\nkpt_oks_sigmas: [0.1, 0.2]\nskeleton: [[0, 1]]\nflip_idx: [1, 0]"
-    assert read(yolo_set("0 .5 .5 .8 .8", keys)).tasks[0].skeleton == Skeleton(
+    assert read(yolo_set("0 .5 .5 .8 .8", keys)).tasks[0].fields["keypoints"] == Skeleton(
         2, ("a", "b"), ((0, 1),), (0.1, 0.2), (1, 0)
     )
     assert Skeleton(17).filled().sigmas == COCO_POINTS.sigmas
@@ -240,23 +240,23 @@ def test_a_malformed_label_is_named_and_stops_only_a_run_that_uses_it(message):
     with pytest.raises(UserError, match=message):
         read(path)
     assert not Datasets([path], training=False).errors
-    shown = Datasets([path], training=False, shows_details=True)
+    shown = Datasets([path], training=False, shows_fields=True)
     assert not shown.errors and "would refuse" in summarise(shown)
 
 
 def test_the_summary_counts_unused_labels_and_objects_with_only_a_box():
     path = coco_file({"segmentation": [L_SHAPE]}, {"bbox": [1, 1, 5, 5], "segmentation": []}, {"bbox": [2, 2, 5, 5]})
     assert "1 objects have masks, which are not used" in summarise(Datasets([path], training=False))
-    words = " ".join(summarise(Datasets([path], training=False, details=BOTH)).split())
+    words = " ".join(summarise(Datasets([path], training=False, fields=BOTH)).split())
     assert "(with masks) 1 (without masks) 2" in words and "not used" not in words
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_augmentation_keeps_masks_boxes_and_points_on_their_pixels(tmp_path, seed):
-    data = Datasets([write_rich(tmp_path, BOTH, 4)], details=BOTH).checked()
+    data = Datasets([write_rich(tmp_path, BOTH, 4)], fields=BOTH).checked()
     sources = [(read_image(one.path), load_fields(one.objects, SIZE)) for one in data.train[: 4 if seed % 2 else 1]]
     settings, rng = Augmentation(0.5, 0.5, 0.3, 30 * (seed % 3 == 0)), np.random.default_rng(seed)
-    image, objects = augment(sources, (192, 160), seed < 6, settings, rng, mirror=Mirror(data.tasks))
+    image, objects, _ = augment(sources, (192, 160), seed < 6, settings, rng, mirror=Mirror(data.tasks))
     painted, covered = (image[..., 0] > 140) & (image[..., 2] < 100), np.zeros((160, 192), bool)
     for values, box, points in zip(objects.masks, objects.boxes.tolist(), objects.keypoints, strict=True):
         covered |= (own := np.asarray(Mask(values, box, (192, 160))))
@@ -270,11 +270,8 @@ def test_augmentation_keeps_masks_boxes_and_points_on_their_pixels(tmp_path, see
 
 def test_a_flip_swaps_classes_that_have_a_side_and_spares_tasks_that_cannot_be_swapped():
     names = ["left_mirror", "hood", "Right Mirror", "frontLeftDoor", "frontRightDoor", "left luggage", "L", "R"]
-    posed = [
-        Task("p", ["x"], details=("keypoints",), skeleton=own)
-        for own in (Skeleton(17), Skeleton(2, ("l_eye", "r_eye")))
-    ]
-    mirror = Mirror([Task("cars", names), *posed, Task("facing", ["left", "right"], classifies=True)])
+    posed = [Task("p", ["x"], fields={"keypoints": own}) for own in (Skeleton(17), Skeleton(2, ("l_eye", "r_eye")))]
+    mirror = Mirror([Task("cars", names), *posed, Task("facing", ["left", "right"], labels="class")])
     objects = Instances(np.zeros((10, 4)), np.array([*range(8), -1, 0]), tasks=np.array([0] * 9 + [2]))
     swapped = mirror.swap(objects.replace(keypoints=np.arange(60).reshape(10, 2, 3)))
     assert swapped.classes.tolist() == [2, 1, 0, 4, 3, 5, 6, 7, -1, 0]
@@ -290,7 +287,7 @@ def test_torchvisions_masks_and_keypoints_are_taken():
         "keypoints": torch.tensor([[[12.0, 13, 1]], [[0, 0, 0]]]),
     }
     targets = Targets.from_torchvision([entry, rich], "a")
-    assert [own.rows.tolist() for own in targets.details.values()] == [[3], [2]]
+    assert [own.rows.tolist() for own in targets.fields.values()] == [[3], [2]]
     objects = targets.objects_in(1)
     assert (np.asarray(Mask(objects.masks[1], (10, 10, 40, 40), (100, 50))) != L_PIXELS).sum() < 25
     assert objects.keypoints[0].tolist() == [[12, 13, 1]]
