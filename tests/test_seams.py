@@ -57,7 +57,7 @@ def test_the_density_example_trains_on_two_ranks_and_is_scored_drawn_saved_and_e
     assert "needs the section 'density'" in capsys.readouterr().err
     assert call(val, *plugin, "--weights", "run/best.pt", *data, "--out", "scored") == 0
     (scored,) = (row for row in metrics("scored") if row["task"] == "count")
-    assert "count_accuracy" in (tmp_path / "scored/report.html").read_text()
+    assert "count accuracy" in (tmp_path / "scored/report.html").read_text()
     assert call(export, *plugin, "--weights", "run/best.pt", "--out", "model.onnx") == 0
     photos = counted["count"] / "images/val"
     for weights, backend in (("run/best.pt", "torch"), ("model.onnx", "onnx")):
@@ -254,7 +254,7 @@ def test_callbacks_load_from_the_command_line_and_those_that_change_a_step_run_o
     assert finished.returncode == 0, finished.stderr
     steps = "batch gradients " * 2
     assert [(tmp_path / f"events{rank}").read_text() for rank in range(2)] == [f"start {steps}end:True ", steps]
-    assert same_weights("run/last.pt", TRAINED)
+    torch.testing.assert_close(saved("run/last.pt")["weights"], saved(TRAINED)["weights"], rtol=0, atol=0)
     finished = python(
         "train.py", "--resume", tmp_path / "run", "--epochs", 2, "--callbacks", f"{tmp_path}/mine.py:Base"
     )

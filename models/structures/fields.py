@@ -95,6 +95,10 @@ class Field:
         """
         return np.asarray(written, np.float32)
 
+    def unlabelled_row(self, metadata: Any) -> Any:
+        """Return the row of an object that has no label. With None, an image without any has no array at all."""
+        return None
+
     def suspicion(self, row: Any, box: np.ndarray) -> str | None:
         """Return a note for the dataset's summary if a row looks wrong beside its (4,) box."""
         return None

@@ -61,7 +61,7 @@ class FieldReader:
         """Return one image's arrays for `Instances`, as fractions of the upright image, as its (n, 4) `corners` are."""
         self.count_unused(Counter(name for box in boxes if not box.ignore for name in box.fields))
         arrays = {}
-        for name in dict.fromkeys(name for box in boxes for name in box.fields):
+        for name in dict.fromkeys([*self.fields, *(name for box in boxes for name in box.fields)]):
             if (FIELDS.pick(name).read_with or name) in self.fields:
                 rows = [self._read_row(name, *box, frame, orientation) for box in zip(boxes, corners, strict=True)]
                 if any(row is not None for row in rows):
@@ -72,8 +72,10 @@ class FieldReader:
         self, name: str, box: RawBox, corners: np.ndarray, frame: tuple[float, float], orientation: int
     ) -> Any:
         kind, written = FIELDS[name], box.fields.get(name)
+        if written is None:
+            return kind.unlabelled_row(self.fields.get(name))
         try:
-            row = None if written is None else kind.read(written, frame, orientation, self.fields.get(name))
+            row = kind.read(written, frame, orientation, self.fields.get(name))
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             problem = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             where = box.where or f"A box of {box.label}"

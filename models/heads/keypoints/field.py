@@ -95,6 +95,9 @@ class Keypoints(Field):
         points = np.column_stack([turn_upright(positions, orientation), visibility])
         return np.where(is_labelled[:, None], points, 0).astype(np.float32)
 
+    def unlabelled_row(self, metadata: Skeleton) -> np.ndarray:
+        return np.zeros((metadata.points, 3), np.float32)
+
     def suspicion(self, row: np.ndarray, box: np.ndarray) -> str | None:
         """Notice points and boxes that are written in different units."""
         labelled = row[row[:, 2] > 0, :2]

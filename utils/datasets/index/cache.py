@@ -109,8 +109,9 @@ def load_index(path: Path) -> Any:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        package, own = module.partition(".")[0], (one.__module__.partition(".")[0] for one in (Watch, _Unpickler))
-        is_field_value = package in own and any(name in kind.stored_types for kind in FIELDS.values())
-        if not is_field_value and name not in (_OWN if package in own else _ALLOWED.get(package, "")).split():
+        package = module.partition(".")[0]
+        is_ours = package in {Watch.__module__.partition(".")[0], __name__.partition(".")[0]}
+        is_field_value = is_ours and any(name in kind.stored_types for kind in FIELDS.values())
+        if not is_field_value and name not in (_OWN if is_ours else _ALLOWED.get(package, "")).split():
             raise pickle.UnpicklingError(f"{module}.{name} has no place in an index")
         return super().find_class(module, name)
