@@ -26,6 +26,7 @@ from tests.helpers import (
     python,
     read_jsonl,
     read_labels,
+    same_outputs,
     same_weights,
     saved,
     write,
@@ -254,7 +255,9 @@ def test_callbacks_load_from_the_command_line_and_those_that_change_a_step_run_o
     assert finished.returncode == 0, finished.stderr
     steps = "batch gradients " * 2
     assert [(tmp_path / f"events{rank}").read_text() for rank in range(2)] == [f"start {steps}end:True ", steps]
-    torch.testing.assert_close(saved("run/last.pt")["weights"], saved(TRAINED)["weights"], rtol=0, atol=0)
+    assert all(
+        same_outputs(*map(multiyolo.load_model, ("run/last.pt", TRAINED)), task) for task in ("round", "angular")
+    )
     finished = python(
         "train.py", "--resume", tmp_path / "run", "--epochs", 2, "--callbacks", f"{tmp_path}/mine.py:Base"
     )

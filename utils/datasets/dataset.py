@@ -1,5 +1,6 @@
 """All tasks' datasets, read and joined into one list of samples for training and one for validation."""
 
+import inspect
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -14,9 +15,12 @@ from models.cfg.task_names import DEFAULT_TASK
 from models.class_names import kept_apart
 from models.errors import UserError
 from models.file_watch import Watch, note_file, watching
+from models.files import read_text
 from models.graph.description import Description
 from models.heads.targets import DEFAULT_SECTIONS
+from models.structures.fields import FIELDS
 from models.structures.instances import Instances
+from models.text import parse_number
 from utils.datasets.arguments import DataSpec, parse_data_arguments, split_argument
 from utils.datasets.cleaning import ClassIndex, clean_rows
 from utils.datasets.discovery.paths import Finder, real_paths
@@ -73,7 +77,7 @@ class Datasets:
         special = {task: head[0] not in DEFAULT_SECTIONS and head for task, head in heads.items()}
         options = training, any(special.values()) and special, split, sorted(kept_apart(*known)), asked, shows_fields
         sources = [(name, path.absolute()) for name, path in map(split_argument, arguments)]
-        index = index_path((sources, os.getcwd(), options, sorted(READERS.added), __file__))
+        index = index_path((sources, os.getcwd(), options, sorted([*READERS.added, *FIELDS.added]), __file__))
         with after_the_first(index), without_collection(), closing(self._prober), watching(watch):
             if not self._load(index):
                 self._real = real_paths()
@@ -111,12 +115,13 @@ class Datasets:
     def _save(self, index: Path, watch: Watch) -> None:
         """Cache what was read from a large dataset. Users' readers and label types may look at anything, so not theirs."""
         is_built_in = all(name in FORMATS for task in self.data.tasks for name in task.formats)
-        is_built_in &= not any(task.labels in LABEL_TYPES.added for task in self.data.tasks)
+        is_built_in &= not any(task.labels in LABEL_TYPES.added for task in self.data.tasks) and not FIELDS.added
         if len(self._prober.found) < IMAGES_WORTH_AN_INDEX or self.errors or not is_built_in or not watch.is_settled:
             return
         # Other code may read the same files otherwise.
-        root = Path(__file__).parents[2]
-        for source in [*root.glob("models/**/*.py"), *root.glob("utils/**/*.py")]:
+        packages = {Path(inspect.getfile(kind)).parent for kind in (Datasets, Task, *map(type, FIELDS.values()))}
+        helpers = [Path(inspect.getfile(used)) for used in (ImageInfo, Instances, kept_apart, parse_number, read_text)]
+        for source in [*(path for package in packages for path in package.rglob("*.py")), *helpers]:
             note_file(source)
         unreadable = [path for path, image in self._prober.found.items() if not isinstance(image, ImageInfo)]
         save_index(index, watch, (unreadable, self.spec, self.reports, self.field_readers, self.data))
