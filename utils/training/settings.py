@@ -34,8 +34,8 @@ class Settings:
     patience: int = _setting(0, "stop after this many epochs without a better score; 0 never stops", flag=True)
     val_every: int = _setting(1, "epochs between validations; the last is always validated", 1, flag=True)
 
-    lr: float = _setting(3e-3, "the peak rate for heads and new layers", flag=True)
-    trunk_lr_factor: float = _setting(0.17, "a pretrained trunk's rate, as a share of lr", flag=True)
+    lr: float = _setting(2e-3, "the peak rate for heads and new layers", flag=True)
+    trunk_lr_factor: float = _setting(0.5, "a pretrained trunk's rate, as a share of lr", flag=True)
     final_lr_factor: float = _setting(0.02, "the last step's rate, as a share of the peak", 0, 1)
     warmup: float = _setting(0.05, "the share of all steps in which the rate rises", 0, 1)
     weight_decay: float = _setting(0.01, "the optimizer's decay, on kernels only")
