@@ -35,7 +35,7 @@ from utils.datasets.arguments import parse_data_arguments
 from utils.datasets.discovery.paths import Finder
 from utils.training.settings import Settings, show
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(language):

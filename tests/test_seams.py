@@ -280,6 +280,13 @@ def test_a_faulty_callback_file_is_named(shapes, tmp_path, capsys, text, name, m
     assert message in capsys.readouterr().err
 
 
+def test_the_example_callback_prints_the_trunks_gradient(shapes, capsys):
+    flags = ["--weights", TRAINED, "--data", shapes, "--epochs", 1, "--device", "cpu"]
+    assert call(train, *flags, "--callbacks", EXAMPLES / "gradient_norms.py") == 0
+    (norm,) = re.findall(r"Step 0: the trunk's gradient has a norm of (.+)", capsys.readouterr().out)
+    assert float(norm) > 0
+
+
 def test_on_batch_replaces_the_batch_and_gradients_are_clipped_after_on_gradients(shapes):
     norms = []
 
