@@ -1,10 +1,17 @@
-"""The multi-head network that a cfg describes."""
+"""`Darknet`: the network that a cfg describes, with one shared trunk and a head for each task.
+
+`Graph` says what each cfg section reads and which tasks need it. `Darknet` builds one module for each section, in
+`layers`. A forward pass runs, in cfg order, only the layers that the requested tasks need, so the trunk runs once.
+It keeps each feature map until its last reader has run, and returns the heads' outputs by task, followed by those of
+their instance branches (models/heads/branch.py). Training and inference get the same outputs: the loss, score
+thresholds and NMS come afterwards, from each head's `HeadKind`.
+"""
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +31,7 @@ from models.layers.layer import Convolution, PixelValues
 
 
 class Darknet(nn.Module):
-    """One trunk and a head per task.
+    """A network with one shared trunk and a head for each task.
 
     Args:
         cfg: a cfg file, or its graph.
@@ -73,20 +80,20 @@ class Darknet(nn.Module):
     ) -> dict[str, list[Tensor]]:
         """Run the layers that `tasks` need on (batch, channels, height, width) RGB images in [0, 1].
 
-        A task gives a tensor for each of its sections: for [yolo] (batch, anchors, rows, columns, 5 + classes), as
-        `YOLOLayer` describes, for [anchor_free] as `AnchorFreeLayer` does, and for [classify]
-        (batch, classes) logits. Its branches, or those of them in `branches`, follow under names such as `TASK/masks`.
+        Returns a list of tensors by task, one for each of its output sections: as `YOLOLayer` or `AnchorFreeLayer`
+        describes it, or (batch, classes) logits for [classify]. The outputs of these tasks' instance branches follow
+        under `TASK/FIELD`. `tasks` and `branches` choose by name; None means all.
         """
         graph, chosen = self.graph, self.graph.check_tasks(tasks)
         wanted = set(graph.branches if branches is None else branches)
         branch_layers = {
-            name: own.layer for name, own in graph.branches.items() if own.task in chosen and name in wanted
+            name: branch.layer for name, branch in graph.branches.items() if branch.task in chosen and name in wanted
         }
         size = (images.shape[3], images.shape[2])
         if not torch.jit.is_tracing():
             self.check_size(size)
         maps: dict[int, Any] = {IMAGE: self.pixels(images)}
-        for index, takes_size, finished in self._schedule((*chosen, *branch_layers)):
+        for index, takes_size, finished_maps in self._schedule((*chosen, *branch_layers)):
             node, layer = self.graph.nodes[index], self.layers[index]
             inputs = [maps[source] for source in node.inputs]
             if takes_size:
@@ -97,7 +104,7 @@ class Darknet(nn.Module):
                 maps[index] = stages[-1]
             else:
                 maps[index] = layer(*inputs)
-            for source in finished:
+            for source in finished_maps:
                 del maps[source]
         outputs = {task: [maps[index] for index in graph.outputs[task]] for task in chosen}
         return outputs | {name: maps[index] for name, index in branch_layers.items()}
@@ -111,7 +118,7 @@ class Darknet(nn.Module):
         return [layer for index in self.graph.outputs[task] if isinstance(layer := self.layers[index], YOLOLayer)]
 
     def prepare_grids(self, size: tuple[int, int]) -> None:
-        """Build every grid for an input of (width, height) now, so that replicas made next carry them."""
+        """Build every grid for an input of (width, height), so that replicas made afterwards carry them."""
         self.check_size(size)
         shapes = self.graph.shapes(size)
         for node in (self.graph.nodes[index] for task in self.tasks for index in self.graph.sections_of(task)):
@@ -124,7 +131,7 @@ class Darknet(nn.Module):
             self.layers[0].load_pretrained()
 
     def fused(self) -> "Darknet":
-        """A copy for inference, with batch norm folded into the convolutions."""
+        """Return a copy for inference, with batch norm folded into the convolutions."""
         model = copy.deepcopy(self).eval().requires_grad_(False)
         for node, layer in zip(self.graph.nodes, list(model.layers), strict=False):
             if isinstance(layer, Convolution):
@@ -134,7 +141,7 @@ class Darknet(nn.Module):
         return model
 
     def layers_with_weights(self) -> set[int]:
-        """Those with parameters or statistics. What an output layer holds in buffers, such as anchors, is its cfg's."""
+        """Return the indices of the layers with parameters or statistics. A head's buffers (anchors) do not count."""
         outputs = self.graph.output_layers()
         return {
             index
@@ -142,16 +149,16 @@ class Darknet(nn.Module):
             if list(layer.parameters()) or (index not in outputs and layer.state_dict())
         }
 
-    def _schedule(self, tasks: tuple[str, ...]) -> list[tuple[int, bool, list[int]]]:
-        """The layers to run, each with whether it takes the input's size, and the maps that nothing reads after it."""
-        if tasks not in self._schedules:
-            nodes = [self.graph.nodes[index] for index in sorted(self.graph.run_for(tasks))]
+    def _schedule(self, names: tuple[str, ...]) -> list[tuple[int, bool, list[int]]]:
+        """Return (layer index, whether it takes the input size, maps to free after it) for tasks and branches."""
+        if names not in self._schedules:
+            nodes = [self.graph.nodes[index] for index in sorted(self.graph.run_for(names))]
             last_reader = {source: node for node in nodes for source in node.inputs}
-            self._schedules[tasks] = [
+            self._schedules[names] = [
                 (node.index, node.spec.takes_input_size, [i for i in set(node.inputs) if last_reader[i] is node])
                 for node in nodes
             ]
-        return self._schedules[tasks]
+        return self._schedules[names]
 
 
 class DataParallel(nn.DataParallel):
@@ -176,8 +183,9 @@ class DataParallel(nn.DataParallel):
 
     def replicate(self, module: nn.Module, device_ids: Sequence[Any]) -> list[nn.Module]:
         replicas = super().replicate(module, device_ids)
-        copies = (own for part in replicas[-1].modules() for own in getattr(part, "_former_parameters", {}).values())
-        if broadcast := next((own.grad_fn for own in copies if own.grad_fn), None):
+        parts = replicas[-1].modules()
+        copies = (tensor for part in parts for tensor in getattr(part, "_former_parameters", {}).values())
+        if broadcast := next((tensor.grad_fn for tensor in copies if tensor.grad_fn), None):
             broadcast.register_hook(_without_unused)
         return replicas
 
@@ -189,15 +197,15 @@ class DataParallel(nn.DataParallel):
 
 
 def _without_unused(sums: Sequence[Tensor | None], by_replica: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    """torch's `Broadcast` gives an unused parameter zeros, with which momentum and weight decay would move it."""
+    """Drop the zero gradients that `Broadcast` gives unused parameters, or momentum and decay would move them."""
     return tuple(
-        total if any(own is not None for own in by_replica[index :: len(sums)]) else None
+        total if any(gradient is not None for gradient in by_replica[index :: len(sums)]) else None
         for index, total in enumerate(sums)
     )
 
 
 def unwrap(model: nn.Module) -> Darknet:
-    """The `Darknet` inside any nesting of DataParallel, DistributedDataParallel and torch.compile."""
+    """Return the `Darknet` inside any nesting of DataParallel, DistributedDataParallel and torch.compile."""
     while not isinstance(model, Darknet):
         inner = getattr(model, "_orig_mod", None) or getattr(model, "module", None)
         if inner is None:
@@ -206,12 +214,12 @@ def unwrap(model: nn.Module) -> Darknet:
     return model
 
 
-def copy_to_cpu(model: object, cfg: object = None, names: object = None) -> Darknet:
-    """A float32 copy, in evaluation mode, of a model that a program gives where `load_model` would take files."""
+def copy_to_cpu(model: Any, cfg: object = None, names: object = None) -> Darknet:
+    """Return a float32 CPU copy, in evaluation mode, of a model that a program passes in place of a file."""
     if cfg or names:
         raise UserError("A model in memory has its own cfg and class names. Give those only with Darknet .weights.")
     try:
-        darknet = unwrap(cast(nn.Module, model))
+        darknet = unwrap(model)
     except TypeError as error:
         raise UserError(f"A model is a path or a multiyolo.Darknet: {error}.") from None
     try:
@@ -233,7 +241,7 @@ def require_as_in_cfg(model: Darknet) -> None:
 
 
 def _structure(layer: nn.Module) -> tuple[dict[str, torch.Size], list[str]]:
-    """Its tensors' shapes and its modules' types. Batch norm may have been made synchronous."""
+    """Return a layer's tensor shapes and module types, counting SyncBatchNorm as BatchNorm2d."""
     types = [type(module).__name__.removeprefix("Sync").removesuffix("2d") for module in layer.modules()]
     return {name: tensor.shape for name, tensor in layer.state_dict().items()}, sorted(types)
 

@@ -1,4 +1,4 @@
-"""Bringing stored files up to today's format as they open, so that no other code knows an older one."""
+"""Converting older checkpoints and ONNX metadata as they open, so that other code knows only the current format."""
 
 import json
 import math
@@ -27,11 +27,11 @@ def migrate_onnx_metadata(metadata: dict[str, str]) -> dict[str, str]:
 
 
 def _training_2(state: dict[str, Any]) -> dict[str, Any]:
-    """Convert the training state of format 1, which gained keys over time. A setting that it lacks takes its default."""
+    """Convert the training state of format 1, which may lack any later key. A missing setting takes its default."""
     progress = state["progress"]
-    # The first runs held out other images than today's rule does, so their list of images cannot be followed.
-    has_todays_split = not state.get("is_from_first_release", True)
-    # They also logged no single terms, and then the unfinished epoch's means start again.
+    # The first runs held out other images than the current split does, so their image list cannot be followed.
+    has_current_split = not state.get("is_from_first_release", True)
+    # Without sums of single loss terms, the unfinished epoch's means start again.
     sums = progress.get("term_sums", {})
     if sums:
         sums = {f"{task}/loss": total for task, total in zip(state["tasks"], progress["loss_sums"], strict=True)} | sums
@@ -40,7 +40,7 @@ def _training_2(state: dict[str, Any]) -> dict[str, Any]:
         "background": state.get("background", []),
         "tasks": state["tasks"],
         "images": state["images"],
-        "image_list": state.get("roster") if has_todays_split else None,
+        "image_list": state.get("roster") if has_current_split else None,
         "sizes": state.get("sizes"),
         "settings": state["settings"],
         "pretrained": state["pretrained"],

@@ -1,4 +1,4 @@
-"""Loading users' files of extensions, in this process and in those that it starts."""
+"""Loading users' plugin files, in this process and in those that it starts."""
 
 import hashlib
 import os
@@ -66,6 +66,7 @@ class Extensions(NamedTuple):
 
 
 def pickled_for_ranks(thing: object) -> bytes:
+    """Pickle an object for the run's other processes, or raise a `UserError`."""
     import cloudpickle  # It copies what a notebook defines, which pickle could only name.
 
     try:
@@ -86,31 +87,31 @@ def _run_file(path: Path) -> tuple[ModuleType, str]:
     if LOADED.get(str(path)) != digest:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)
-        _search_last(path.parent)
+        _append_to_sys_path(path.parent)
         try:
             exec(compile(source, path, "exec"), vars(module))
         except Exception as error:
-            raise _failure(str(path), error) from error
+            raise _load_error(str(path), error) from error
     return sys.modules[name], digest
 
 
 def _import_module(name: str) -> tuple[ModuleType, str]:
     """Return the module and its file's SHA-256."""
-    _search_last(Path.cwd())
+    _append_to_sys_path(Path.cwd())
     try:
         module = import_module(name)
     except Exception as error:
-        raise _failure(name, error) from error
+        raise _load_error(name, error) from error
     return module, hashlib.sha256(read_bytes(module.__file__) if module.__file__ else b"").hexdigest()
 
 
-def _search_last(folder: Path) -> None:
+def _append_to_sys_path(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
 
 
-def _failure(plugin: str, error: Exception) -> UserError:
+def _load_error(plugin: str, error: Exception) -> UserError:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
-    place = f"{frames[0].filename}:{frames[0].lineno}" if frames else plugin
+    location = f"{frames[0].filename}:{frames[0].lineno}" if frames else plugin
     cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-    return UserError(f"{place}: the plugin cannot be loaded. {cause}")
+    return UserError(f"{location}: the plugin cannot be loaded. {cause}")

@@ -1,4 +1,4 @@
-"""Things that a cfg or a setting picks by name: the project's own, and those that users register."""
+"""Registries of what a cfg or a setting picks by name: built-in entries, and those that users register."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,7 +16,7 @@ LOADING: ContextVar[str] = ContextVar("loading", default="")
 
 
 class Registry(Mapping[str, T]):
-    """Names are in lower case, as a cfg is read.
+    """A mapping from names to one kind of extension. Names are in lower case, as a cfg is read.
 
     Attributes:
         what: the word for an entry, in messages and checkpoints.
@@ -46,24 +46,24 @@ class Registry(Mapping[str, T]):
         return len(self._entries)
 
     def provide(self, name: str, entry: T) -> None:
-        """Add one of the project's own."""
+        """Add a built-in entry."""
         if name in self.added:
-            raise self._built_in(name)
+            raise self._built_in_error(name)
         self._entries[name] = entry
         self._on_add(name, entry)
 
     def add(self, name: str, entry: T) -> None:
-        """Add a user's. It may replace an earlier one, so that a notebook's cell can run twice."""
+        """Add a user's entry. It may replace an earlier one, so that a notebook's cell can run twice."""
         name, plugin = name.lower(), LOADING.get()
         if name in self and name not in self.added:
-            raise self._built_in(name)
+            raise self._built_in_error(name)
         if plugin and self.added.get(name, "") not in ("", plugin):
             raise UserError(f"The {self.what} '{name}' is also registered by {self.added[name]}. Rename one.")
         self._entries[name], self.added[name] = entry, plugin
         self._on_add(name, entry)
 
     def decorator(self, name: str, make_entry: Callable[[Any], T] | None = None) -> Callable[[Thing], Thing]:
-        """Adds what it decorates, or what `make_entry` makes of that."""
+        """Return a decorator that adds what it decorates, or what `make_entry` makes of that."""
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
             raise UserError(f'Register each {self.what} under a name of one word, such as "mine", not {name!r}.')
 
@@ -74,17 +74,18 @@ class Registry(Mapping[str, T]):
         return register
 
     def pick(self, name: str) -> T:
+        """Return the entry of this name, or raise a `UserError` that suggests others."""
         if name.lower() not in self:
             hint = did_you_mean(name, self) or (f" There are: {', '.join(self)}." if self else "")
             raise UserError(f"There is no {self.what} '{name}'.{hint} --plugins FILE loads your own.")
         return self[name.lower()]
 
-    def _built_in(self, name: str) -> UserError:
+    def _built_in_error(self, name: str) -> UserError:
         return UserError(f"The {self.what} '{name}' is built in. Register yours under another name.")
 
 
 def require_registered(needed: Mapping[str, Iterable[str]], source: object) -> None:
-    """`needed` has names by their registry's `what`. All that are missing are named at once."""
+    """Refuse a file that needs unregistered extensions, naming them all. `needed` is keyed by `Registry.what`."""
     missing = [
         f"the {what} '{name}'"
         for what, names in needed.items()

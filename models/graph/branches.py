@@ -1,4 +1,4 @@
-"""Seating [masks] and [keypoints] sections on their tasks' detection heads."""
+"""Attaching instance branches to their detection heads: filling in their default keys, and checking them."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
@@ -10,8 +10,8 @@ from models.heads.branch import branch_kind, branch_name
 from models.heads.detection.spec import DetectionHead
 from models.layers.kind import GraphView, Node
 
-# The default maps start by narrowing a map of the backbone.
-OPENING = "48x1"
+# The default map tower starts by reducing the channels of a backbone map.
+FIRST_STEP = "48x1"
 
 
 class Graph(GraphView, Protocol):
@@ -27,7 +27,7 @@ class Graph(GraphView, Protocol):
 
 
 class InstanceBranch(NamedTuple):
-    """`field` is its section's kind, and `layer` that section's index."""
+    """An instance branch in a graph: its task, the field that it predicts (its section's kind), and its index."""
 
     task: str
     field: str
@@ -35,11 +35,11 @@ class InstanceBranch(NamedTuple):
 
 
 def resolve_branch(section: Section, before: Graph) -> Section:
-    """With the keys that follow from its head, which `before`, the graph of all sections above it, must have."""
+    """Return a branch's section with the keys that follow from its head. `before` has all sections above it."""
     task = section.options.get("task", DEFAULT_TASK)
     if task not in before.tasks:
         raise section.error(
-            f"rides on a detection head above it, and none has task '{task}'. The tasks there are "
+            f"needs a detection head above it, and none has task '{task}'. The tasks there are "
             f"{', '.join(before.tasks)}.{did_you_mean(task, before.tasks)}",
             "task",
         )
@@ -49,18 +49,19 @@ def resolve_branch(section: Section, before: Graph) -> Section:
     per_cell = [head.predictions_per_cell(node.section) for node in nodes for _ in node.inputs]
 
     kind, convolutions = branch_kind(section.kind), before.output_convolutions()
-    read = [source for node in nodes for source in node.inputs]
-    read = [before.nodes[source].inputs[0] if source in convolutions else source for source in read]
-    maps, further = _default_maps(before, read, kind.default_maps)
-    layers = section.items("layers") if "layers" in section.options else list(map(before.reference, read))
-    if "+" in (maps := section.options.get("maps", maps)) or "maps" not in section.options:
-        layers += map(before.reference, further if len(layers) == len(read) else ())
+    head_inputs = [source for node in nodes for source in node.inputs]
+    head_inputs = [before.nodes[source].inputs[0] if source in convolutions else source for source in head_inputs]
+    default_maps, map_inputs = _default_maps(before, head_inputs, kind.default_maps)
+    maps = section.options.get("maps", default_maps)
+    layers = section.items("layers") if "layers" in section.options else list(map(before.reference, head_inputs))
+    if len(layers) == len(head_inputs) and ("+" in maps or "maps" not in section.options):
+        layers += map(before.reference, map_inputs)
     keys = {"towers": kind.default_tower} | section.options | {"layers": ",".join(layers), "maps": maps}
     return section.edited(**keys | {"per_cell": ",".join(map(str, per_cell))})
 
 
 def find_branches(graph: Graph, nodes: list[Node]) -> dict[str, InstanceBranch]:
-    """By name, in cfg order."""
+    """Check the branches' nodes against their heads, and return the branches by `TASK/FIELD`, in cfg order."""
     branches: dict[str, InstanceBranch] = {}
     shapes = graph.shapes(graph.size)
     for node in nodes:
@@ -81,22 +82,25 @@ def find_branches(graph: Graph, nodes: list[Node]) -> dict[str, InstanceBranch]:
     return branches
 
 
-def _default_maps(graph: Graph, read: list[int], by_stride: dict[int, str]) -> tuple[str, list[int]]:
-    """A tower that grows through these strides, and its layers: at each, the backbone's map and the head's.
+def _default_maps(graph: Graph, head_inputs: list[int], by_stride: dict[int, str]) -> tuple[str, list[int]]:
+    """Return the default `maps=` tower, which upsamples through the strides of `by_stride`, and the layers it reads.
 
-    The head's maps know where objects are, and the backbone's still know their parts.
+    At each stride it reads the backbone's map, which has the detail, and the head's, which locates the objects.
     """
-    shapes, backbone = graph.shapes(graph.size), dict[float, int]()
-    for index in [*sorted(graph.ancestors(read)), *(stage for stage in shapes if stage < -1)]:
+    shapes = graph.shapes(graph.size)
+    backbone: dict[float, int] = {}
+    for index in [*sorted(graph.ancestors(head_inputs)), *(stage for stage in shapes if stage < -1)]:
         if index < -1 or shapes[index].stride >= max(backbone, default=0):
             backbone[shapes[index].stride] = index
-    stride = max((own for own in backbone if own <= max(by_stride)), default=min(backbone))
-    words, layers = [OPENING], list[int]()
+    stride = max((stride for stride in backbone if stride <= max(by_stride)), default=min(backbone))
+    steps, layers = [FIRST_STEP], list[int]()
     while True:
-        here = [backbone[stride]] if stride in backbone else []
-        here += [source for source in read if shapes[source].stride == stride and source not in here][:1]
-        words += [*"+" * (len(here) - (not layers)), by_stride[min(by_stride, key=lambda own: abs(own - stride))]]
-        layers += here
+        sources = [backbone[stride]] if stride in backbone else []
+        sources += [source for source in head_inputs if shapes[source].stride == stride and source not in sources][:1]
+        additions = len(sources) if layers else len(sources) - 1  # The tower starts from its first layer.
+        nearest = min(by_stride, key=lambda listed: abs(listed - stride))
+        steps += ["+"] * additions + [by_stride[nearest]]
+        layers += sources
         if (stride := stride / 2) < min(by_stride):
-            return ",".join(words), layers
-        words.append("up")
+            return ",".join(steps), layers
+        steps.append("up")

@@ -37,7 +37,7 @@ class Preprocessing:
         return cls(graph.size, graph.stride, graph.letterbox, graph.channels, graph.margin, graph.tile)
 
     def resized(self, longer_side: int | None) -> "Preprocessing":
-        """With this longer side, and the other in proportion. None or 0 changes nothing."""
+        """Return a copy whose input has this longer side, and the other in proportion. None or 0 changes nothing."""
         if longer_side is not None and not (isinstance(longer_side, int | float | np.number) and longer_side % 1 == 0):
             raise UserError(f"The input's size is one whole number, its longer side in pixels, not {longer_side!r}.")
         if not longer_side:
@@ -49,7 +49,7 @@ class Preprocessing:
         return replace(self, size=(width * self.stride, height * self.stride))
 
     def tiled(self, tile: int | None) -> "Preprocessing":
-        """With tiles of this longer side, or with none for 0. None changes nothing."""
+        """Return a copy with tiles of this longer side, or without tiles for 0. None changes nothing."""
         if tile is None:
             return self
         if not isinstance(tile, int | np.integer) or not (tile == 0 or MIN_TILE <= tile <= MAX_TILE):
@@ -63,7 +63,7 @@ class Preprocessing:
         return width, height
 
     def tile_in(self, image: tuple[int, int]) -> tuple[int, int]:
-        """The (width, height) of the part of such an image that one input shows."""
+        """Return the (width, height) that one input covers of an image of this (width, height)."""
         return (min(self.tile_shape[0], image[0]), min(self.tile_shape[1], image[1])) if self.tile else image
 
 
@@ -74,7 +74,7 @@ class Description:
     Attributes:
         kinds: the cfg section of each task's head.
         options: what each head's decoding must know of its cfg.
-        branches: for each task that has instance branches, the same for each of these, by its field.
+        branches: for each task that has instance branches, each branch's options, by its field.
     """
 
     preprocessing: Preprocessing

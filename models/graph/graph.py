@@ -1,6 +1,7 @@
 """A cfg as a checked graph: what each layer reads, its shape, and which tasks it serves."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
@@ -34,14 +35,14 @@ class Graph:
         size: the input's (width, height) in pixels.
         margin, pixels: how an image is padded, and how its values are given to the first layer.
         stride: what the input's sides must be multiples of.
-        outputs: for each task, the layers of its head's kind, such as [yolo].
-        branches: the [masks] and [keypoints] sections, by names such as `TASK/masks`.
+        outputs: for each task, the indices of its output layers, such as [yolo].
+        branches: the instance branches, by `TASK/FIELD`.
         paths: for each task, every layer that it and its branches need.
         trunk: the shared layers. All others belong to one task's head.
     """
 
     def __init__(self, sections: Sequence[Section], *, branches_resolved: bool = False) -> None:
-        """`branches_resolved` says that branches already have the keys that follow from their heads."""
+        """Check and lay out the sections. With `branches_resolved`, branches already have their heads' keys."""
         for section in sections:
             check_keys(section)
         self.net = sections[0]
@@ -77,7 +78,7 @@ class Graph:
 
     @property
     def licences(self) -> list[str]:
-        """Those of the weights that it came from."""
+        """The licences of the weights that the model came from."""
         return [name.strip() for name in self.net.options.get("license", "").split(";") if name.strip()]
 
     @property
@@ -85,7 +86,7 @@ class Graph:
         return list(self.outputs)
 
     def output(self, task: str) -> Section:
-        """The task's first output section."""
+        """Return the task's first output section."""
         return self.nodes[self.outputs[task][0]].section
 
     def output_nodes(self, task: str) -> list[Node]:
@@ -95,11 +96,11 @@ class Graph:
         return head_kind(self.output(task).kind)
 
     def options(self, task: str) -> dict[str, Any]:
-        """What the task's decoding must know of its sections."""
+        """Return what the task's decoding must know of its sections."""
         return self.kind(task).options([node.section for node in self.output_nodes(task)])
 
     def branches_of(self, task: str) -> dict[str, int]:
-        """The layers of its [masks] and [keypoints], by those words."""
+        """Return the layer index of each of the task's instance branches, by field."""
         return {branch.field: branch.layer for branch in self.branches.values() if branch.task == task}
 
     def branch_options(self, name: str) -> dict[str, Any]:
@@ -107,7 +108,7 @@ class Graph:
         return branch_kind(node.kind).options(node.section, node.layout)
 
     def sections_of(self, task: str) -> list[int]:
-        """The layers that have its `task=`: its outputs and its branches."""
+        """Return the indices of the task's output layers and instance branches."""
         return [*self.outputs[task], *self.branches_of(task).values()]
 
     def is_detection(self, task: str) -> bool:
@@ -121,70 +122,70 @@ class Graph:
     @property
     def extensions(self) -> dict[str, list[str]]:
         """The users' sections and activations that this graph is built from."""
-        used = (
-            (SECTIONS, {node.kind for node in self.nodes}),
-            (ACTIVATIONS, {node.section.options.get("activation", "").lower() for node in self.nodes}),
-        )
-        return {registry.what: own for registry, names in used if (own := sorted(names & set(registry.added)))}
+        kinds = {node.kind for node in self.nodes}
+        activations = {node.section.options.get("activation", "").lower() for node in self.nodes}
+        used = {SECTIONS.what: kinds & set(SECTIONS.added), ACTIVATIONS.what: activations & set(ACTIVATIONS.added)}
+        return {what: sorted(names) for what, names in used.items() if names}
 
     def classes(self, task: str) -> int:
         return self.kind(task).classes(self.output(task))
 
     def head(self, task: str) -> frozenset[int]:
+        """Return the layers that the task needs outside the trunk."""
         return self.paths[task] - self.trunk
 
     def needed_by(self, tasks: Iterable[str]) -> frozenset[int]:
-        """Every layer on the path of one of these tasks."""
+        """Return every layer that these tasks, or any of their branches, need."""
         return frozenset().union(*(self.paths[task] for task in tasks))
 
     def run_for(self, names: Iterable[str]) -> frozenset[int]:
-        """The layers that give these tasks' and branches' outputs, and no other's."""
+        """Return the layers that must run for exactly these outputs, each a task or a `TASK/FIELD`."""
         ends = ([self.branches[name].layer] if name in self.branches else self.outputs[name] for name in names)
-        return self.ancestors(index for own in ends for index in own)
+        return self.ancestors(index for layers in ends for index in layers)
 
     def output_convolutions(self) -> dict[int, Node]:
-        """Each output that sizes the convolution before it, by that convolution's index."""
+        """Return each output layer that sets the filters of the convolution before it, by that convolution's index."""
         return {node.index - 1: node for node in self.nodes if output_filters(node.section) is not None}
 
     def output_layers(self) -> set[int]:
-        """Those of every task."""
+        """Return the indices of all tasks' output layers."""
         return {index for indices in self.outputs.values() for index in indices}
 
     def sized_by_classes(self) -> set[int]:
-        """The output layers and their convolutions."""
+        """Return the layers whose size follows from a task's classes: the output layers and their convolutions."""
         return self.output_layers() | set(self.output_convolutions())
 
     def check_tasks(self, tasks: Iterable[str] | None) -> list[str]:
-        """The named tasks in cfg order; all of them for None."""
+        """Return the named tasks in cfg order, or all for None. Refuse an unknown name."""
         return choose_tasks(tasks, self.tasks)
 
     def ancestors(self, indices: Iterable[int]) -> frozenset[int]:
-        """These layers and all that they depend on."""
-        found, pending = set(), list(indices)
+        """Return these layers and all that they depend on."""
+        visited, pending = set(), list(indices)
         while pending:
             index = pending.pop()
             if index < IMAGE:
                 index = 0
-            if index != IMAGE and index not in found:
-                found.add(index)
+            if index != IMAGE and index not in visited:
+                visited.add(index)
                 pending += self.nodes[index].inputs
-        return frozenset(found)
+        return frozenset(visited)
 
     def shareable(self, indices: Iterable[int]) -> frozenset[int]:
-        """Those of these layers that do not depend on a task's classes."""
-        bound = self.sized_by_classes() | {branch.layer for branch in self.branches.values()}
+        """Return those of these layers that do not depend on a task's classes."""
+        task_specific = self.sized_by_classes() | {branch.layer for branch in self.branches.values()}
         for node in self.nodes:
-            if bound.intersection(node.inputs):
-                bound.add(node.index)
-        return frozenset(indices) - bound
+            if task_specific.intersection(node.inputs):
+                task_specific.add(node.index)
+        return frozenset(indices) - task_specific
 
     def edited(self, edits: Mapping[int, Mapping[str, object]], **net: object) -> "Graph":
-        """A graph with keys changed in the layers of these indices, and in [net]."""
+        """Return a graph with keys changed in the layers of these indices, and in [net]."""
         layers = [node.section.edited(**edits.get(node.index, {})) for node in self.nodes]
         return Graph([self.net.edited(**net), *layers])
 
     def find_layer(self, reference: str) -> int:
-        """The index of a layer given by name or number. A stage's name means its [backbone]."""
+        """Return the index of a layer given by name or number. A stage's name means its [backbone]."""
         if reference in self._names:
             return max(self._names[reference], 0)
         if re.fullmatch(r"\d{1,6}", reference) and int(reference) < len(self.nodes):
@@ -195,21 +196,21 @@ class Graph:
         )
 
     def reference(self, index: int) -> str:
-        """A layer or a stage as `layers=` names it."""
+        """Return the name, or else the number, by which `layers=` refers to a layer or a backbone stage."""
         return next((name for name, named in self._names.items() if named == index), str(index))
 
     def shapes(self, size: tuple[int, int]) -> dict[int, Shape]:
-        """Each map's shape, by its layer's index, for an input of (width, height)."""
+        """Return each feature map's shape, by its layer's index, for an input of (width, height)."""
         if size not in self._shapes:
             _, self._shapes[size] = self._lay_out(self.sections[1:], [node.inputs for node in self.nodes], size)
         return self._shapes[size]
 
     def grid_sizes(self, size: tuple[int, int]) -> dict[int, tuple[int, int]]:
-        """The (rows, columns) of each output that has a convolution of its own, for an input of (width, height)."""
+        """Return each [yolo] layer's (rows, columns) by its index, for an input of (width, height)."""
         return {node.index: self.shapes(size)[index][1:3] for index, node in self.output_convolutions().items()}
 
     def to_text(self) -> str:
-        """Cfg text, with each layer's number, owner and shape in a comment."""
+        """Return the cfg's text, with each layer's number, owner and shape in a comment."""
         owners = {index: f"head {task}" for task in self.tasks for index in self.head(task)}
         owners |= dict.fromkeys(self.trunk, "trunk")
         comments = [f"{node.index}: {owners.get(node.index, 'unused')}, {node.layout.shape}" for node in self.nodes]
@@ -296,13 +297,10 @@ class Graph:
         return outputs
 
     def _find_trunk(self) -> frozenset[int]:
+        """Return the layers that several tasks need; for one task, those up to `branch_at` or that all scales need."""
         if len(self.paths) > 1:
-            seen: set[int] = set()
-            shared: set[int] = set()
-            for path in self.paths.values():
-                shared |= seen & path
-                seen |= path
-            return frozenset(shared)
+            task_counts = Counter(index for path in self.paths.values() for index in path)
+            return frozenset(index for index, count in task_counts.items() if count > 1)
         ((task, outputs),) = self.outputs.items()
         if "branch_at" in self.net.options:
             fork = self.find_layer(self.net.options["branch_at"])
@@ -313,7 +311,7 @@ class Graph:
 
 
 def joint_licence(graphs: Iterable[Graph]) -> str | None:
-    """The `license` key of a model with weights from all of these."""
+    """Return the `license` key of a model with weights from all of these graphs."""
     return "; ".join(dict.fromkeys(name for graph in graphs for name in graph.licences)) or None
 
 
@@ -331,7 +329,7 @@ def _resolve_branches(net: Section, layers: Sequence[Section]) -> list[Section]:
     for index, section in enumerate(layers):
         if _is_branch(section):
             if not any(map(_is_output, layers[:index])):
-                raise section.error("rides on a detection head, which must stand above it.")
+                raise section.error("is a branch of a detection head, which must stand above it.")
             resolved[index] = resolve_branch(
                 section, Graph([net.edited(branch_at=None), *resolved[:index]], branches_resolved=True)
             )

@@ -1,4 +1,13 @@
-"""What the project asks a kind of branch, and the keys that all have."""
+"""Instance branches: cfg sections that predict one more field of `Instances` for a detection head's objects.
+
+A branch has no boxes, assigner or NMS of its own. Its module outputs two things:
+
+- values: a vector for each of the head's predictions, in the same order, from a small tower at each scale;
+- maps, if it has any: feature maps of the whole image, which all objects share.
+
+In training, its loss reads the values of the head's positives (`BranchMatches` in branch_layers.py). In inference,
+`decode` combines the values of the predictions that NMS kept with the maps, into one row of the field for each object.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -15,13 +24,13 @@ from models.structures.instances import Instances
 
 
 class BranchKind(LayerKind):
-    """Its section is named like the field of `Instances` that it fills.
+    """A kind of instance branch. Its section is named like the field of `Instances` that it predicts.
 
-    Its module gives a list: (batch, predictions, values), and then any (batch, channels, rows, columns) maps.
+    Its module returns a list: (batch, predictions, values), and then any (batch, channels, rows, columns) maps.
 
     Attributes:
-        default_tower: for the values at each scale.
-        default_maps: by stride, the maps' convolutions there. They grow from the coarsest of these to the finest.
+        default_tower: the convolutions that give the values at each scale.
+        default_maps: by stride, the map tower's convolutions there. It upsamples from the coarsest to the finest.
     """
 
     default_tower: ClassVar[str]
@@ -42,17 +51,17 @@ class BranchKind(LayerKind):
         by_scale = zip(inputs, per_cell, towers, strict=False)
         scales = [BranchScale(x.channels, float(x.stride), count, tower) for x, count, tower in by_scale]
         maps = self._plan_maps(section, inputs, len(scales))
-        values, own = self.sizes(section, maps)
+        values, kind_arguments = self.sizes(section, maps)
         parameters = measure(maps.tower, maps.reads[0])[1] if maps else 0
         for scale in scales:
             width, in_tower = measure(scale.tower, scale.channels)
             parameters += in_tower + (width + 1) * scale.per_cell * values
         predictions = sum(x.height * x.width * count for x, count in zip(inputs, per_cell, strict=False))
-        arguments = {"scales": scales, "maps": maps, "activation": activation_of(section, "silu"), **own}
+        arguments = {"scales": scales, "maps": maps, "activation": activation_of(section, "silu"), **kind_arguments}
         return Layout(Shape(values, predictions, 1), arguments, parameters)
 
     def sizes(self, section: Section, maps: MapPlan | None) -> tuple[int, dict[str, Any]]:
-        """How many values a prediction gets, and the module's own arguments."""
+        """Return the number of values for each prediction, and the module's further arguments."""
         raise NotImplementedError
 
     def fit(self, section: Section, metadata: Any, classes: tuple[int, ...], is_written: bool) -> dict[str, object]:
@@ -64,30 +73,34 @@ class BranchKind(LayerKind):
         return {}
 
     def options(self, section: Section, layout: Layout) -> dict[str, Any]:
-        """What `decode` and the loss must know, as JSON values. `stride` is that of the maps, or None."""
+        """Return what `decode` and the loss must know, as JSON values. `stride` is that of the maps, or None."""
         maps = layout.arguments["maps"]
         return {"stride": maps and maps.stride}
 
     def loss_terms(self, settings: Any, options: Mapping[str, Any]) -> dict[str, LossTerm]:
-        """Each takes the branch's outputs and `BranchMatches`."""
+        """Return the loss terms by name. Each takes the branch's outputs and `BranchMatches`."""
         raise NotImplementedError
 
-    def decode(self, found: Instances, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
-        """The field of these objects, from their (n, values) and their image's maps. In input pixels."""
+    def decode(self, objects: Instances, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
+        """Return the field of n detections, from their (n, values) and their image's maps. Lengths are input pixels."""
         raise NotImplementedError
 
     def _plan_maps(self, section: Section, inputs: list[Shape], scales: int) -> MapPlan | None:
+        """Read and check the `maps=` tower. It starts from the first layer after the scales, else the finest scale."""
         tower, further = read_map_tower(section, "maps"), len(inputs) - scales
-        if further != bool(tower) + tower.count(ADD) and (further or ADD in tower):
+        needed = 1 + tower.count(ADD) if tower else 0
+        if further != needed and (further or ADD in tower):
             raise section.error(
                 f"lists {further} layers after its head's {scales} scales, where maps= takes "
-                f"{bool(tower) + tower.count(ADD)}: one to start from, and one for each `+`.",
+                f"{needed}: one to start from, and one for each `+`.",
                 "layers",
             )
-        source = scales if further else min(range(scales), key=lambda place: inputs[place].stride)
-        (_, rows, columns, stride), added = inputs[source], iter(inputs[scales + 1 :])
+        source = scales if further else min(range(scales), key=lambda index: inputs[index].stride)
+        _, rows, columns, stride = inputs[source]
+        added = iter(inputs[scales + 1 :])
         for step in tower:
-            rows, columns, stride = (2 * rows, 2 * columns, stride / 2) if step.doubles else (rows, columns, stride)
+            if step.doubles:
+                rows, columns, stride = 2 * rows, 2 * columns, stride / 2
             if step == ADD and (other := next(added))[1:3] != (rows, columns):
                 raise section.error(f"a `+` adds a map of {other} to maps of {rows} x {columns}.", "maps")
         reads = tuple(x.channels for x in (inputs[source], *inputs[scales + 1 :]))
@@ -101,16 +114,17 @@ def branch_kind(name: str) -> BranchKind:
 
 
 def branch_name(task: str, field: str) -> str:
-    """Its key among a model's outputs."""
+    """Return a branch's key among a model's outputs."""
     return f"{task}/{field}"
 
 
 def output_names(task: str, field: str, options: Mapping[str, Any]) -> list[str]:
-    """Of a branch's values and any maps, in an ONNX file."""
-    return [branch_name(task, field), *[f"{branch_name(task, field)}/maps"] * bool(options["stride"])]
+    """Return the ONNX output names of a branch's values and of any maps."""
+    name = branch_name(task, field)
+    return [name, f"{name}/maps"] if options["stride"] else [name]
 
 
-def with_field(found: Instances, field: str, options: Mapping[str, Any], outputs: Sequence[np.ndarray]) -> Instances:
-    """`outputs` are the (objects, values) of the predictions that found them, and any maps of their image."""
-    values, maps, *_ = *outputs, None
-    return found.replace(**{field: branch_kind(field).decode(found, values, maps, options)})
+def with_field(objects: Instances, field: str, options: Mapping[str, Any], outputs: Sequence[np.ndarray]) -> Instances:
+    """Add a branch's field to one image's detections. `outputs` are their (objects, values), and any maps."""
+    maps = outputs[1] if len(outputs) > 1 else None
+    return objects.replace(**{field: branch_kind(field).decode(objects, outputs[0], maps, options)})

@@ -1,4 +1,4 @@
-"""The towers that give a branch's values and maps."""
+"""The torch side of an instance branch: the towers for its values and maps, and its positives for the loss."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from models.heads.towers import ADD, BranchScale, MapPlan, measure
 
 
 class ValueTower(GridLayer):
-    """From one scale's map to (batch, predictions, values), ordered by anchor, row and column as its head's are."""
+    """Turns one scale's map into (batch, predictions, values), ordered by anchor, row and column like its head's."""
 
     def __init__(self, scale: BranchScale, values: int, activation: str) -> None:
         super().__init__()
@@ -28,15 +28,15 @@ class ValueTower(GridLayer):
 
 
 class MapTower(nn.Module):
-    """A tower that may grow, and that takes in other layers through pointwise convolutions on its way."""
+    """Makes a branch's whole-image maps. It may upsample, and add in other layers through 1x1 convolutions."""
 
     def __init__(self, plan: MapPlan, activation: str) -> None:
         super().__init__()
         self.source, self.adds = plan.source, [step == ADD for step in plan.tower]
         self.steps, _ = build_tower(plan.tower, plan.reads[0], activation)
-        places = (place for place, adds in enumerate(self.adds) if adds)
-        for place, channels in zip(places, plan.reads[1:], strict=True):
-            self.steps[place] = nn.Conv2d(channels, measure(plan.tower[:place], plan.reads[0])[0], 1)
+        indices = (index for index, adds in enumerate(self.adds) if adds)
+        for index, channels in zip(indices, plan.reads[1:], strict=True):
+            self.steps[index] = nn.Conv2d(channels, measure(plan.tower[:index], plan.reads[0])[0], 1)
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         x, *others = inputs[self.source :]
@@ -63,10 +63,10 @@ class BranchMatches(NamedTuple):
     is_matched: Tensor
 
     def values(self, output: Tensor) -> Tensor:
-        """From a branch's (batch, predictions, values) to (objects, slots, values)."""
-        places = self.image[:, None] * output.shape[1] + self.predictions
+        """Gather the positives' (objects, slots, values) from a branch's (batch, predictions, values)."""
+        indices = self.image[:, None] * output.shape[1] + self.predictions
         # Unlike indexing, index_select adds up its gradient in a fixed order on a CPU.
-        return output.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, places.shape)
+        return output.flatten(0, 1).index_select(0, indices.flatten()).unflatten(0, indices.shape)
 
 
 def match_branch(matches: Sequence[Matches], targets: HeadTargets, field: str) -> BranchMatches:

@@ -1,4 +1,4 @@
-"""The one way in which a head holds a grid."""
+"""`GridLayer`: the base of modules that cache the coordinates of their feature map's cells."""
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +21,12 @@ class GridLayer(nn.Module):
         self.register_buffer("grid", torch.zeros(0, 0, 2, dtype=torch.int32), persistent=False)
 
     def ensure_grid(self, rows: int, columns: int) -> Tensor:
-        """The grid for this size, built if the buffer holds another."""
+        """Return the grid for this size, and rebuild the buffer if it holds another."""
         if torch.jit.is_tracing() or torch.compiler.is_compiling():
             return self._build_grid(rows, columns)  # A cached grid would fix the traced graph to one size.
         grid = self.grid  # Read once: another thread may replace the buffer at any moment.
         if grid.shape[:2] != (rows, columns):
-            with torch.inference_mode(False):  # A grid born in inference mode could not be used in training.
+            with torch.inference_mode(False):  # A grid made in inference mode could not be used in training.
                 grid = self.grid = self._build_grid(rows, columns)
         return grid
 

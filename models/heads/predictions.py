@@ -15,9 +15,10 @@ MAX_DETECTIONS = 100_000
 
 @dataclass(frozen=True)
 class Thresholds:
-    """Every (box, class) pair that scores above `score` is a candidate, and NMS runs within each class.
+    """The limits that decoding applies to one task's predictions for one image.
 
-    `detections` is the most that one task keeps in one image.
+    Every (box, class) pair above `score` is a candidate. NMS runs within each class at `iou`, and keeps at most
+    `detections`.
     """
 
     score: float = 0.25
@@ -40,5 +41,5 @@ class Thresholds:
 
     @property
     def candidates(self) -> int:
-        """How many of the best go into NMS. Several predictions find each object."""
+        """How many of the best candidates go into NMS: more than are kept, since each object has several."""
         return max(MAX_CANDIDATES, 10 * self.detections)

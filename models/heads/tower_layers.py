@@ -10,20 +10,20 @@ from models.layers.layer import Convolution
 
 
 def build_tower(tower: Tower, channels: int, activation: str) -> tuple[nn.Sequential, int]:
-    """With the channels that it gives."""
-    layers = [_build_step(step, measure(tower[:place], channels)[0], activation) for place, step in enumerate(tower)]
+    """Return a tower's modules and its output channels."""
+    layers = [_build_step(step, measure(tower[:index], channels)[0], activation) for index, step in enumerate(tower)]
     return nn.Sequential(*layers), measure(tower, channels)[0]
 
 
 def build_output(channels: int, biases: Tensor) -> nn.Conv2d:
-    """A pointwise convolution that starts near these biases."""
+    """Return a 1x1 convolution whose outputs start near these biases."""
     output = nn.Conv2d(channels, len(biases), 1)
     output.load_state_dict({"weight": output.weight * 0.1, "bias": biases})
     return output
 
 
 def by_cell(outputs: Tensor) -> Tensor:
-    """From (batch, channels, rows, columns) to (batch, cells, channels), in at least float32."""
+    """Reshape (batch, channels, rows, columns) to (batch, cells, channels), in at least float32."""
     return outputs.flatten(2).transpose(1, 2).to(torch.promote_types(outputs.dtype, torch.float32))
 
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from models.cfg.section import Section
 
-MOST_STEPS, MOST_DOUBLINGS = 100, 6
+MAX_STEPS, MAX_DOUBLINGS = 100, 6
 
 
 class Step(NamedTuple):
-    """One convolution. A depthwise one has no `filters` of its own, a size of 2 stands for `up`, and 0 for `+`."""
+    """One step of a tower. A depthwise convolution has no `filters`; `size` 2 stands for `up`, and 0 for `+`."""
 
     filters: int | None
     size: int
@@ -36,7 +36,7 @@ ADD = Step(None, 0)
 
 
 class ScalePlan(NamedTuple):
-    """The map that a scale reads, with `stride` in input pixels, and its convolutions."""
+    """One scale of [anchor_free]: the channels and stride (in input pixels) of its input, and its towers."""
 
     channels: int
     stride: float
@@ -47,8 +47,8 @@ class ScalePlan(NamedTuple):
     def parameters(self, box_outputs: int, class_outputs: int) -> int:
         channels, total = measure(self.stem, self.channels)
         for tower, outputs in ((self.box_tower, box_outputs), (self.class_tower, class_outputs)):
-            width, own = measure(tower, channels)
-            total += own + (width + 1) * outputs
+            width, in_tower = measure(tower, channels)
+            total += in_tower + (width + 1) * outputs
         return total
 
 
@@ -78,7 +78,7 @@ class MapPlan(NamedTuple):
 
 
 def read_towers(section: Section, key: str, default: str, scales: int) -> list[Tower]:
-    """One for each scale. The key holds one tower for all, or one for each with `/` between them."""
+    """Read a tower for each scale. The key holds one tower for all, or one for each with `/` between them."""
     parts = section.options.get(key, default).lower().split("/")
     if len(parts) not in (1, scales):
         raise section.error(f"{key} has {len(parts)} towers for {scales} layers. Write one, or one for each.", key)
@@ -95,7 +95,7 @@ def format_towers(towers: Sequence[Tower]) -> str:
 
 
 def measure(tower: Tower, channels: int) -> tuple[int, int]:
-    """The channels that it gives from so many, and its parameters."""
+    """Return a tower's output channels and its number of parameters, for this many input channels."""
     parameters = 0
     for filters, size in tower:
         parameters += (filters or channels) * ((channels if filters else 1) * size**2 + 2)
@@ -105,24 +105,23 @@ def measure(tower: Tower, channels: int) -> tuple[int, int]:
 
 def _read_tower(section: Section, key: str, text: str, for_maps: bool = False) -> Tower:
     words = [] if text.strip() == "none" else text.replace(" ", "").rstrip(",").split(",")
-    if len(words) > MOST_STEPS:
-        raise section.error(f"a tower may have at most {MOST_STEPS} convolutions.", key)
+    if len(words) > MAX_STEPS:
+        raise section.error(f"a tower may have at most {MAX_STEPS} convolutions.", key)
     steps = []
     for word in words:
         if for_maps and word == "+":
             steps.append(ADD)
             continue
-        if for_maps and (found := re.fullmatch(r"([1-9]\d{0,5})?up", word)):
-            steps.append(Step(int(found[1]) if found[1] else None, 2))
+        if for_maps and (match := re.fullmatch(r"([1-9]\d{0,5})?up", word)):
+            steps.append(Step(int(match[1]) if match[1] else None, 2))
             continue
-        found = re.fullmatch(r"(?:([1-9]\d{0,5})x|dw)(\d?[13579])", word)
-        if not found:
+        if not (match := re.fullmatch(r"(?:([1-9]\d{0,5})x|dw)(\d?[13579])", word)):
             raise section.error(
                 f"{key}: '{word}' is no convolution. Write 64x3 for 64 filters of size 3, dw3 for a depthwise one, "
                 "or none. Sizes are odd.",
                 key,
             )
-        steps.append(Step(int(found[1]) if found[1] else None, int(found[2])))
-    if sum(step.doubles for step in steps) > MOST_DOUBLINGS:
-        raise section.error(f"a tower may have at most {MOST_DOUBLINGS} of `up`.", key)
+        steps.append(Step(int(match[1]) if match[1] else None, int(match[2])))
+    if sum(step.doubles for step in steps) > MAX_DOUBLINGS:
+        raise section.error(f"a tower may have at most {MAX_DOUBLINGS} of `up`.", key)
     return tuple(steps)

@@ -1,4 +1,4 @@
-"""What the project knows about one kind of cfg section."""
+"""`LayerKind`, the interface of one kind of cfg section, and the registry of all kinds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 
 class LayerKind:
-    """A section's keys, shape rule and module. Its weights need no declaring: they are the module's `state_dict`.
+    """One kind of cfg section: its keys, its output shape and its module, whose `state_dict` holds its weights.
 
     Attributes:
-        keys: those that it reads, separated by spaces.
-        unused_keys: those that it accepts and that change nothing.
+        keys: the cfg keys that it reads, separated by spaces.
+        unused_keys: the cfg keys that it accepts and ignores.
         source_key: the key, if any, that lists further layers to read.
         module: what `Layout.arguments` are passed to; or its name in the layer.py beside the kind's file.
         takes_input_size: whether the module is called with the image's (width, height) after its maps.
@@ -34,7 +34,7 @@ class LayerKind:
     in_darknet: ClassVar[bool] = False
 
     def layout(self, section: Section, inputs: list[Shape]) -> Layout:
-        """The output's shape and the module's arguments. Raise `section.error(...)` for what cannot be built."""
+        """Return the output shape and the module's arguments. Raise `section.error(...)` if it cannot be built."""
         return Layout(inputs[0])
 
     def build(self, **arguments: Any) -> "nn.Module":
@@ -48,19 +48,19 @@ class LayerKind:
         return f"{self.keys} {self.unused_keys} {self.source_key}".split()
 
     def reads_previous(self, section: Section) -> bool:
-        """Whether its first input is the layer before it."""
+        """Return whether the layer's first input is the layer before it."""
         return True
 
     def references(self, section: Section) -> list[str]:
-        """Its other inputs, as they are written."""
+        """Return the names or numbers of the layer's other inputs, as the cfg writes them."""
         return section.items(self.source_key) if self.source_key else []
 
     def passes_on(self, node: "Node") -> bool:
-        """Whether this layer gives its only input unchanged."""
+        """Return whether the layer outputs its only input unchanged."""
         return False
 
     def stock_keys(self, graph: "GraphView", node: "Node") -> dict[str, object]:
-        """What to write out, or with None to remove, so that other readers of Darknet's format build the same."""
+        """Return the keys to set (None removes one) so that other readers of Darknet cfgs build the same layer."""
         return {}
 
 
@@ -102,6 +102,8 @@ SECTIONS: Registry[LayerKind] = Registry("section", __name__)
 
 
 def built_in(name: str) -> Callable[[Kind], Kind]:
+    """Decorate one of the project's own `LayerKind`s, whose name no plugin can take."""
+
     def provide(kind: Kind) -> Kind:
         SECTIONS.provide(name, kind())
         return kind
@@ -110,11 +112,13 @@ def built_in(name: str) -> Callable[[Kind], Kind]:
 
 
 def register_layer(name: str) -> Callable[[Kind], Kind]:
-    """Decorates a `LayerKind`, which a cfg then picks as `[name]`."""
+    """Decorate a `LayerKind` subclass, which a cfg then picks as `[name]`."""
     return register_section(name, LayerKind)
 
 
 def register_section(name: str, base: type[LayerKind]) -> Callable[[Kind], Kind]:
+    """Return a decorator that checks a user's subclass of `base`, and registers it as `[name]`."""
+
     def instance(kind: Any) -> LayerKind:
         if name.lower() in ("net", *ALIASES):
             raise UserError(f"The section '{name}' is built in. Register yours under another name.")

@@ -149,7 +149,7 @@ class Field:
         return objects
 
     def merge(self, pieces: Instances, box: np.ndarray) -> Any:
-        """Return the row of one object, with this (4,) box, that several tiles each saw a piece of. Best piece first."""
+        """Return the row of one object, with this (4,) box, from its detections in several tiles, best first."""
         return getattr(pieces, self.name)[0]
 
     # ---- Collating ----

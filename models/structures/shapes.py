@@ -9,19 +9,19 @@ Corners = tuple[float, float, float, float]
 
 
 def around_points(values: Sequence[float]) -> Corners:
-    """The upright box around points given as x, y, x, y, ... Raises ValueError for fewer than two points."""
+    """Return the upright box around points given as x, y, x, y, ... Raise ValueError for fewer than two."""
     if len(values) < 4 or len(values) % 2:
         raise ValueError("a shape needs two or more points, each with an x and a y")
     return min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
 
 
 def around_boxes(boxes: Iterable[Corners]) -> Corners:
-    """The smallest box that holds all of these boxes."""
+    """Return the smallest box that holds all of these boxes."""
     return around_points([value for box in boxes for value in box])
 
 
 def around_turned(box: Corners, degrees: float, is_ellipse: bool = False) -> Corners:
-    """The upright box around a box, or around the ellipse within it, that is rotated about its centre."""
+    """Return the upright box around a box, or the ellipse within it, that is rotated about its centre."""
     if not degrees:
         return box
     x1, y1, x2, y2 = box
@@ -32,7 +32,7 @@ def around_turned(box: Corners, degrees: float, is_ellipse: bool = False) -> Cor
 
 
 def ellipse(centre: Sequence[float], radii: Sequence[float], degrees: float = 0) -> list[float]:
-    """A rotated ellipse as a polygon of 64 points: x, y, x, y, ..."""
+    """Return a rotated ellipse as a polygon of 64 points: x, y, x, y, ..."""
     angles = np.linspace(0, 2 * np.pi, 64, endpoint=False)
     rotation = np.exp(1j * math.radians(degrees))
     points = (radii[0] * np.cos(angles) + 1j * radii[1] * np.sin(angles)) * rotation + complex(*centre)

@@ -1,4 +1,4 @@
-"""A cfg with a head for each of several tasks."""
+"""Adding heads and instance branches to a cfg."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -26,9 +26,9 @@ def arrange_heads(
     branch_at: str | None = None,
     branches: Mapping[str, Collection[str]] | None = None,
 ) -> Graph:
-    """A graph with these heads. Copies share the layers up to `branch_at`, or else the trunk; they get classes=auto.
+    """Return a graph with these heads. Copies get classes=auto, and share the layers up to `branch_at` or the trunk.
 
-    A head takes its template's branches along: those that `branches` lists for its task, or else all.
+    A head keeps its template's instance branches: those whose fields `branches` lists for its task, or else all.
     """
     trunk = graph.trunk if branch_at is None else graph.shareable(range(graph.find_layer(branch_at) + 1))
     paths = [graph.paths[head.template] for head in heads if head.template is not None]
@@ -49,8 +49,9 @@ def arrange_heads(
             continue
         changes = {"task": task} if kept else {"task": task, "classes": "auto"}
         edits = dict.fromkeys(graph.outputs[template], changes)
-        own = graph.branches_of(template)
-        edits |= {own[field]: {"task": task} for field in own if field in (branches or {}).get(task, own)}
+        branch_layers = graph.branches_of(template)
+        fields = (branches or {}).get(task, branch_layers)
+        edits |= {index: {"task": task} for field, index in branch_layers.items() if field in fields}
         placed = builder.copy(graph, graph.ancestors(edits), among_kept if kept else shared, edits)
         among_kept = placed if kept else among_kept
     if len(heads) == 1 and fork >= 0:
@@ -59,6 +60,6 @@ def arrange_heads(
 
 
 def add_branch(graph: Graph, task: str, field: str) -> Graph:
-    """With a [masks] or [keypoints] section of default keys on this task's head."""
+    """Return the graph with an instance branch of default keys, which predicts this field for this task."""
     head = graph.output(task)
     return Graph([*graph.sections, Section(field, {"task": task}, head.source, head.line)])

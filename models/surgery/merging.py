@@ -1,4 +1,4 @@
-"""One model from several, computing what they have in common once."""
+"""Merging several models into one that computes their common layers once."""
 
 import hashlib
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from models.surgery.cfg_builder import CfgBuilder
 
 
 def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
-    """One model with the tasks of all, in which identical layers with identical inputs stand once.
+    """Return one model with the tasks of all, in which identical layers with identical inputs stand once.
 
     Also returns, for each model after the first, its first layer that could not be shared (None if all were).
     A task that stands in two models must be identical in both.
@@ -25,17 +25,16 @@ def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
     for model in models[1:]:
         if (model.graph.channels, model.graph.letterbox) != (first.graph.channels, first.graph.letterbox):
             raise UserError(f"{model.graph.net.source} and {first.graph.net.source} differ in channels or letter_box.")
-        if any(getattr(model.graph, form) != getattr(first.graph, form) for form in ("margin", "pixels", "tile")):
-            ours, theirs = model.graph.net, first.graph.net
-            keys = (
-                key for key in (*MARGIN_KEYS, *PIXEL_KEYS, "tile") if ours.options.get(key) != theirs.options.get(key)
-            )
-            raise UserError(f"{ours.source} and {theirs.source} differ in {', '.join(keys)}.")
+        if any(getattr(model.graph, name) != getattr(first.graph, name) for name in ("margin", "pixels", "tile")):
+            net, first_net = model.graph.net, first.graph.net
+            keys = (*MARGIN_KEYS, *PIXEL_KEYS, "tile")
+            differing = [key for key in keys if net.options.get(key) != first_net.options.get(key)]
+            raise UserError(f"{net.source} and {first_net.source} differ in {', '.join(differing)}.")
     builder = CfgBuilder(first.graph.net.edited(license=joint_licence(model.graph for model in models)))
     # A [route] cannot name the input image, so models that differ from their first layer fork at an [empty] one.
     start: dict[int, int] = {}
     fingerprints = list(map(_fingerprints, models))
-    if len({own[0] for own in fingerprints}) > 1:
+    if len({hashes[0] for hashes in fingerprints}) > 1:
         if any(model.graph.stages for model in models):
             raise UserError("These models differ in their [backbone], and a model can hold only one.")
         start[IMAGE] = builder.append(Section("empty"))
@@ -44,8 +43,8 @@ def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
     class_names: dict[str, list[str]] = {}
     differences: list[int | None] = []
     computed: dict[bytes, int] = {}
-    for model, own in zip(models, fingerprints, strict=True):
-        shared = start | {index: computed[fingerprint] for index, fingerprint in own.items() if fingerprint in computed}
+    for model, hashes in zip(models, fingerprints, strict=True):
+        shared = start | {index: computed[digest] for index, digest in hashes.items() if digest in computed}
         # An output convolution must stand just before its head, so it is shared only along with it.
         for index, output in model.graph.output_convolutions().items():
             if output.index not in shared:
@@ -60,16 +59,16 @@ def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
         differences.append(min(needed - set(shared), default=None))
         placed = builder.copy(model.graph, needed, shared)
         parts.append((model, {index: placed[index] for index in needed - set(shared)}))
-        computed = {own[index]: placed[index] for index in sorted(needed, reverse=True)} | computed
+        computed = {hashes[index]: placed[index] for index in sorted(needed, reverse=True)} | computed
         class_names |= model.class_names
     return builder.model(class_names, parts), differences[1:]
 
 
 def _fingerprints(model: Darknet) -> dict[int, bytes]:
-    """For each layer, a hash of what it computes from the image: its kind, its weights, and those of its inputs."""
-    found = {IMAGE: b"image"}
+    """Hash what each layer computes from the image: its kind, arguments and weights, and its inputs' hashes."""
+    hashes = {IMAGE: b"image"}
     for node, layer in zip(model.graph.nodes, model.layers, strict=True):
-        inputs = [found[source] if source >= IMAGE else found[0] + bytes([-source]) for source in node.inputs]
+        inputs = [hashes[source] if source >= IMAGE else hashes[0] + bytes([-source]) for source in node.inputs]
         spec = node.spec
         role = (node.section.options.get("task"), spec.options([node.section])) if isinstance(spec, HeadKind) else None
         if isinstance(spec, BranchKind):
@@ -77,6 +76,6 @@ def _fingerprints(model: Darknet) -> dict[int, bytes]:
         digest = hashlib.sha256(repr((node.kind, node.layout.arguments, role, inputs)).encode())
         for tensor in filter(torch.is_floating_point, layer.state_dict().values()):
             digest.update(tensor.cpu().numpy().tobytes())
-        found[node.index] = inputs[0] if spec.passes_on(node) else digest.digest()
-    del found[IMAGE]
-    return found
+        hashes[node.index] = inputs[0] if spec.passes_on(node) else digest.digest()
+    del hashes[IMAGE]
+    return hashes

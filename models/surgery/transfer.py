@@ -39,17 +39,19 @@ def transfer_weights(
     fresh_classes: Collection[str] = (),
     untrained: Collection[int] = (),
 ) -> Transfer:
-    """Copy what fits from the first `covered` layers of `source`, its `untrained` ones aside.
+    """Copy the weights that fit from the first `covered` layers of `source`, except its `untrained` ones.
 
     A class that the source knows by name starts from that output, except in the tasks named by `fresh_classes`.
     """
-    result, old_network, new_network = Transfer(), _Network.of(source), _Network.of(target)
+    result = Transfer()
+    old_network, new_network = _Network.of(source), _Network.of(target)
+    usable = set(range(len(source.layers) if covered is None else covered)) - set(untrained)
     for task in sorted(target.tasks, key=lambda task: task not in source.tasks):
-        origin, pairs = _best_pairing(old_network, new_network, task)
-        rows = [] if task in fresh_classes else _class_rows(source.class_names[origin], target.class_names[task])
-        classes = source.graph.classes(origin), target.graph.classes(task)
+        source_task, pairs = _best_pairing(old_network, new_network, task)
+        rows = [] if task in fresh_classes else _class_rows(source.class_names[source_task], target.class_names[task])
+        classes = source.graph.classes(source_task), target.graph.classes(task)
         for index, source_index in pairs.items():
-            if index in result.loaded or source_index in untrained or (covered is not None and source_index >= covered):
+            if index in result.loaded or source_index not in usable:
                 continue
             old, new = source.layers[source_index], target.layers[index]
             if index not in new_network.class_bound:
@@ -59,19 +61,19 @@ def transfer_weights(
             else:
                 continue
             result.loaded.add(index)
-        for kind, index in target.graph.branches_of(task).items():
-            known = source.graph.branches_of(origin).get(kind)
-            if known is None or known in untrained or (covered is not None and known >= covered):
+        for field_name, index in target.graph.branches_of(task).items():
+            source_branch = source.graph.branches_of(source_task).get(field_name)
+            if source_branch is None or source_branch not in usable:
                 continue
-            is_fed_alike = _reads_the_same(old_network, known, new_network, index, pairs)
-            if is_fed_alike and _transfer_branch(source, known, target, index):
+            has_same_inputs = _reads_the_same(old_network, source_branch, new_network, index, pairs)
+            if has_same_inputs and _transfer_branch(source, source_branch, target, index):
                 result.loaded.add(index)
     result.new = new_network.weighted - result.loaded
     return result
 
 
 def format_ranges(indices: Iterable[int]) -> str:
-    """For example `0-3, 7`."""
+    """Format indices as ranges, such as `0-3, 7`."""
     runs = [[index for _, index in run] for _, run in groupby(enumerate(sorted(indices)), lambda p: p[1] - p[0])]
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
@@ -89,17 +91,18 @@ class _Network(NamedTuple):
 
 
 def _best_pairing(source: _Network, target: _Network, task: str) -> tuple[str, dict[int, int]]:
-    """The source's task of this name, else the likeliest; and the source layer for each layer on the path."""
-    known, wanted = source.model.class_names, target.model.class_names[task]
-    if task in known:
+    """Return the source task to copy from (the same name, else the best match), and its layer by target layer."""
+    source_classes, classes = source.model.class_names, target.model.class_names[task]
+    if task in source_classes:
         return task, _pair_layers(source, task, target, task)
-    pairings = {origin: _pair_layers(source, origin, target, task) for origin in known}
-    origin = max(pairings, key=lambda origin: (len(pairings[origin]), len(_class_rows(known[origin], wanted))))
-    return origin, pairings[origin]
+    pairings = {name: _pair_layers(source, name, target, task) for name in source_classes}
+    name = max(pairings, key=lambda name: (len(pairings[name]), len(_class_rows(source_classes[name], classes))))
+    return name, pairings[name]
 
 
-def _pair_layers(source: _Network, origin: str, target: _Network, task: str) -> dict[int, int]:
-    old, new = _signatures(source, origin), _signatures(target, task)
+def _pair_layers(source: _Network, source_task: str, target: _Network, task: str) -> dict[int, int]:
+    """Align the two tasks' paths by their layers' signatures, and return the source layer by target layer."""
+    old, new = _signatures(source, source_task), _signatures(target, task)
     blocks = SequenceMatcher(None, list(new.values()), list(old.values()), autojunk=False).get_matching_blocks()
     old_indices, new_indices = list(old), list(new)
     pairs = {new_indices[a + step]: old_indices[b + step] for a, b, size in blocks for step in range(size)}
@@ -115,15 +118,16 @@ def _reads_the_same(source: _Network, old: int, target: _Network, new: int, pair
 
 
 def _transfer_branch(source: Darknet, old: int, target: Darknet, new: int) -> bool:
-    """Copy the tensors that fit, as the towers do for another number of points. Returns whether all did."""
-    theirs, ours = source.layers[old].state_dict(), target.layers[new].state_dict()
-    fitting = {name: tensor for name, tensor in theirs.items() if name in ours and ours[name].shape == tensor.shape}
+    """Copy an instance branch's tensors whose shapes fit, and return whether all did."""
+    old_state = source.layers[old].state_dict()
+    shapes = {name: tensor.shape for name, tensor in target.layers[new].state_dict().items()}
+    fitting = {name: tensor for name, tensor in old_state.items() if shapes.get(name) == tensor.shape}
     target.layers[new].load_state_dict(fitting, strict=False)
-    return len(fitting) == len(ours)
+    return len(fitting) == len(shapes)
 
 
 def _signatures(network: _Network, task: str) -> dict[int, str]:
-    """What must be equal in two layers for one to start from the other: all but the activation and the classes."""
+    """Describe each layer by what must be equal for its weights to transfer: all but activation and classes."""
     graph, signatures = network.model.graph, {}
     output_convolutions, branches = graph.output_convolutions(), set(graph.branches_of(task).values())
     for node in (graph.nodes[index] for index in sorted(graph.paths[task] & network.weighted - branches)):
@@ -137,21 +141,22 @@ def _signatures(network: _Network, task: str) -> dict[int, str]:
 
 
 def _feeders(network: _Network, index: int) -> list[int]:
-    """The nearest layers with weights, or backbone stages, before this one."""
+    """Return the nearest layers with weights, or backbone stages, that feed this layer."""
     graph = network.model.graph
-    found, seen, pending = [], set(), list(graph.nodes[index].inputs)
+    feeders, visited, pending = [], set(), list(graph.nodes[index].inputs)
     while pending:
         source = pending.pop()
-        if source not in seen:
-            seen.add(source)
+        if source not in visited:
+            visited.add(source)
             if source < 0 or source in network.weighted:
-                found.append(source)
+                feeders.append(source)
             else:
                 pending += graph.nodes[source].inputs
-    return found
+    return feeders
 
 
 def _class_rows(old_names: list[str], new_names: list[str]) -> list[tuple[int, int]]:
+    """Return the (old, new) class ids that have the same name."""
     if old_names == new_names:
         return [(row, row) for row in range(len(new_names))]
     class_key = class_keys(old_names, new_names)

@@ -22,7 +22,7 @@ log = logging.getLogger("multiyolo")
 
 
 class Checkpoint(NamedTuple):
-    """`training` is what resuming needs; only a run's last.pt has it."""
+    """A loaded model, and the `training` state that resuming needs, which only a run's last.pt has."""
 
     model: Darknet
     training: dict[str, Any] | None
@@ -51,7 +51,7 @@ def save_checkpoint(path: str | Path, model: nn.Module, training: dict[str, Any]
 
 
 def load_checkpoint(path: str | Path) -> Checkpoint:
-    """The model is on the CPU, in evaluation mode."""
+    """Load a checkpoint, with its model on the CPU and in evaluation mode."""
     return parse_checkpoint(read_bytes(path), path)
 
 
@@ -87,7 +87,7 @@ def parse_checkpoint(data: bytes, source: str | Path) -> Checkpoint:
 
 
 def _require_intact(data: bytes, source: str | Path) -> None:
-    """torch writes a checksum for each part of the file, unless it is told not to, but never checks one."""
+    """Verify the zip file's checksums, if torch wrote any, since torch never checks them."""
     if not zipfile.is_zipfile(io.BytesIO(data)):
         return
     try:

@@ -1,4 +1,4 @@
-"""A model as an ONNX file."""
+"""Exporting a model to an ONNX file."""
 
 import io
 import warnings
@@ -21,7 +21,7 @@ OPSET = 17
 
 
 class _Flattened(nn.Module):
-    """One output for each task, with its sections joined; each followed by those of its branches."""
+    """The model with a flat tuple of outputs: each task's joined sections, followed by its branches' outputs."""
 
     def __init__(self, model: Darknet) -> None:
         super().__init__()
@@ -32,40 +32,41 @@ class _Flattened(nn.Module):
         flat = []
         for task in graph.tasks:
             flat.append(graph.kind(task).for_decoding(outputs[task], graph.classes(task)))
-            flat += [own for field in graph.branches_of(task) for own in outputs[branch_name(task, field)]]
+            for field in graph.branches_of(task):
+                flat += outputs[branch_name(task, field)]
         return tuple(flat)
 
 
 def export_onnx(
     model: Darknet, path: str | Path, tasks: Sequence[str] | None = None, img_size: int | None = None
 ) -> None:
-    """Batch, height and width are dynamic; `img_size` sets the size that the metadata recommends.
+    """Write an ONNX file with dynamic batch, height and width. `img_size` is the size that its metadata recommends.
 
-    Each output is named after its task, and is what its head's kind joins: for boxes (batch, predictions,
-    5 + classes) rows as in `YOLOLayer`, and for [classify] (batch, classes) logits. A branch adds `TASK/masks` or
-    `TASK/keypoints`, and the same with `/maps`, as its module gives them.
+    Each output is named after its task: (batch, predictions, 5 + classes) rows as in `YOLOLayer` for a detection head,
+    and (batch, classes) logits for [classify]. An instance branch adds `TASK/FIELD`, and any `TASK/FIELD/maps`.
     """
     onnx = require("onnx", "Exporting to ONNX")
     model = extract_tasks(model, model.graph.check_tasks(tasks)).fused()
     description = replace(model.description, preprocessing=model.description.preprocessing.resized(img_size))
-    form, source = description.preprocessing, "images"
-    while source in model.tasks:
-        source += "_"
-    public = description.output_names(model.tasks)
-    outputs = [f"output/{index}" for index in range(len(public))]
-    axes = {source: {0: "batch", 2: "height", 3: "width"}}
-    shapes = [_axes_of(model.graph, name) for name in public]
+    input_name = "images"
+    while input_name in model.tasks:
+        input_name += "_"
+    public_names = description.output_names(model.tasks)
+    outputs = [f"output/{index}" for index in range(len(public_names))]
+    axes = {input_name: {0: "batch", 2: "height", 3: "width"}}
+    shapes = [_axes_of(model.graph, name) for name in public_names]
     for name, shape in zip(outputs, shapes, strict=True):
         varying = {axis: f"{name}/{size}" for axis, size in enumerate(shape, start=1) if isinstance(size, str)}
         axes[name] = {0: "batch", **varying}
-    example = torch.zeros(1, form.channels, form.size[1], form.size[0])
+    width, height = description.preprocessing.size
+    example = torch.zeros(1, description.preprocessing.channels, height, width)
     exported = onnx.load_from_string(_trace(model, example, axes))
     # Renamed afterwards, because the exporter refuses a task that is named like a number.
-    names = dict(zip(outputs, public, strict=True))
+    names = dict(zip(outputs, public_names, strict=True))
     for node in exported.graph.node:
         node.output[:] = [names.get(name, name) for name in node.output]
-    for output, task, shape in zip(exported.graph.output, public, shapes, strict=True):
-        output.name = task
+    for output, public_name, shape in zip(exported.graph.output, public_names, shapes, strict=True):
+        output.name = public_name
         for axis, size in zip(output.type.tensor_type.shape.dim[1:], shape, strict=False):
             if isinstance(size, int):
                 axis.dim_value = size
@@ -76,7 +77,7 @@ def export_onnx(
 
 
 def _axes_of(graph: Graph, output: str) -> tuple[int | str, ...]:
-    """After the batch."""
+    """Return an output's axes after the batch, as sizes or as names of dynamic ones."""
     if output in graph.tasks:
         return graph.kind(output).output_axes(graph.classes(output)) or ()
     if output in graph.branches:
@@ -85,10 +86,10 @@ def _axes_of(graph: Graph, output: str) -> tuple[int | str, ...]:
 
 
 def _trace(model: Darknet, example: Tensor, axes: dict[str, dict[int, str]]) -> bytes:
-    """`axes` names the dynamic axes of the input, and then of each output."""
-    source, *outputs = axes
+    """Trace the model to ONNX bytes. `axes` names the dynamic axes of the input, and then of each output."""
+    input_name, *outputs = axes
     buffer: Any = io.BytesIO()
-    options: dict[str, Any] = {"input_names": [source], "output_names": outputs, "dynamic_axes": axes}
+    options: dict[str, Any] = {"input_names": [input_name], "output_names": outputs, "dynamic_axes": axes}
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The tracing exporter is marked as legacy, but needs no further package.

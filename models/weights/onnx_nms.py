@@ -1,4 +1,4 @@
-"""`export.py --nms`: an exported network between the fitting of an image and the decoding of its answers."""
+"""`export.py --nms`: wrapping an exported network in ONNX graphs for preprocessing, decoding and NMS."""
 
 import json
 from collections.abc import Mapping
@@ -53,10 +53,10 @@ _FIT = """fit (uint8[H, W, 3] image) => (float[1, C, h, w] input, float[4] gain,
     gain = Div (limit, scaled_corners)
 }}"""
 
-_TO_SOURCE = """to_source (float[n, 6] found, float[4] gain, float[4] offset, float[4] limit) => (float[m, 6] answer) <
+_TO_SOURCE = """to_source (float[n, 6] kept, float[4] gain, float[4] offset, float[4] limit) => (float[m, 6] answer) <
     int64[2] box_and_rest = {4, 2}, int64[2] halves = {2, 2}, float zero = {0}
 > {
-    boxes, rest = Split <axis = 1> (found, box_and_rest)
+    boxes, rest = Split <axis = 1> (kept, box_and_rest)
     shifted = Sub (boxes, offset)
     enlarged = Mul (shifted, gain)
     positive = Relu (enlarged)
@@ -73,7 +73,7 @@ _TO_SOURCE = """to_source (float[n, 6] found, float[4] gain, float[4] offset, fl
 def decoding_graphs(
     description: Description, tasks: list[str], thresholds: Thresholds, floors: Mapping[str, np.ndarray]
 ) -> dict[str, str]:
-    """By task, what its kind does after the network. `floors` are the (classes,) scores to exceed."""
+    """Return each task's decoding in ONNX's text syntax. `floors` are its (classes,) scores to exceed."""
     graphs = {}
     for task in tasks:
         graphs[task] = description.kind(task).decoding_graph(thresholds, floors.get(task), description.options[task])
@@ -88,7 +88,7 @@ def decoding_graphs(
 def add_nms(source: Path, target: Path, graphs: Mapping[str, str], thresholds: Thresholds) -> None:
     """Write the export in `source` again, taking one (height, width, 3) uint8 RGB image of any size.
 
-    A task with boxes gives (objects, 6) corners in its pixels, score and class. Masks and keypoints are left out.
+    A detection task gives (objects, 6) corners in the image's pixels, score and class. Instance branches are left out.
     """
     onnx = require("onnx", "--nms")
     model = onnx.load(source)
@@ -105,9 +105,9 @@ def add_nms(source: Path, target: Path, graphs: Mapping[str, str], thresholds: T
     outputs = []
     for task, graph in graphs.items():
         has_boxes = task in description.detection_classes
-        builder.add(graph, {"output": f"#raw/{task}", "answer": f"#found/{task}" if has_boxes else task})
+        builder.add(graph, {"output": f"#raw/{task}", "answer": f"#decoded/{task}" if has_boxes else task})
         if has_boxes:
-            builder.add(_TO_SOURCE, {"found": f"#found/{task}", "answer": task, **placement})
+            builder.add(_TO_SOURCE, {"kept": f"#decoded/{task}", "answer": task, **placement})
         shape = [f"{task}/objects", 6] if has_boxes else [len(description.class_names[task])]
         outputs.append(onnx.helper.make_tensor_value_info(task, onnx.TensorProto.FLOAT, shape))
 
@@ -119,27 +119,30 @@ def add_nms(source: Path, target: Path, graphs: Mapping[str, str], thresholds: T
         file.write(model.SerializeToString())
 
 
-def _fit_graph(form: Preprocessing) -> str:
-    mixing = np.eye(3) if form.channels == 3 else np.array([0.299, 0.587, 0.114])
+def _fit_graph(preprocessing: Preprocessing) -> str:
+    mixing = np.eye(3) if preprocessing.channels == 3 else np.array([0.299, 0.587, 0.114])
     return _FIT.format(
-        width=form.size[0],
-        height=form.size[1],
-        letterbox=int(form.letterbox),
-        centring=int(not form.margin.in_corner),
-        fill=form.margin.fill,
-        channels=form.channels,
+        width=preprocessing.size[0],
+        height=preprocessing.size[1],
+        letterbox=int(preprocessing.letterbox),
+        centring=int(not preprocessing.margin.in_corner),
+        fill=preprocessing.margin.fill,
+        channels=preprocessing.channels,
         mixing=", ".join(map(str, mixing.flat)),
     )
 
 
 class _Builder:
-    """Joins graphs, in the order in which they run."""
+    """Joins ONNX graphs into one. They are added in the order in which they run."""
 
     def __init__(self, onnx: Any) -> None:
-        self._onnx, self._nodes, self._constants, self._count = onnx, list[Any](), list[Any](), 0
+        self._onnx = onnx
+        self._nodes: list[Any] = []
+        self._constants: list[Any] = []
+        self._count = 0
 
     def add(self, graph: Any, ends: Mapping[str, str]) -> None:
-        """`ends` say what its inputs and outputs are called in the whole. Its other names stay its own."""
+        """Append a graph. `ends` renames its inputs and outputs, and its other names get a unique prefix."""
         graph = self._onnx.parser.parse_graph(graph) if isinstance(graph, str) else graph
         self._count += 1
 
@@ -155,7 +158,7 @@ class _Builder:
         self._constants += graph.initializer
 
     def finish(self, inputs: list[Any], outputs: list[Any]) -> Any:
-        """Without what no output needs."""
+        """Return the joined graph, without the nodes and constants that no output needs."""
         needed, nodes = {output.name for output in outputs}, []
         for node in reversed(self._nodes):
             if not needed.isdisjoint(node.output):

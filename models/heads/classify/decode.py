@@ -1,4 +1,4 @@
-"""From one image's logits to probabilities, without torch."""
+"""Turning one image's logits into probabilities, without torch."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""The layer that turns feature maps into one class."""
+"""The module of [classify]."""
 
 import torch
 from torch import Tensor, nn

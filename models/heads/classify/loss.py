@@ -8,6 +8,6 @@ from models.heads.targets import NOT_LABELLED, HeadTargets
 
 
 def class_loss(logits: Tensor, targets: HeadTargets, gamma: float) -> Tensor:
-    """(batch,) cross-entropy, times the chance of a wrong class to the power `gamma`."""
+    """Return the (batch,) focal loss: cross-entropy, times the probability of a wrong class to the power `gamma`."""
     loss = F.cross_entropy(logits, targets.classes, ignore_index=NOT_LABELLED, reduction="none")
     return loss * (-(-loss).expm1()).clamp(min=EPSILON) ** gamma if gamma else loss

@@ -1,4 +1,4 @@
-"""The [classify] section, and where each of its jobs is done."""
+"""The [classify] section: its keys, loss and decoding."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial

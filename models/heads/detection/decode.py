@@ -1,4 +1,4 @@
-"""From one image's (predictions, 5 + classes) output to its objects, without torch."""
+"""Decoding one image's (predictions, 5 + classes) output without torch: score threshold, NMS and box voting."""
 
 import cv2
 import numpy as np
@@ -14,34 +14,36 @@ MIN_VOTER_LOGIT = -4.6
 # A vote fades in between these IoUs. With a hard limit, boxes would jump between frames and between back ends.
 FADE_IN = (0.5, 0.7)
 
-NOTHING = Instances.from_rows(np.zeros((0, 6), np.float32)).replace(predictions=np.zeros(0, int))
+NO_DETECTIONS = Instances.from_rows(np.zeros((0, 6), np.float32)).replace(predictions=np.zeros(0, int))
 
 
 def select_boxes(output: np.ndarray, thresholds: Thresholds, objectness: bool = True) -> Instances:
+    """Return the detections that pass the score threshold and NMS, best first, with their predictions' indices."""
     # No score exceeds its objectness, so nearly every row is dropped before its classes are looked at.
-    (places,) = (sigmoid(output[:, 4]) > thresholds.score).nonzero()
-    if not len(places):
-        return NOTHING
-    likely = output[places]
+    (indices,) = (sigmoid(output[:, 4]) > thresholds.score).nonzero()
+    if not len(indices):
+        return NO_DETECTIONS
+    likely = output[indices]
     scores = _scores(likely, objectness)
     rows, classes = np.nonzero(scores > thresholds.score)
-    candidates = Instances(_corners(likely)[rows], classes, scores[rows, classes], predictions=places[rows])
+    candidates = Instances(_corners(likely)[rows], classes, scores[rows, classes], predictions=indices[rows])
     return suppress(candidates, thresholds)
 
 
-def vote(found: Instances, output: np.ndarray, objectness: bool = True) -> Instances:
+def vote(detections: Instances, output: np.ndarray, objectness: bool = True) -> Instances:
     """Move each box to the mean of the predictions that overlap it, weighted by their scores for its class.
 
     Several predictions find each object, and their mean fits it better than the one that NMS keeps.
     """
-    if not len(found):
-        return found
+    if not len(detections):
+        return detections
     voters = output[output[:, 4] > MIN_VOTER_LOGIT]
-    boxes, scores = _corners(voters), _scores(voters, objectness).T[found.classes]
+    boxes, scores = _corners(voters), _scores(voters, objectness).T[detections.classes]
     start, end = FADE_IN
-    weights = scores * ((pairwise_iou(found.boxes, boxes) - start) / (end - start)).clip(0, 1)
-    own = np.float32(1e-6)  # A box without voters stays where it is.
-    return found.replace(boxes=(weights @ boxes + own * found.boxes) / (weights.sum(axis=1, keepdims=True) + own))
+    weights = scores * ((pairwise_iou(detections.boxes, boxes) - start) / (end - start)).clip(0, 1)
+    kept_weight = np.float32(1e-6)  # A box without voters stays where it is.
+    total = weights.sum(axis=1, keepdims=True) + kept_weight
+    return detections.replace(boxes=(weights @ boxes + kept_weight * detections.boxes) / total)
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:
@@ -49,8 +51,8 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
 
 
 def _scores(predictions: np.ndarray, objectness: bool) -> np.ndarray:
-    chances = sigmoid(predictions[:, 4:])
-    return chances[:, :1] * chances[:, 1:] if objectness else chances[:, 1:]
+    probabilities = sigmoid(predictions[:, 4:])
+    return probabilities[:, :1] * probabilities[:, 1:] if objectness else probabilities[:, 1:]
 
 
 def _corners(predictions: np.ndarray) -> np.ndarray:
@@ -59,7 +61,7 @@ def _corners(predictions: np.ndarray) -> np.ndarray:
 
 
 def suppress(candidates: Instances, thresholds: Thresholds) -> Instances:
-    """Those of the candidates above the score threshold that NMS keeps, within each class. Best first."""
+    """Run NMS within each class on the candidates above the score threshold. Return those kept, best first."""
     scores = candidates.scores
     if scores is None:
         raise ValueError("Candidates need scores.")
@@ -67,7 +69,7 @@ def suppress(candidates: Instances, thresholds: Thresholds) -> Instances:
     best = best[(-scores[best]).argsort(kind="stable")[: thresholds.candidates]]
     shifted = candidates.boxes[best].astype(np.float64)
     shifted[:, 2:] -= shifted[:, :2]
-    # OpenCV's batched NMS parts the classes by the largest coordinate, which lets negative ones meet.
+    # OpenCV's batched NMS offsets each class by the largest coordinate, so negative coordinates would overlap.
     shifted[:, :2] -= shifted[:, :2].min(initial=0)
     kept = cv2.dnn.NMSBoxesBatched(shifted, scores[best], candidates.classes[best], 0.0, thresholds.iou)  # type: ignore[arg-type]
     return candidates[best[np.sort(np.asarray(kept, int))[: thresholds.detections]]]

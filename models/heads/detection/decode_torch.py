@@ -5,18 +5,18 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms, box_convert
 
-from models.heads.detection.decode import MIN_VOTER_LOGIT, NOTHING
+from models.heads.detection.decode import MIN_VOTER_LOGIT, NO_DETECTIONS
 from models.heads.predictions import Thresholds
 from models.structures.instances import Instances
 
 
 def select_batch(output: Tensor, thresholds: Thresholds, objectness: bool = True) -> list[Instances]:
-    """From (batch, predictions, 5 + classes) to each image's objects."""
+    """Return each image's detections, as `select_boxes` does, from (batch, predictions, 5 + classes)."""
     output = output.cpu() if output.device.type == "mps" else output
     batch, classes = len(output), output.shape[2] - 5
     image, position = torch.nonzero(output[..., 4].sigmoid() > thresholds.score, as_tuple=True)
     if not len(image):
-        return [NOTHING] * batch
+        return [NO_DETECTIONS] * batch
     likely = output[image, position]
     scores = likely[:, 4:5].sigmoid() * likely[:, 5:].sigmoid() if objectness else likely[:, 5:].sigmoid()
     row, label = torch.nonzero(scores > thresholds.score, as_tuple=True)
@@ -24,7 +24,7 @@ def select_batch(output: Tensor, thresholds: Thresholds, objectness: bool = True
     kept = _best_per_image(image, scores.argsort(descending=True, stable=True), thresholds.candidates)
 
     boxes = box_convert(likely[row, :4], "cxcywh", "xyxy")
-    # NMS keeps groups apart by shifting their boxes, which in float32 would round a result by its place in the batch.
+    # NMS keeps groups apart by shifting their boxes, which in float32 would round a result by its index in the batch.
     kept = kept[
         batched_nms(boxes[kept].double(), scores[kept].double(), (image * classes + label)[kept], thresholds.iou)
     ]
@@ -36,13 +36,13 @@ def select_batch(output: Tensor, thresholds: Thresholds, objectness: bool = True
 
 
 def voters(output: Tensor) -> list[np.ndarray]:
-    """Each image's predictions that can vote. Only these few leave the device."""
+    """Return each image's predictions that take part in box voting. Only these few leave the device."""
     can_vote = output[..., 4] > MIN_VOTER_LOGIT
     return [part.numpy() for part in output[can_vote].cpu().split(can_vote.sum(1).tolist())]
 
 
 def _best_per_image(image: Tensor, by_score: Tensor, limit: int) -> Tensor:
-    """The first `limit` of the indices `by_score` in each image, ordered by image."""
+    """Return the first `limit` of the indices `by_score` in each image, ordered by image."""
     images, order = image[by_score].sort(stable=True)
-    place = torch.arange(len(images), device=images.device) - torch.searchsorted(images, images)
-    return by_score[order][place < limit]
+    rank = torch.arange(len(images), device=images.device) - torch.searchsorted(images, images)
+    return by_score[order][rank < limit]

@@ -9,7 +9,7 @@ EPSILON = 1e-7
 
 
 def to_corners(boxes: Tensor) -> Tensor:
-    """From centre and size."""
+    """Convert (..., 4) centres and sizes to corners."""
     return torch.cat([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], dim=-1)
 
 
@@ -29,26 +29,26 @@ def iou(first: Tensor, second: Tensor) -> Tensor:
 
 
 def distance_iou(first: Tensor, second: Tensor) -> Tensor:
-    """IoU, less the squared distance of the centres over the squared diagonal of the box around both."""
+    """Return DIoU: IoU, less the squared distance of the centres over the enclosing box's squared diagonal."""
     diagonal = torch.maximum(first[..., 2:], second[..., 2:]) - torch.minimum(first[..., :2], second[..., :2])
     distance = (first[..., :2] + first[..., 2:] - second[..., :2] - second[..., 2:]) / 2
     return iou(first, second) - distance.square().sum(-1) / (diagonal.square().sum(-1) + EPSILON)
 
 
 def generalised_iou(first: Tensor, second: Tensor) -> Tensor:
-    """IoU, less the share of the box around both that neither covers."""
-    around = area(torch.cat([first[..., :2].minimum(second[..., :2]), first[..., 2:].maximum(second[..., 2:])], -1))
+    """Return GIoU: IoU, less the share of the enclosing box that neither box covers."""
+    hull = area(torch.cat([first[..., :2].minimum(second[..., :2]), first[..., 2:].maximum(second[..., 2:])], -1))
     union = area(first) + area(second) - intersection(first, second)
-    return iou(first, second) - (around - union) / (around + EPSILON)
+    return iou(first, second) - (hull - union) / (hull + EPSILON)
 
 
 def complete_iou(first: Tensor, second: Tensor) -> Tensor:
-    """Distance-IoU, less a penalty for unlike proportions that grows as the boxes meet."""
-    ours, theirs = (
+    """Return CIoU: DIoU, less a penalty for different aspect ratios that grows with the overlap."""
+    first_angle, second_angle = (
         torch.atan((boxes[..., 2] - boxes[..., 0]) / (boxes[..., 3] - boxes[..., 1]).clamp(min=EPSILON))
         for boxes in (first, second)
     )
-    mismatch = (2 / math.pi * (ours - theirs)).square()
+    mismatch = (2 / math.pi * (first_angle - second_angle)).square()
     weight = (mismatch / ((1 - iou(first, second)).clamp(min=0) + mismatch + EPSILON)).detach()
     return distance_iou(first, second) - weight * mismatch
 

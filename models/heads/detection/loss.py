@@ -130,7 +130,7 @@ TERMS = {"box": box_loss, "distance": distance_loss, "object": object_loss, "cla
 
 
 def cross_entropy(logits: Tensor, target: Tensor, gamma: float) -> Tensor:
-    """Binary cross-entropy times the error to the power `gamma`: the focal loss, in the form that suits soft targets."""
+    """Return binary cross-entropy times the error to the power `gamma`: the focal loss for soft targets."""
     loss = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
     return loss * (logits.sigmoid() - target).abs().clamp(min=EPSILON) ** gamma if gamma else loss
 

@@ -1,1 +1,1 @@
-"""[keypoints]: each prediction guesses where its object's points are, and a heatmap for each point settles it."""
+"""[keypoints]: each prediction regresses its object's keypoints, and a heatmap for each keypoint refines them."""

@@ -15,23 +15,23 @@ class KeypointLayer(nn.Module):
         self, scales: Sequence[BranchScale], maps: MapPlan | None, activation: str, points: int, offsets: str
     ) -> None:
         super().__init__()
-        tower = PlacesTower if offsets == "cell" else ValueTower
+        tower = CellOffsetTower if offsets == "cell" else ValueTower
         self.scales = nn.ModuleList(tower(scale, 3 * points, activation) for scale in scales)
         self.maps = MapTower(maps, activation) if maps else None
         self.heatmaps = build_output(maps.channels, torch.zeros(points)) if maps else None
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
-        """(batch, predictions, 3 x points) guesses, and any (batch, points, rows, columns) heatmaps of logits.
+        """Return (batch, predictions, 3 x points) keypoints, and any (batch, points, rows, columns) heatmaps.
 
-        A guess is x, y and the logit that the point is there. With `offsets=box` x and y count from the centre of the
-        object's box, in its widths and heights. With `offsets=cell` they are input pixels.
+        A keypoint is x, y and a presence logit. With `offsets=box`, x and y count from the centre of the object's box,
+        in its widths and heights. With `offsets=cell` they are input pixels. The heatmaps hold logits.
         """
-        guesses = torch.cat([scale(features) for scale, features in zip(self.scales, inputs, strict=False)], dim=1)
-        return [guesses, self.heatmaps(self.maps(inputs))] if self.maps and self.heatmaps else [guesses]
+        points = torch.cat([scale(features) for scale, features in zip(self.scales, inputs, strict=False)], dim=1)
+        return [points, self.heatmaps(self.maps(inputs))] if self.maps and self.heatmaps else [points]
 
 
-class PlacesTower(ValueTower):
-    """Ultralytics' form: each output counts two cells, from the cell's top left corner."""
+class CellOffsetTower(ValueTower):
+    """Decodes keypoints as Ultralytics does: offsets from the cell's top left corner, in units of two cells."""
 
     def forward(self, features: Tensor) -> Tensor:
         rows = super().forward(features)

@@ -1,4 +1,4 @@
-"""What is known about the points of a task's objects."""
+"""`Skeleton`: the names, links and OKS sigmas of a task's keypoints, and their cfg keys."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from models.cfg.section import Section
 from models.class_names import class_key
 
 MAX_POINTS = 1000
-# The mean of COCO's, for points that have none of their own.
+# The mean of COCO's sigmas, for points that have none of their own.
 TYPICAL_SIGMA = 0.067
 # The share of its box that an object is taken to cover, where its label does not say.
 AREA_OF_BOX = 0.53
@@ -20,13 +20,13 @@ MIN_POINT_SCORE = 0.5
 
 @dataclass(frozen=True)
 class Skeleton:
-    """Each field but the first is empty if it is not known. Raises ValueError if they do not fit together.
+    """A task's keypoints. All but `points` is empty if unknown. Raises ValueError if the attributes disagree.
 
     Attributes:
         links: the pairs of points that are drawn joined, counted from 0.
         sigmas: how loosely each point is scored, as in COCO's object keypoint similarity (OKS).
         mirrored: for each point, the one that it becomes in a left-right flip.
-        classes: those of the task's classes that have the points. Empty for all.
+        classes: the class ids that have keypoints. Empty for all.
     """
 
     points: int
@@ -58,35 +58,35 @@ class Skeleton:
         return cls(fields["points"], links=tuple(map(tuple, fields["links"])), **lists)
 
     def order_in(self, other: "Skeleton") -> list[int] | None:
-        """For each point, its place in the other. None if they are not the same points. Unnamed ones go by place."""
-        ours, theirs = (list(map(class_key, own.names)) for own in (self, other))
-        numbered = list(map(str, range(self.points)))
-        if self.points == other.points and (ours == theirs or any(own in ([], numbered) for own in (ours, theirs))):
+        """Return each point's index in the other, or None if their points differ. Unnamed ones keep their index."""
+        keys, other_keys = list(map(class_key, self.names)), list(map(class_key, other.names))
+        unnamed: list[list[str]] = [[], list(map(str, range(self.points)))]
+        if self.points == other.points and (keys == other_keys or keys in unnamed or other_keys in unnamed):
             return list(range(self.points))
-        is_shuffled = ours and sorted(ours) == sorted(theirs) and len(set(ours)) == len(ours)
-        return list(map(theirs.index, ours)) if is_shuffled else None
+        is_shuffled = keys and sorted(keys) == sorted(other_keys) and len(set(keys)) == len(keys)
+        return list(map(other_keys.index, keys)) if is_shuffled else None
 
     def reordered(self, order: Sequence[int]) -> "Skeleton":
-        """With these of its points first, second and so on."""
-        place = {old: new for new, old in enumerate(order)}
+        """Return a copy with these points first, second and so on."""
+        new_index = {old: new for new, old in enumerate(order)}
         names = tuple(self.names[old] for old in order if self.names)
         sigmas = tuple(self.sigmas[old] for old in order if self.sigmas)
-        mirrored = tuple(place[self.mirrored[old]] for old in order if self.mirrored)
-        links = tuple((place[first], place[second]) for first, second in self.links)
+        mirrored = tuple(new_index[self.mirrored[old]] for old in order if self.mirrored)
+        links = tuple((new_index[first], new_index[second]) for first, second in self.links)
         return replace(self, names=names, links=links, sigmas=sigmas, mirrored=mirrored)
 
     def completed_by(self, other: "Skeleton") -> "Skeleton":
-        """With the other's names, links and sigmas where it has none, unless they are about different points."""
-        ours, theirs = (list(map(class_key, names)) for names in (self.names, other.names))
-        if self.points != other.points or (ours and theirs and ours != theirs):
+        """Return a copy that takes missing names, links and sigmas from the other, if both have the same points."""
+        keys, other_keys = list(map(class_key, self.names)), list(map(class_key, other.names))
+        if self.points != other.points or (keys and other_keys and keys != other_keys):
             return self
         if self.mirrored and other.mirrored and self.mirrored != other.mirrored:
             return self
-        own = {name: getattr(self, name) or getattr(other, name) for name in ("names", "links", "sigmas")}
-        return replace(self, **own)
+        completed = {name: getattr(self, name) or getattr(other, name) for name in ("names", "links", "sigmas")}
+        return replace(self, **completed)
 
     def filled(self) -> "Skeleton":
-        """With names and sigmas. Seventeen points are COCO's, unless their names or their mirror images differ."""
+        """Return a copy with default names and sigmas. 17 points get COCO's, unless names or flip order differ."""
         known = self.completed_by(COCO)
         names = known.names or tuple(map(str, range(self.points)))
         return replace(known, names=names, sigmas=known.sigmas or (TYPICAL_SIGMA,) * self.points)
@@ -107,7 +107,7 @@ COCO = Skeleton(
 
 
 def read_skeleton(section: Section, filled: bool = True) -> Skeleton:
-    """Without `filled`, what the section does not state stays empty."""
+    """Read a [keypoints] section's skeleton. Without `filled`, what the section does not state stays empty."""
     keys = section.options
     names = tuple(map(unquote, section.items("point_names"))) if "point_names" in keys else ()
     default = len(names) or COCO.points
@@ -125,7 +125,8 @@ def read_skeleton(section: Section, filled: bool = True) -> Skeleton:
 
 
 def write_skeleton(skeleton: Skeleton) -> dict[str, object]:
-    names = (re.sub(r"[%,#\r\n]", lambda found: quote(found[0]), name) for name in skeleton.names)
+    """Return the cfg keys that `read_skeleton` reads. None removes a key."""
+    names = (re.sub(r"[%,#\r\n]", lambda match: quote(match[0]), name) for name in skeleton.names)
     return {
         "points": skeleton.points,
         "point_names": ",".join(names) or None,

@@ -1,4 +1,4 @@
-"""The [keypoints] section, and where each of its jobs is done."""
+"""The [keypoints] section: its keys, loss and decoding."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -39,16 +39,16 @@ class KeypointsKind(BranchKind):
         return write_skeleton(replace(metadata, classes=classes).completed_by(read_skeleton(section, filled=False)))
 
     def options(self, section: Section, layout: Layout) -> dict[str, Any]:
-        own = {"offsets": layout.arguments["offsets"], "skeleton": asdict(read_skeleton(section))}
-        return super().options(section, layout) | own
+        skeleton = asdict(read_skeleton(section))
+        return super().options(section, layout) | {"offsets": layout.arguments["offsets"], "skeleton": skeleton}
 
     def loss_terms(self, settings: Any, options: Mapping[str, Any]) -> dict[str, LossTerm]:
         from models.heads.keypoints.loss import loss_terms
 
         return loss_terms(settings, options)
 
-    def decode(self, found: Instances, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
-        points = decode_keypoints(found.boxes, values, maps, options["stride"], options["offsets"])
+    def decode(self, objects: Instances, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
+        points = decode_keypoints(objects.boxes, values, maps, options["stride"], options["offsets"])
         if classes := options["skeleton"]["classes"]:
-            points[~np.isin(found.classes, classes)] = 0
+            points[~np.isin(objects.classes, classes)] = 0
         return points

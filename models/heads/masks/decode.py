@@ -1,4 +1,4 @@
-"""From prototypes and weights to masks, without torch."""
+"""Decoding masks from prototypes and their weights, without torch."""
 
 import math
 
@@ -13,7 +13,7 @@ SAMPLES_PER_CELL = 2
 
 
 def decode_masks(boxes: np.ndarray, weights: np.ndarray, prototypes: np.ndarray, stride: float) -> np.ndarray:
-    """`Instances.masks` for (n, 4) boxes and (n, prototypes) weights. Only the rows that a box covers are summed."""
+    """Return `Instances.masks` for (n, 4) boxes and (n, prototypes) weights. Only rows under a box are summed."""
     masks = np.empty(len(boxes), object)
     if not len(boxes):
         return masks

@@ -16,6 +16,6 @@ class MaskLayer(nn.Module):
         self.maps = MapTower(maps, activation)
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
-        """(batch, predictions, prototypes) weights, and the (batch, prototypes, rows, columns) prototypes."""
+        """Return (batch, predictions, prototypes) weights, and the (batch, prototypes, rows, columns) prototypes."""
         weights = [scale(features) for scale, features in zip(self.scales, inputs, strict=False)]
         return [torch.cat(weights, dim=1), self.maps(inputs)]

@@ -7,18 +7,18 @@ from typing import Any
 import cv2
 import numpy as np
 
-# In a row of `Instances.masks`, values from this one up are the object's.
+# In a row of `Instances.masks`, values from this one up are foreground.
 EDGE = 128
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Mask:
-    """`np.asarray(mask)` is the whole image's (height, width) bools.
+    """One object's mask. `np.asarray(mask)` gives the whole image's (height, width) bools.
 
     Attributes:
-        values: a row of `Instances.masks`,
-        box: which is stretched over these corners,
-        size: in an image of this (width, height).
+        values: a row of `Instances.masks`: a uint8 array of any size.
+        box: the corners that `values` is stretched over, in the image's pixels.
+        size: the image's (width, height).
     """
 
     values: np.ndarray
@@ -26,7 +26,8 @@ class Mask:
     size: tuple[int, int]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        whole, (pixels, (left, top)) = np.zeros(self.size[::-1], dtype or bool), self.crop()
+        pixels, (left, top) = self.crop()
+        whole = np.zeros(self.size[::-1], dtype or bool)
         whole[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
         return whole
 
@@ -38,8 +39,9 @@ class Mask:
         return int(np.count_nonzero(self.crop()[0]))
 
     def crop(self) -> tuple[np.ndarray, tuple[int, int]]:
-        """Bools for the pixels whose centres lie in the box, and the (x, y) of the first."""
-        (x1, y1, x2, y2), (rows, columns) = self.box, self.values.shape
+        """Return bools for the pixels whose centres lie in the box, and the (x, y) of the top left one."""
+        x1, y1, x2, y2 = self.box
+        rows, columns = self.values.shape
         edges = zip(self.box, self.size * 2, strict=True)
         left, top, right, bottom = (min(max(math.ceil(edge - 0.5), 0), side) for edge, side in edges)
         if right <= left or bottom <= top:
@@ -47,13 +49,11 @@ class Mask:
         across, down = columns / (x2 - x1), rows / (y2 - y1)
         matrix = np.array([[across, 0, (left + 0.5 - x1) * across - 0.5], [0, down, (top + 0.5 - y1) * down - 0.5]])
         flags, shape = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, (right - left, bottom - top)
-        return cv2.warpAffine(self.values, matrix, shape, flags=flags, borderMode=cv2.BORDER_REPLICATE) >= EDGE, (
-            left,
-            top,
-        )
+        resampled = cv2.warpAffine(self.values, matrix, shape, flags=flags, borderMode=cv2.BORDER_REPLICATE)
+        return resampled >= EDGE, (left, top)
 
     def to_rle(self) -> dict[str, Any]:
-        """COCO's compressed run-length encoding of the whole image, as JSON values."""
+        """Return COCO's compressed run-length encoding of the whole image, as JSON values."""
         # Runs go down the columns, so the mask is drawn with its axes swapped.
         (x1, y1, x2, y2), (width, height) = self.box, self.size
         columns, (top, left) = Mask(cv2.transpose(self.values), (y1, x1, y2, x2), (height, width)).crop()
@@ -63,15 +63,15 @@ class Mask:
         across, down = np.divmod(np.flatnonzero(flat[1:] != flat[:-1]), padded.shape[1])
         changes = across * height + down + (left * height + top)
         if columns.shape[1] == height:  # A run may go on in the next column.
-            places, times = np.unique(changes, return_counts=True)
-            changes = places[times == 1]
+            indices, times = np.unique(changes, return_counts=True)
+            changes = indices[times == 1]
         ends = np.concatenate([[0], changes[changes < width * height], [width * height]])
         counts = (ends[1:] - ends[:-1]).tolist()
         packed = coco_masks().frPyObjects({"size": [height, width], "counts": counts}, height, width)["counts"]
         return {"size": [height, width], "counts": packed.decode() if isinstance(packed, bytes) else packed}
 
     def to_polygon(self) -> np.ndarray:
-        """(corners, 2) pixel edges of one outline. Parts and holes are tied in by lines of no width."""
+        """Return one (corners, 2) outline along pixel edges. Parts and holes are tied in by lines of no width."""
         pixels, corner = self.crop()
         if not pixels.any():
             return np.zeros((0, 2))
@@ -84,7 +84,7 @@ class Mask:
         for ring in others:
             nearest = int(np.square(outline - ring[0]).sum(1).argmin())
             ties.setdefault(nearest, []).extend([ring, ring[:1], outline[nearest, None]])
-        pieces = [part for place, point in enumerate(outline) for part in (point[None], *ties.get(place, ()))]
+        pieces = [part for index, point in enumerate(outline) for part in (point[None], *ties.get(index, ()))]
         return np.concatenate(pieces) + np.array(corner, float)
 
 

@@ -1,4 +1,4 @@
-"""A label's mask as its file describes it. It is drawn only when it is needed, and by COCO's own rules."""
+"""Mask labels as polygons and RLE patches. They are rasterised only when needed, and by COCO's own rules."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Outline:
     patches: tuple[tuple[dict[str, Any], np.ndarray], ...] = ()
 
     def drawn(self, box: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-        """As a row of `Instances.masks` of this (width, height), over corners that are fractions of the image."""
+        """Rasterise to a row of `Instances.masks` of this (width, height), over a box in fractions of the image."""
         gain = size / (box[2:] - box[:2])
         polygons = [(polygon / self.frame - box[:2]) * gain for polygon in self.polygons]
         pixels = coco_masks().decode(_union([polygon.clip(-REACH, REACH) for polygon in polygons], size))
@@ -45,13 +45,13 @@ class Outline:
         return np.ascontiguousarray(pixels * np.uint8(255))
 
     def to_rle(self, size: tuple[int, int]) -> dict[str, Any]:
-        """In an image of this (width, height)."""
+        """Return COCO's compressed RLE for an image of this (width, height)."""
         polygons = _union([polygon * np.divide(size, self.frame) for polygon in self.polygons], size)
         patches = [_placed(rle, corners.reshape(2, 2) * size, size).to_rle() for rle, corners in self.patches]
         return coco_masks().merge([polygons, *patches]) if patches else polygons
 
     def to_segmentation(self, size: tuple[int, int]) -> Any:
-        """The same as COCO's JSON values, in which polygons stay polygons."""
+        """Return COCO's JSON `segmentation` for an image of this (width, height). Polygons stay polygons."""
         if not self.patches:
             return [(polygon * np.divide(size, self.frame)).round(6).ravel().tolist() for polygon in self.polygons]
         rle = self.to_rle(size)
@@ -59,9 +59,9 @@ class Outline:
 
 
 def read_outline(written: Any, frame: tuple[float, float], orientation: int) -> Outline | None:
-    """From COCO's `segmentation`, or a function that gives it. Its list may also hold `Pixels`.
+    """Read COCO's `segmentation`, or call a function that gives it. Its list may also hold `Pixels`.
 
-    None if it is empty. Raises ValueError.
+    Returns None if it is empty, and raises ValueError if it is malformed.
     """
     written = written() if callable(written) else written
     parts = [written] if isinstance(written, Mapping) else list(written)
@@ -80,7 +80,7 @@ def read_outline(written: Any, frame: tuple[float, float], orientation: int) -> 
 
 
 def decode_runs(runs: Sequence[Any], rows: int, columns: int) -> np.ndarray:
-    """(rows, columns) from the lengths of runs down the columns, of which the first is background."""
+    """Return (rows, columns) pixels from the lengths of runs down the columns, of which the first is background."""
     lengths = np.array(runs, float)
     if not 0 < rows * columns <= MAX_PIXELS or min(rows, columns) < 1:
         raise ValueError(f"its size is {columns} x {rows}, and a mask may have 1 to {MAX_PIXELS:,} pixels")
@@ -90,6 +90,7 @@ def decode_runs(runs: Sequence[Any], rows: int, columns: int) -> np.ndarray:
 
 
 def decode_rle(rle: Mapping[str, Any]) -> np.ndarray:
+    """Return the (rows, columns) pixels of a COCO RLE, compressed or not. Raise ValueError if it is malformed."""
     rows, columns = map(int, rle["size"])
     if not isinstance(rle["counts"], str | bytes) or not 0 < rows * columns <= MAX_PIXELS or rows < 1:
         return decode_runs(rle["counts"] if isinstance(rle["counts"], list) else (), rows, columns)
@@ -111,7 +112,7 @@ def _read_polygon(values: Any, frame: tuple[float, float]) -> np.ndarray:
 def _read_patch(
     pixels: np.ndarray, corners: Corners, frame: tuple[float, float], orientation: int
 ) -> list[tuple[dict[str, Any], np.ndarray]]:
-    """Cut down to what is set, so that drawing it later costs by the object's size. None for a blank one."""
+    """Return a list of one patch, cropped to its foreground so that it is cheap to draw; or empty if it is blank."""
     pixels = np.ascontiguousarray(pixels > 0, np.uint8)
     left, top, width, height = cv2.boundingRect(pixels)
     if not width:
@@ -132,6 +133,5 @@ def _union(polygons: Sequence[np.ndarray], size: tuple[int, int]) -> dict[str, A
     width, height = size
     if not polygons:
         return coco_masks().frPyObjects({"size": [height, width], "counts": [width * height]}, height, width)
-    return coco_masks().merge(
-        coco_masks().frPyObjects([polygon.ravel().tolist() for polygon in polygons], height, width)
-    )
+    rles = coco_masks().frPyObjects([polygon.ravel().tolist() for polygon in polygons], height, width)
+    return coco_masks().merge(rles)

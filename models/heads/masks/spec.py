@@ -1,4 +1,4 @@
-"""The [masks] section, and where each of its jobs is done."""
+"""The [masks] section: its keys, loss and decoding."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -32,5 +32,5 @@ class MasksKind(BranchKind):
 
         return {"mask": LossTerm(partial(mask_loss, stride=options["stride"]), settings.mask_gain)}
 
-    def decode(self, found: Instances, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
-        return decode_masks(found.boxes, values, maps, options["stride"])
+    def decode(self, objects: Instances, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
+        return decode_masks(objects.boxes, values, maps, options["stride"])

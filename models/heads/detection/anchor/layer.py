@@ -1,4 +1,4 @@
-"""The layer that turns a feature map into boxes."""
+"""The module of [yolo], which decodes a feature map into boxes, and the layout of its predictions for the assigner."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ OBJECT_PRIOR = 0.01
 
 
 class YOLOLayer(GridLayer):
-    """Decodes one scale of one task.
+    """Decodes the output convolution of one scale of one task into boxes and logits.
 
     Buffers:
         anchors: (anchors, 2) float32 widths and heights in input pixels.
@@ -63,6 +63,7 @@ class YOLOLayer(GridLayer):
 
 @torch.no_grad()
 def prepare_output(convolution: Convolution, yolo: YOLOLayer) -> None:
+    """Initialise the convolution before a [yolo] layer, and remove its sigmoid for `new_coords`."""
     if yolo.new_coords:
         convolution.activation = nn.Identity()  # The layer applies this sigmoid, so that logits stay logits.
     if convolution.conv.bias is not None:

@@ -1,4 +1,4 @@
-"""The [yolo] section, and where each of its jobs is done."""
+"""The [yolo] section: its keys and anchors, and its inputs to the assigner and the loss."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -81,11 +81,11 @@ class AnchorHead(DetectionHead):
     def transfer(
         self, old: "nn.Module", new: "nn.Module", rows: Sequence[tuple[int, int]], classes: tuple[int, int]
     ) -> bool:
-        """Boxes and objectness carry over whatever the classes."""
+        """Copy the box and objectness outputs, and those of the classes that have the same name."""
         from models.heads.tower_layers import copy_rows
 
         shared = [(field, field) for field in range(SHARED_FIELDS)]
-        known = [(was + SHARED_FIELDS, now + SHARED_FIELDS) for was, now in rows]
+        known = [(old_row + SHARED_FIELDS, new_row + SHARED_FIELDS) for old_row, new_row in rows]
         copy_rows(old, new, shared + known, (classes[0] + SHARED_FIELDS, classes[1] + SHARED_FIELDS))
         return True
 
@@ -119,7 +119,7 @@ class AnchorHead(DetectionHead):
 
 
 def anchor_mask(section: Section) -> list[int]:
-    """Which of a [yolo] section's `num` anchors it predicts."""
+    """Return the indices of the anchors, among its `num`, that a [yolo] section predicts."""
     count = section.integer("num", 1, maximum=1000)
     mask = section.numbers("mask") if "mask" in section.options else range(count)
     if any(item not in range(count) for item in mask):

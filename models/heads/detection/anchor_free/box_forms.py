@@ -1,4 +1,4 @@
-"""The ways in which a cell's outputs describe a box. Lengths are in cells, and places are from the cell's centre."""
+"""The box encodings of [anchor_free]. Lengths are in cells, and positions count from the cell's centre."""
 
 from typing import Protocol
 
@@ -10,18 +10,20 @@ from models.heads.detection.iou import EPSILON
 
 
 class BoxForm(Protocol):
+    """How a cell's raw outputs encode a box."""
+
     def start(self) -> Tensor:
-        """(outputs,) biases that give a box of about four cells a side."""
+        """Return (outputs,) initial biases, which give a box of about four cells a side."""
 
     def decode(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """From (..., outputs) to a (..., 2) centre and a (..., 2) size."""
+        """Decode (..., outputs) into a (..., 2) centre and a (..., 2) size."""
 
     def error(self, outputs: Tensor, corners: Tensor) -> Tensor:
-        """(...) how far the outputs are from those that would give these (..., 4) corners."""
+        """Return the (...) loss of the raw outputs against those that would give these (..., 4) corners."""
 
 
 class CentreAndSize(BoxForm):
-    """YOLOX's: the centre from the cell's top left corner, and the logarithm of the size."""
+    """YOLOX's encoding: the centre from the cell's top left corner, and the logarithm of the size."""
 
     def start(self) -> Tensor:
         return torch.tensor([0.5, 0.5, 1.4, 1.4])
@@ -31,12 +33,12 @@ class CentreAndSize(BoxForm):
 
     def error(self, outputs: Tensor, corners: Tensor) -> Tensor:
         near, far = corners.split(2, dim=-1)
-        wanted = torch.cat([(near + far) / 2 + 0.5, (far - near).clamp(min=EPSILON).log()], dim=-1)
-        return (outputs - wanted).abs().sum(-1)
+        target = torch.cat([(near + far) / 2 + 0.5, (far - near).clamp(min=EPSILON).log()], dim=-1)
+        return (outputs - target).abs().sum(-1)
 
 
 class Distances(BoxForm):
-    """FCOS's: how far it is to the left, top, right and bottom sides."""
+    """FCOS's encoding: the distances to the left, top, right and bottom sides."""
 
     def start(self) -> Tensor:
         return torch.full((4,), 2.0)
@@ -62,9 +64,9 @@ class Distributions(Distances):
         return super().decode((self._by_side(outputs).softmax(-1) * self._values(outputs)).sum(-1))
 
     def error(self, outputs: Tensor, corners: Tensor) -> Tensor:
-        """The distribution focal loss: cross-entropy with the two bins around each distance, by their nearness."""
-        wanted = _distances(corners).clamp(0, self.bins - 1)[..., None]
-        shares = (1 - (wanted - self._values(outputs)).abs()).clamp(min=0)
+        """Return the distribution focal loss: cross-entropy with the two bins around each distance, by nearness."""
+        target = _distances(corners).clamp(0, self.bins - 1)[..., None]
+        shares = (1 - (target - self._values(outputs)).abs()).clamp(min=0)
         return -(shares * self._by_side(outputs).log_softmax(-1)).sum(-1).mean(-1)
 
     def _by_side(self, outputs: Tensor) -> Tensor:

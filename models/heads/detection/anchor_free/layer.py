@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,18 +19,18 @@ from models.heads.towers import ScalePlan
 
 
 class Columns(NamedTuple):
-    """What a head's output holds, and where."""
+    """The layout of the last axis of an [anchor_free] output: the prediction, its cell, and its raw box outputs."""
 
     classes: int
     objectness: bool
     form: BoxForm
 
     def predictions(self, output: Tensor) -> Tensor:
-        """(..., 5 + classes)."""
+        """Return the (..., 5 + classes) box, objectness and class logits."""
         return output[..., : SHARED_FIELDS + self.classes]
 
     def cells(self, output: Tensor) -> Tensor:
-        """(..., 3) centre x, centre y and side, in input pixels."""
+        """Return each cell's (..., 3) centre x, centre y and side, in input pixels."""
         return output[..., SHARED_FIELDS + self.classes :][..., :3]
 
     def box_error(self, output: Tensor, boxes: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ class Columns(NamedTuple):
 
 
 class AnchorFreeLayer(nn.Module):
-    """All scales of one task."""
+    """The module of [anchor_free], with the towers of all scales of one task."""
 
     def __init__(
         self, scales: Sequence[ScalePlan], classes: int, boxes: str, bins: int, objectness: bool, activation: str
@@ -51,7 +51,7 @@ class AnchorFreeLayer(nn.Module):
         self.scales = nn.ModuleList(ScaleTowers(plan, self.columns, activation) for plan in scales)
 
     def forward(self, *maps: Tensor) -> Tensor:
-        """Returns (batch, predictions, fields) in at least float32, ordered by scale, row and column.
+        """Return (batch, predictions, fields) in at least float32, ordered by scale, row and column.
 
         The fields are the 5 + classes of `models.heads.detection`. For the loss, each one's cell and its undecoded box
         outputs follow, since under DataParallel only the output comes back from a replica.
@@ -59,7 +59,7 @@ class AnchorFreeLayer(nn.Module):
         return torch.cat([scale(features) for scale, features in zip(self.scales, maps, strict=True)], dim=1)
 
     def assigner_input(self, output: Tensor, targets: HeadTargets) -> AssignerInput:
-        """Describe the predictions in this layer's output. Their cells show each scale's grid, which starts at (0, 0)."""
+        """Describe the predictions in this layer's output. Each scale's grid starts where a cell is at (0, 0)."""
         strides = torch.tensor([scale.stride for scale in self.scales], dtype=torch.float64)
         cells = self.columns.cells(output[0]) if len(output) else output.new_ones(output.shape[1], 3)
         in_grid = (cells[:, :2] / cells[:, 2:]).floor()
@@ -70,17 +70,17 @@ class AnchorFreeLayer(nn.Module):
         return AssignerInput(predictions, targets, grids, lambda: cells, objectness=self.columns.objectness)
 
     def start_from(self, old: "AnchorFreeLayer", rows: Sequence[tuple[int, int]]) -> None:
-        """Copy all but the class outputs, and of those the (old, new) `rows`."""
-        self.load_state_dict(
-            {name: value for name, value in old.state_dict().items() if ".classes." not in name}, False
-        )
-        for theirs, ours in zip(old.scales, self.scales, strict=True) if rows else ():
+        """Copy a trained layer's weights. Of the class outputs, copy only the (old, new) `rows`."""
+        shared = {name: value for name, value in old.state_dict().items() if ".classes." not in name}
+        self.load_state_dict(shared, strict=False)
+        if rows:
             sizes = old.columns.classes, self.columns.classes
-            copy_rows(cast(nn.Module, theirs.classes), cast(nn.Module, ours.classes), rows, sizes)
+            for old_scale, scale in zip(old.scales, self.scales, strict=True):
+                copy_rows(old_scale.get_submodule("classes"), scale.get_submodule("classes"), rows, sizes)
 
 
 class ScaleTowers(GridLayer):
-    """A stem, and on it a tower for boxes and objectness and a tower for classes."""
+    """One scale of [anchor_free]: a stem, then a tower for boxes and objectness, and a tower for classes."""
 
     def __init__(self, plan: ScalePlan, columns: Columns, activation: str) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The [anchor_free] section, and where each of its jobs is done."""
+"""The [anchor_free] section: its keys and towers, and its inputs to the assigner and the loss."""
 
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, cast
@@ -52,7 +52,7 @@ class AnchorFreeHead(DetectionHead):
     def transfer(
         self, old: "nn.Module", new: "nn.Module", rows: Sequence[tuple[int, int]], classes: tuple[int, int]
     ) -> bool:
-        """Towers, boxes and objectness carry over whatever the classes."""
+        """Copy the towers, the box and objectness outputs, and those of the classes that have the same name."""
         cast("AnchorFreeLayer", new).start_from(cast("AnchorFreeLayer", old), rows)
         return True
 
