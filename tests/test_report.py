@@ -64,23 +64,25 @@ def pycocotools(truths, found):
     return 100 * evaluation.stats
 
 
-def study_of(truths, found, names=("a", "b", "c"), paths=None):
+def evaluation_of(truths, found, names=("a", "b", "c"), paths=None):
     paths, task = paths or [f"{number}.png" for number in range(len(truths))], Task("task", list(names))
     samples = [
         Sample(str(path), (400, 400), pack_objects(own.scaled(1 / 400)), (0,), {})
         for path, own in zip(paths, truths, strict=True)
     ]
-    data, answers = Data([task], [], samples), {number: {"task": own} for number, own in enumerate(found)}
+    data, predictions = Data([task], [], samples), {number: {"task": own} for number, own in enumerate(found)}
     description = Description(Preprocessing((64, 64), 8, True, 3), {"task": task.names}, {"task": "yolo"}, {"task": {}})
     sources = [Source("task", np.arange(len(names)))]
-    return TaskEvaluation(data, 0, answers, score_tasks(data, answers)["task"], sources, description, VALIDATION)
+    return TaskEvaluation(
+        data, 0, predictions, score_tasks(data, predictions)["task"], sources, description, VALIDATION
+    )
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_ap_by_overlap_and_size_is_that_of_pycocotools(seed):
     truths, found = scene(seed)
     ranking = rank(map(box_overlaps, truths, found), 100)
-    by_iou = precision_by_class(ranking.found.classes, ranking.outcomes, ranking.counts(3)).mean(0)
+    by_iou = precision_by_class(ranking.detections.classes, ranking.outcomes, ranking.counts(3)).mean(0)
     by_size = precision_by_size(list(map(box_overlaps, truths, found)), 100, 3)
     ours = [by_iou.mean(), by_iou[0], by_iou[5], *map(np.nanmean, by_size.values())]
     np.testing.assert_allclose(ours, pycocotools(truths, found)[:6], atol=1e-6)
@@ -99,17 +101,17 @@ def test_masks_and_keypoints_are_ranked_as_they_are_scored(tmp_path):
     details, rng = {"masks": (), "keypoints": ()}, np.random.default_rng(0)
     data = Datasets([f"task={write_rich(tmp_path, list(details), 10)}"], False, split="train", fields=details).checked()
     data.val[0].fields["keypoints"][0] = 0
-    answers = {}
+    predictions = {}
     for number, sample in enumerate(data.val):
         own = load_fields(sample.objects, sample.size).scaled(sample.size)[[0, 1, 0]]
         own = own.scaled(1, rng.normal(size=2) * 2).replace(scores=np.sort(rng.random(3))[::-1], ignore=None)
-        answers[number] = {"task": own.replace(keypoints=own.keypoints + np.array([0, 0, 1]))}
-    study = TaskEvaluation(data, 0, answers, score_tasks(data, answers)["task"], [], None, VALIDATION)
-    rankings = comparison._rankings(study)
+        predictions[number] = {"task": own.replace(keypoints=own.keypoints + np.array([0, 0, 1]))}
+    evaluation = TaskEvaluation(data, 0, predictions, score_tasks(data, predictions)["task"], [], None, VALIDATION)
+    rankings = comparison._rankings(evaluation)
     assert list(rankings) == ["", "mask_", "keypoint_"]
     for prefix, ranking in rankings.items():
         ap = comparison._mean_precisions(ranking, 1, np.ones((1, 10))).mean()
-        assert 5 < ap < 95 and ap == pytest.approx(study.scores[f"{prefix}AP"])
+        assert 5 < ap < 95 and ap == pytest.approx(evaluation.scores[f"{prefix}AP"])
 
 
 def test_the_threshold_is_that_of_the_best_f1_by_brute_force():
@@ -118,7 +120,9 @@ def test_the_threshold_is_that_of_the_best_f1_by_brute_force():
 
     def f1(threshold):
         ranking = rank((box_overlaps(a, b[b.scores > threshold]) for a, b in zip(truths, found, strict=True)), 100)
-        hits, false = (np.bincount(ranking.found.classes[ranking.outcomes[:, 0] == k], minlength=3) for k in (1, 0))
+        hits, false = (
+            np.bincount(ranking.detections.classes[ranking.outcomes[:, 0] == k], minlength=3) for k in (1, 0)
+        )
         return 200 * hits / (hits + false + ranking.counts(3))
 
     assert (np.max([f1(threshold) for threshold in np.linspace(0, 1, 30)], axis=0) <= points.f1 + 1e-9).all()
@@ -150,7 +154,7 @@ def test_a_real_gain_is_told_from_noise():
         for own, shift in zip(rough, np.random.default_rng(1).normal(size=(60, 2)) / 2, strict=True)
     ]
     models = {"first": rough, "same": rough, "alike": other, "better": scene(0, 60, noise=1)[1]}
-    rows = comparison.compare_evaluations({name: [study_of(truths, found)] for name, found in models.items()})
+    rows = comparison.compare_evaluations({name: [evaluation_of(truths, found)] for name, found in models.items()})
     _, same, alike, better = (row for row in rows if row.metric == "AP")
     assert (same.low, same.high, same.verdict) == (0, 0, "within noise")
     assert alike.low < 0 < alike.high and better.verdict == "higher" and better.low < better.difference < better.high
@@ -159,7 +163,7 @@ def test_a_real_gain_is_told_from_noise():
 def test_the_page_is_small_whole_and_keeps_names_as_text(tmp_path):
     names = ["<script>alert(1)</script>", '"><img src=x>', "猫 & {{ 7 * 7 }}"]
     pictures = [write_image(tmp_path / f"<b>'{number}&.png", 400, 400, seed=number) for number in range(2)]
-    write_report([study_of(*scene(0, 400), names, pictures * 200)], "<i>model</i>", "", tmp_path / "a.html")
+    write_report([evaluation_of(*scene(0, 400), names, pictures * 200)], "<i>model</i>", "", tmp_path / "a.html")
     page = BeautifulSoup((tmp_path / "a.html").read_text("utf-8"), "html.parser")
     assert 5e6 < (tmp_path / "a.html").stat().st_size < 8e6  # Noise is the worst case for JPEG.
     assert len(page("script")) == 1 and not page(["img", "b", "i", "link"])

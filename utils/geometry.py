@@ -13,7 +13,7 @@ PADDING = Margin.fill
 
 
 class Fit(NamedTuple):
-    """An image of `source` (width, height) is resized to `scaled` and put at `offset` on a canvas of `canvas`."""
+    """How an image of size `source` (width, height) is resized to `scaled` and put at `offset` on a `canvas`."""
 
     source: tuple[int, int]
     scaled: tuple[int, int]
@@ -31,7 +31,7 @@ class Fit(NamedTuple):
         return cls(source, scaled, offset, canvas)
 
     def image(self, image: np.ndarray, fill: int = PADDING) -> np.ndarray:
-        """(height, width, 3) in, (canvas height, canvas width, 3) out."""
+        """Resize and pad a (height, width, 3) image to (canvas height, canvas width, 3)."""
         resized = cv2.resize(image, self.scaled, interpolation=cv2.INTER_LINEAR)
         if self.scaled == self.canvas:
             return resized
@@ -44,11 +44,11 @@ class Fit(NamedTuple):
         return boxes * self._gain() + self.offset * 2
 
     def to_source(self, boxes: np.ndarray) -> np.ndarray:
-        """The inverse of `to_input`, clipped to the image."""
+        """Move boxes from the input's pixels to the source image's, and clip them to it."""
         return ((boxes - self.offset * 2) / self._gain()).clip(0, self.source * 2)
 
     def objects_to_source(self, objects: Instances) -> Instances:
-        """The same for every field of these objects."""
+        """Move objects, with all their fields, from the input's pixels to the source image's."""
         if not len(objects):
             return objects
         if not objects.registered():  # The short way, since every frame comes through here.
@@ -60,13 +60,14 @@ class Fit(NamedTuple):
         return np.divide(self.scaled * 2, self.source * 2)
 
 
-def as_input(image: np.ndarray, form: Preprocessing, bgr: bool = False) -> tuple[Fit, np.ndarray]:
-    """From (height, width, 3) uint8 to one image of a model's batch."""
-    fit = Fit.of((image.shape[1], image.shape[0]), form.size, form.letterbox, form.margin.in_corner)
-    return fit, to_channels(fit.image(image, form.margin.fill), form.channels, bgr)
+def as_input(image: np.ndarray, preprocessing: Preprocessing, bgr: bool = False) -> tuple[Fit, np.ndarray]:
+    """Turn a (height, width, 3) uint8 image into one image of a model's batch. Also returns how it was fitted."""
+    height, width = image.shape[:2]
+    fit = Fit.of((width, height), preprocessing.size, preprocessing.letterbox, preprocessing.margin.in_corner)
+    return fit, to_channels(fit.image(image, preprocessing.margin.fill), preprocessing.channels, bgr)
 
 
 def to_channels(image: np.ndarray, channels: int, bgr: bool = False) -> np.ndarray:
-    """The (height, width, channels) array that a colour or a grey model takes."""
+    """Convert an RGB or BGR image to the (height, width, channels) RGB or grey that a model takes."""
     image = cv2.cvtColor(image, cv2.COLOR_BGR2RGB) if bgr else image
     return image if channels == 3 else cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]

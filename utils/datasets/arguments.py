@@ -1,4 +1,4 @@
-"""What `--data` takes: a yaml of tasks, one dataset, or `NAME=DATASET ...`."""
+"""Parsing `--data`, which takes a yaml of tasks, one dataset, or `NAME=DATASET ...`."""
 
 import logging
 import os
@@ -24,8 +24,7 @@ from utils.datasets.layouts import (
     describe_mapping,
     find_description,
     find_names,
-    parse_keypoint_shape,
-    parse_names,
+    override_description,
     unwrap_dataset,
 )
 from utils.plain_yaml import YamlMap, read_yaml
@@ -40,7 +39,7 @@ log = logging.getLogger("multiyolo")
 
 @dataclass
 class DataSpec:
-    """`unnamed` holds the tasks that were named after their dataset, for want of a name from the user."""
+    """The tasks that `--data` describes. Those in `unnamed` got no name from the user, and have their dataset's."""
 
     tasks: list[TaskSpec] = field(default_factory=list)
     overlaps: set[frozenset[str]] = field(default_factory=set)
@@ -58,14 +57,15 @@ def parse_data_arguments(arguments: Sequence[str | Path], finder: Finder) -> Dat
             if name:
                 raise UserError(f"{path} names its own tasks. Pass it without '{name}='.")
             spec.tasks += (choose_layout(task, finder) for task in _describe_tasks(entries, finder))
-            spec.overlaps |= _overlaps(entries)
+            spec.overlaps |= _parse_overlaps(entries)
             continue
-        task = choose_layout(_describe_export(name or _default_name(path), path, finder), finder)
+        task = choose_layout(_describe_with_format(name or _default_name(path), path, finder), finder)
         if not name and (columns := _attribute_columns(task)):
             spec.tasks += [replace(task, name=column) for column in columns]
         else:
             spec.tasks.append(task)
-            spec.unnamed |= set() if name else {task.name}
+            if not name:
+                spec.unnamed.add(task.name)
     for task in spec.tasks:
         task.name = check_task_name(task.name)
     spec.unnamed = set(map(check_task_name, spec.unnamed))
@@ -77,7 +77,7 @@ def parse_data_arguments(arguments: Sequence[str | Path], finder: Finder) -> Dat
 
 
 def as_arguments(data: DataArgument) -> list[str]:
-    """What `--data` would take, from one dataset, a list of them, or a map from each task to its dataset."""
+    """Turn one dataset, a list of them, or a map from each task to its dataset into arguments for `--data`."""
     if isinstance(data, Mapping):
         for name, path in data.items():
             if "=" in check_task_name(name) or not isinstance(path, str | os.PathLike):
@@ -87,7 +87,7 @@ def as_arguments(data: DataArgument) -> list[str]:
 
 
 def split_argument(argument: str | Path) -> tuple[str, Path]:
-    """The task's name, which may be empty, and the dataset's path."""
+    """Split `NAME=DATASET` into the task's name, which may be empty, and the dataset's path."""
     name, equals, path = str(argument).partition("=")
     if not equals or os.path.exists(argument):
         return "", Path(argument).expanduser()
@@ -101,7 +101,7 @@ def _default_name(path: Path) -> str:
 
 
 def _attribute_columns(task: TaskSpec) -> list[str]:
-    """The columns of a dataset that is a table of whole-image labels."""
+    """Return the label columns of a dataset that is a table of image-level labels. Other datasets have none."""
     path = task.first_split
     if task.format not in (None, "attributes") or path.suffix.lower() not in TABLE_SUFFIXES:
         return []
@@ -113,8 +113,8 @@ def _attribute_columns(task: TaskSpec) -> list[str]:
     return table.columns
 
 
-def _describe_export(name: str, path: Path, finder: Finder) -> TaskSpec:
-    """With the `format` and `column` of its own yaml, where `format` may be another tool's word."""
+def _describe_with_format(name: str, path: Path, finder: Finder) -> TaskSpec:
+    """Describe a dataset, with its own yaml's `format` and `column`. An unknown `format` may be another tool's."""
     task, description = describe_dataset(name, path, finder), find_description(unwrap_dataset(path))
     if description and description.suffix.lower() in YAML_SUFFIXES:
         entries = read_yaml(description).folded()
@@ -123,11 +123,8 @@ def _describe_export(name: str, path: Path, finder: Finder) -> TaskSpec:
             task.format = stated
         elif stated:
             problem = f"no plugin reads '{entries['format']}', so the files tell the format."
-            log.warning(
-                entries.error(
-                    "format", problem + (did_you_mean(stated, READERS) or f" There are: {', '.join(READERS)}.")
-                )
-            )
+            hint = did_you_mean(stated, READERS) or f" There are: {', '.join(READERS)}."
+            log.warning(entries.error("format", problem + hint))
     return task
 
 
@@ -141,12 +138,12 @@ def _describe_tasks(document: YamlMap, finder: Finder) -> Iterator[TaskSpec]:
             yield _describe_task(name, entry.folded(), finder)
         elif isinstance(entry, str) and entry:
             path = finder.require([document.path.absolute().parent], entry, f"{document.path}:{tasks.lines.get(name)}")
-            yield _describe_export(name, path, finder)
+            yield _describe_with_format(name, path, finder)
         else:
             raise tasks.error(name, f"task '{name}' needs a dataset's path, or `train:` and `val:`.")
 
 
-def _overlaps(document: YamlMap) -> set[frozenset[str]]:
+def _parse_overlaps(document: YamlMap) -> set[frozenset[str]]:
     tasks, pairs = document["tasks"], document.get("overlaps", [])
     if isinstance(pairs, list) and pairs and all(isinstance(item, str) for item in pairs):
         pairs = [pairs]
@@ -160,14 +157,14 @@ def _overlaps(document: YamlMap) -> set[frozenset[str]]:
 
 
 def _describe_task(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
-    """Here `names` picks classes. It gives YOLO ids their meaning only if the dataset itself does not."""
+    """Describe one entry of `tasks`. Its `names` picks classes, and names YOLO ids only if the dataset does not."""
     _check_keys(entries, [*_TASK_KEYS, *(key for kind in FIELDS.values() for key in kind.yaml_keys)])
     if isinstance(entries.get("path"), str) and not entries.keys() & set(SPLIT_KEYS) - {"test"}:
         where = f"{entries.path}:{entries.lines.get('path')}"
-        task = _describe_export(name, finder.require([entries.path.absolute().parent], entries["path"], where), finder)
-        task.names = parse_names(entries)
-        task.keypoint_shape = parse_keypoint_shape(entries) or task.keypoint_shape
-        task.descriptions.insert(0, entries)
+        task = _describe_with_format(
+            name, finder.require([entries.path.absolute().parent], entries["path"], where), finder
+        )
+        override_description(task, entries)
     else:
         task = describe_mapping(name, entries, finder)
         task.names = task.id_names if "names" in entries else None

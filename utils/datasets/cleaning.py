@@ -1,4 +1,4 @@
-"""A record's labels as a run uses them, with the ordinary faults repaired."""
+"""Turning a record's boxes into a sample's rows: classes are looked up, and common faults repaired and reported."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,10 +16,10 @@ from utils.images import ImageInfo
 
 
 class ClassIndex:
-    """Looks a label up among a task's classes, and notes those that are not there."""
+    """Looks up class ids by name, and reports unknown names. `unit` is what is then dropped: a box or an image."""
 
     def __init__(self, names: Sequence[str], report: Report, unit: str, loose: bool) -> None:
-        """With `loose`, names that differ only in case, spaces, hyphens or underscores are the same."""
+        """Index the names. With `loose`, those that differ only in case, spaces, hyphens or underscores match."""
         self.names, self.report, self.unit = names, report, unit
         self._exact = {name: index for index, name in reversed(list(enumerate(names)))}
         self._loose = {class_key(name): index for name, index in self._exact.items()} if loose else {}
@@ -39,7 +39,7 @@ class ClassIndex:
         return index
 
     def numbered(self, columns: BoxColumns, task: int) -> np.ndarray | None:
-        """Their rows in this task's classes. None if a label is not among those, letter for letter."""
+        """Return the columns' rows with this task's index and class ids, or None if a name has no exact match."""
         if columns not in self._numbered:
             rows, known = columns.rows.copy(), np.array([self._exact.get(name, -1) for name in columns.names])
             rows[:, TASK], rows[:, CLASS] = task, known[rows[:, CLASS].astype(int)]
@@ -50,7 +50,7 @@ class ClassIndex:
 def clean_rows(
     record: Record, image: ImageInfo, classes: ClassIndex, task: int, fields: FieldReader
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """A `Sample`'s labels and fields, with corners as fractions of the upright image."""
+    """Return a record's objects as a `Sample`'s `labels` and `fields`. Corners are fractions of the upright image."""
     boxes: Any = record.boxes
     is_plain = record.frame == image.size and not fields.used and not fields.shown
     is_sound = isinstance(boxes, ColumnBoxes) and boxes.is_sound
@@ -58,20 +58,15 @@ def clean_rows(
         fields.count_unused(boxes.field_counts)
         return numbered[boxes.span], {}
     frame, orientation = _frame(record, image, classes.report) if record.boxes else ((1.0, 1.0), 1)
-    kept = _kept_boxes(record, frame, orientation, classes, classes.report)
+    kept = _kept_boxes(record, frame, orientation, classes)
     rows = np.array([(task, *row) for row in kept], np.float32).reshape(-1, 7)
     return rows, fields.read(list(kept.values()), rows[:, CORNERS], frame, orientation)
 
 
-def clean_boxes(record: Record, image: ImageInfo, classes: ClassIndex, report: Report) -> list[tuple[float, ...]]:
-    """Rows of class, ignore flag and corners."""
-    return list(_kept_boxes(record, *_frame(record, image, report), classes, report)) if record.boxes else []
-
-
 def _kept_boxes(
-    record: Record, frame: tuple[float, float], orientation: int, classes: ClassIndex, report: Report
+    record: Record, frame: tuple[float, float], orientation: int, classes: ClassIndex
 ) -> dict[tuple[float, ...], RawBox]:
-    """By their rows."""
+    """Return the valid boxes, each keyed by its row of class id, ignore flag and repaired corners."""
     rows: dict[tuple[float, ...], RawBox] = {}
     for box in record.boxes:
         index = ANY_CLASS if box.label == ANY_CLASS else classes.find(str(box.label), record.origin)
@@ -82,20 +77,21 @@ def _kept_boxes(
         if not (is_within := 0 <= x1 <= x2 <= 1 and 0 <= y1 <= y2 <= 1):
             x1, y1, x2, y2 = (min(max(value, 0.0), 1.0) for value in corners)
         row = (index, box.ignore, x1, y1, x2, y2)
-        row = row if orientation < 5 else (*row[:2], *_turn_upright(row[2:], orientation))
+        if orientation > 4:
+            row = (index, box.ignore, *_turn_upright(row[2:], orientation))
         if x2 - x1 < ROUNDING or y2 - y1 < ROUNDING:
-            report.note("zero-size box dropped", record.origin)
+            classes.report.note("zero-size box dropped", record.origin)
         elif row in rows:
-            report.note("repeated box dropped", record.origin)
+            classes.report.note("repeated box dropped", record.origin)
         else:
             rows[row] = box
             if not is_within and (min(corners) < -ROUNDING or max(corners) - 1 > ROUNDING):
-                report.note("box clipped to the image", record.origin)
+                classes.report.note("box clipped to the image", record.origin)
     return rows
 
 
 def _frame(record: Record, image: ImageInfo, report: Report) -> tuple[tuple[float, float], int]:
-    """The size that the corners are measured in, and the orientation of the pixels that they were drawn on."""
+    """Return the size that the corners are measured in, and the EXIF orientation still to be applied to them."""
     if record.frame is None:
         return (1, 1), 1
     if min(record.frame) <= 0:

@@ -1,10 +1,11 @@
-"""Completing datasets: each image keeps its own labels, and gets the model's for the tasks that do not label it."""
+"""Completing datasets: each image keeps its labels, and gets the model's for the tasks that do not label it."""
 
 import logging
 import os
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -40,13 +41,14 @@ class Labeller(Protocol):
 
 
 def complete_labels(detector: Labeller, data: Data, folder: Path) -> int:
-    """Write one dataset of all classes, and review.csv of the labels to look at. Returns the boxes added."""
-    lists = [task.names for task in data.tasks if task.is_detection] + [*detector.detection_classes.values()]
-    class_key = class_keys(*lists)
+    """Write one dataset of all classes, and a review.csv of labels to check. Returns the number of boxes added."""
+    name_lists = [task.names for task in data.tasks if task.is_detection] + [*detector.detection_classes.values()]
+    class_key = class_keys(*name_lists)
     by_key: dict[str, str] = {}
-    for name in (name for own in lists for name in own):
+    for name in chain(*name_lists):
         by_key.setdefault(class_key(name), name)
-    ids, names = {key: index for index, key in enumerate(by_key)}, list(by_key.values())
+    names = list(by_key.values())
+    ids = {key: index for index, key in enumerate(by_key)}
 
     def class_id(name: str) -> int:
         return ids[class_key(name)]
@@ -65,17 +67,17 @@ def complete_labels(detector: Labeller, data: Data, folder: Path) -> int:
             shutil.copyfile(sample.path, folder / "images" / split / name)
             splits[split].append(Completed(name, sample.size, objects, added))
             for row, (*_, score, label) in enumerate(objects.to_rows().tolist()):
-                place = f"images/{split}/{name}", row + 1, names[int(label)]
+                cells = f"images/{split}/{name}", row + 1, names[int(label)]
                 if added[row]:
-                    part = "" if "box" in added[row] else " " + " and ".join(added[row])
-                    review.append((*place, f"model-labelled{part}", round(score, 3)))
+                    suffix = "" if "box" in added[row] else " " + " and ".join(added[row])
+                    review.append((*cells, f"model-labelled{suffix}", round(score, 3)))
                 elif objects.ignored[row]:
-                    review.append((*place, "crowd or difficult", ""))
+                    review.append((*cells, "crowd or difficult", ""))
     write_labels(splits, names, metadata, folder)
     write_text(folder / "review.csv", format_csv(review))
-    given = Counter(word for images in splits.values() for image in images for added in image.added for word in added)
-    for word in sorted(given.keys() - {"box"}):
-        log.info("The model gave its %s to %d objects.", word, given[word])
+    given = Counter(part for images in splits.values() for image in images for added in image.added for part in added)
+    for part in sorted(given.keys() - {"box"}):
+        log.info("The model gave its %s to %d objects.", part, given[part])
     return sum(row[3] == "model-labelled" for row in review)
 
 
@@ -110,14 +112,14 @@ def _completed(
     detected = detected.replace(**{field: _as_labels(result, detected, field, metadata[field]) for field in fields})
 
     covered = {class_id(name) for task in sample.labelled for name in data.tasks[task].names}
-    taken, new = labels.boxes, []
+    kept_boxes, new_rows = labels.boxes, []
     for row in np.argsort(-detected.scores, kind="stable"):
         box = detected.boxes[row, None]
-        if pairwise_iou(box, taken).max(initial=0) < SAME_OBJECT_IOU and detected.classes[row] not in covered:
-            taken = np.concatenate([taken, box])
-            new.append(row)
+        if pairwise_iou(box, kept_boxes).max(initial=0) < SAME_OBJECT_IOU and detected.classes[row] not in covered:
+            kept_boxes = np.concatenate([kept_boxes, box])
+            new_rows.append(row)
 
-    objects, added = Instances.join([labels, detected[new]]), []
+    objects, added = Instances.join([labels, detected[new_rows]]), []
     for row in range(len(objects)):
         filled = [field for field in fields if _fill_in(objects, row, field, detected)]
         if row < len(labels):
@@ -135,14 +137,15 @@ def _fill_in(objects: Instances, row: int, field: str, detected: Instances) -> b
     overlaps = pairwise_iou(objects.boxes[row, None], detected.boxes)[0] * is_eligible
     if overlaps.max(initial=0) < SAME_OBJECT_IOU:
         return False
-    same, arrays = detected[int(overlaps.argmax())].over(objects.boxes[row, None]).fields(), objects.fields()
-    arrays[field][(slice(row, row + 1), *map(slice, same[field].shape[1:]))] = same[field]
-    arrays["scores"][row] = np.fmin(arrays["scores"][row], same["scores"][0])
+    matched = detected[int(overlaps.argmax())].over(objects.boxes[row, None]).fields()
+    arrays = objects.fields()
+    arrays[field][(slice(row, row + 1), *map(slice, matched[field].shape[1:]))] = matched[field]
+    arrays["scores"][row] = np.fmin(arrays["scores"][row], matched["scores"][0])
     return True
 
 
 def _as_labels(result: Any, detected: Instances, field: str, by_class: Mapping[int, Metadata]) -> np.ndarray:
-    """Turn a predicted field into labels, with the columns in each class's order. Values with other columns are dropped."""
+    """Turn a predicted field into labels, with columns in each class's order. Rows whose columns differ are blank."""
     values = FIELDS[field].to_label(getattr(detected, field))
     if not by_class:
         return values

@@ -26,7 +26,7 @@ from utils.datasets.cleaning import ClassIndex, clean_rows
 from utils.datasets.discovery.paths import Finder, real_paths
 from utils.datasets.fields import FieldReader, branch_fields
 from utils.datasets.formats.readers import FORMATS, READERS
-from utils.datasets.index.cache import after_the_first, index_path, load_index, save_index, without_collection
+from utils.datasets.index.cache import first_process_first, gc_paused, index_path, load_index, save_index
 from utils.datasets.index.probing import Prober
 from utils.datasets.reading import SCORED_SPLITS, Reading, hold_out, read_task
 from utils.datasets.records import IGNORE, NO_OBJECTS, Data, Record, Sample, pack_objects, unpack_objects
@@ -59,18 +59,19 @@ class Datasets:
         fields: Mapping[str, Collection[str]] | None = None,
         shows_fields: bool = False,
     ) -> None:
-        """Without `training` only the images of `split` are opened, and a dataset of one split is validated whole.
+        """Read the datasets. Without `training`, only `split` is opened, and an unsplit dataset is validated whole.
 
         Args:
             heads: by task, its head's label type and number of classes. DEFAULT_TASK stands for all other tasks.
-            class_names: a model's. Classes that it keeps apart stay apart, though they differ only in case.
+            class_names: a model's, by task. Names that it keeps apart stay apart, even if they differ only in case.
             fields: for each field of an instance branch, the tasks that need it; none stands for all.
-            shows_fields: read the other tasks' too, and only note the malformed ones.
+            shows_fields: read the other tasks' fields too, and only note the malformed ones.
         """
         if split not in SCORED_SPLITS:
             raise UserError(f"The split is one of {', '.join(SCORED_SPLITS)}, not '{split}'.")
-        known, watch = list((class_names or {}).values()), Watch()
-        self.split, self._training, self._prober = split, training, Prober()
+        self.split, self._training = split, training
+        self._prober, watch = Prober(), Watch()
+        known = list((class_names or {}).values())
         heads = dict(heads or {})
         asked = {field: sorted(tasks) for field, tasks in (fields or {}).items()}
         # Heads that read a dataset as it would be read anyway are left out, so that other models share its index.
@@ -78,10 +79,10 @@ class Datasets:
         options = training, any(special.values()) and special, split, sorted(kept_apart(*known)), asked, shows_fields
         sources = [(name, path.absolute()) for name, path in map(split_argument, arguments)]
         index = index_path((sources, os.getcwd(), options, sorted([*READERS.added, *FIELDS.added]), __file__))
-        with after_the_first(index), without_collection(), closing(self._prober), watching(watch):
+        with first_process_first(index), gc_paused(), closing(self._prober), watching(watch):
             if not self._load(index):
-                self._real = real_paths()
-                finder = Finder(lambda images: self._prober.expect(map(self._real, images)))
+                self._real_path = real_paths()
+                finder = Finder(lambda images: self._prober.expect(map(self._real_path, images)))
                 self.spec: DataSpec = parse_data_arguments(arguments, finder)
                 self.reports = {spec.name: Report() for spec in self.spec.tasks}
                 self.field_readers = _field_readers(self.reports, asked, shows_fields)
@@ -91,6 +92,7 @@ class Datasets:
 
     @classmethod
     def for_model(cls, arguments: Sequence[str | Path], model: Description, **options: Any) -> "Datasets":
+        """Read the datasets with the label types, class names and fields that a model's heads need."""
         options.setdefault("fields", {field: () for branches in model.branches.values() for field in branches})
         return cls(arguments, heads=model.head_labels, class_names=model.class_names, **options)
 
@@ -99,13 +101,14 @@ class Datasets:
         return list(dict.fromkeys(error for report in self.reports.values() for error in report.errors))
 
     def checked(self) -> Data:
+        """Return the data, or raise `UserError` with the first five errors."""
         if errors := self.errors:
             more = [f"... and {len(errors) - 5} more. train.py --check lists them all."] if len(errors) > 5 else []
             raise UserError("\n".join(errors[:5] + more))
         return self.data
 
     def _load(self, index: Path) -> bool:
-        """An image that could not be read is tried again, since the fault may have been the disk's."""
+        """Load the cached index and return True, unless it is stale or an image that it skipped has become readable."""
         contents = load_index(index)
         if contents is None or any(isinstance(self._prober.probe(path), ImageInfo) for path in contents[0]):
             return False
@@ -113,12 +116,12 @@ class Datasets:
         return True
 
     def _save(self, index: Path, watch: Watch) -> None:
-        """Cache what was read from a large dataset. Users' readers and label types may look at anything, so not theirs."""
+        """Cache a large dataset's index, unless a plugin read it: a plugin may depend on files that are not watched."""
         is_built_in = all(name in FORMATS for task in self.data.tasks for name in task.formats)
         is_built_in &= not any(task.labels in LABEL_TYPES.added for task in self.data.tasks) and not FIELDS.added
         if len(self._prober.found) < IMAGES_WORTH_AN_INDEX or self.errors or not is_built_in or not watch.is_settled:
             return
-        # Other code may read the same files otherwise.
+        # A change to the reading code must also invalidate the index.
         packages = {Path(inspect.getfile(kind)).parent for kind in (Datasets, Task, *map(type, FIELDS.values()))}
         helpers = [Path(inspect.getfile(used)) for used in (ImageInfo, Instances, kept_apart, parse_number, read_text)]
         for source in [*(path for package in packages for path in package.rglob("*.py")), *helpers]:
@@ -133,45 +136,49 @@ class Datasets:
             with (report := self.reports[spec.name]).gathering():
                 head = heads.get(spec.name, heads.get(DEFAULT_TASK))
                 readings.append(read_task(spec, None if self._training else self.split, head, known, finder, report))
-        finder.expect(record.image for one in readings for record in one.train + (one.val or []))
+        finder.expect(record.image for reading in readings for record in reading.train + (reading.val or []))
         self._hold_out(readings)
         for index, reading in enumerate(readings):
             with self.reports[reading.spec.name].gathering():
                 self._add_task(index, reading)
         train, val = (list(samples.values()) for samples in self._samples.values())
         self.data = Data([reading.task for reading in readings], train, val, self.spec.overlaps)
-        del self._real, self._samples
+        del self._real_path, self._samples
 
     def _hold_out(self, readings: list[Reading]) -> None:
         """Give every task a validation split, and point out validation images that a task trains on."""
 
         def paths(records: list[Record] | None) -> dict[str, str]:
-            return {self._real(record.image): os.path.basename(record.image) for record in records or ()}
+            return {self._real_path(record.image): os.path.basename(record.image) for record in records or ()}
 
-        trained = {self._real(record.image) for one in readings if one.val is not None for record in one.train}
-        validated = {path for one in readings for path in paths(one.val)}
-        held = hold_out([paths(one.train) for one in readings if one.val is None], trained, validated)
+        trained = {
+            self._real_path(record.image) for reading in readings if reading.val is not None for record in reading.train
+        }
+        validated = {path for reading in readings for path in paths(reading.val)}
+        held = hold_out([paths(reading.train) for reading in readings if reading.val is None], trained, validated)
         for reading in readings:
-            report, leaving = self.reports[reading.spec.name], held if reading.val is None else held - validated
-            left = [record for record in reading.train if self._real(record.image) in leaving]
-            reading.train = [record for record in reading.train if self._real(record.image) not in leaving]
+            report = self.reports[reading.spec.name]
+            leaving = held if reading.val is None else held - validated
+            removed = [record for record in reading.train if self._real_path(record.image) in leaving]
+            reading.train = [record for record in reading.train if self._real_path(record.image) not in leaving]
             if reading.val is None:
-                reading.val = left
-                report.note(f"no validation split: {len(paths(left))} images held out, the same in every run")
+                reading.val = removed
+                report.note(f"no validation split: {len(paths(removed))} images held out, the same in every run")
                 if unused := reading.spec.unused_val:
                     report.note("file named as a validation split not used; a data yaml can name splits", str(unused))
                 elif tests := reading.spec.test:
                     report.note("test split not used; a data yaml can name it as `val:`", str(tests[0]))
                 continue
-            for record in left:
+            for record in removed:
                 report.note("training image left out, since another task holds it out", record.image)
-            own = {self._real(record.image) for record in reading.train}
+            task_trained = {self._real_path(record.image) for record in reading.train}
             for path in filter(trained.__contains__, paths(reading.val)):
-                whose = "the" if path in own else "another task's"
+                whose = "the" if path in task_trained else "another task's"
                 report.note(f"validation image also in {whose} training split, which inflates the scores", path)
 
     def _add_task(self, index: int, reading: Reading) -> None:
-        spec, task, report = reading.spec, reading.task, self.reports[reading.spec.name]
+        spec, task = reading.spec, reading.task
+        report = self.reports[spec.name]
         unit = "box" if task.label_type.reads_boxes else "image"
         classes = ClassIndex(reading.names, report, unit, loose=spec.names is None)
         if task.is_detection:
@@ -185,13 +192,12 @@ class Datasets:
         if not counts["train" if self._training else "val"] and not report.errors:
             source = (spec.train if self._training else getattr(spec, self.split) or spec.train)[0]
             causes = "".join(f"\n  {line}" for line in report.lines(examples=1))
-            raise UserError(
-                f"{source}: task '{spec.name}' has no {'boxes' if task.is_detection else 'labels'}.{causes}"
-            )
+            missing = "boxes" if task.is_detection else "labels"
+            raise UserError(f"{source}: task '{spec.name}' has no {missing}.{causes}")
 
     def _add(self, split: str, record: Record, index: int, task: Task, classes: ClassIndex) -> int:
         """Add a record to the sample of its image, for the task of this index. Returns how many labels it gave."""
-        path = self._real(record.image)
+        path = self._real_path(record.image)
         image = self._prober.probe(path)
         if isinstance(image, UnreadableImageError):
             classes.report.note(UNREADABLE, str(image))
@@ -220,9 +226,8 @@ class Datasets:
         if (label := task.label_type.read(annotation, task)) is None:
             return 0
         if not np.array_equal(sample.image_labels.setdefault(index, label), label):
-            classes.report.errors.append(
-                f"{record.origin}: {record.image} already has another label for '{task.name}'."
-            )
+            problem = f"{record.image} already has another label for '{task.name}'."
+            classes.report.errors.append(f"{record.origin}: {problem}")
         return 1
 
     def _add_objects(
@@ -244,8 +249,8 @@ class Datasets:
 def _field_readers(
     reports: Mapping[str, Report], asked: Mapping[str, list[str]], shows: bool
 ) -> dict[str, FieldReader]:
-    # A name that no dataset has is one of the model's, which any of them may yet take.
-    users = {field: own if own and reports.keys() >= set(own) else reports for field, own in asked.items()}
+    # A task name that no dataset has is a head's. Any dataset may yet be given to that head, so all read the field.
+    users = {field: tasks if tasks and reports.keys() >= set(tasks) else reports for field, tasks in asked.items()}
     return {
         name: FieldReader(report, [field for field in users if name in users[field]], branch_fields() if shows else ())
         for name, report in reports.items()

@@ -100,9 +100,16 @@ def describe_mapping(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
     if "nc" in entries and names and not _is_count(entries["nc"], len(names)):
         raise entries.error("nc", f"the class count is {entries['nc']}, but there are {len(names)} names.")
     task.id_names = names
-    task.keypoint_shape = parse_keypoint_shape(entries)
+    task.keypoint_shape = _parse_keypoint_shape(entries)
     task.descriptions = [entries]
     return _with_nearby_metadata(task, task.train + task.val + task.test)
+
+
+def override_description(task: TaskSpec, entries: YamlMap) -> None:
+    """Let a task's entry in a yaml of tasks outrank its dataset's own yaml, such as its `names` and `kpt_shape`."""
+    task.names = parse_names(entries)
+    task.keypoint_shape = _parse_keypoint_shape(entries) or task.keypoint_shape
+    task.descriptions.insert(0, entries)
 
 
 def parse_names(entries: YamlMap) -> list[str] | None:
@@ -118,7 +125,7 @@ def parse_names(entries: YamlMap) -> list[str] | None:
     return names and [name.strip() for name in names]
 
 
-def parse_keypoint_shape(entries: YamlMap) -> tuple[int, int] | None:
+def _parse_keypoint_shape(entries: YamlMap) -> tuple[int, int] | None:
     """A yaml's `kpt_shape`: the number of points, and of values for each. None if it has none."""
     if "kpt_shape" not in entries:
         return None
@@ -144,7 +151,7 @@ def _with_nearby_metadata(task: TaskSpec, splits: list[Path]) -> TaskSpec:
     task.id_names = task.id_names or find_names(splits)
     exports = (entries for entries in map(_export_yaml, _folders_around(splits)) if "kpt_shape" in entries)
     if not task.keypoint_shape and (entries := next(exports, None)):
-        task.keypoint_shape = parse_keypoint_shape(entries)
+        task.keypoint_shape = _parse_keypoint_shape(entries)
         task.descriptions.append(entries)
     return task
 

@@ -1,4 +1,4 @@
-"""One task's label files, read and sorted into splits. No image is opened yet."""
+"""Reading one task's label files and sorting their records into splits, before any image is opened."""
 
 import hashlib
 import os
@@ -19,6 +19,7 @@ from utils.datasets.report import Report
 from utils.labels.label_type import LABEL_TYPES, Task
 
 SCORED_SPLITS = ("val", "test", "train")
+HELD_OUT_SHARE = 0.15
 
 
 @dataclass
@@ -47,7 +48,7 @@ def read_task(
     finder: Finder,
     report: Report,
 ) -> Reading:
-    """For training, or with `scored` that split alone.
+    """Read a task's training and validation splits, or only the split that `scored` names.
 
     Args:
         head: the label type and number of classes of the head that it is for, if that is known.
@@ -57,14 +58,15 @@ def read_task(
         raise UserError(f"Task '{spec.name}' has no training split, only {spec.first_split}.")
     if not spec.train and not spec.val and scored == "val":
         raise UserError(f"Task '{spec.name}' has only a test split. Score it with --split test.")
-    own_paths = getattr(spec, scored or "val")
-    paths = spec.train if scored is None or not own_paths else []
+    val_paths = getattr(spec, scored or "val")
+    train_paths = spec.train if scored is None or not val_paths else []
     if scored == "test" and spec.test_problem:
         raise UserError(spec.test_problem)
-    train, own = ([read_source(path, spec, finder, report) for path in split] for split in (paths, own_paths))
-    listings = train + own
+    train = [read_source(path, spec, finder, report) for path in train_paths]
+    val = [read_source(path, spec, finder, report) for path in val_paths]
+    listings = train + val
     if not any(listing.format or any(record.origin for record in listing.records) for listing in listings):
-        raise unknown_format(Split((paths + own_paths)[0], spec, finder, report))
+        raise unknown_format(Split((train_paths + val_paths)[0], spec, finder, report))
     if len({listing.classifies for listing in listings}) > 1:
         raise UserError(f"Task '{spec.name}' mixes boxes and whole-image labels. Make them two tasks.")
 
@@ -77,30 +79,27 @@ def read_task(
     task = Task(spec.name, list(names), str(labels), spec.weight, formats=formats)
     texts = [record.attribute for listing in listings for record in listing.records if record.attribute is not None]
     task.label_type.prepare(task, texts, classes)
-    if (
-        formats == ("folders",)
-        and len(task.names) == 1
-        and labels == Labels.CLASS
-        and not (scored or spec.format or spec.names)
-    ):
+    is_guessed = formats == ("folders",) and not (scored or spec.format or spec.names)
+    if is_guessed and labels == Labels.CLASS and len(task.names) == 1:
         problem = f"all images lie in one folder, '{task.names[0]}', and one class makes no classifier"
-        raise unknown_format(Split(paths[0], spec, finder, report), problem)
+        raise unknown_format(Split(train_paths[0], spec, finder, report), problem)
     for name, count in Counter(task.names).items():
         if count > 1:
             report.note("class name listed twice; its ids count as the first", name)
-    for listing in own or train:
+    for listing in val or train:
         task.category_ids |= listing.category_ids
-    splits = _splits(spec, scored, _named_records(train), _named_records(own))
+    splits = _splits(spec, scored, _named_records(train), _named_records(val))
     return Reading(spec, task, *splits, listings, names)
 
 
 def _splits(
-    spec: TaskSpec, scored: str | None, train: list[Record], own: list[Record]
+    spec: TaskSpec, scored: str | None, train: list[Record], val: list[Record]
 ) -> tuple[list[Record], list[Record] | None]:
-    """A dataset of one path may mark each image's subset. If it does not, it is scored whole."""
+    """Return a `Reading`'s `train` and `val`. A dataset of one path may mark subsets, or else is scored whole."""
     if (spec.val and scored != "test") or (spec.test and scored == "test"):
-        return train, own
-    whole, subsets = train or own, {name: list[Record]() for name in SCORED_SPLITS}
+        return train, val
+    whole = train or val
+    subsets = {name: list[Record]() for name in SCORED_SPLITS}
     for record in whole:
         subsets[record.subset or "train"].append(record)
     if scored == "test" and not subsets["test"]:
@@ -111,7 +110,7 @@ def _splits(
 
 
 def _named_records(listings: Sequence[Listing]) -> list[Record]:
-    """The records, with YOLO's class ids replaced by names."""
+    """Return the listings' records, with YOLO's class ids replaced by names."""
     for listing in listings:
         for record in listing.records if listing.names and listing.format != "coco" else ():
             record.boxes = [
@@ -126,26 +125,23 @@ def _is_id(label: str | int) -> TypeGuard[int]:
 
 
 def _class_names(listings: Sequence[Listing], known: Collection[Sequence[str]]) -> list[str]:
-    """The declared classes in order, then those that only the labels name, each in its commonest spelling."""
+    """Return the declared classes in order, then those that only the labels name, each in its commonest spelling."""
     names = list(next((listing.names for listing in listings if listing.names), []))
     names += dict.fromkeys(name for listing in listings for name in listing.names or () if name not in names)
     records = [record for listing in listings if not listing.names for record in listing.records]
     labels = Counter(box.label for record in records for box in record.boxes)
     labels.update(record.attribute for record in records if record.attribute is not None)
-    ids, class_key = list(filter(_is_id, labels)), class_keys(names, *known)
+    class_key = class_keys(names, *known)
     spellings = {class_key(label): label for label, _ in reversed(labels.most_common()) if isinstance(label, str)}
     declared = set(map(class_key, names))
-    numbered = [str(number) for number in range(max(ids, default=-1) + 1)]
+    numbered = [str(number) for number in range(max(filter(_is_id, labels), default=-1) + 1)]
     return names + numbered + [spellings[key] for key in sorted(spellings) if key not in declared]
 
 
-HELD_OUT_SHARE = 0.15
-
-
 def hold_out(unsplit: Iterable[Mapping[str, str]], trained: Set[str], validated: Set[str]) -> set[str]:
-    """The images that no task trains on. An image is held out for every task or for none.
+    """Return the real paths of the images that no task trains on. An image is held out for every task or for none.
 
-    They are chosen by a hash of each file's name, which holds when the dataset moves.
+    They are chosen by a hash of each file's name, so moving a dataset keeps the choice.
 
     Args:
         unsplit: for each task without a validation split, its images' names by their real paths.
@@ -160,6 +156,7 @@ def hold_out(unsplit: Iterable[Mapping[str, str]], trained: Set[str], validated:
         wanted = min(max(round(len(ranked) * HELD_OUT_SHARE), 1), len(ranked) - 1)
         present = sum(not paths.isdisjoint(held) for paths in ranked)
         free = [paths for paths in ranked if paths.isdisjoint(decided)]
-        held.update(*(free or ranked * (not present))[: max(wanted - present, 0)])
+        candidates = free if free or present else ranked
+        held.update(*candidates[: max(wanted - present, 0)])
         decided.update(names)
     return held

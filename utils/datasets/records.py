@@ -1,4 +1,4 @@
-"""What every reader produces, and the one sample type that all of them end as."""
+"""The `Record`s that dataset readers produce, and the `Sample`s and `Data` that they are joined into."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ class RawBox(NamedTuple):
 
     @classmethod
     def region(cls, corners: tuple[float, float, float, float]) -> "RawBox":
-        """One that is neither object nor background, for every class."""
+        """Return an unlabelled region, which is neither object nor background for any class."""
         return cls(ANY_CLASS, corners, ignore=True)
 
 
@@ -60,10 +60,13 @@ class Record:
 
 @dataclass
 class Listing:
-    """What one source holds. `names` are the classes that it declares, in order; `category_ids` are COCO's.
+    """What a reader returns for one file or folder.
 
-    It `classifies` if its records label whole images. `read_source` sets `format`. `metadata` has, by field, a
-    function that describes the field's values in this source.
+    Attributes:
+        names, category_ids: the classes that it declares, in order, and their COCO ids.
+        classifies: whether its records have image-level labels instead of boxes.
+        format: the reader's name, which `read_source` sets.
+        metadata: by field, a function that describes the field's values in this source.
     """
 
     records: list[Record]
@@ -85,7 +88,7 @@ class Sample:
         labelled: the detection tasks that the image is labelled for, with or without boxes.
         image_labels: for each image-level task that labels it, the label that the task's label type read.
         cell: for one tile of the image, the corners of the region that it is cut around, as fractions.
-        lost_size: what the size of a lost image was, so that its tiles keep their places in an epoch.
+        lost_size: what the size of a lost image was, so that its tiles keep their indices in an epoch.
     """
 
     path: str
@@ -124,14 +127,15 @@ class Sample:
         return self.objects[self.labels[:, TASK] == task]
 
 
+# The columns of `Sample.labels`.
 TASK, CLASS, IGNORE, CORNERS = 0, 1, 2, slice(3, 7)
 
 
 def pack_objects(objects: Instances) -> np.ndarray:
     rows = np.zeros((len(objects), 7), np.float32)
     rows[:, CLASS], rows[:, CORNERS] = objects.classes, objects.boxes
-    for column, values in ((TASK, objects.tasks), (IGNORE, objects.ignore)):
-        rows[:, column] = 0 if values is None else values
+    rows[:, TASK] = 0 if objects.tasks is None else objects.tasks
+    rows[:, IGNORE] = 0 if objects.ignore is None else objects.ignore
     return rows
 
 

@@ -36,7 +36,7 @@ def summarise(datasets: Datasets, examples: int = 1) -> str:
 
 
 def task_labels(data: Data, samples: list[Sample], task: int) -> list[Any]:
-    """Return a task's labels in these samples. A detection task's are one `Instances` of all its boxes, as fractions."""
+    """Return a task's labels in these samples. For detection, that is one `Instances` of all boxes, as fractions."""
     if not data.tasks[task].is_detection:
         return [sample.image_labels[task] for sample in samples if task in sample.image_labels]
     objects = _joined_boxes(samples)

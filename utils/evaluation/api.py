@@ -59,14 +59,14 @@ def validate(
     if isinstance(weights, list | tuple):
         raise UserError("`validate` scores one model. `compare` takes several.")
     detector = _open(weights, conf_thres=conf_thres, iou_thres=iou_thres, **options)
-    found = _read(data, detector, split)
-    files = _files([task.name for task in found.tasks])
+    dataset = _read(data, detector, split)
+    files = _file_names([task.name for task in dataset.tasks])
     folder = make_output_folder(Path(out) if out else None, "val", files) if out or save or save_json else None
-    studies = _study(detector, found)
+    evaluations = _evaluate(detector, dataset)
     if folder:
-        _write(studies, folder, _name(weights), _about(detector, split), save_json)
+        _write(evaluations, folder, _name(weights), _conditions(detector, split), save_json)
         log.info("\nResults are in %s. Open report.html to see what goes wrong.", folder)
-    return {study.task.name: study.scores for study in studies}
+    return {evaluation.task.name: evaluation.scores for evaluation in evaluations}
 
 
 @shown_log()
@@ -90,21 +90,21 @@ def compare(
     names = [f"{name} ({number})" if names.count(name) > 1 else name for number, name in enumerate(names, start=1)]
     folders = {name: f"model-{number}" for number, name in enumerate(names, start=1)}
     # All are opened first, so that a mistyped name does not cost the others' scoring.
-    detectors = [_open(one, **options) for one in models]
+    detectors = [_open(model, **options) for model in models]
     datasets = [_read(data, detector, split, is_shown=detector is detectors[0]) for detector in detectors]
-    if len({tuple((task.name, *task.names) for task in found.tasks) for found in datasets}) > 1:
+    if len({tuple((task.name, *task.names) for task in dataset.tasks) for dataset in datasets}) > 1:
         raise UserError("These models tell the datasets' classes apart differently, so they cannot be compared.")
     files = ["comparison.csv", "report.html", *folders.values()]
     folder = make_output_folder(Path(out) if out else None, "val", files) if out or save or save_json else None
 
-    studies = {}
-    for name, detector, found in zip(names, detectors, datasets, strict=True):
+    evaluations = {}
+    for name, detector, dataset in zip(names, detectors, datasets, strict=True):
         log.info("Model %s\n", name)
-        studies[name] = _study(detector, found)
+        evaluations[name] = _evaluate(detector, dataset)
         log.info("")
         if folder:
-            _write(studies[name], folder / folders[name], name, _about(detector, split), save_json)
-    rows = compare_evaluations(studies)
+            _write(evaluations[name], folder / folders[name], name, _conditions(detector, split), save_json)
+    rows = compare_evaluations(evaluations)
     log.info(format_comparison(rows))
     if folder:
         cells = [[*row[:3], *("" if math.isnan(x) else round(x, 4) for x in row[3:]), row.verdict] for row in rows]
@@ -127,50 +127,51 @@ def _open(
 
 def _read(data: DataArgument, detector: Detector, split: str, is_shown: bool = True) -> Data:
     datasets = Datasets.for_model(as_arguments(data), detector.backend.description, training=False, split=split)
-    found = datasets.checked()
+    dataset = datasets.checked()
     if is_shown:
         log.info(summarise(datasets))
-        warn_of_crowds(found, detector.thresholds)
-    return found
+        warn_of_crowds(dataset, detector.thresholds)
+    return dataset
 
 
-def _study(detector: Detector, data: Data) -> list[TaskEvaluation]:
-    scores, answers, sources = score_with_sources(detector, data, detector.thresholds)
+def _evaluate(detector: Detector, data: Data) -> list[TaskEvaluation]:
+    scores, predictions, sources = score_with_sources(detector, data, detector.thresholds)
     log.info(format_scores(scores))
-    model = detector.backend.description, detector.thresholds
-    studies = [
-        TaskEvaluation(data, index, answers, scores[task.name], sources[task.name], *model)
+    description, thresholds = detector.backend.description, detector.thresholds
+    evaluations = [
+        TaskEvaluation(data, index, predictions, scores[task.name], sources[task.name], description, thresholds)
         for index, task in enumerate(data.tasks)
     ]
-    for study in studies:
-        study.scores = study.scores_at_best()
-    return studies
+    for evaluation in evaluations:
+        evaluation.scores = evaluation.scores_at_best()
+    return evaluations
 
 
-def _write(studies: list[TaskEvaluation], folder: Path, name: str, about: str, save_json: bool) -> None:
-    scores, data, answers = {study.task.name: study.scores for study in studies}, studies[0].data, studies[0].answers
+def _write(evaluations: list[TaskEvaluation], folder: Path, name: str, about: str, save_json: bool) -> None:
+    scores = {evaluation.task.name: evaluation.scores for evaluation in evaluations}
+    data, predictions = evaluations[0].data, evaluations[0].all_predictions
     write_scores(scores, folder / "metrics.csv")
-    write_text(folder / "thresholds.yaml", format_thresholds(thresholds_by_head(studies)))
+    write_text(folder / "thresholds.yaml", format_thresholds(thresholds_by_head(evaluations)))
     plot_scores(scores, folder)
-    draw_predictions(data, answers, folder / "predictions.jpg")
+    draw_predictions(data, predictions, folder / "predictions.jpg")
     if save_json:
-        write_coco_results(data, answers, folder)
-    write_report(studies, name, about, folder / "report.html")
+        write_coco_results(data, predictions, folder)
+    write_report(evaluations, name, about, folder / "report.html")
 
 
-def _files(tasks: Sequence[str]) -> list[str]:
-    own = ["metrics.csv", "predictions.jpg", "thresholds.yaml", "report.html"]
-    return [*own, *score_plot_names(tasks), *map(coco_results_name, tasks)]
+def _file_names(tasks: Sequence[str]) -> list[str]:
+    files = ["metrics.csv", "predictions.jpg", "thresholds.yaml", "report.html"]
+    return [*files, *score_plot_names(tasks), *map(coco_results_name, tasks)]
 
 
 def _name(weights: object) -> str:
     return str(weights) if isinstance(weights, str | os.PathLike) else "a model in memory"
 
 
-def _about(detector: Detector, split: str) -> str:
-    form, limits = detector.preprocessing, detector.thresholds
-    tiles = f", in tiles of {form.tile} pixels" if form.tile else ""
+def _conditions(detector: Detector, split: str) -> str:
+    preprocessing, thresholds = detector.preprocessing, detector.thresholds
+    tiles = f", in tiles of {preprocessing.tile} pixels" if preprocessing.tile else ""
     return (
-        f"On the {split} split, at an input of {form.size[0]} x {form.size[1]}{tiles}. "
-        f"Detections above {limits.score:g}, after NMS at {limits.iou:g}. Scores run from 0 to 100."
+        f"On the {split} split, at an input of {preprocessing.size[0]} x {preprocessing.size[1]}{tiles}. "
+        f"Detections above {thresholds.score:g}, after NMS at {thresholds.iou:g}. Scores run from 0 to 100."
     )

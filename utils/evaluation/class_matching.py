@@ -22,13 +22,12 @@ from utils.metrics.scores import Scores
 
 log = logging.getLogger("multiyolo")
 
-
 # By head and field, the column of the prediction for each of the dataset's.
 ColumnOrders = dict[tuple[str, str], list[int]]
 
 
 class Source(NamedTuple):
-    """A head that answers for a task, and for each of its classes the task's class, or -1."""
+    """A head that predicts for a task, and for each of its classes the task's class, or -1."""
 
     head: str
     classes: np.ndarray
@@ -37,45 +36,46 @@ class Source(NamedTuple):
 def score_detector(
     detector: Detector, data: Data, thresholds: Thresholds = VALIDATION, skip: Collection[str] = ()
 ) -> tuple[dict[str, Scores], dict[int, Predictions]]:
-    """The scores, and the answers in the datasets' own tasks and classes. Tasks in `skip` are left out."""
-    scores, answers, _ = score_with_sources(detector, data, thresholds, skip)
-    return scores, answers
+    """Return the scores, and the predictions in the datasets' tasks and classes. Tasks in `skip` are left out."""
+    scores, predictions, _ = score_with_sources(detector, data, thresholds, skip)
+    return scores, predictions
 
 
 def score_with_sources(
     detector: Detector, data: Data, thresholds: Thresholds = VALIDATION, skip: Collection[str] = ()
 ) -> tuple[dict[str, Scores], dict[int, Predictions], dict[str, list[Source]]]:
-    """The same, and the heads that answered for each task."""
+    """Return what `score_detector` does, and the heads that predicted for each task."""
+    description = detector.backend.description
     tasks = [task for task in data.tasks if task.name not in skip]
-    sources = {task.name: find_sources(task, detector.backend.description) for task in tasks}
-    heads = list(dict.fromkeys(source.head for found in sources.values() for source in found))
-    orders = {task.name: _match_fields(data, task, sources[task.name], detector.backend.description) for task in tasks}
+    sources = {task.name: find_sources(task, description) for task in tasks}
+    heads = list(dict.fromkeys(source.head for task_sources in sources.values() for source in task_sources))
+    orders = {task.name: _match_fields(data, task, sources[task.name], description) for task in tasks}
     raw = predict_samples(detector.backend, data.val, heads, detector.preprocessing, thresholds)
-    answers = {
+    predictions = {
         index: {task.name: _translate(by_head, task, sources[task.name], orders[task.name]) for task in tasks}
         for index, by_head in raw.items()
     }
-    kinds = {task: detector.backend.description.kind(found[0].head) for task, found in sources.items()}
-    return score_tasks(data, answers, skip, kinds, thresholds), answers, sources
+    kinds = {task: description.kind(task_sources[0].head) for task, task_sources in sources.items()}
+    return score_tasks(data, predictions, skip, kinds, thresholds), predictions, sources
 
 
 def find_sources(task: Task, description: Description) -> list[Source]:
-    """The head of the task's name; or else, for each class, the head that knows most of the task's classes."""
+    """Pick the head of the task's name, or else for each class the head that knows most of the task's classes."""
     heads = [head for head in description.tasks if description.kind(head).labels == task.labels]
     class_key = class_keys(task.names, *(description.class_names[head] for head in heads))
     wanted = {class_key(name): index for index, name in reversed(list(enumerate(task.names)))}
 
-    def known(head: str) -> list[int]:
+    def class_ids(head: str) -> list[int]:
         if description.class_names[head] == task.names:
             return list(range(len(task.names)))
         return [wanted.get(class_key(name), -1) for name in description.class_names[head]]
 
-    heads = [task.name] if task.name in heads else sorted(heads, key=lambda head: -len(set(known(head)) - {-1}))
-    sources, taken = [], {-1}
-    for head in heads[:1] if not task.is_detection else heads:
-        if set(known(head)) - taken:
-            sources.append(Source(head, np.array([-1 if index in taken else index for index in known(head)])))
-            taken |= set(known(head))
+    heads = [task.name] if task.name in heads else sorted(heads, key=lambda head: -len(set(class_ids(head)) - {-1}))
+    sources, covered = [], {-1}
+    for head in heads if task.is_detection else heads[:1]:
+        if set(class_ids(head)) - covered:
+            sources.append(Source(head, np.array([-1 if index in covered else index for index in class_ids(head)])))
+            covered |= set(class_ids(head))
     if not sources and len(heads) == 1:
         names = description.class_names[heads[0]]
         numbered = [str(index) for index in range(len(names))]
@@ -88,7 +88,7 @@ def find_sources(task: Task, description: Description) -> list[Source]:
             f"Its tasks are {', '.join(description.tasks)}.{did_you_mean(task.name, description.tasks)}"
         )
     every_name = [name for head in heads for name in description.class_names[head]]
-    for name in (name for index, name in enumerate(task.names) if index not in taken):
+    for name in (name for index, name in enumerate(task.names) if index not in covered):
         log.warning("Task %s: the model has no class '%s'.%s", task.name, name, did_you_mean(name, every_name))
     return sources
 
@@ -100,15 +100,13 @@ def _match_fields(data: Data, task: Task, sources: list[Source], description: De
         for name, predicted in description.fields(head).items():
             labelled = task.fields.get(name)
             if not any_with_field(data.val, data.tasks.index(task), name):
-                log.warning(
-                    "Task %s has no %s to score the model's against. %s", task.name, name, FIELDS[name].source_hint
-                )
+                hint = FIELDS[name].source_hint
+                log.warning("Task %s has no %s to score the model's against. %s", task.name, name, hint)
             elif labelled and (order := labelled.order_in(predicted)):
                 orders[head, name] = order
             elif labelled and len(labelled) == len(predicted):
-                log.warning(
-                    "Task %s names its %s otherwise than the model. They are matched by place.", task.name, name
-                )
+                message = "Task %s names its %s otherwise than the model. They are matched by place."
+                log.warning(message, task.name, name)
             elif labelled:
                 message = "Task %s has %d %s and the model %d, so they are not scored."
                 log.warning(message, task.name, len(labelled), name, len(predicted))

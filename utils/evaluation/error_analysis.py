@@ -1,4 +1,4 @@
-"""Why each false detection is false, and the AP50 that each cause costs. It follows TIDE (Bolya et al., 2020)."""
+"""Why each false positive is false, and the AP50 that each cause costs. It follows TIDE (Bolya et al., 2020)."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -8,7 +8,14 @@ import numpy as np
 
 from models.structures.boxes import pairwise_iou
 from utils.grouping import rows_by
-from utils.metrics.average_precision import FALSE, HIT, IGNORED, Ranking, in_chunks, precision_by_class
+from utils.metrics.average_precision import (
+    FALSE_POSITIVE,
+    IGNORED,
+    TRUE_POSITIVE,
+    Ranking,
+    in_chunks,
+    precision_by_class,
+)
 
 SAME_IOU, NEAR_IOU = 0.5, 0.1
 NO_ERROR = -1
@@ -28,24 +35,28 @@ class Cause(IntEnum):
 
 
 class Errors(NamedTuple):
-    """For each detection of a `Ranking`: its cause or NO_ERROR, and the label that it nearly found, or -1."""
+    """Each ranked detection's `Cause` or NO_ERROR, and the label that it got the class or box of wrong, or -1."""
 
     causes: np.ndarray
-    aims: np.ndarray
+    near_labels: np.ndarray
 
 
 def find_errors(ranking: Ranking, foreign: Sequence[np.ndarray]) -> Errors:
-    """`foreign` has, for each image, the (n, 4) boxes that other tasks give to objects that are not this task's."""
-    causes, aims = np.full(len(ranking.found), NO_ERROR), np.full(len(ranking.found), -1)
-    (false,), (real,) = np.nonzero(ranking.outcomes[:, 0] == FALSE), np.nonzero(~ranking.labels.ignored)
-    by_image = rows_by(ranking.images[false], len(foreign)), rows_by(ranking.label_images[real], len(foreign))
-    for own, own_labels, others in zip(*by_image, foreign, strict=False):
-        labels = real[own_labels]
-        for rows in in_chunks(false[own]):
-            boxes = ranking.found.boxes[rows]
+    """Give each false positive a cause. `foreign` has each image's (n, 4) boxes of classes that this task lacks."""
+    detections = ranking.detections
+    causes, near_labels = np.full(len(detections), NO_ERROR), np.full(len(detections), -1)
+    false_rows = np.flatnonzero(ranking.outcomes[:, 0] == FALSE_POSITIVE)
+    real_rows = np.flatnonzero(~ranking.labels.ignored)
+    false_by_image = rows_by(ranking.images[false_rows], len(foreign))
+    real_by_image = rows_by(ranking.label_images[real_rows], len(foreign))
+    for false, real, others in zip(false_by_image, real_by_image, foreign, strict=False):
+        labels = real_rows[real]
+        for rows in in_chunks(false_rows[false]):
+            boxes = detections.boxes[rows]
             overlaps = pairwise_iou(boxes, ranking.labels.boxes[labels])
-            is_same = ranking.found.classes[rows, None] == ranking.labels.classes[labels]
-            same, other = (np.column_stack([overlaps * mask, np.zeros(len(rows))]) for mask in (is_same, ~is_same))
+            is_same = detections.classes[rows, None] == ranking.labels.classes[labels]
+            same = np.column_stack([overlaps * is_same, np.zeros(len(rows))])
+            other = np.column_stack([overlaps * ~is_same, np.zeros(len(rows))])
             tests = {
                 Cause.DUPLICATE: same.max(1) >= SAME_IOU,
                 Cause.WRONG_CLASS: other.max(1) >= SAME_IOU,
@@ -54,32 +65,34 @@ def find_errors(ranking: Ranking, foreign: Sequence[np.ndarray]) -> Errors:
             }
             causes[rows] = np.select(list(tests.values()), list(tests), Cause.BACKGROUND)
             for cause, nearness in ((Cause.WRONG_CLASS, other), (Cause.POOR_BOX, same)):
-                aims[rows[causes[rows] == cause]] = labels[nearness[causes[rows] == cause].argmax(1)]
-    return Errors(causes, aims)
+                near_labels[rows[causes[rows] == cause]] = labels[nearness[causes[rows] == cause].argmax(1)]
+    return Errors(causes, near_labels)
 
 
 def missed_labels(ranking: Ranking, errors: Errors, is_shown: np.ndarray) -> np.ndarray:
-    """(labels,) bool: those that none of the (found,) `is_shown` took, or aimed at with a wrong class or a poor box."""
+    """Return (labels,) bool: those that no detection in `is_shown` matches, even with a wrong class or a poor box."""
     is_missed = np.append(~ranking.labels.ignored, False)
-    is_missed[ranking.taken[is_shown]] = is_missed[errors.aims[is_shown]] = False
+    is_missed[ranking.matched_labels[is_shown]] = is_missed[errors.near_labels[is_shown]] = False
     return is_missed[:-1]
 
 
 def error_costs(ranking: Ranking, errors: Errors, classes: int) -> np.ndarray:
-    """(causes, classes): the AP50 that would be gained if the errors of that cause alone were mended."""
+    """Return the (causes, classes) AP50 that fixing the errors of each cause alone would gain."""
     counts, costs = ranking.counts(classes), []
-    before = precision_by_class(ranking.found.classes, ranking.outcomes[:, :1], counts)
+    before = precision_by_class(ranking.detections.classes, ranking.outcomes[:, :1], counts)
     for cause in Cause:
-        labels, outcomes, left = ranking.found.classes.copy(), ranking.outcomes[:, :1].copy(), counts
-        (rows,) = np.nonzero(errors.causes == cause)
+        predicted, outcomes = ranking.detections.classes.copy(), ranking.outcomes[:, :1].copy()
+        rows = np.flatnonzero(errors.causes == cause)
         outcomes[rows] = IGNORED
-        # The best of those that aim at a label which nothing took becomes its hit.
-        rows = rows[(errors.aims[rows] >= 0) & ~np.isin(errors.aims[rows], ranking.taken)]
-        rows = rows[np.unique(errors.aims[rows], return_index=True)[1]]
-        labels[rows], outcomes[rows] = ranking.labels.classes[errors.aims[rows]], HIT
+        # Of the detections that are near an unmatched label, the best becomes its true positive.
+        rows = rows[(errors.near_labels[rows] >= 0) & ~np.isin(errors.near_labels[rows], ranking.matched_labels)]
+        rows = rows[np.unique(errors.near_labels[rows], return_index=True)[1]]
+        predicted[rows] = ranking.labels.classes[errors.near_labels[rows]]
+        outcomes[rows] = TRUE_POSITIVE
+        left = counts
         if cause is Cause.MISSED:
-            is_missed = missed_labels(ranking, errors, np.ones(len(labels), bool))
+            is_missed = missed_labels(ranking, errors, np.ones(len(predicted), bool))
             left = counts - np.bincount(ranking.labels.classes[is_missed], minlength=classes)
         # A class of which every label was missed has then nothing left to find.
-        costs.append(np.nan_to_num(precision_by_class(labels, outcomes, left), nan=100) - before)
+        costs.append(np.nan_to_num(precision_by_class(predicted, outcomes, left), nan=100) - before)
     return np.hstack(costs).T

@@ -17,23 +17,23 @@ PANELS_PER_ROW = 4
 
 
 def plot_curves(history: Sequence[Mapping[str, float]], path: Path) -> None:
-    """A panel for each loss term and score, with a line for each task."""
+    """Plot a run by epoch, with a panel for each loss term and score, and a line for each task."""
     columns = [column for column in dict.fromkeys(column for row in history for column in row) if "/" in column]
     metrics = list(dict.fromkeys(column.rpartition("/")[2] for column in columns))
     metrics.sort(key=lambda metric: not metric.endswith("loss"))
     across, down = min(len(metrics), PANELS_PER_ROW), math.ceil(len(metrics) / PANELS_PER_ROW)
     figure = Figure((4.5 * across, 3.6 * down))
     tasks = list(dict.fromkeys(column.rpartition("/")[0] for column in columns))
-    for place, metric in enumerate(metrics):
-        axes = _add_panel(figure, down, across, place)
-        own = [column for column in columns if column.endswith(f"/{metric}")]
-        for column in own:
+    for index, metric in enumerate(metrics):
+        axes = _add_panel(figure, down, across, index)
+        metric_columns = [column for column in columns if column.endswith(f"/{metric}")]
+        for column in metric_columns:
             points = zip(*((row["epoch"], row[column]) for row in history if column in row), strict=True)
             axes.plot(*points, marker=".", color=f"C{tasks.index(column.rpartition('/')[0])}")
         axes.set(xlabel="epoch")
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         show_names([axes.title], [metric])
-        add_legend(axes, [column.rpartition("/")[0] for column in own])
+        add_legend(axes, [column.rpartition("/")[0] for column in metric_columns])
     save(figure, path)
 
 
@@ -42,6 +42,7 @@ def score_plot_names(tasks: Sequence[str]) -> list[str]:
 
 
 def plot_scores(scores: Mapping[str, Scores], folder: Path) -> None:
+    """Plot each task's confusion matrix and precision-recall curves, where it has them."""
     for task, result in scores.items():
         confusion, precision_recall = score_plot_names([task])
         if not result.counts.any():
@@ -58,9 +59,9 @@ def plot_scores(scores: Mapping[str, Scores], folder: Path) -> None:
             save(figure, folder / precision_recall)
 
 
-def _add_panel(figure: Figure, down: int, across: int, place: int) -> Axes:
-    """With fixed margins, which fit any numbers. A layout engine would draw the figure twice."""
-    row, column = divmod(place, across)
+def _add_panel(figure: Figure, down: int, across: int, index: int) -> Axes:
+    """Add one panel of a grid. Its margins are fixed, since a layout engine would draw the figure twice."""
+    row, column = divmod(index, across)
     return figure.add_axes(((column + 0.13) / across, (down - row - 0.86) / down, 0.84 / across, 0.77 / down))
 
 

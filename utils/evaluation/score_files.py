@@ -1,4 +1,4 @@
-"""Scores and answers as files for other programs."""
+"""Writing scores as CSV, and detections as COCO results."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from models.heads.predictions import Prediction
 from models.structures.fields import FIELDS
 from models.structures.instances import Instances
 from utils.datasets.records import Data
+from utils.evaluation.validation import scored_images
 from utils.folders import safe_filename
 from utils.labels.label_type import Task
 from utils.metrics.scores import Scores
@@ -36,21 +37,20 @@ def coco_results_name(task: str) -> str:
 
 
 def write_coco_results(data: Data, predictions: Mapping[int, Mapping[str, Prediction]], folder: Path) -> None:
-    """A dataset without ids of its own gets the file's stem and the class's index."""
+    """Write each detection task's COCO results. Without COCO ids, file stems and class indices stand for them."""
     for index, task in enumerate(data.tasks):
         if not task.is_detection:
             continue
-        parts = []
-        for number, sample in enumerate(data.val):
-            if number in predictions and sample.is_labelled(index):
-                image = task.image_ids.get(sample.path, os.path.splitext(os.path.basename(sample.path))[0])
-                objects = predictions[number][task.name]
-                parts.append(
-                    json.dumps([{"image_id": image} | own for own in _results(objects, task, sample.size)])[1:-1]
-                )
+        parts: list[str] = []
+        for image in scored_images(data, predictions, index):
+            sample = data.val[image]
+            image_id = task.image_ids.get(sample.path, os.path.splitext(os.path.basename(sample.path))[0])
+            results = _results(predictions[image][task.name], task, sample.size)
+            if text := json.dumps([{"image_id": image_id} | result for result in results])[1:-1]:
+                parts.append(f", {text}" if parts else text)
         with atomic_write(folder / coco_results_name(task.name)) as file:
             file.write(b"[")
-            file.writelines((", " * bool(place) + part).encode() for place, part in enumerate(filter(None, parts)))
+            file.writelines(part.encode() for part in parts)
             file.write(b"]")
 
 

@@ -1,4 +1,4 @@
-"""One model on one set of images, with all that the report, the thresholds and a comparison ask of it."""
+"""One task's labels, predictions and scores, from which the report, thresholds and comparisons are made."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from models.structures.instances import Instances
 from utils.datasets.records import ANY_CLASS, Data, Sample
 from utils.evaluation.class_matching import Source
 from utils.evaluation.thresholds import OperatingPoints, best_thresholds
-from utils.evaluation.validation import label_of, most_of_a_class
+from utils.evaluation.validation import label_of, limit_per_class, scored_images
 from utils.inference.backends.backend import Predictions
 from utils.labels.boxes import with_regions_as_crowds
 from utils.labels.label_type import Task
@@ -24,11 +24,15 @@ from utils.metrics.scores import Scores, count_confusions
 
 @dataclass
 class TaskEvaluation:
-    """The task of this `index` in `data`. `answers` are by validation image, in the tasks' own classes."""
+    """One model's results on the task of this `index` in `data`.
+
+    `all_predictions` are by validation image and task, in the tasks' own classes. `samples`, `labels` and `predictions`
+    have an entry for each image that this task is scored on.
+    """
 
     data: Data
     index: int
-    answers: Mapping[int, Predictions]
+    all_predictions: Mapping[int, Predictions]
     scores: Scores
     sources: list[Source]
     description: Description
@@ -39,69 +43,68 @@ class TaskEvaluation:
         return self.data.tasks[self.index]
 
     @property
-    def most(self) -> int:
-        return most_of_a_class(self.thresholds)
+    def limit(self) -> int:
+        return limit_per_class(self.thresholds)
 
     @cached_property
-    def numbers(self) -> list[int]:
-        """The validation images that it is scored on."""
-        return [number for number in sorted(self.answers) if self.data.val[number].is_labelled(self.index)]
+    def image_indices(self) -> list[int]:
+        return scored_images(self.data, self.all_predictions, self.index)
 
     @cached_property
     def samples(self) -> list[Sample]:
-        return [self.data.val[number] for number in self.numbers]
+        return [self.data.val[image] for image in self.image_indices]
 
     @cached_property
-    def truths(self) -> list[Any]:
-        truths = [label_of(sample, self.index) for sample in self.samples]
-        return (
-            truths
-            if not self.task.is_detection
-            else [with_regions_as_crowds(own, len(self.task.names)) for own in truths]
-        )
+    def labels(self) -> list[Any]:
+        labels = [label_of(sample, self.index) for sample in self.samples]
+        if self.task.is_detection:
+            return [with_regions_as_crowds(objects, len(self.task.names)) for objects in labels]
+        return labels
 
     @cached_property
-    def found(self) -> list[Any]:
-        return [self.answers[number][self.task.name] for number in self.numbers]
+    def predictions(self) -> list[Any]:
+        return [self.all_predictions[image][self.task.name] for image in self.image_indices]
 
     @cached_property
     def ranking(self) -> Ranking:
-        return rank(map(box_overlaps, self.truths, self.found), self.most)
+        return rank(map(box_overlaps, self.labels, self.predictions), self.limit)
 
     @cached_property
-    def points(self) -> OperatingPoints:
+    def operating_points(self) -> OperatingPoints:
         return best_thresholds(self.ranking, len(self.task.names))
 
     def scores_at_best(self) -> Scores:
-        """With each class's threshold, and the confusion at those."""
+        """Return the scores with each class's best threshold, and the confusion matrix at those thresholds."""
         if not self.task.is_detection:
             return self.scores
-        confusion = count_confusions(self.truths, self.found, self.points.floors)
-        return replace(self.scores, confusion=confusion, thresholds=self.points.thresholds)
+        confusion = count_confusions(self.labels, self.predictions, self.operating_points.floors)
+        return replace(self.scores, confusion=confusion, thresholds=self.operating_points.thresholds)
 
     def foreign_objects(self, sample: Sample) -> Instances:
-        """In pixels: what other tasks label in this image, under names that this task lacks."""
+        """Return other tasks' objects in this image whose class names this task lacks, in pixels."""
         objects = sample.objects
         objects = objects[(objects.tasks != self.index) & ~objects.ignored & (objects.classes != ANY_CLASS)]
-        return objects[
-            np.array([name in self._foreign_names for name in self.data.class_names_of(objects)], bool)
-        ].scaled(sample.size)
+        is_foreign = np.array([name in self._foreign_names for name in self.data.class_names_of(objects)], bool)
+        return objects[is_foreign].scaled(sample.size)
 
     @cached_property
     def _foreign_names(self) -> set[str]:
         class_key = class_keys(*(task.names for task in self.data.tasks))
-        own = {class_key(name) for index, name in enumerate(self.task.names) if name != str(index)}
-        return {name for task in self.data.tasks for name in task.names if class_key(name) not in own}
+        keys = {class_key(name) for index, name in enumerate(self.task.names) if name != str(index)}
+        return {name for task in self.data.tasks for name in task.names if class_key(name) not in keys}
 
 
-def thresholds_by_head(studies: list[TaskEvaluation]) -> dict[str, dict[str, float]]:
-    """Under the model's own names. Where datasets share a class, the one with the most labels of it decides."""
+def thresholds_by_head(evaluations: list[TaskEvaluation]) -> dict[str, dict[str, float]]:
+    """Return the best thresholds by head and class. The dataset with the most labels of a class decides."""
     by_head: dict[str, dict[str, float]] = {}
-    evidence: dict[tuple[str, str], int] = {}
-    for study in (study for study in studies if study.task.is_detection):
-        for head, labels in study.sources:
-            for name, label in zip(study.description.class_names[head], labels.tolist(), strict=True):
-                threshold, count = float(study.points.thresholds[label]), study.scores.counts[label]
-                if label >= 0 and not np.isnan(threshold) and count > evidence.get((head, name), 0):
-                    by_head.setdefault(head, {})[name], evidence[head, name] = threshold, count
+    label_counts: dict[tuple[str, str], int] = {}
+    for evaluation in evaluations:
+        if not evaluation.task.is_detection:
+            continue
+        for head, labels in evaluation.sources:
+            for name, label in zip(evaluation.description.class_names[head], labels.tolist(), strict=True):
+                threshold, count = evaluation.operating_points.thresholds[label], evaluation.scores.counts[label]
+                if label >= 0 and not np.isnan(threshold) and count > label_counts.get((head, name), 0):
+                    by_head.setdefault(head, {})[name] = float(threshold)
+                    label_counts[head, name] = count
     return by_head

@@ -20,7 +20,7 @@ from utils.images import UnreadableImageError, read_image
 from utils.inference.backends.backend import Backend, Predictions, predict_inputs
 from utils.inference.tiles import predict_tiled
 from utils.labels.label_type import Task
-from utils.metrics.scores import COCO_MOST, Scores, mean
+from utils.metrics.scores import COCO_LIMIT, Scores, mean
 from utils.tables import format_table
 
 log = logging.getLogger("multiyolo")
@@ -38,7 +38,7 @@ def predict_samples(
     shard: tuple[int, int] = (0, 1),
     cancelled: Callable[[], bool] = lambda: False,
 ) -> dict[int, Predictions]:
-    """Predictions by sample index, with boxes in the source's pixels. Unreadable images are named and left out.
+    """Return predictions by sample index, in the source's pixels. Unreadable images are logged and left out.
 
     `shard` is (rank, ranks). Ranks take whole batches, so that no image's result depends on their number.
     """
@@ -53,7 +53,7 @@ def predict_samples(
     def load(index: int) -> tuple[int, Fit, np.ndarray] | None:
         return None if (image := read(index)) is None else (index, *as_input(image, preprocessing))
 
-    answers: dict[int, Predictions] = {}
+    predictions: dict[int, Predictions] = {}
     starts = range(0, len(samples), 1 if preprocessing.tile else BATCH_SIZE)[shard[0] :: shard[1]]
     with ThreadPoolExecutor(4) as pool:
         for start in tqdm(starts, "Validating", leave=False, disable=True if shard[0] else None):
@@ -61,14 +61,13 @@ def predict_samples(
                 break
             if preprocessing.tile:
                 if (image := read(start)) is not None:
-                    answers[start] = predict_tiled(backend, image, preprocessing, tasks, thresholds)
+                    predictions[start] = predict_tiled(backend, image, preprocessing, tasks, thresholds)
                 del image  # Before the next is read.
             elif loaded := list(filter(None, pool.map(load, range(start, min(start + BATCH_SIZE, len(samples)))))):
                 indices, fits, images = zip(*loaded, strict=True)
-                answers.update(
-                    zip(indices, predict_inputs(backend, np.stack(images), fits, tasks, thresholds), strict=True)
-                )
-    return answers
+                outputs = predict_inputs(backend, np.stack(images), fits, tasks, thresholds)
+                predictions.update(zip(indices, outputs, strict=True))
+    return predictions
 
 
 def score_tasks(
@@ -78,20 +77,23 @@ def score_tasks(
     kinds: Mapping[str, HeadKind] | None = None,
     thresholds: Thresholds = VALIDATION,
 ) -> dict[str, Scores]:
-    """Each task is scored on the images that it labels. Predictions use the tasks' own names and classes.
+    """Score each task on the images that it labels. Predictions use the tasks' own names and classes.
 
     A task's label type gives its scores. Its head's kind, in `kinds`, may add others.
     """
     scores = {}
     for index, task in enumerate(data.tasks):
         if task.name not in skip:
-            chosen = [number for number in sorted(predictions) if data.val[number].is_labelled(index)]
-            samples, predicted = (
-                [data.val[number] for number in chosen],
-                [predictions[number][task.name] for number in chosen],
-            )
+            images = scored_images(data, predictions, index)
+            samples = [data.val[image] for image in images]
+            predicted = [predictions[image][task.name] for image in images]
             scores[task.name] = score_task(task, index, samples, predicted, (kinds or {}).get(task.name), thresholds)
     return scores
+
+
+def scored_images(data: Data, predicted: Iterable[int], task: int) -> list[int]:
+    """Return, in order, those of the `predicted` indices into `data.val` whose images the task labels."""
+    return [image for image in sorted(predicted) if data.val[image].is_labelled(task)]
 
 
 def score_task(
@@ -104,7 +106,7 @@ def score_task(
 ) -> Scores:
     """Score the task of this index on samples that it labels, given the prediction for each."""
     labels, sizes = [label_of(sample, index) for sample in samples], [sample.size for sample in samples]
-    scores = task.label_type.evaluate(labels, predictions, task, sizes, most_of_a_class(thresholds))
+    scores = task.label_type.evaluate(labels, predictions, task, sizes, limit_per_class(thresholds))
     if not kind or not samples:
         return scores
     if not isinstance(added := kind.score(labels, predictions), Mapping):
@@ -117,28 +119,28 @@ def score_task(
 
 
 def warn_of_crowds(data: Data, thresholds: Thresholds = VALIDATION) -> None:
-    """Point out images with more objects than can be found or counted."""
-    most = most_of_a_class(thresholds)
-    crowded = (sample for sample in data.val if len(sample.labels) > min(most, thresholds.detections))
-    for sample, task in ((one, task) for one in crowded for task in one.labelled):
+    """Warn of the first image with more objects than the limits on detections allow."""
+    limit = limit_per_class(thresholds)
+    crowded = (sample for sample in data.val if len(sample.labels) > min(limit, thresholds.detections))
+    for sample, task in ((image, task) for image in crowded for task in image.labelled):
         objects = sample.objects_of(task)
         counts = np.bincount(objects.classes[~objects.ignored], minlength=1)
-        if counts.max() > most or counts.sum() > thresholds.detections:
+        if counts.max() > limit or counts.sum() > thresholds.detections:
             log.warning(
                 "%s has %d objects, past the cap of %d detections and %d of a class, which lowers AP. "
                 "val.py --max-detections raises both.",
-                *(sample.path, counts.sum(), thresholds.detections, most),
+                *(sample.path, counts.sum(), thresholds.detections, limit),
             )
             return
 
 
-def most_of_a_class(thresholds: Thresholds) -> int:
-    """COCO's limit, unless the cap on detections was raised."""
-    return thresholds.detections if thresholds.detections > VALIDATION.detections else COCO_MOST
+def limit_per_class(thresholds: Thresholds) -> int:
+    """Return how many detections of a class count in an image: COCO's 100, unless --max-detections was raised."""
+    return thresholds.detections if thresholds.detections > VALIDATION.detections else COCO_LIMIT
 
 
 def fitness(scores: Iterable[Scores]) -> float:
-    """What picks best.pt: the mean of the detection tasks' scores and of the whole-image tasks', in equal parts."""
+    """Return the score that picks best.pt: the detection tasks' mean and the image-level tasks', in equal parts."""
     parts: dict[bool, list[float]] = {}
     for task in scores:
         parts.setdefault(task.precision is None, []).extend(task[name] for name in task.ranked_by or task)

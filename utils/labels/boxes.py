@@ -58,7 +58,7 @@ class Boxes(LabelType):
         scores = score_detections(labels, predictions, task.names, limit)
         by_class: dict[str, np.ndarray] = {}
         for metric, ranking in rank_fields(labels, predictions, task, sizes, limit).items():
-            curves = precision_curves(ranking.found.classes, ranking.outcomes, ranking.counts(len(task.names)))
+            curves = precision_curves(ranking.detections.classes, ranking.outcomes, ranking.counts(len(task.names)))
             by_class |= {f"{metric}_{name}": values for name, values in average_precisions(curves).items()}
         overall = {name: mean(values) for name, values in by_class.items()}
         return replace(scores, overall=scores.overall | overall, by_class=scores.by_class | by_class)

@@ -87,8 +87,8 @@ class Attribute(NamedTuple):
 class LabelType:
     """A type of label that an image has for one task. A head names its type in `HeadKind.labels`.
 
-    A new type needs `read`, `collate`, `score`, `ranked_by` and `summarise`. A *label* is what `read` returns: a number,
-    a string or an array. A *prediction* is what the head's `decode` returns. Sizes are (width, height) in pixels.
+    A new type needs `read`, `collate`, `score`, `ranked_by` and `summarise`. A *label* is what `read` returns: a
+    number, string or array. A *prediction* is what the head's `decode` returns. Sizes are (width, height) in pixels.
 
     Attributes:
         title: what messages call such labels.

@@ -12,7 +12,7 @@ from models.structures.instances import Instances
 from utils.metrics.average_precision import box_overlaps, precision_curves, rank
 
 CONFUSION_SCORE = 0.25
-COCO_MOST = 100
+COCO_LIMIT = 100
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,8 +24,8 @@ class Scores(Mapping[str, float]):
             a prefix; and any scores of the head's own.
         by_class: all but the head's own, each as a (classes,) array; NaN for a class that has no labels.
         counts: (classes,) labels.
-        confusion: truth by prediction. For detection the last row and column are "nothing". Empty for numbers.
-        precision: (classes, 101) at IoU 0.5 and recall 0, 0.01, ... 1. None for whole images.
+        confusion: label by prediction. For detection the last row and column are "nothing". Empty for numbers.
+        precision: (classes, 101) at IoU 0.5 and recall 0, 0.01, ... 1. None for image-level tasks.
         ranked_by: which of `overall` choose best.pt. None for all.
         thresholds: from `validate`, the (classes,) scores above which F1 is best; NaN for a class that was never
             found. `confusion` is counted above these, or else above CONFUSION_SCORE.
@@ -54,31 +54,31 @@ class Scores(Mapping[str, float]):
 
 
 def score_detections(
-    labels: Sequence[Instances], detections: Sequence[Instances], names: list[str], limit: int = COCO_MOST
+    labels: Sequence[Instances], detections: Sequence[Instances], names: list[str], limit: int = COCO_LIMIT
 ) -> Scores:
     """Score boxes as COCO does, from each image's labels and detections. The best `limit` of a class count in each."""
     ranking = rank(starmap(box_overlaps, zip(labels, detections, strict=True)), limit)
     counts = ranking.counts(len(names))
-    curves = precision_curves(ranking.found.classes, ranking.outcomes, counts)
+    curves = precision_curves(ranking.detections.classes, ranking.outcomes, counts)
     by_class = average_precisions(curves)
     overall = {name: mean(values) for name, values in by_class.items()}
     confusion = count_confusions(labels, detections, np.full(len(names), CONFUSION_SCORE))
     return Scores(names, overall, by_class, counts, confusion, curves[:, 0])
 
 
-def score_classes(truths: Sequence[int], guesses: Sequence[int], names: list[str]) -> Scores:
-    """Macro-F1 is over the classes that are labelled or guessed at least once."""
+def score_classes(labels: Sequence[int], predictions: Sequence[int], names: list[str]) -> Scores:
+    """Score a classifier by accuracy and macro-F1. F1 is averaged over the classes that are labelled or predicted."""
     confusion = np.zeros((len(names), len(names)), int)
-    np.add.at(confusion, (np.array(truths, int), np.array(guesses, int)), 1)
-    right, counts = confusion.diagonal() * 100, confusion.sum(axis=1)
+    np.add.at(confusion, (np.array(labels, int), np.array(predictions, int)), 1)
+    correct, counts = confusion.diagonal() * 100, confusion.sum(axis=1)
     with np.errstate(invalid="ignore"):
-        by_class = {"accuracy": right / counts, "F1": 2 * right / (counts + confusion.sum(axis=0))}
-        overall = {"accuracy": float(right.sum() / counts.sum()), "F1": mean(by_class["F1"])}
+        by_class = {"accuracy": correct / counts, "F1": 2 * correct / (counts + confusion.sum(axis=0))}
+        overall = {"accuracy": float(correct.sum() / counts.sum()), "F1": mean(by_class["F1"])}
     return Scores(names, overall, by_class, counts, confusion)
 
 
 def mean(values: Sequence[float] | np.ndarray) -> float:
-    """Of the values that are not NaN."""
+    """Return the mean of the values that are not NaN, or NaN if there are none."""
     known = [value for value in values if not math.isnan(value)]
     return float(np.mean(known)) if known else math.nan
 
@@ -88,15 +88,17 @@ def average_precisions(curves: np.ndarray) -> dict[str, np.ndarray]:
     return {"AP50": curves[:, 0].mean(1), "AP": curves.mean((1, 2))}
 
 
-def count_confusions(labels: Sequence[Instances], detections: Sequence[Instances], floors: np.ndarray) -> np.ndarray:
-    """Return the confusion matrix of the detections above their classes' (classes,) score `floors`.
+def count_confusions(
+    labels: Sequence[Instances], detections: Sequence[Instances], thresholds: np.ndarray
+) -> np.ndarray:
+    """Return the confusion matrix of the detections above their classes' (classes,) score `thresholds`.
 
     Best first, each detection takes the free label that it overlaps most, of any class.
     """
-    nothing = len(floors)
+    nothing = len(thresholds)
     confusion = np.zeros((nothing + 1, nothing + 1), int)
     for objects, detected in zip(labels, detections, strict=True):
-        detected = detected[detected.scores >= floors[detected.classes]]
+        detected = detected[detected.scores >= thresholds[detected.classes]]
         is_free, is_ignored = np.ones(len(objects), bool), objects.ignored
         for predicted, overlaps in zip(detected.classes, pairwise_iou(detected.boxes, objects.boxes), strict=True):
             best = int((overlaps * is_free).argmax()) if len(objects) else 0

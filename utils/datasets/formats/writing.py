@@ -17,7 +17,7 @@ from utils.yolo_text import format_objects
 
 
 class Completed(NamedTuple):
-    """One image. Its objects are fractions of its `size`, and their classes count over the whole dataset.
+    """One image of a completed dataset. Its objects are fractions of its `size`, with the dataset's class ids.
 
     `added` says for each object what the model gave: any of `box`, `mask` and `keypoints`.
     """
@@ -36,11 +36,12 @@ def write_labels(
 ) -> None:
     """Write the label files, data.yaml and classes.txt. `metadata` is by field and class id."""
     skeletons = metadata.get("keypoints", {})
-    images = [image for own in splits.values() for image in own]
+    images: Sequence[Completed] = [image for split_images in splits.values() for image in split_images]
     has_masks = any(image.objects.has("masks").any() for image in images)
     # A YOLO row is a polygon or a pose, all poses are of one form, and a polygon would replace a labelled box.
     replaces_box = any("mask" in added and "box" not in added for image in images for added in image.added)
-    is_coco = replaces_box or has_masks + len({own.filled().names for own in skeletons.values()}) > 1
+    pose_forms = {skeleton.filled().names for skeleton in skeletons.values()}
+    is_coco = replaces_box or has_masks + len(pose_forms) > 1
     description: dict[str, Any] = {
         split: f"annotations/{split}.json" if is_coco else f"images/{split}" for split in splits
     }
@@ -49,10 +50,11 @@ def write_labels(
     if skeleton:
         description |= {"kpt_shape": [skeleton.points, 3], "flip_idx": FIELDS["keypoints"].flip_order(skeleton)}
         description |= {"kpt_names": skeleton.names, "skeleton": skeleton.links, "kpt_oks_sigmas": skeleton.sigmas}
-    for split, own in splits.items():
+    for split, images in splits.items():
         if is_coco:
-            write_text(folder / "annotations" / f"{split}.json", json.dumps(_as_coco(split, own, names, skeletons)))
-        for image in () if is_coco else own:
+            write_text(folder / "annotations" / f"{split}.json", json.dumps(_as_coco(split, images, names, skeletons)))
+            continue
+        for image in images:
             write_text(folder / "labels" / split / f"{os.path.splitext(image.name)[0]}.txt", _as_yolo(image, skeleton))
     lines = (
         f"{key}: {value if key in splits else json.dumps(value, ensure_ascii=False)}\n"
@@ -82,9 +84,8 @@ def _as_coco(
         categories[label] |= {"keypoints": skeleton.names, "skeleton": links, "sigmas": skeleton.sigmas}
     entries, annotations = [], list[dict[str, Any]]()
     for number, image in enumerate(images, start=1):
-        entries.append(
-            {"id": number, "file_name": f"images/{split}/{image.name}", "width": image.size[0], "height": image.size[1]}
-        )
+        width, height = image.size
+        entries.append({"id": number, "file_name": f"images/{split}/{image.name}", "width": width, "height": height})
         objects = image.objects.scaled(image.size)
         for row in range(len(objects)):
             annotation = _annotation(objects[row], image.size, skeletons.get(int(objects.classes[row])))
@@ -94,17 +95,17 @@ def _as_coco(
     return {"images": entries, "annotations": annotations, "categories": categories}
 
 
-def _annotation(one: Instances, size: tuple[int, int], skeleton: Skeleton | None) -> dict[str, Any]:
-    x1, y1, x2, y2 = box = one.boxes[0].tolist()
-    annotation = {"category_id": int(one.classes[0]) + 1, "iscrowd": int(one.ignored[0])}
-    fields: dict[str, Any] = {"bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)]}
-    fields |= {"segmentation": [], "num_keypoints": 0}
-    if one.masks is not None:
-        fields |= FIELDS["masks"].to_coco(one.masks[0], tuple(box), size)
-    fields["area"] = round(float(label_areas(one, size)[0]), 3)
+def _annotation(instance: Instances, size: tuple[int, int], skeleton: Skeleton | None) -> dict[str, Any]:
+    x1, y1, x2, y2 = box = instance.boxes[0].tolist()
+    annotation: dict[str, Any] = {"category_id": int(instance.classes[0]) + 1, "iscrowd": int(instance.ignored[0])}
+    annotation["bbox"] = [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)]
+    annotation |= {"segmentation": [], "num_keypoints": 0}
+    if instance.masks is not None:
+        annotation |= FIELDS["masks"].to_coco(instance.masks[0], tuple(box), size)
+    annotation["area"] = round(float(label_areas(instance, size)[0]), 3)
     if skeleton:
         points = np.zeros((skeleton.points, 3))
-        if one.keypoints is not None:
-            points[: one.keypoints.shape[1]] = one.keypoints[0, : skeleton.points]
-        fields |= {"keypoints": points.round(3).ravel().tolist(), "num_keypoints": int((points[:, 2] > 0).sum())}
-    return annotation | fields
+        if instance.keypoints is not None:
+            points[: instance.keypoints.shape[1]] = instance.keypoints[0, : skeleton.points]
+        annotation |= {"keypoints": points.round(3).ravel().tolist(), "num_keypoints": int((points[:, 2] > 0).sum())}
+    return annotation

@@ -1,4 +1,4 @@
-"""Keeping what was read from a large dataset in the cache folder, for as long as none of its files changes.
+"""The index: what was read from a large dataset, cached for as long as none of its files changes.
 
 An index is a header, a pickle of plain records, and then the bytes of every array in one flat block. That block is
 mapped and not copied, so the ranks and workers of a machine share it.
@@ -38,18 +38,18 @@ _ALLOWED = {
     "pathlib": "PosixPath WindowsPath",
     "numpy": "dtype ndarray _frombuffer _reconstruct scalar",
 }
-_OWN = "Data DataSpec FieldReader Report Sample Task TaskSpec Watch YamlMap"
+_PROJECT_CLASSES = "Data DataSpec FieldReader Report Sample Task TaskSpec Watch YamlMap"
 
 
 def index_path(request: object) -> Path:
-    """`request` has all that decides the result, other than the files."""
+    """Return the index file for a `request`, which holds all that decides the result other than the files."""
     name = hashlib.sha256(repr(request).encode(errors="backslashreplace")).hexdigest()[:32]
     return cache_folder() / "datasets" / f"{name}.index"
 
 
 @contextmanager
-def after_the_first(path: Path) -> Iterator[None]:
-    """The first process to come goes ahead, and the others once it is done, so that they find its index."""
+def first_process_first(path: Path) -> Iterator[None]:
+    """Let the first process to arrive run the block, and the others only after it, so that they find its index."""
     lock = FileLock(path.with_suffix(".lock"))
     with suppress(OSError, NotImplementedError):  # Without a lock, each reads for itself.
         try:
@@ -66,8 +66,8 @@ def after_the_first(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def without_collection() -> Iterator[None]:
-    """The garbage collector would walk millions of new objects again and again."""
+def gc_paused() -> Iterator[None]:
+    """Pause the garbage collector, which would walk millions of new objects again and again."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -92,7 +92,7 @@ def save_index(path: Path, watch: Watch, contents: object) -> None:
 
 
 def load_index(path: Path) -> Any:
-    """None if it is missing, damaged or out of date. Its arrays may be changed, which leaves the file as it is."""
+    """Return an index's contents, or None if it is missing, damaged or stale. Its arrays are copy-on-write."""
     try:
         whole = np.memmap(path, mode="c").data
         checksum, length, count = _HEADER.unpack(whole[: _HEADER.size])
@@ -110,8 +110,9 @@ def load_index(path: Path) -> Any:
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         package = module.partition(".")[0]
-        is_ours = package in {Watch.__module__.partition(".")[0], __name__.partition(".")[0]}
-        is_field_value = is_ours and any(name in kind.stored_types for kind in FIELDS.values())
-        if not is_field_value and name not in (_OWN if is_ours else _ALLOWED.get(package, "")).split():
+        is_in_project = package in {Watch.__module__.partition(".")[0], __name__.partition(".")[0]}
+        is_field_value = is_in_project and any(name in kind.stored_types for kind in FIELDS.values())
+        allowed = _PROJECT_CLASSES if is_in_project else _ALLOWED.get(package, "")
+        if not is_field_value and name not in allowed.split():
             raise pickle.UnpicklingError(f"{module}.{name} has no place in an index")
         return super().find_class(module, name)

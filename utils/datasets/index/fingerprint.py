@@ -11,15 +11,15 @@ from utils.datasets.records import TASK, Data, Sample
 
 
 def fingerprints(data: Data) -> dict[str, str]:
-    """Of the class names and, in each split, every image's file name, size and labels. Moving a dataset keeps them.
+    """Return each task's hash of its class names and, in each split, every image's file name, size and labels.
 
-    Pixels are left out, since reading them all would hold up the start of a large run.
+    Moving a dataset keeps its hash. Pixels are left out, since reading them all would delay a large run.
     """
-    found = {}
+    hashes = {}
     for index, task in enumerate(data.tasks):
         splits = [sorted(_digest(s, index) for s in split if s.is_labelled(index)) for split in (data.train, data.val)]
-        found[task.name] = hashlib.sha256(repr((task.names, splits)).encode()).hexdigest()[:16]
-    return found
+        hashes[task.name] = hashlib.sha256(repr((task.names, splits)).encode()).hexdigest()[:16]
+    return hashes
 
 
 def _digest(sample: Sample, task: int) -> bytes:
@@ -33,8 +33,8 @@ def _digest(sample: Sample, task: int) -> bytes:
         rows[:, TASK] = 0
     objects = rows.tobytes() + (_field_bytes(sample.objects_of(task)) if sample.fields else b"")
     label = np.asarray(sample.image_labels[task]).tolist() if task in sample.image_labels else []
-    about = os.path.basename(sample.path), sample.size, file_size, label
-    return hashlib.sha256(repr(about).encode() + objects).digest()
+    summary = os.path.basename(sample.path), sample.size, file_size, label
+    return hashlib.sha256(repr(summary).encode() + objects).digest()
 
 
 def _field_bytes(objects: Instances) -> bytes:

@@ -10,25 +10,25 @@ from utils.datasets.records import Sample
 
 
 def write_image_list(samples: Sequence[Sample]) -> str:
-    """For each image, `tasks of boxes;tasks of the whole image;file name`, joined by slashes."""
+    """Return `detection tasks;image-level tasks;file name` for each sample, joined by slashes."""
     return "/".join(map(_entry, samples))
 
 
-def follow_image_list(roster: str, found: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """The roster's samples, with a lost one for each that was not found; and those that it does not have."""
+def follow_image_list(image_list: str, available: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """Return the samples in the list's order, with a lost one for each that is gone, and the unlisted samples."""
     by_entry: dict[str, deque[Sample]] = defaultdict(deque)
-    for sample in found:
+    for sample in available:
         by_entry[_entry(sample)].append(sample)
-    samples = [by_entry[entry].popleft() if by_entry[entry] else _lost(entry) for entry in roster.split("/")]
+    samples = [by_entry[entry].popleft() if by_entry[entry] else _lost(entry) for entry in image_list.split("/")]
     return samples, [sample for left in by_entry.values() for sample in left]
 
 
 def _entry(sample: Sample) -> str:
-    tasks = (",".join(map(str, own)) for own in (sample.labelled, sample.image_labels))
+    tasks = (",".join(map(str, group)) for group in (sample.labelled, sample.image_labels))
     return ";".join([*tasks, os.path.basename(sample.path)])
 
 
 def _lost(entry: str) -> Sample:
     *tasks, name = entry.split(";", 2)
-    labelled, whole = (tuple(int(task) for task in own.split(",") if task) for own in tasks)
-    return Sample(name, (0, 0), np.zeros((0, 7), np.float32), labelled, dict.fromkeys(whole, 0))
+    labelled, image_level = (tuple(int(task) for task in group.split(",") if task) for group in tasks)
+    return Sample(name, (0, 0), np.zeros((0, 7), np.float32), labelled, dict.fromkeys(image_level, 0))

@@ -1,4 +1,4 @@
-"""Random geometry and colour. Each source image is warped once, straight onto its part of the input."""
+"""Geometric and colour augmentation, mosaic and mixup. Each source image is warped once, straight onto the input."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,21 +16,20 @@ from models.structures.instances import Instances
 from utils.datasets.loading.mirroring import Mirror
 from utils.geometry import Fit
 
-# A box of which less is left is kept as a region to ignore: it is no fair example, and no background either.
+# A box with a smaller share left visible becomes a region to ignore: it is a poor positive, but not background.
 MIN_VISIBLE = 0.25
 MIN_SIDE = 1.0
 # Both parameters of a beta distribution, which so stays within 0.4 to 0.6 nine times in ten.
 MIXUP_EVENNESS = 32
 
 Example = tuple[np.ndarray, Instances]
+AugmentationFunction = Callable[[np.ndarray, Instances, np.random.Generator], Example]
 
-AUGMENTATIONS: Registry[Callable[[np.ndarray, Instances, np.random.Generator], Example]] = Registry(
-    "augmentation", __name__
-)
+AUGMENTATIONS: Registry[AugmentationFunction] = Registry("augmentation", __name__)
 
 
 class Augmented(NamedTuple):
-    """A training input and its objects. Unless it is a mosaic, the (2, 3) `matrix` maps fractions of its source to it."""
+    """A training input and its objects. Except in a mosaic, the (2, 3) `matrix` maps source fractions to it."""
 
     image: np.ndarray
     objects: Instances
@@ -52,7 +51,7 @@ class Augmentation:
 
 
 def register_augmentation(name: str) -> Callable[[Thing], Thing]:
-    """Decorates a function from (image, objects, rng) to (image, objects), which the setting `augmentations` picks.
+    """Decorate a function from (image, objects, rng) to (image, objects), which the setting `augmentations` picks.
 
     It gets the finished (height, width, 3) uint8 RGB input, whose size it must keep, and objects in its pixels.
     """
@@ -84,12 +83,13 @@ def augment(
         matrix = _random_matrix(fit, window, margin.in_corner, settings, rng)
         canvas[top:bottom, left:right] = _warp_image(image, matrix, window, margin.fill)
         objects = warp_objects(objects.scaled((image.shape[1], image.shape[0])), matrix, window)
-        objects = mirror.swap(objects) if mirror and np.linalg.det(matrix[:, :2]) < 0 else objects
+        if mirror and np.linalg.det(matrix[:, :2]) < 0:
+            objects = mirror.swap(objects)
         parts.append(objects.scaled(1, (left, top)))
     example = _shift_colours(canvas, settings, rng), Instances.join(parts)
     for name in settings.augmentations:
         example = AUGMENTATIONS.pick(name)(*example, rng)
-        if not _is_like(example, canvas):
+        if not _is_valid_example(example, canvas):
             raise UserError(
                 f"The augmentation '{name}' must return an image of the shape and type that it got, "
                 "and `Instances` that still have their `tasks`."
@@ -98,12 +98,12 @@ def augment(
 
 
 def mix(first: Example, second: Example, rng: np.random.Generator) -> Example:
-    """Mixup (Zhang et al., 2018) of two finished inputs. Both show about equally, so both keep all their objects."""
+    """Blend two finished inputs by mixup (Zhang et al., 2018). Both show about equally, so all objects are kept."""
     share = rng.beta(MIXUP_EVENNESS, MIXUP_EVENNESS)
     return cv2.addWeighted(first[0], share, second[0], 1 - share, 0), Instances.join([first[1], second[1]])
 
 
-def _is_like(example: object, canvas: np.ndarray) -> bool:
+def _is_valid_example(example: object, canvas: np.ndarray) -> bool:
     match example:
         case (np.ndarray() as image, Instances(tasks=np.ndarray())):
             return (image.shape, image.dtype) == (canvas.shape, canvas.dtype)
@@ -113,7 +113,7 @@ def _is_like(example: object, canvas: np.ndarray) -> bool:
 def _random_matrix(
     fit: Fit, window: tuple[int, int], in_corner: bool, settings: Augmentation, rng: np.random.Generator
 ) -> np.ndarray:
-    """The (2, 3) map from the source's pixel edges to the window's."""
+    """Draw a random (2, 3) affine map from the source's pixel edges to the window's."""
     flip, zoom, angle, *shift = rng.uniform(-1, 1, 5)
     gain = np.divide(fit.scaled, fit.source) * (1 + settings.scale) ** zoom
     cosine, sine = np.cos(np.radians(angle * settings.rotate)), np.sin(np.radians(angle * settings.rotate))
@@ -132,7 +132,7 @@ def _warp_image(image: np.ndarray, matrix: np.ndarray, window: tuple[int, int], 
 
 
 def warp_objects(objects: Instances, matrix: np.ndarray, window: tuple[int, int]) -> Instances:
-    """What a window of (width, height) shows of them, after a (2, 3) map. Slivers become regions to ignore."""
+    """Move objects through a (2, 3) map and clip them to a (width, height). Slivers become regions to ignore."""
     whole = objects.warped(matrix)
     visible = whole.clipped(window)
     is_sliver = _areas(visible) < MIN_VISIBLE * _areas(whole)

@@ -30,9 +30,12 @@ from utils.images import UnreadableImageError, read_image
 
 MULTI_SCALE_RANGE = 1.25
 
+# A finished input, its objects, and its sample with the image-level labels warped.
+LabelledInput = tuple[np.ndarray, Instances, Sample]
+
 
 class Batch(NamedTuple):
-    """`images` is (batch, height, width, channels) uint8. `skipped` names the images that could not be read."""
+    """A (batch, height, width, channels) uint8 tensor of images, its targets, and the images that were unreadable."""
 
     images: Tensor
     targets: Targets
@@ -41,9 +44,9 @@ class Batch(NamedTuple):
 
 @dataclass
 class StepBatches(Dataset[list[Batch]]):
-    """Item `step` is this rank's share of each of that step's `accumulate` batches. A share may be empty.
+    """The dataset whose item `step` is this rank's share, maybe empty, of each of that step's `accumulate` batches.
 
-    An image's augmentation depends on its place in the whole step, so any number of ranks sees the same pixels.
+    An image's augmentation depends on its position in the whole step, so any number of ranks sees the same pixels.
     `mosaic` and `mixup` are the chances of a mosaic and of a blend of two inputs, until step `mosaic_until`.
     """
 
@@ -68,18 +71,20 @@ class StepBatches(Dataset[list[Batch]]):
     def __getitem__(self, step: int) -> list[Batch]:
         indices, size = self.sampler.step(step), self._size(step)
 
-        def example(place: int) -> tuple[np.ndarray, Instances, Sample] | UnreadableImageError:
+        def example(position: int) -> LabelledInput | UnreadableImageError:
             try:
-                return self._example(self.data.train[indices[place]], size, step, place)
+                return self._example(self.data.train[indices[position]], size, step, position)
             except UnreadableImageError as error:
                 return error
 
         batches = []
         with ThreadPoolExecutor(self.threads) if self.threads > 1 else nullcontext() as pool:
-            for places in np.array_split(np.arange(len(indices)), self.accumulate):
-                made = list((pool.map if pool else map)(example, np.array_split(places, self.ranks)[self.rank]))
-                skipped = tuple(str(one) for one in made if isinstance(one, UnreadableImageError))
-                batches.append(Batch(*self._collate([one for one in made if isinstance(one, tuple)], size), skipped))
+            for positions in np.array_split(np.arange(len(indices)), self.accumulate):
+                share = np.array_split(positions, self.ranks)[self.rank]
+                results = list((pool.map if pool else map)(example, share))
+                examples = [result for result in results if isinstance(result, tuple)]
+                skipped = tuple(str(result) for result in results if isinstance(result, UnreadableImageError))
+                batches.append(Batch(*self._collate(examples, size), skipped))
         return batches
 
     def fill_cache(self) -> int:
@@ -92,7 +97,7 @@ class StepBatches(Dataset[list[Batch]]):
         return sum(image.nbytes for image in self._cached.values())
 
     def load(self, steps: range, workers: int, pin_memory: bool) -> Iterator[list[Batch]]:
-        # Without workers, the model's cores stand idle meanwhile. Tiles' pool and users' code are not made for threads.
+        # Without workers, threads use the idle cores. The tiles' image pool and plugins are not thread-safe.
         is_plain = not (workers or self.preprocessing.tile or self.augmentation.augmentations)
         self.threads = torch.get_num_threads() if is_plain else 1
         # Mosaics read each image four times an epoch, so a small dataset is kept as it is decoded.
@@ -120,10 +125,8 @@ class StepBatches(Dataset[list[Batch]]):
         change = stride * int(np.random.default_rng([self.sampler.seed, step, 0, 1]).integers(-reach, reach + 1))
         return max(width + change, stride), max(height + change, stride)
 
-    def _example(
-        self, sample: Sample, size: tuple[int, int], step: int, place: int
-    ) -> tuple[np.ndarray, Instances, Sample]:
-        rng = np.random.default_rng([self.sampler.seed, step, place, 2])
+    def _example(self, sample: Sample, size: tuple[int, int], step: int, position: int) -> LabelledInput:
+        rng = np.random.default_rng([self.sampler.seed, step, position, 2])
         image, objects, sample = self._input(sample, size, step, rng)
         # Drawn only where it is on, so that other runs keep their random numbers.
         if self.mixup and step < self.mosaic_until and sample.labelled and rng.random() < self.mixup:
@@ -132,29 +135,29 @@ class StepBatches(Dataset[list[Batch]]):
             sample = replace(sample, image_labels={})
         return to_channels(image, self.preprocessing.channels), objects, sample
 
-    def _input(
-        self, sample: Sample, size: tuple[int, int], step: int, rng: np.random.Generator
-    ) -> tuple[np.ndarray, Instances, Sample]:
+    def _input(self, sample: Sample, size: tuple[int, int], step: int, rng: np.random.Generator) -> LabelledInput:
         parts = [sample]
-        # Partners have the same label set, or their objects would become background. A mosaic has no attributes.
+        # Partners have the same label set, or their objects would become background. Mosaics drop image labels.
         if step < self.mosaic_until and rng.random() < self.mosaic and sample.labelled:
             parts += [self.data.train[index] for index in rng.choice(self._partners(sample, step), 3)]
             sample = replace(sample, image_labels={})
-        sources, form, settings = [self._source(part, rng) for part in parts], self.preprocessing, self.augmentation
+        sources = [self._source(part, rng) for part in parts]
+        settings = self.augmentation
         if sample.cell:
-            settings = replace(settings, scale=0, translate=0)  # Cutting it has done both.
+            settings = replace(settings, scale=0, translate=0)  # `cut_tile` has done both.
         if self.mirror and not self.mirror.allows(sample):
             settings = replace(settings, flip=0)
         label_types = {task: self.data.tasks[task].label_type for task in sample.image_labels}
         if any(label_type.overrides("warp") for label_type in label_types.values()):
-            settings = replace(settings, augmentations=())  # A plugin's could move the pixels without these labels.
-        image, objects, matrix = augment(sources, size, form.letterbox, settings, rng, form.margin, self.mirror)
+            settings = replace(settings, augmentations=())  # A plugin could move the pixels but not these labels.
+        letterbox, margin = self.preprocessing.letterbox, self.preprocessing.margin
+        image, objects, matrix = augment(sources, size, letterbox, settings, rng, margin, self.mirror)
         matrix = matrix / (*sample.size, 1)
         warped = {task: label_types[task].warp(label, matrix, size) for task, label in sample.image_labels.items()}
         return image, objects, replace(sample, image_labels=warped)
 
     def _partners(self, sample: Sample, step: int) -> np.ndarray:
-        """Tiles take theirs from the same step, whose images are decoded anyway."""
+        """Return the indices of possible mosaic or mixup partners. With tiles, only this step's, decoded anyway."""
         group = self.sampler.groups[sample.labelled]
         return np.intersect1d(group, self.sampler.step(step)) if self.preprocessing.tile else group
 
@@ -165,7 +168,7 @@ class StepBatches(Dataset[list[Batch]]):
         return image, load_fields(sample.objects, image.shape[1::-1])
 
     def _read(self, sample: Sample) -> np.ndarray:
-        """The whole image, no larger than the input can use."""
+        """Return the whole image, shrunk to the most that the input can use."""
         if sample.path in self._cached and not self.preprocessing.tile:
             return self._cached[sample.path]
         image = self._decode(sample)
@@ -176,7 +179,7 @@ class StepBatches(Dataset[list[Batch]]):
         return image
 
     def _decode(self, sample: Sample) -> np.ndarray:
-        """For tiles, the images that were used last are kept: a pool's worth, and at least one of each dataset."""
+        """Return the image at full size. For tiles, the latest are kept: POOL_BYTES, but one per dataset at least."""
         if sample.is_lost:
             raise UnreadableImageError(f"{sample.path}: missing or unreadable when the run resumed.")
         if sample.path in self._cached:
@@ -191,13 +194,12 @@ class StepBatches(Dataset[list[Batch]]):
         pool[path] = pool.pop(path) if path in pool else read_image(path)
         return pool[path]
 
-    def _collate(
-        self, examples: list[tuple[np.ndarray, Instances, Sample]], size: tuple[int, int]
-    ) -> tuple[Tensor, Targets]:
+    def _collate(self, examples: list[LabelledInput], size: tuple[int, int]) -> tuple[Tensor, Targets]:
         images = np.empty((len(examples), size[1], size[0], self.preprocessing.channels), np.uint8)
         for index, (image, *_) in enumerate(examples):
             images[index] = image
-        objects, samples = [objects for _, objects, _ in examples], [sample for *_, sample in examples]
+        objects = [objects for _, objects, _ in examples]
+        samples = [sample for *_, sample in examples]
         return torch.from_numpy(images), Targets.from_samples(samples, objects, self.data.tasks, size)
 
 

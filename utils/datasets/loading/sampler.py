@@ -22,44 +22,44 @@ class TaskSampler:
 
     def __init__(self, samples: Sequence[Sample], step_size: int, seed: int, balance: float = 0.0) -> None:
         self.seed, self._samples = seed, samples
-        # An image without boxes counts towards the smallest of the tasks that label it whole.
+        # An image without boxes counts towards the smallest of the image-level tasks that label it.
         sizes = Counter(task for sample in samples for task in sample.image_labels if balance)
         groups: dict[tuple[int, ...], list[int]] = {}
         for index, sample in enumerate(samples):
             by_size = sorted(sizes.keys() & sample.image_labels, key=lambda task: (sizes[task], task)) if sizes else []
             groups.setdefault(sample.labelled or tuple(by_size[:1]), []).append(index)
         self.groups = {labelled: np.array(indices) for labelled, indices in groups.items()}
-        whole = {tasks: sizes.get(tasks[0], len(group)) if tasks else len(group) for tasks, group in groups.items()}
-        largest = max(whole.values())
-        self._draws = [round(len(group) * (largest / whole[tasks]) ** balance) for tasks, group in groups.items()]
+        totals = {tasks: sizes.get(tasks[0], len(group)) if tasks else len(group) for tasks, group in groups.items()}
+        largest = max(totals.values())
+        self._draws = [round(len(group) * (largest / totals[tasks]) ** balance) for tasks, group in groups.items()]
         self.steps_per_epoch = -(-sum(self._draws) // step_size)
         self._shuffled: tuple[int, list[np.ndarray]] = (-1, [])
 
     def step(self, step: int) -> np.ndarray:
-        """The indices of this step's samples."""
+        """Return the indices of this step's samples."""
         epoch, position = divmod(step, self.steps_per_epoch)
         if self._shuffled[0] != epoch:
             self._shuffled = (epoch, np.array_split(self._order(epoch), self.steps_per_epoch))
         return self._shuffled[1][position]
 
     def images_per_epoch(self, task: int) -> int:
-        """How many of an epoch's images, repeats included, are labelled for this detection task."""
+        """Return how many of an epoch's images, repeats included, are labelled for this detection task."""
         return sum(draws for labelled, draws in zip(self.groups, self._draws, strict=True) if task in labelled)
 
     def _order(self, epoch: int) -> np.ndarray:
         rng = np.random.default_rng([self.seed, epoch])
-        indices, places = [], []
+        indices, positions = [], []
         for group, draws in zip(self.groups.values(), self._draws, strict=True):
             indices.append(np.resize(self._pooled(rng.permutation(group)), draws))
-            places.append((np.arange(draws) + rng.random(draws)) / draws)
-        return np.concatenate(indices)[np.argsort(np.concatenate(places), kind="stable")]
+            positions.append((np.arange(draws) + rng.random(draws)) / draws)
+        return np.concatenate(indices)[np.argsort(np.concatenate(positions), kind="stable")]
 
     def _pooled(self, shuffled: np.ndarray) -> np.ndarray:
-        """With the tiles of a few images at a time. Without tiles, the order stays."""
+        """Reorder shuffled indices so that the tiles of a few images come at a time. Without tiles, nothing moves."""
         samples = [self._samples[index] for index in shuffled]
         if not any(sample.cell for sample in samples):
             return shuffled
-        # By the place of each whole image, since one with more tiles would come up sooner.
+        # Pools follow the order of the whole images. By their first tile, images with more tiles would come sooner.
         pixels = {sample.path: math.prod(sample.known_size) for sample in samples if not sample.cell}
         pools, pool, held = {}, 0, 0
         for path, count in pixels.items():

@@ -18,35 +18,37 @@ log = logging.getLogger("multiyolo")
 TINY_SIDE = 8
 
 
-def with_tiles(samples: list[Sample], form: Preprocessing) -> list[Sample]:
-    """Each image whole, as detection also sees it, and then the tiles that cover it about once."""
-    if not form.tile:
+def with_tiles(samples: list[Sample], preprocessing: Preprocessing) -> list[Sample]:
+    """Return each sample whole, as inference also sees it, followed by tiles that cover it about once."""
+    if not preprocessing.tile:
         return samples
-    return [part for sample in samples for part in (sample, *_tiles(sample, form))]
+    return [part for sample in samples for part in (sample, *_tiles(sample, preprocessing))]
 
 
-def _tiles(sample: Sample, form: Preprocessing) -> list[Sample]:
-    size, tile = sample.known_size, form.tile_in(sample.known_size)
+def _tiles(sample: Sample, preprocessing: Preprocessing) -> list[Sample]:
+    size, tile = sample.known_size, preprocessing.tile_in(sample.known_size)
     if tile == size or not sample.labelled:
         return []
-    columns, rows = (round(side / own) for side, own in zip(size, tile, strict=True))
+    columns, rows = (round(side / tile_side) for side, tile_side in zip(size, tile, strict=True))
     cells = [(x / columns, y / rows, (x + 1) / columns, (y + 1) / rows) for y in range(rows) for x in range(columns)]
-    return [replace(sample, image_labels={}, cell=cell) for cell in cells]  # An attribute is the whole image's.
+    return [replace(sample, image_labels={}, cell=cell) for cell in cells]  # Image-level labels fit no tile.
 
 
 def cut_tile(
-    image: np.ndarray, sample: Sample, form: Preprocessing, settings: Augmentation, rng: np.random.Generator
+    image: np.ndarray, sample: Sample, preprocessing: Preprocessing, settings: Augmentation, rng: np.random.Generator
 ) -> Example:
-    """A crop whose centre is in the sample's cell, and its objects as fractions of it.
+    """Return a crop whose centre is in the sample's cell, and its objects as fractions of the crop.
 
     Zooming and shifting happen here, so that they show more of the image instead of padding.
     """
-    size, (start, end) = np.array(image.shape[1::-1]), np.array(sample.cell).reshape(2, 2)
-    tile = np.array(form.tile_in(sample.size))
+    size = np.array(image.shape[1::-1])
+    start, end = np.array(sample.cell).reshape(2, 2)
+    tile = np.array(preprocessing.tile_in(sample.size))
     zoom = min((1 + settings.scale) ** rng.uniform(-1, 1), *(size / tile))
     sides = np.rint(tile * zoom).astype(int).clip(1, size)
     centre = rng.uniform(start, end) if settings.translate else (start + end) / 2
-    (left, top), (width, height) = np.rint(centre * size - sides / 2).astype(int).clip(0, size - sides), sides.tolist()
+    left, top = np.rint(centre * size - sides / 2).astype(int).clip(0, size - sides)
+    width, height = sides.tolist()
 
     objects = _touching(sample.objects, np.array([left, top, left + width, top + height]) / np.tile(size, 2))
     objects = load_fields(objects, sample.size).scaled(size)
@@ -59,14 +61,14 @@ def _touching(objects: Instances, window: np.ndarray) -> Instances:
 
 
 def suggest_tiles(data: Data, size: tuple[int, int], letterbox: bool) -> None:
-    """For each task whose boxes are mostly too small in an input of this (width, height), but not in the images."""
+    """Warn of each task whose median box is tiny in an input of this (width, height), but larger in the images."""
     for index, task in enumerate(data.tasks):
         shrunk = np.sqrt(box_sizes(data, index, size, letterbox).prod(1))
         if len(shrunk) and (side := np.median(shrunk)) < TINY_SIDE:
-            own = np.median(np.sqrt(box_sizes(data, index, None, letterbox).prod(1)))
-            if own > 1.5 * side:
+            source_side = np.median(np.sqrt(box_sizes(data, index, None, letterbox).prod(1)))
+            if source_side > 1.5 * side:
                 log.warning(
                     "Task %s: the median box shrinks from %.0f to %.1f pixels in the input, too small to find. "
                     "--tile %d trains on crops at the images' own resolution.",
-                    *(task.name, own, side, max(size)),
+                    *(task.name, source_side, side, max(size)),
                 )

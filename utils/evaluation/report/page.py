@@ -1,4 +1,4 @@
-"""From studies to the page's tables, and the page itself."""
+"""Building the report's tables from evaluations, and rendering its pages."""
 
 import math
 import os
@@ -25,26 +25,27 @@ MAX_CLASSES = 3000
 
 
 class Table(NamedTuple):
-    """Each row is a name and its cells."""
+    """A table of the report. Each row is a name and its cells."""
 
     columns: list[str]
     rows: list[tuple[str, list[str]]]
 
 
-def write_report(studies: Sequence[TaskEvaluation], title: str, about: str, path: Path) -> None:
+def write_report(evaluations: Sequence[TaskEvaluation], title: str, about: str, path: Path) -> None:
     sections, cases, suspects = [], [], []
-    for study in studies:
-        section: dict[str, Any] = {"study": study, "classes": _listed_classes(study, MAX_CLASSES // len(studies))}
-        if not study.task.is_detection:
-            cases += class_cases(study) if study.task.labels == Labels.CLASS else []
-            columns = study.scores.by_class
-        else:
-            mistakes = BoxMistakes(study)
-            abroad, columns = list(mistakes.abroad()), _box_columns(study)
-            cases += mistakes.cases + [case for case in abroad if case.errors]
+    for evaluation in evaluations:
+        classes = _listed_classes(evaluation, MAX_CLASSES // len(evaluations))
+        section: dict[str, Any] = {"evaluation": evaluation, "classes": classes}
+        if evaluation.task.is_detection:
+            mistakes = BoxMistakes(evaluation)
+            other_images = list(mistakes.on_other_tasks_images())
+            cases += mistakes.cases + [case for case in other_images if case.errors]
             suspects += mistakes.suspects()
-            section |= _describe_errors(mistakes, abroad, section["classes"])
-        sections.append(section | {"table": _table(study, columns, section["classes"], study.scores.overall)})
+            section |= _describe_errors(mistakes, other_images, classes)
+        elif evaluation.task.labels == Labels.CLASS:
+            cases += class_cases(evaluation)
+        columns = _box_columns(evaluation) if evaluation.task.is_detection else evaluation.scores.by_class
+        sections.append(section | {"table": _table(evaluation, columns, classes, evaluation.scores.overall)})
     worst, likely = worst_cards(cases), suspect_cards(suspects)
     filed = sorted({(card.case.task, label) for card in worst + likely for label, _ in card.case.kinds})
     galleries = {"cards": worst, "wrong": len(cases), "suspects": likely, "suspected": len(suspects)}
@@ -52,55 +53,54 @@ def write_report(studies: Sequence[TaskEvaluation], title: str, about: str, path
 
 
 def write_comparison(rows: Sequence[Difference], folders: Mapping[str, str], about: str, path: Path) -> None:
-    """`folders` hold each model's own report."""
+    """Write the page that compares models. `folders` says, by model, where its own report is."""
     content = {"rows": comparison_cells(rows), "folders": folders, "draws": DRAWS}
     _render("comparison.html", path, title="Models side by side", about=about, **content)
 
 
-def _box_columns(study: TaskEvaluation) -> dict[str, np.ndarray]:
-    ranking, scores, points = study.ranking, study.scores, study.points
+def _box_columns(evaluation: TaskEvaluation) -> dict[str, np.ndarray]:
+    ranking, scores, points = evaluation.ranking, evaluation.scores, evaluation.operating_points
     columns = {"AP": scores.by_class["AP"], "AP50": scores.by_class["AP50"]}
-    columns["AP75"] = precision_by_class(ranking.found.classes, ranking.outcomes[:, 5:6], scores.counts)[:, 0]
-    by_size = precision_by_size(list(map(box_overlaps, study.truths, study.found)), study.most, len(scores.names))
-    columns |= {f"AP {size}": own for size, own in by_size.items()}
+    columns["AP75"] = precision_by_class(ranking.detections.classes, ranking.outcomes[:, 5:6], scores.counts)[:, 0]
+    overlaps = list(map(box_overlaps, evaluation.labels, evaluation.predictions))
+    by_size = precision_by_size(overlaps, evaluation.limit, len(scores.names))
+    columns |= {f"AP {size}": values for size, values in by_size.items()}
     columns |= {"threshold": points.thresholds, "precision": points.precision, "recall": points.recall, "F1": points.f1}
     return columns | scores.by_class
 
 
-def _describe_errors(mistakes: BoxMistakes, abroad: list[Case], classes: list[int]) -> dict[str, Any]:
-    study = mistakes.study
-    costs = error_costs(study.ranking, mistakes.errors, len(study.task.names))
+def _describe_errors(mistakes: BoxMistakes, other_images: list[Case], classes: list[int]) -> dict[str, Any]:
+    evaluation = mistakes.evaluation
+    costs = error_costs(evaluation.ranking, mistakes.errors, len(evaluation.task.names))
     return {
-        "causes": [
-            (cause, int(count), mean(own)) for cause, count, own in zip(Cause, mistakes.counts(), costs, strict=True)
-        ],
-        "costs": _table(study, {cause.words: costs[cause] for cause in Cause}, classes, {}),
-        "abroad": len(abroad),
-        "fired": sum(bool(case.found) for case in abroad),
-        "on_objects": sum(len(case.errors) for case in abroad),
+        "causes": list(zip(Cause, mistakes.counts().tolist(), map(mean, costs), strict=True)),
+        "costs": _table(evaluation, {cause.words: costs[cause] for cause in Cause}, classes, {}),
+        "other_images": len(other_images),
+        "fired": sum(bool(case.predictions) for case in other_images),
+        "on_objects": sum(len(case.errors) for case in other_images),
     }
 
 
-def _listed_classes(study: TaskEvaluation, most: int) -> list[int]:
-    counts = study.scores.counts
-    return sorted(label for label in np.argsort(-counts, kind="stable")[:most].tolist() if counts[label])
+def _listed_classes(evaluation: TaskEvaluation, limit: int) -> list[int]:
+    counts = evaluation.scores.counts
+    return sorted(label for label in np.argsort(-counts, kind="stable")[:limit].tolist() if counts[label])
 
 
 def _table(
-    study: TaskEvaluation, columns: Mapping[str, np.ndarray], classes: list[int], overall: Mapping[str, float]
+    evaluation: TaskEvaluation, columns: Mapping[str, np.ndarray], classes: list[int], overall: Mapping[str, float]
 ) -> Table:
-    """The first row has the means over classes, and the head's own scores."""
-    counts, own = study.scores.counts, [name for name in overall if name not in columns]
+    """Build a table with a row for each class, below one with their means and the head's own scores."""
+    counts, overall_only = evaluation.scores.counts, [name for name in overall if name not in columns]
     means = ["" if name == "threshold" else _cell(overall.get(name, mean(values))) for name, values in columns.items()]
-    rows = [("all", [str(counts.sum()), *means, *(f"{overall[name]:.4g}" for name in own)])]
+    rows = [("all", [str(counts.sum()), *means, *(f"{overall[name]:.4g}" for name in overall_only)])]
     for label in classes if columns else ():
         cells = [_cell(values[label], ".3g" if name == "threshold" else ".1f") for name, values in columns.items()]
-        rows.append((study.task.names[label], [str(counts[label]), *cells, *[""] * len(own)]))
-    return Table(["labels", *columns, *own], rows)
+        rows.append((evaluation.task.names[label], [str(counts[label]), *cells, *[""] * len(overall_only)]))
+    return Table(["labels", *columns, *overall_only], rows)
 
 
-def _cell(value: float, form: str = ".1f") -> str:
-    return "-" if math.isnan(value) else f"{value:z{form}}"
+def _cell(value: float, spec: str = ".1f") -> str:
+    return "-" if math.isnan(value) else f"{value:z{spec}}"
 
 
 def _tally(case: Case) -> list[tuple[Cause, int]]:
