@@ -20,7 +20,7 @@ SIDE, FPS, FRAMES = 384, 25, 75
 
 
 def write_scene(folder: Path) -> list[Path]:
-    """A picture with every kind of shape, and a video in which they circle."""
+    """Write a picture with every kind of shape, and a video in which they circle."""
     shapes = random_shapes(np.random.default_rng(1), SIDE, KINDS)
     picture = paint(shapes, SIDE, np.random.default_rng(1))
     Image.fromarray(picture).save(folder / "picture.png")
@@ -38,19 +38,9 @@ def demo() -> int:
     folder = make_output_folder(parser.parse_args().out, "demo", ["data", "train", "detect"])
     data = write_datasets(folder / "data", train=300, val=60)
     sources = map(str, write_scene(folder / "data"))
-    status = train.main(
-        ["--cfg", "tiny-two-task", "--data", str(data), "--epochs", "8", "--out", str(folder / "train")]
-    ) or detect.main(
-        [
-            "--weights",
-            str(folder / "train/best.pt"),
-            "--source",
-            *sources,
-            "--save-json",
-            "--out",
-            str(folder / "detect"),
-        ]
-    )
+    training = ["--cfg", "tiny-two-task", "--data", str(data), "--epochs", "8", "--out", str(folder / "train")]
+    detecting = ["--weights", str(folder / "train/best.pt"), "--source", *sources, "--save-json"]
+    status = train.main(training) or detect.main([*detecting, "--out", str(folder / "detect")])
     if status == 0:
         print(f"\nCheckpoint, metrics and plots: {folder / 'train'}\nDrawn picture and video: {folder / 'detect'}")
     return status

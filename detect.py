@@ -19,9 +19,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     inputs = parser.add_mutually_exclusive_group(required=True)
     inputs.add_argument("--source", nargs="+", help="images, folders, globs, videos, a camera's index or a URL")
-    inputs.add_argument(
-        "--complete", nargs="+", metavar="DATA", help="copy datasets, adding the labels that each lacks"
-    )
+    about = "copy datasets, adding the labels that each lacks"
+    inputs.add_argument("--complete", nargs="+", metavar="DATA", help=about)
     add_inference_flags(parser, score=0.25, iou=0.45)
     parser.add_argument("--tasks", nargs="+", metavar="TASK", help="run only these heads")
     add_class_flags(parser)
@@ -45,26 +44,23 @@ def detect(arguments: argparse.Namespace) -> None:
     from utils.inference.pipeline import warm_up, write_results
     from utils.inference.sources import find_sources
     from utils.inference.tracking.tracker import require_video
-    from utils.inference.writers import outputs as writers
+    from utils.inference.writers.outputs import Outputs, Window, Writer
 
-    given = vars(arguments)
-    wanted = writers.Outputs.of(
-        **{flag: given[flag] for flag in signature(writers.Outputs.of).parameters if flag in given}
-    )
-    window = [writers.Window(wanted.counter)] if arguments.view else []
-    sources = find_sources(arguments.source, arguments.out or Path("runs"), given.get("frame_stride", 1))
-    if track := given.get("track", False) or wanted.needs_tracks:
+    wanted = Outputs.of(**{flag: getattr(arguments, flag) for flag in signature(Outputs.of).parameters})
+    window = [Window(wanted.counter)] if arguments.view else []
+    sources = find_sources(arguments.source, arguments.out or Path("runs"), arguments.frame_stride)
+    if track := arguments.track or wanted.needs_tracks:
         require_video(sources)
     length = sum(source.strided_length for source in sources)
     detector = open_detector(arguments, length, track=track)
     if length > 1:
         warm_up(detector)
     folder = make_output_folder(arguments.out, "detect", wanted.file_names(sources))
-    outputs: list[writers.Writer] = [*wanted.open(folder, detector.detection_classes), *window]
+    writers: list[Writer] = [*wanted.open(folder, detector.detection_classes), *window]
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Either signal ends the run with its files complete.
     started = time.perf_counter()
-    frames, detections = write_results(detector, sources, outputs)
+    frames, detections = write_results(detector, sources, writers)
     seconds = time.perf_counter() - started
     if not frames:
         raise UserError("No image or frame could be read.")
@@ -79,10 +75,10 @@ def complete(arguments: argparse.Namespace) -> None:
     from utils.datasets.summary import summarise
 
     for flag in ("track", "count_line", "count_zone", "save_mot", "save_csv", "save_crops", "save_conf"):
-        if getattr(arguments, flag, False):
+        if getattr(arguments, flag):
             raise UserError(f"--{flag.replace('_', '-')} is for --source. --complete writes a dataset.")
     detector = open_detector(arguments, frames=1)
-    # A model that adds any field must not cost a dataset its own, of any kind.
+    # If the model predicts any field, read every field of the datasets, so that the copy loses none.
     fields = dict.fromkeys(branch_fields() if any(detector.metadata.values()) else (), ())
     datasets = Datasets.for_model(arguments.complete, detector.backend.description, fields=fields)
     data = datasets.checked()

@@ -18,9 +18,8 @@ NMS_FLAGS = ("conf_thres", "iou_thres", "max_detections", "classes", "thresholds
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_flags(parser)
-    parser.add_argument(
-        "--format", choices=("onnx", "darknet"), help="default: onnx, unless --out is a .cfg or .weights"
-    )
+    about = "default: onnx, unless --out is a .cfg or .weights"
+    parser.add_argument("--format", choices=("onnx", "darknet"), help=about)
     parser.add_argument("--tasks", nargs="+", metavar="TASK", help="export only these heads")
     parser.add_argument("--int8", action="store_true", help="quantise, calibrating on --data, and report the AP lost")
     parser.add_argument("--data", nargs="+", help="for --int8: as for train.py")
@@ -38,14 +37,12 @@ def export(arguments: argparse.Namespace) -> None:
     is_darknet = arguments.format == "darknet" or (not arguments.format and suffix in (".cfg", ".weights"))
     if arguments.int8 != bool(arguments.data) or (arguments.int8 and is_darknet):
         raise UserError("--int8 and --data go together, and with ONNX: the data calibrates the quantisation.")
-    has_nms = getattr(arguments, "nms", False)
-    limits = {flag: value for flag in NMS_FLAGS if (value := getattr(arguments, flag, None)) is not None}
-    if has_nms and is_darknet:
+    limits = {flag: value for flag in NMS_FLAGS if (value := getattr(arguments, flag)) is not None}
+    if arguments.nms and is_darknet:
         raise UserError("--nms is for ONNX.")
-    if limits and not has_nms:
-        raise UserError(
-            f"--{next(iter(limits)).replace('_', '-')} needs --nms. Without it, decoding is left to the caller."
-        )
+    if limits and not arguments.nms:
+        flag = next(iter(limits)).replace("_", "-")
+        raise UserError(f"--{flag} needs --nms. Without it, decoding is left to the caller.")
 
     from models.weights.darknet_export import darknet_paths, export_darknet
     from models.weights.loading import load_model
@@ -56,14 +53,14 @@ def export(arguments: argparse.Namespace) -> None:
     tasks = model.graph.check_tasks(arguments.tasks)
     if is_darknet and len(tasks) > 1:
         raise UserError(f"A Darknet model has one task. Choose with --tasks, from: {', '.join(tasks)}.")
-    finish = prepare_nms(model.description, tasks, **limits) if has_nms else None
+    add_nms = prepare_nms(model.description, tasks, **limits) if arguments.nms else None
     path = arguments.out
     if suffix not in ((".cfg", ".weights") if is_darknet else (".onnx",)):
         path = make_output_folder(path, "export") / ("model.cfg" if is_darknet else "model.onnx")
     paths = darknet_paths(path) if is_darknet else [path]
     refuse_existing(*paths)
     with TemporaryDirectory() as scratch:
-        network = Path(scratch, "network.onnx") if finish else path
+        network = Path(scratch, "network.onnx") if add_nms else path
         if is_darknet:
             export_darknet(model, path, tasks[0], arguments.img_size)
         elif arguments.int8:
@@ -72,8 +69,8 @@ def export(arguments: argparse.Namespace) -> None:
             export_int8(model, network, tasks, arguments.img_size, arguments.data)
         else:
             export_onnx(model, network, tasks, arguments.img_size)
-        if finish:
-            finish(network, path)
+        if add_nms:
+            add_nms(network, path)
     print(f"Wrote {', '.join(map(str, paths))}")
 
 

@@ -96,9 +96,8 @@ def add(arguments: argparse.Namespace) -> None:
     model = load_one(arguments)
     tasks = model.tasks
     kept = arguments.keep_base or (DEFAULT_TASK if tasks == [DEFAULT_TASK] else None)
-    choice = ModelChoice(
-        weights=model, branch_at=arguments.branch_at, keep_base=kept, branches=asked_branches(arguments)
-    )
+    branches = asked_branches(arguments)
+    choice = ModelChoice(weights=model, branch_at=arguments.branch_at, keep_base=kept, branches=branches)
     datasets = load_base(choice).read_data(arguments.data)
     datasets.spec.unnamed.clear()  # A new head is wanted, even where an old one is free.
     for task in datasets.checked().tasks:
@@ -167,7 +166,8 @@ def show(model: "Darknet") -> None:
     print(format_table(["part", "layers", "classes", "parameters", f"MFLOPs at {size}"], rows), end="\n\n")
     for task, names in model.class_names.items():
         branches = " and ".join(model.graph.branches_of(task))
-        print(f"{task}{f' (with {branches})' * bool(branches)}: {', '.join(names)}")
+        title = f"{task} (with {branches})" if branches else task
+        print(f"{title}: {', '.join(names)}")
     if model.graph.licences:
         print(f"\nLicence of the weights: {'; '.join(model.graph.licences)}")
     if forks := [[name, f"{cost:.2f} x"] for name, cost in reversed(fork_costs(model).items())]:

@@ -4,7 +4,6 @@ import argparse
 import sys
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from utils.cli import add_inference_flags, detector_options, run_command
 
@@ -21,15 +20,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def validate(arguments: argparse.Namespace) -> None:
     from utils.evaluation.api import compare, validate
 
-    files = {"out": arguments.out, "save": True, "save_json": arguments.save_json}
-    score: Any = compare if isinstance(arguments.weights, list) else validate
-    score(
-        arguments.weights,
-        arguments.data,
-        split=getattr(arguments, "split", "val"),
-        **files,
-        **detector_options(arguments),
-    )
+    options = {"split": arguments.split, "out": arguments.out, "save": True, "save_json": arguments.save_json}
+    if len(arguments.weights) > 1:
+        compare(arguments.weights, arguments.data, **options, **detector_options(arguments))
+    else:
+        validate(arguments.weights[0], arguments.data, **options, **detector_options(arguments))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

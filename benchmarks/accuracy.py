@@ -1,7 +1,7 @@
 """Several heads against separate models, merged datasets and full labels.
 
 Every arm is a train.py run with the same settings, and is scored with its last weights, so the validation images
-choose nothing. Finished runs in --out are reused.
+choose nothing. Learning rates are train.py's defaults, or those in --hyp. Finished runs in --out are reused.
 """
 
 import argparse
@@ -32,7 +32,7 @@ from utils.images import read_image
 from utils.inference.detector import Detector
 from utils.metrics.scores import score_classes
 from utils.tables import format_table
-from utils.training.settings import read_hyp
+from utils.training.settings import Settings, read_hyp
 
 # Each arm's models, each model's tasks, and each task's training and validation files.
 FIRST, LAST = ("first10_train.json", "first10_val.json"), ("last10_train.json", "last10_val.json")
@@ -64,7 +64,8 @@ class Outcome(NamedTuple):
 def claim(arguments: argparse.Namespace, job: Job) -> None:
     """Note what a run is made from, so that it is never reused for other data or settings."""
     path, hyp = arguments.out / f"{job.name}.recipe", read_hyp(arguments.hyp) if arguments.hyp else {}
-    recipe = json.dumps([str(arguments.weights), job.tasks, job.flags, hyp], sort_keys=True)
+    rates = {"lr": Settings.lr, "trunk_lr_factor": Settings.trunk_lr_factor}
+    recipe = json.dumps([str(arguments.weights), job.tasks, job.flags, rates | hyp], sort_keys=True)
     if path.exists() and path.read_text() != recipe:
         raise UserError(f"{arguments.out} holds {job.name} with other data or settings. Choose another --out.")
     path.write_text(recipe)
@@ -109,19 +110,20 @@ def voc_jobs(arguments: argparse.Namespace, seeds: Sequence[int]) -> dict[tuple[
 def over_seeds(scores: Sequence[Sequence[float]]) -> tuple[float, float, str]:
     """From each seed's (AP50, AP): their means, and the AP50s as text."""
     ap50, ap = np.mean(scores, axis=0)
-    return float(ap50), float(ap), " / ".join(f"{own[0]:.1f}" for own in scores)
+    return float(ap50), float(ap), " / ".join(f"{pair[0]:.1f}" for pair in scores)
 
 
 def report_voc(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
     arms, seeds = [arm for arm in VOC_ARMS if arm in arguments.arms], arguments.seeds or VOC_SEEDS
-    jobs = {key: own for key, own in voc_jobs(arguments, seeds).items() if key[0] in arms}
-    runs = {key: [pool.submit(train, arguments, job) for job in own] for key, own in jobs.items()}
+    jobs = {key: models for key, models in voc_jobs(arguments, seeds).items() if key[0] in arms}
+    runs = {key: [pool.submit(train, arguments, job) for job in models] for key, models in jobs.items()}
     rows, means = [], {}
     for arm in arms:
         by_seed = [[future.result() for future in runs[arm, seed]] for seed in seeds]
         # Both tasks have ten classes, so their mean is the mean over all twenty.
-        scores = over_seeds([np.mean([pair for one in own for pair in one.scores.values()], 0) for own in by_seed])
-        minutes = float(np.mean([sum(one.cpu_minutes for one in own) for own in by_seed]))
+        pairs = [[pair for outcome in outcomes for pair in outcome.scores.values()] for outcomes in by_seed]
+        scores = over_seeds([np.mean(seed_pairs, 0) for seed_pairs in pairs])
+        minutes = float(np.mean([sum(outcome.cpu_minutes for outcome in outcomes) for outcomes in by_seed]))
         means[arm] = scores[0]
         rows.append([arm, *scores, minutes])
     print("\nA. VOC first10 + last10\n" + format_table(["arm", "AP50", "AP", "AP50 by seed", "CPU minutes"], rows))
@@ -149,23 +151,23 @@ def unlike_job(arguments: argparse.Namespace, tasks: Sequence[str], seed: int) -
 def report_unlike(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
     seeds, groups = arguments.seeds or UNLIKE_SEEDS, [UNLIKE, *((task,) for task in UNLIKE)]
     runs = {tasks: [pool.submit(train, arguments, unlike_job(arguments, tasks, n)) for n in seeds] for tasks in groups}
-    outcomes = {tasks: [future.result() for future in own] for tasks, own in runs.items()}
+    outcomes = {tasks: [future.result() for future in futures] for tasks, futures in runs.items()}
     rows = []
     for task in UNLIKE:
         for arm, tasks in (("multi-head", UNLIKE), ("separate", (task,))):
-            rows.append([task, arm, *over_seeds([one.scores[task] for one in outcomes[tasks]])])
+            rows.append([task, arm, *over_seeds([outcome.scores[task] for outcome in outcomes[tasks]])])
     print("\nB. Unlike datasets\n" + format_table(["task", "arm", "AP50", "AP", "AP50 by seed"], rows))
-    together, *apart = (np.mean([one.cpu_minutes for one in own]) for own in outcomes.values())
+    together, *apart = (np.mean([outcome.cpu_minutes for outcome in group]) for group in outcomes.values())
     print(f"CPU minutes: {together:.1f} against {sum(apart):.1f}")
 
     jobs = [unlike_job(arguments, tasks, seeds[0]) for tasks in groups]
     image = min((arguments.data / "aquarium/valid/images").iterdir())
     for backend in ("torch", "onnx"):
-        one, *three = (Detector(arguments.out / job.name / "last.pt", backend=backend, device="cpu") for job in jobs)
+        detectors = [Detector(arguments.out / job.name / "last.pt", backend=backend, device="cpu") for job in jobs]
         pixels = read_image(image)
-        times = median_seconds({str(n): partial(detector, pixels) for n, detector in enumerate([one, *three])})
-        ours, theirs = times.pop("0") * 1000, sum(times.values()) * 1000
-        print(f"Inference, {backend}: {ours:.1f} ms against {theirs:.1f} ms = {ours / theirs:.2f} x")
+        times = median_seconds({str(n): partial(detector, pixels) for n, detector in enumerate(detectors)})
+        shared, separate = times.pop("0") * 1000, sum(times.values()) * 1000
+        print(f"Inference, {backend}: {shared:.1f} ms against {separate:.1f} ms = {shared / separate:.2f} x")
 
 
 def report_added_head(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
@@ -183,7 +185,7 @@ def report_added_head(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -
 
     def coco(name: str, task: str) -> list[object]:
         results = Detector(files[name], tasks=[task], conf_thres=0.01, backend="torch", **options)(list(images))
-        return [tuple(found)[1:] for result in results for found in result.detections]
+        return [tuple(detection)[1:] for result in results for detection in result.detections]
 
     def flops(name: str) -> float:
         model = load_model(files[name])
@@ -210,9 +212,9 @@ def report_attributes(arguments: argparse.Namespace, pool: ThreadPoolExecutor) -
     ).scores
     guessing = []
     for column in tasks:
-        seen, truths = ([row[t.header.index(column)] for _, row in t.rows] for t in (train_table, val_table))
-        names = [name for name, _ in Counter(filter(None, seen + truths)).most_common()]
-        guesses = [names.index(Counter(filter(None, seen)).most_common(1)[0][0])] * len(truths)
+        trained, truths = ([row[t.header.index(column)] for _, row in t.rows] for t in (train_table, val_table))
+        names = [name for name, _ in Counter(filter(None, trained + truths)).most_common()]
+        guesses = [names.index(Counter(filter(None, trained)).most_common(1)[0][0])] * len(truths)
         guessing.append(list(score_classes(list(map(names.index, truths)), guesses, names).overall.values()))
     rows = [
         ["[classify] heads", *np.mean([scores[task] for task in tasks], axis=0)],

@@ -43,7 +43,7 @@ def list_jobs(arguments: argparse.Namespace) -> list[Job]:
     data: dict[str, object] = {name: str(arguments.data / name) for name in ("aquarium", "potholes", "people")}
     splits = {"train": "trainingset", "val": "testset"}
     data["carparts"] = {
-        split: str(arguments.data / "carparts" / own / "annotations.json") for split, own in splits.items()
+        split: str(arguments.data / "carparts" / folder / "annotations.json") for split, folder in splits.items()
     }
     (no_flip := arguments.out / "no-flip.yaml").write_text("flip: 0\n")
 
@@ -58,7 +58,7 @@ def list_jobs(arguments: argparse.Namespace) -> list[Job]:
     ]
 
 
-def without_riders(model: Darknet) -> Darknet:
+def without_branches(model: Darknet) -> Darknet:
     builder = CfgBuilder(model.graph.net)
     placed = builder.copy(model.graph, model.graph.run_for(model.tasks))
     return builder.model(model.class_names, [(model, placed)])
@@ -89,14 +89,14 @@ def video_rows(arguments: argparse.Namespace, name: str, backends: Sequence[str]
 
     for backend in backends:
         options = {"backend": backend, "frames": 10_000, "max_detections": OBJECTS, "device": "cpu"}
-        pair = [Detector(own, **options) for own in (without_riders(model), model)]  # type: ignore[arg-type]
+        pair = [Detector(arm, **options) for arm in (without_branches(model), model)]  # type: ignore[arg-type]
         for detector in pair:
             warm_up(detector)
         objects = np.mean([len(result.detections) for result in pair[1].stream(clip)])
-        turns = [[seconds(own, as_json) for as_json in (False, True) for own in pair] for _ in range(arguments.rounds)]
-        without, with_rider = np.reshape(turns, (-1, 2, 2)).transpose(2, 0, 1)
+        turns = [[seconds(arm, as_json) for as_json in (False, True) for arm in pair] for _ in range(arguments.rounds)]
+        without, with_branch = np.reshape(turns, (-1, 2, 2)).transpose(2, 0, 1)
         # Neighbouring turns share the machine's load, so their ratio is steadier than either.
-        added = [f"{ratio - 1:.0%}" for ratio in np.median(with_rider / without, axis=0)]
+        added = [f"{ratio - 1:.0%}" for ratio in np.median(with_branch / without, axis=0)]
         yield [*model.graph.branches, backend, float(objects), float(np.median(without[:, 0])) / FRAMES * 1000, *added]
 
 
@@ -105,7 +105,7 @@ def one_against_three(arguments: argparse.Namespace, backend: str) -> float:
     (sample, *_) = Datasets([arguments.data / "people"], training=False).checked().val
     image, model = read_image(sample.path), load_model(arguments.out / "together/last.pt")
     models = {"together": model} | {task: extract_tasks(model, [task]) for task in TOGETHER}
-    detectors = {name: Detector(own, backend=backend, device="cpu") for name, own in models.items()}
+    detectors = {name: Detector(part, backend=backend, device="cpu") for name, part in models.items()}
     seconds = median_seconds({name: partial(detector, image) for name, detector in detectors.items()}, rounds=30)
     return seconds["together"] / sum(seconds[name] for name in TOGETHER)
 
@@ -141,7 +141,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=30, help="turns of each timing on video")
     parser.add_argument("--jobs", type=int, default=cpu_count(), help="runs at once")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--out", type=Path, default=Path("runs/riders"))
+    parser.add_argument("--out", type=Path, default=Path("runs/branches"))
     return run_command(partial(benchmark, parser.parse_args()))
 
 

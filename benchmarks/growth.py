@@ -95,16 +95,16 @@ def loss_share(weights: Path, heads: int, classes: int, side: int, steps: int) -
     loss, optimizer, times = Criterion(model, Routing(names)), build_optimizer(model, (), Settings(lr=1e-5)), []
     for _ in range(steps + 1):
         started, outputs = time.perf_counter(), model(images)
-        sections, predicted = [section for own in outputs.values() for section in own], time.perf_counter()
+        sections, predicted = [section for head in outputs.values() for section in head], time.perf_counter()
         total = torch.stack(list(loss(outputs, targets, dict.fromkeys(tasks, 404)).tasks.values())).sum()
-        gradients, taught = torch.autograd.grad(total, sections), time.perf_counter()
+        gradients, scored = torch.autograd.grad(total, sections), time.perf_counter()
         optimizer.zero_grad()
         torch.autograd.backward(sections, gradients)
         optimizer.step()
-        times.append((taught - predicted, time.perf_counter() - started))
+        times.append((scored - predicted, time.perf_counter() - started))
         del outputs, sections, gradients, total
-    own, whole = map(statistics.median, zip(*times[1:], strict=True))
-    return [weights.stem, heads, classes, side, round(own * 1000), round(whole * 1000), f"{own / whole:.0%}"]
+    in_loss, whole = map(statistics.median, zip(*times[1:], strict=True))
+    return [weights.stem, heads, classes, side, round(in_loss * 1000), round(whole * 1000), f"{in_loss / whole:.0%}"]
 
 
 def main() -> None:
@@ -121,7 +121,7 @@ def main() -> None:
     if "loss" in arguments.parts:
         configure(torch.device("cpu"), 1)
         keep_memory_in_huge_pages()
-        rows = [loss_share(own, *case, 5) for own in models for case in ((2, 1200, 640), (20, 80, SIDE))]
+        rows = [loss_share(weights, *case, 5) for weights in models for case in ((2, 1200, 640), (20, 80, SIDE))]
         print(format_table(["A step", "heads", "classes", "px", "ms, matching and loss", "ms, all", "share"], rows))
 
 

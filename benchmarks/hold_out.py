@@ -58,8 +58,8 @@ def load_detr() -> Labeller:
     def find(path: str) -> Iterator[Found]:
         with Image.open(path) as image, torch.inference_mode():
             outputs = model(**processor(image.convert("RGB"), return_tensors="pt"))
-        (found,) = processor.post_process_object_detection(outputs, DOUBTFUL_SCORE)
-        for label, score, box in zip(found["labels"], found["scores"], found["boxes"], strict=True):
+        (detections,) = processor.post_process_object_detection(outputs, DOUBTFUL_SCORE)
+        for label, score, box in zip(detections["labels"], detections["scores"], detections["boxes"], strict=True):
             yield Found(model.config.id2label[int(label)], float(score), box.clamp(0, 1).tolist())
 
     return Labeller(list(model.config.id2label.values()), find)
@@ -69,7 +69,7 @@ def hold_out(voc: Path, out: Path, labeller: Labeller) -> None:
     """Write the files that part A's multi-head, separate and merged arms read."""
     tasks: dict[str, Coco] = {task: json.loads(read_text(voc / f"{task}_train.json")) for task in TASKS}
     whole = {
-        key: [row for own in tasks.values() for row in own[key]] for key in ("images", "annotations", "categories")
+        key: [row for coco in tasks.values() for row in coco[key]] for key in ("images", "annotations", "categories")
     }
     ids = {class_key(COCO_NAMES.get(row["name"]) or row["name"]): row["id"] for row in whole["categories"]}
     if unknown := ids.keys() - set(map(class_key, labeller.names)):
@@ -84,31 +84,31 @@ def hold_out(voc: Path, out: Path, labeller: Labeller) -> None:
     count = round(len(shuffled) / 3)
     held, kept = shuffled[:count], shuffled[count:]
     for image in tqdm(held, disable=None):
-        labelled = {row["id"] for own in tasks.values() if image in own["images"] for row in own["categories"]}
-        for found in labeller.find(image["file_name"]):
-            category = ids.get(class_key(found.name))
+        labelled = {row["id"] for coco in tasks.values() if image in coco["images"] for row in coco["categories"]}
+        for detection in labeller.find(image["file_name"]):
+            category = ids.get(class_key(detection.name))
             if category is not None and category not in labelled:
-                whole["annotations"].append(_annotation(found, image, category))
+                whole["annotations"].append(_annotation(detection, image, category))
 
     def write(stem: str, images: list[dict[str, Any]], categories: list[dict[str, Any]]) -> None:
         shown, classes = {row["id"] for row in images}, {row["id"] for row in categories}
         boxes = [row for row in whole["annotations"] if row["image_id"] in shown and row["category_id"] in classes]
         numbered = [row | {"id": number} for number, row in enumerate(boxes, start=1)]
-        document = {"images": images, "annotations": numbered, "categories": categories}
-        write_text(out / f"{stem}.json", json.dumps(document))
+        split = {"images": images, "annotations": numbered, "categories": categories}
+        write_text(out / f"{stem}.json", json.dumps(split))
 
-    for task, own in tasks.items():
-        write(f"{task}_train", [image for image in kept if image in own["images"]], own["categories"])
-        write(f"{task}_val", held, own["categories"])
+    for task, coco in tasks.items():
+        write(f"{task}_train", [image for image in kept if image in coco["images"]], coco["categories"])
+        write(f"{task}_val", held, coco["categories"])
     write("merged_train", kept, whole["categories"])
     write("val", held, whole["categories"])
     print(f"Wrote {len(kept)} training and {len(held)} held-out images to {out}")
 
 
-def _annotation(found: Found, image: dict[str, Any], category: int) -> dict[str, Any]:
-    (x1, y1, x2, y2), width, height = found.box, image["width"], image["height"]
+def _annotation(detection: Found, image: dict[str, Any], category: int) -> dict[str, Any]:
+    (x1, y1, x2, y2), width, height = detection.box, image["width"], image["height"]
     box = [x1 * width, y1 * height, (x2 - x1) * width, (y2 - y1) * height]
-    is_sure = found.score > SURE_SCORE and (x2 - x1) * (y2 - y1) > SMALL_AREA
+    is_sure = detection.score > SURE_SCORE and (x2 - x1) * (y2 - y1) > SMALL_AREA
     ids = {"image_id": image["id"], "category_id": category}
     return {**ids, "bbox": box, "area": box[2] * box[3], "iscrowd": int(not is_sure)}
 

@@ -59,18 +59,12 @@ def main() -> None:
     for detector in detectors:
         warm_up(detector)
     video = arguments.data / "video/people.mp4"
-    speeds = list(
-        zip(*([frames_per_second(own, video) for own in detectors] for _ in range(arguments.rounds)), strict=True)
-    )
-    rows = [
-        [
-            name,
-            *(f"{value:.2f}" for value in scores[name].values()),
-            statistics.median(own),
-            paired_ratio(own, speeds[0]),
-        ]
-        for name, own in zip(arms, speeds, strict=True)
-    ]
+    turns = [[frames_per_second(detector, video) for detector in detectors] for _ in range(arguments.rounds)]
+    speeds = list(zip(*turns, strict=True))
+    rows = []
+    for name, rates in zip(arms, speeds, strict=True):
+        precisions = (f"{value:.2f}" for value in scores[name].values())
+        rows.append([name, *precisions, statistics.median(rates), paired_ratio(rates, speeds[0])])
     print(describe_machine())
     print(format_table(["OpenVINO", "AP50", "AP", "frames/s", "ratio"], rows))
 

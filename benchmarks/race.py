@@ -17,10 +17,10 @@ from utils.datasets.dataset import Datasets
 from utils.tables import format_table
 from utils.yolo_text import format_yolo
 
-PEER, OURS = ROOT / "benchmarks/ultralytics_peer.py", ROOT / "benchmarks/race_runner.py"
+PEER, RUNNER = ROOT / "benchmarks/ultralytics_peer.py", ROOT / "benchmarks/race_runner.py"
 # Ultralytics' default augmentation, in each tool's own words.
-OUR_RECIPE = {"mosaic": 1, "mosaic_end": 1, "scale": 0.5, "translate": 0.1, "saturation": 0.7, "brightness": 0.4}
-THEIR_RECIPE = {"mosaic": 1.0, "close_mosaic": 0, "optimizer": "AdamW", "warmup_epochs": 0.0}
+RECIPE = {"mosaic": 1, "mosaic_end": 1, "scale": 0.5, "translate": 0.1, "saturation": 0.7, "brightness": 0.4}
+PEER_RECIPE = {"mosaic": 1.0, "close_mosaic": 0, "optimizer": "AdamW", "warmup_epochs": 0.0}
 
 
 class Race:
@@ -32,24 +32,25 @@ class Race:
         run([PEER, "make", video, "--size", size, "--backends", *{"onnx", *backends}], folder=scratch)
         run(["heads.py", "import", scratch / FILES["onnx"], "--out", scratch / "imported.pt"])
 
-    def video(self, rounds: int, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+    def video(self, rounds: int, options: dict[str, Any], peer_options: dict[str, Any]) -> None:
         """From the file to each frame's boxes in memory. The dicts hold more keywords for each tool."""
-        runners = {"multiyolo": self._runner(OURS, "video", self.clip, ours)}
+        runners = {"multiyolo": self._runner(RUNNER, "video", self.clip, options)}
         for backend in self.backends:
-            runners[f"Ultralytics, {backend}"] = self._runner(PEER, "video", self.clip, theirs, "--backends", backend)
+            peer = self._runner(PEER, "video", self.clip, peer_options, "--backends", backend)
+            runners[f"Ultralytics, {backend}"] = peer
         speeds = take_turns(runners, rounds, warm_up=1)
-        found = [(self.scratch / f"found-{name}.txt").read_text() for name in ("multiyolo", *self.backends)]
-        rows = [[*row, count] for row, count in zip(_rows(speeds), found, strict=True)]
+        counts = [(self.scratch / f"found-{name}.txt").read_text() for name in ("multiyolo", *self.backends)]
+        rows = [[*row, count] for row, count in zip(_rows(speeds), counts, strict=True)]
         print(format_table(["Video", "frames/s", "multiyolo's ratio", "detections"], rows), flush=True)
 
     def training(self, data: Path, batch: int, turns: int, steps: int, warm_up: int = 3) -> None:
         """Whole steps: reading, augmentation, loss, optimizer and weight average. A turn has `steps` of them."""
         dataset = _as_yolo(data, self.scratch / "dataset")
-        ours = OUR_RECIPE | {"batch_size": batch, "epochs": 1000, "val_every": 1000, "lr": 1e-3, "trunk_lr_factor": 1}
-        theirs = THEIR_RECIPE | {"batch": batch, "nbs": batch, "epochs": 1000, "lr0": 1e-3}
+        options = RECIPE | {"batch_size": batch, "epochs": 1000, "val_every": 1000, "lr": 1e-3}
+        peer_options = PEER_RECIPE | {"batch": batch, "nbs": batch, "epochs": 1000, "lr0": 1e-3}
         runners = {
-            "multiyolo": self._runner(OURS, "train", dataset, ours, "--steps", steps),
-            "Ultralytics": self._runner(PEER, "train", dataset, theirs, "--steps", steps),
+            "multiyolo": self._runner(RUNNER, "train", dataset, options, "--steps", steps),
+            "Ultralytics": self._runner(PEER, "train", dataset, peer_options, "--steps", steps),
         }
         speeds = take_turns(runners, turns, warm_up)
         print(format_table(["Training", "images/s", "multiyolo's ratio"], _rows(speeds)))
@@ -62,9 +63,10 @@ class Race:
 
 
 def _rows(speeds: dict[str, list[float]]) -> list[list[object]]:
-    ours = speeds["multiyolo"]
+    reference = speeds["multiyolo"]
     return [
-        [name, statistics.median(own), "" if own is ours else paired_ratio(ours, own)] for name, own in speeds.items()
+        [name, statistics.median(rates), "" if rates is reference else paired_ratio(reference, rates)]
+        for name, rates in speeds.items()
     ]
 
 

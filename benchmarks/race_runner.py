@@ -21,9 +21,9 @@ def video(arguments: argparse.Namespace) -> None:
     turns = Turns()
     detector = multiyolo.Detector(MODEL, img_size=arguments.size, device=arguments.device, **arguments.options)
     while True:
-        found = [len(result.detections) for result in detector.stream(arguments.source)]
-        Path("found-multiyolo.txt").write_text(str(sum(found)))
-        turns.end(len(found))
+        counts = [len(result.detections) for result in detector.stream(arguments.source)]
+        Path("found-multiyolo.txt").write_text(str(sum(counts)))
+        turns.end(len(counts))
 
 
 class Stepping:
@@ -36,9 +36,9 @@ class Stepping:
     def on_step(self, trainer: Any, _: object) -> None:
         if trainer.progress.step % self.steps == 0:
             with open("waited.txt", "a") as file:
-                print((trainer.feeder.waited - self.waited) / (time.perf_counter() - self.started), file=file)
+                print((trainer.loader.waited - self.waited) / (time.perf_counter() - self.started), file=file)
             self.turns.end(self.steps * trainer.settings.batch_size)
-            self.started, self.waited = time.perf_counter(), trainer.feeder.waited
+            self.started, self.waited = time.perf_counter(), trainer.loader.waited
 
 
 def train(arguments: argparse.Namespace) -> None:

@@ -34,7 +34,7 @@ import sys, time, numpy as np
 from models.structures.instances import Instances
 from utils.datasets.dataset import Datasets
 from utils.evaluation.validation import score_tasks
-data, rng, answers = Datasets(sys.argv[1:], training=False).checked(), np.random.default_rng(0), {{}}
+data, rng, predictions = Datasets(sys.argv[1:], training=False).checked(), np.random.default_rng(0), {{}}
 open("/proc/self/clear_refs", "w").write("5")
 before = {PEAK_MEMORY}
 for number, sample in enumerate(data.val):
@@ -43,10 +43,10 @@ for number, sample in enumerate(data.val):
     boxes = (near.boxes + rng.normal(0, 12, near.boxes.shape)).astype(np.float32)
     classes = np.where(rng.random(len(near)) < 0.3, near.classes, rng.integers({CLASSES}, size=len(near)))
     scores = np.sort(rng.random(len(near), np.float32) ** 8)[::-1]
-    answers[number] = {{data.tasks[0].name: Instances(boxes, classes, scores)}}
+    predictions[number] = {{data.tasks[0].name: Instances(boxes, classes, scores)}}
 started = time.perf_counter()
-score_tasks(data, answers)
-count = sum(len(own[data.tasks[0].name]) for own in answers.values())
+score_tasks(data, predictions)
+count = sum(len(by_task[data.tasks[0].name]) for by_task in predictions.values())
 print(count, time.perf_counter() - started, {PEAK_MEMORY} - before)
 """
 
@@ -68,7 +68,7 @@ def write_coco(folder: Path, share: float) -> Path:
         }
         with open(folder / f"annotations/instances_{split}.json", "w") as file:
             file.write(json.dumps(start)[:-1] + ', "annotations": [')
-            file.writelines("," * bool(own["id"]) + json.dumps(own) for own in _annotations(len(names), rng))
+            file.writelines("," * bool(row["id"]) + json.dumps(row) for row in _annotations(len(names), rng))
             file.write("]}")
     return folder
 

@@ -46,12 +46,12 @@ class Benchmarks:
                 (run(self._detect(weights, self.clip)), run(peer, self._opencv4()))
                 for _ in range(self.arguments.rounds)
             ]
-            ours, theirs = ([_rate(finished.output) for finished in side] for side in zip(*turns, strict=True))
-            ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
-            whole = statistics.median(other.seconds / one.seconds for one, other in turns)
+            rates, peer_rates = ([_rate(finished.output) for finished in side] for side in zip(*turns, strict=True))
+            ratios = [rate / peer_rate for rate, peer_rate in zip(rates, peer_rates, strict=True)]
+            whole = statistics.median(opencv.seconds / detect.seconds for detect, opencv in turns)
             spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
             backend = re.findall(r"\((\w+) back end", turns[-1][0].output)[0]
-            rows.append([weights.stem, backend, *map(statistics.median, (ours, theirs)), spread, f"{whole:.2f}"])
+            rows.append([weights.stem, backend, *map(statistics.median, (rates, peer_rates)), spread, f"{whole:.2f}"])
         print(format_table(["frames/s", "back end", "detect.py", "OpenCV 4", "ratio", "with start-up"], rows))
 
     def agreement(self) -> None:
@@ -62,7 +62,7 @@ class Benchmarks:
                 run(command)
             files = (Path(str(command[-1]), "detections.jsonl").read_text().splitlines() for command in commands)
             frames = [[json.loads(line)["detections"] for line in pair] for pair in zip(*files, strict=True)]
-            same = [(a, b) for a, b in frames if [one["label"] for one in a] == [one["label"] for one in b]]
+            same = [(a, b) for a, b in frames if [box["label"] for box in a] == [box["label"] for box in b]]
             gaps = [np.abs(np.subtract(x["box"], y["box"])).max() for a, b in same for x, y in zip(a, b, strict=True)]
             print(
                 f"{weights.stem}: {len(same)} of {len(frames)} frames have the same labels as torch, "
@@ -100,9 +100,9 @@ class Benchmarks:
             rows.append([weights.stem, f"{(many / few - 1) / 3:.1%}"])
             for backend in ("onnx", "openvino"):
                 # Two frames, for the streams of one thread that a video has.
-                one, four = (partial(Detector(own, backend=backend, device="cpu", frames=2), frame) for own in models)
+                one, four = (partial(Detector(arm, backend=backend, device="cpu", frames=2), frame) for arm in models)
                 times = [median_seconds({"one": one, "four": four}, 3, 1) for _ in range(25)]
-                rows[-1].append(f"{(statistics.median(own['four'] / own['one'] for own in times) - 1) / 3:.1%}")
+                rows[-1].append(f"{(statistics.median(turn['four'] / turn['one'] for turn in times) - 1) / 3:.1%}")
         print(format_table(["Each extra head", "FLOPs", "time, ONNX Runtime", "time, OpenVINO"], rows))
 
     def training(self) -> None:
@@ -171,9 +171,9 @@ class Benchmarks:
             ["benchmarks/opencv_peer.py", "outputs", cfg, cfg.with_suffix(".weights"), inputs, outputs], self._opencv4()
         )
         with torch.no_grad():  # OpenCV orders its rows by cell, then anchor.
-            ours = torch.cat([layer[0].permute(1, 2, 0, 3).flatten(0, 2) for layer in model(images)["b"]])
-        theirs = np.concatenate(list(np.load(outputs).values()))
-        gap = np.abs(np.column_stack([ours[:, :4] / 320, ours[:, 4].sigmoid()]) - theirs[:, :5]).max()
+            expected = torch.cat([layer[0].permute(1, 2, 0, 3).flatten(0, 2) for layer in model(images)["b"]])
+        actual = np.concatenate(list(np.load(outputs).values()))
+        gap = np.abs(np.column_stack([expected[:, :4] / 320, expected[:, 4].sigmoid()]) - actual[:, :5]).max()
         print(f"OpenCV 4 reads the Darknet export; boxes (as fractions) and objectness differ by at most {gap:.1e}")
 
     def _frame(self) -> np.ndarray:

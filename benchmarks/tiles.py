@@ -54,17 +54,18 @@ def merging(arguments: argparse.Namespace) -> Iterator[list[object]]:
         "--tile": lambda x: tiled(x).objects(),
     }
     for name, detect in ways.items():
-        found = (detect(read_image(sample.path)) for sample in data.val)
-        renamed = (own.replace(classes=classes[own.classes])[classes[own.classes] >= 0] for own in found)
-        scores = score_tasks(data, {index: {task.name: own} for index, own in enumerate(renamed)})
+        detections = (detect(read_image(sample.path)) for sample in data.val)
+        renamed = (objects.replace(classes=classes[objects.classes]) for objects in detections)
+        known = (objects[objects.classes >= 0] for objects in renamed)
+        scores = score_tasks(data, {index: {task.name: objects} for index, objects in enumerate(known)})
         yield [f"VOC, {name}: AP50, AP", *scores[task.name].values()]
 
 
 def memory(arguments: argparse.Namespace) -> Iterator[list[object]]:
     """Of detect.py with the tiled model, drawing included."""
     airports, image = sorted((arguments.data / "aircraft/images/train").iterdir()), Image.new("RGB", (SIDE, SIDE))
-    for place, (left, top) in enumerate(np.ndindex(8, 8)):
-        image.paste(Image.open(airports[place % len(airports)]), (1280 * left, 1280 * top))
+    for index, (left, top) in enumerate(np.ndindex(8, 8)):
+        image.paste(Image.open(airports[index % len(airports)]), (1280 * left, 1280 * top))
     image.save(path := arguments.out / "large.jpg", quality=90)
     multiyolo.export_onnx(multiyolo.load_model(arguments.out / "tiled/last.pt"), arguments.out / "tiled.onnx")
     for weights in ("tiled/last.pt", "tiled.onnx"):

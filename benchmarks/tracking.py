@@ -28,12 +28,12 @@ from utils.tables import format_table
 PEERS = {"ByteTrack": trackers.ByteTrackTracker, "OC-SORT": trackers.OCSORTTracker}
 
 
-def score(truth: np.ndarray, found: np.ndarray) -> tuple[float, float]:
+def score(truth: np.ndarray, tracked: np.ndarray) -> tuple[float, float]:
     """HOTA and IDF1 from rows of frame, id, left, top, width and height."""
     frames = range(1, int(truth[:, 0].max()) + 1)
-    pairs = [(truth[truth[:, 0] == frame], found[found[:, 0] == frame]) for frame in frames]
+    pairs = [(truth[truth[:, 0] == frame], tracked[tracked[:, 0] == frame]) for frame in frames]
     ids = [[pair[side][:, 1].astype(int) for pair in pairs] for side in (0, 1)]
-    overlaps = [box_iou(labels[:, 2:6], own[:, 2:6], box_format="xywh") for labels, own in pairs]
+    overlaps = [box_iou(labels[:, 2:6], boxes[:, 2:6], box_format="xywh") for labels, boxes in pairs]
     hota, identity = (measure(ids[0], ids[1], overlaps) for measure in (compute_hota_metrics, compute_identity_metrics))
     return 100 * float(hota["HOTA"]), 100 * float(identity["IDF1"])
 
@@ -45,11 +45,11 @@ def count(rows: np.ndarray, video: Path) -> list[float]:
     line = [width / 2, 0, width / 2, height]
     counter = Counter([line], [[*line, width, height, width, 0]])
     for frame in np.unique(rows[:, 0]):
-        found = [
+        detections = [
             Detection("", "", 1, (left, top, left + across, top + down), 0, track=track)
             for _, track, left, top, across, down in rows[rows[:, 0] == frame, :6].tolist()
         ]
-        counter.update(Result(width, height, found, {}, time=frame / source.fps))
+        counter.update(Result(width, height, detections, {}, time=frame / source.fps))
     counter.finish()
     return [counter.crossings.total(), counter.visits.total(), round(sum(counter.dwell.values()))]
 
@@ -58,9 +58,10 @@ def peer_tracks(detector: Detector, video: Path) -> Iterator[tuple[str, np.ndarr
     (source,), frames = find_sources([str(video)]), [result.to_supervision() for result in detector.stream(video)]
     for name, kind in PEERS.items():
         tracker, rows = kind(frame_rate=source.fps), []
-        for frame, found in enumerate(map(tracker.update, frames), start=1):
-            for (x1, y1, x2, y2), track in zip(found.xyxy, np.asarray(found.tracker_id), strict=True):
-                rows += [(frame, track, x1, y1, x2 - x1, y2 - y1)] * bool(track >= 0)
+        for frame, detections in enumerate(map(tracker.update, frames), start=1):
+            for (x1, y1, x2, y2), track in zip(detections.xyxy, np.asarray(detections.tracker_id), strict=True):
+                if track >= 0:
+                    rows.append((frame, track, x1, y1, x2 - x1, y2 - y1))
         yield name, np.array(rows)
 
 
@@ -68,21 +69,21 @@ def accuracy(arguments: argparse.Namespace) -> str:
     sequences, scores = sorted((arguments.data / "tracking").iterdir()), defaultdict(list)
     counts = defaultdict(list)
     options = {"names": arguments.names, "classes": "person", "backend": arguments.backend, "frames": 10_000}
-    ours, low = Detector(arguments.weights, **options), Detector(arguments.weights, conf_thres=0.1, **options)
+    detector, low = Detector(arguments.weights, **options), Detector(arguments.weights, conf_thres=0.1, **options)
     for sequence in sequences:
         truth = np.loadtxt(sequence / "gt.txt", delimiter=",")
         with TemporaryDirectory() as out:
-            (file,) = ours.save(sequence / "video.mp4", out, save_mot=True, no_draw=True).glob("mot/*/*.txt")
+            (file,) = detector.save(sequence / "video.mp4", out, save_mot=True, no_draw=True).glob("mot/*/*.txt")
             tracks = {"--track": np.loadtxt(file, delimiter=",")} | dict(peer_tracks(low, sequence / "video.mp4"))
-        for name, found in (("labels", truth[truth[:, 6] != 0]), ("--track", tracks["--track"])):
-            counts[name].append(" / ".join(map(str, count(found, sequence / "video.mp4"))))
-        for name, found in tracks.items():
-            scores[name].append(score(truth[truth[:, 6] != 0], found))
+        for name, tracked in (("labels", truth[truth[:, 6] != 0]), ("--track", tracks["--track"])):
+            counts[name].append(" / ".join(map(str, count(tracked, sequence / "video.mp4"))))
+        for name, tracked in tracks.items():
+            scores[name].append(score(truth[truth[:, 6] != 0], tracked))
     rows = [
-        [name, *(f"{hota:.1f} / {idf1:.1f}" for hota, idf1 in own), statistics.mean(hota for hota, _ in own)]
-        for name, own in scores.items()
+        [name, *(f"{hota:.1f} / {idf1:.1f}" for hota, idf1 in values), statistics.mean(hota for hota, _ in values)]
+        for name, values in scores.items()
     ]
-    names, counted = [sequence.name for sequence in sequences], [[name, *own] for name, own in counts.items()]
+    names, counted = [sequence.name for sequence in sequences], [[name, *values] for name, values in counts.items()]
     tables = (["HOTA / IDF1", *names, "mean HOTA"], rows), (["crossings / visits / seconds", *names], counted)
     return "\n\n".join(format_table(*table) for table in tables)
 

@@ -60,8 +60,8 @@ def take_turns(runners: Mapping[str, Runner], turns: float = float("inf"), warm_
     return {name: values[warm_up:] for name, values in speeds.items()}
 
 
-def paired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
+def paired_ratio(rates: Sequence[float], peer_rates: Sequence[float]) -> str:
     """The median over pairs of turns, with its quartiles."""
-    ratios = [one / other for one, other in zip(ours, theirs, strict=False)]
+    ratios = [rate / peer_rate for rate, peer_rate in zip(rates, peer_rates, strict=False)]
     low, middle, high = statistics.quantiles(ratios, method="inclusive") if len(ratios) > 1 else ratios * 3
     return f"{middle:.2f} ({low:.2f} to {high:.2f})"

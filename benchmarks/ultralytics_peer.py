@@ -80,9 +80,9 @@ def video(ultralytics: Any, arguments: argparse.Namespace) -> None:
     turns, model = Turns(), ultralytics.YOLO(FILES[arguments.backends[0]], task="detect")
     options = {"imgsz": arguments.size, "rect": False, "conf": SCORE, "iou": IOU, "device": arguments.device}
     while True:
-        found = [len(result) for result in model.predict(arguments.source, stream=True, **options | arguments.options)]
-        Path(f"found-{arguments.backends[0]}.txt").write_text(str(sum(found)))
-        turns.end(len(found))
+        counts = [len(result) for result in model.predict(arguments.source, stream=True, **options | arguments.options)]
+        Path(f"found-{arguments.backends[0]}.txt").write_text(str(sum(counts)))
+        turns.end(len(counts))
 
 
 def train(ultralytics: Any, arguments: argparse.Namespace) -> None:

@@ -155,12 +155,12 @@ def test_completing_adds_the_other_tasks_objects_and_keeps_the_datasets_own(tmp_
     data = write_datasets(tmp_path / "data", train=6, val=1, side=64)
     assert call(detect, "--weights", TRAINED, "--complete", data, "--conf-thres", 0.5, "--out", "done") == 0
     before, after = read_labels("data/round", split="train"), read_labels("done", split="train")
-    added = {name: after[name][len(own) :] for name, own in before.items()}
-    assert all(after[name][: len(own)] == own for name, own in before.items())
-    assert {box[0] for own in added.values() for box in own} == {"square", "triangle"}
+    added = {name: after[name][len(boxes) :] for name, boxes in before.items()}
+    assert all(after[name][: len(boxes)] == boxes for name, boxes in before.items())
+    assert {box[0] for boxes in added.values() for box in boxes} == {"square", "triangle"}
     review = list(csv.DictReader((tmp_path / "done/review.csv").read_text().splitlines()))
     listed = [row["class"] for row in review if row["image"].removeprefix("images/train/") in added]
-    assert listed == [box[0] for own in added.values() for box in own]
+    assert listed == [box[0] for boxes in added.values() for box in boxes]
     assert (len(after), {row["origin"] for row in review}) == (12, {"model-labelled"})
 
 

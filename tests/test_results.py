@@ -77,9 +77,9 @@ def test_csv_crops_and_scores_say_what_the_json_says(tmp_path):
         for row in csv.DictReader(Path("out/detections.csv").read_text().splitlines())
     ]
     assert rows == [
-        (own["source"], own["frame"], one["label"], one["score"], one["box"][2])
-        for own in lines
-        for one in own["detections"]
+        (line["source"], line["frame"], one["label"], one["score"], one["box"][2])
+        for line in lines
+        for one in line["detections"]
     ]
     assert len(list(Path("out/crops").rglob("*.jpg"))) == len(rows) > 3
     result = Detector(TRAINED)("a.png")
@@ -130,14 +130,14 @@ def test_kept_results_do_not_keep_their_frames():
 
 
 def test_supervision_gets_every_field(everything):
-    found, own = everything.to_supervision(), everything.to_supervision("angular")
-    assert len(found) == len(everything.detections) and own.mask is None and found.tracker_id is None
+    found, angular = everything.to_supervision(), everything.to_supervision("angular")
+    assert len(found) == len(everything.detections) and angular.mask is None and found.tracker_id is None
     assert dict(zip(found.class_id, found["class_name"], strict=True)) == dict(enumerate(ODD["round"] + ODD["angular"]))
     assert np.array_equal(found.mask[0], np.asarray(everything.detections[0].mask))
-    assert np.array_equal(own.xyxy, everything.objects("angular").boxes.astype(np.float32)) and own[
-        "keypoints"
-    ].shape == (len(own), 3, 3)
-    assert supervision.BoxAnnotator().annotate(np.zeros((everything.height, everything.width, 3), np.uint8), own).any()
+    assert np.array_equal(angular.xyxy, everything.objects("angular").boxes.astype(np.float32))
+    assert angular["keypoints"].shape == (len(angular), 3, 3)
+    black = np.zeros((everything.height, everything.width, 3), np.uint8)
+    assert supervision.BoxAnnotator().annotate(black, angular).any()
     assert len(Detector(TRAINED, conf_thres=1)(PICTURE).to_supervision()) == 0
 
 
@@ -158,5 +158,5 @@ def test_two_heads_classes_get_different_colours(counts):
         result = Result(64, 64, [Detection(task, "x", 0.5, (20, 30, 50, 60), label)], {}, class_names=names)
         return result.draw(np.zeros((64, 64, 3), np.uint8))[60, 50].astype(int)
 
-    colours = [np.array([colour(task, label) for label in range(len(own))]) for task, own in names.items()]
+    colours = [np.array([colour(task, label) for label in range(len(labels))]) for task, labels in names.items()]
     assert min(np.linalg.norm(a[:, None] - b, axis=2).min() for n, a in enumerate(colours) for b in colours[:n]) > 50

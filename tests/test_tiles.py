@@ -1,4 +1,4 @@
-"""Tiles in detection, against a finder whose answers are exact; and in training, against the pixels."""
+"""Tiles in detection, against a finder whose predictions are exact; and in training, against the pixels."""
 
 from dataclasses import replace
 from itertools import combinations
@@ -27,13 +27,14 @@ from utils.images import read_image
 from utils.inference.backends.backend import Backend
 from utils.inference.tiles import predict_tiled, tile_grid
 
-FORM = Preprocessing((128, 128), 8, True, 3, tile=128)
+PREPROCESSING = Preprocessing((128, 128), 8, True, 3, tile=128)
 
 
 class PaintFinder(Backend):
     """Stands for a network. Each object is painted in a red of its own, and its keypoint is a green dot."""
 
-    batch_size, streams, description = 3, 1, Description(FORM, {"paint": ["patch"]}, {"paint": "yolo"}, {"paint": {}})
+    batch_size, streams = 3, 1
+    description = Description(PREPROCESSING, {"paint": ["patch"]}, {"paint": "yolo"}, {"paint": {}})
 
     def predict(self, images, tasks, thresholds):
         return [{"paint": self._find(image)} for image in images]
@@ -70,7 +71,7 @@ def paint(boxes, size=(600, 400)):
 
 
 def find(image, backend=PaintFinder):
-    return predict_tiled(backend(), image, FORM, ["paint"], Thresholds())["paint"]
+    return predict_tiled(backend(), image, PREPROCESSING, ["paint"], Thresholds())["paint"]
 
 
 @pytest.mark.parametrize("backend", [PaintFinder, NearSighted])
@@ -85,11 +86,11 @@ def test_objects_of_any_size_and_place_come_out_once_with_their_masks_and_points
     found = find(image, backend)
     assert len(found) == len(boxes)
     for box, mask in zip(boxes, masks, strict=True):
-        own = found[int(pairwise_iou(box[None], found.boxes).argmax())]
-        pixels = np.asarray(Mask(own.masks[0], tuple(own.boxes[0]), (600, 400)))
-        assert pairwise_iou(box[None], own.boxes) > 0.8
+        nearest = found[int(pairwise_iou(box[None], found.boxes).argmax())]
+        pixels = np.asarray(Mask(nearest.masks[0], tuple(nearest.boxes[0]), (600, 400)))
+        assert pairwise_iou(box[None], nearest.boxes) > 0.8
         assert (pixels & mask).sum() / (pixels | mask).sum() > 0.8
-        assert own.keypoints[0, 0, 2] == 0 or abs(own.keypoints[0, 0, :2] - (box[:2] + box[2:]) / 2).max() < 5
+        assert nearest.keypoints[0, 0, 2] == 0 or abs(nearest.keypoints[0, 0, :2] - (box[:2] + box[2:]) / 2).max() < 5
     assert found.keypoints[..., 2].mean() >= 0.8
 
 
@@ -102,7 +103,7 @@ def test_a_small_object_in_front_of_a_large_one_stays(small):
 
 @pytest.mark.parametrize("size", [(128, 128), (129, 50), (1000, 333), (4000, 3000)])
 def test_tiles_cover_the_image_and_overlap(size):
-    tiles, covered = tile_grid(size, FORM.tile_in(size)), np.zeros(size[::-1], int)
+    tiles, covered = tile_grid(size, PREPROCESSING.tile_in(size)), np.zeros(size[::-1], int)
     for x1, y1, x2, y2 in tiles:
         covered[y1:y2, x1:x2] += 1
     assert covered.min() == 1 and tiles[:, 2:].max(0).tolist() == list(size)
@@ -137,9 +138,11 @@ def write_large(folder, count=3, size=(256, 192), side=20):
 
 
 def tile_batches(data, **augmentation):
-    form = Preprocessing((64, 64), 8, True, 3, tile=64)
-    data = replace(data, train=with_tiles(data.train, form))
-    return batches.StepBatches(data, sampler.TaskSampler(data.train, 13, 0), form, Augmentation(**augmentation))
+    preprocessing = Preprocessing((64, 64), 8, True, 3, tile=64)
+    data = replace(data, train=with_tiles(data.train, preprocessing))
+    return batches.StepBatches(
+        data, sampler.TaskSampler(data.train, 13, 0), preprocessing, Augmentation(**augmentation)
+    )
 
 
 def test_an_epoch_of_tiles_covers_each_image_once_at_its_resolution_and_slivers_are_ignored(tmp_path):

@@ -33,8 +33,8 @@ def follow(tracker, time, *objects, tasks=("round",)):
         image[20:80, int(left) : int(left) + 30] = colour
         rows.append((left, 20, left + 30, 80, score_, *(label or [0])))
     found = Instances.from_rows(np.array(rows, np.float32).reshape(-1, 6))
-    answers = {task: found if task in tasks else found[:0] for task in ("round", "angular")}
-    return [one.track for one in tracker.follow(answers, image, time).detections]
+    predictions = {task: found if task in tasks else found[:0] for task in ("round", "angular")}
+    return [one.track for one in tracker.follow(predictions, image, time).detections]
 
 
 def test_low_scores_carry_a_track_without_being_shown(detector):

@@ -21,7 +21,7 @@ NAMES_HELP = "a class on each line, for another tool's .onnx or for .weights, wh
 
 
 def run_command(command: Callable[[], int | None], plugins: Iterable[str] = ()) -> int:
-    """The command's exit status. A user's mistake is one message, not a traceback."""
+    """Load the plugins, run a command and return its exit status. A user's mistake is one message, no traceback."""
     start_log()
     try:
         load_plugins(plugins)
@@ -49,16 +49,11 @@ def add_plugins_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plugins", nargs="+", action="extend", default=[], metavar="FILE_OR_MODULE", help=about)
 
 
-class _OneOrSeveral(argparse.Action):
-    """Stores a single value as it is, and several as a list."""
-
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
-        setattr(namespace, self.dest, values if len(values) > 1 else values[0])
-
-
 def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
-    form: dict[str, Any] = {"nargs": "+", "action": _OneOrSeveral} if several else {}
-    parser.add_argument("--weights", required=True, help=WEIGHTS_HELP + "; several are compared" * several, **form)
+    if several:
+        parser.add_argument("--weights", required=True, nargs="+", help=f"{WEIGHTS_HELP}; several are compared")
+    else:
+        parser.add_argument("--weights", required=True, help=WEIGHTS_HELP)
     parser.add_argument("--cfg", help="for Darknet .weights; by default the cfg of the same name beside them")
     parser.add_argument("--names", help=NAMES_HELP)
     parser.add_argument("--img-size", type=int, metavar="N", help="the input's longer side; by default the model's")
@@ -91,7 +86,7 @@ def add_inference_flags(parser: argparse.ArgumentParser, score: float, iou: floa
 
 
 def detector_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The flags that are keywords of `Detector`."""
+    """Return the flags that are keywords of `Detector`."""
     model = ("cfg", "names", "tasks", "img_size", "tile", "device", "backend", "half", "bfloat16", "compile")
     results = ("conf_thres", "iou_thres", "max_detections", "classes", "thresholds", "frame_stride", "track")
     return {name: value for name, value in vars(arguments).items() if name in model + results}

@@ -1,4 +1,4 @@
-"""From the flags of `export.py --nms` to the step that finishes the file."""
+"""`export.py --nms`: checking its flags, and building the step that adds NMS to an exported file."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -22,18 +22,17 @@ def prepare_nms(
     classes: Sequence[str] | None = None,
     thresholds: ClassThresholds | None = None,
 ) -> Callable[[Path, Path], None]:
-    """Checks everything before the export starts. The step takes the plain export's path, and the one to write."""
-    limits, detected = Thresholds(conf_thres, iou_thres, max_detections), description.detection_classes
-    running = [task for task in tasks if task in detected]
-    class_filter = ClassFilter(detected, running, classes, thresholds)
-    graphs = decoding_graphs(
-        description, tasks, limits, {task: class_filter.floors(task, conf_thres) for task in running}
-    )
-    for task in (task for task in tasks if task in description.branches):
-        log.warning(
-            "--nms gives boxes, so task %s is written without its %s.", task, " and ".join(description.branches[task])
-        )
+    """Check the flags, and return a function that takes the paths of a plain export and of the file to write."""
+    limits = Thresholds(conf_thres, iou_thres, max_detections)
+    detection_tasks = [task for task in tasks if task in description.detection_classes]
+    class_filter = ClassFilter(description.detection_classes, detection_tasks, classes, thresholds)
+    floors = {task: class_filter.floors(task, conf_thres) for task in detection_tasks}
+    graphs = decoding_graphs(description, tasks, limits, floors)
+    for task in tasks:
+        if task in description.branches:
+            fields = " and ".join(description.branches[task])
+            log.warning("--nms gives boxes, so task %s is written without its %s.", task, fields)
     if tile := description.preprocessing.tile:
         log.warning("The graph cuts no tiles, so a caller of your own must pass it tiles of %d pixels.", tile)
-    lowest = Thresholds(class_filter.lowest(conf_thres) if running else conf_thres, iou_thres, max_detections)
+    lowest = Thresholds(class_filter.lowest(conf_thres) if detection_tasks else conf_thres, iou_thres, max_detections)
     return partial(add_nms, graphs=graphs, thresholds=lowest)

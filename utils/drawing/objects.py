@@ -79,18 +79,18 @@ def _line_width(image: np.ndarray, detection: Detection) -> int:
 
 
 def _name_objects(image: np.ndarray, coloured: Sequence[tuple[Detection, Colour]]) -> bool:
-    """Best first. A track without room for its name may get its number alone. Says if all got their names."""
-    placer, named = TagPlacer(image, np.array([found.box for found, _ in coloured]).reshape(-1, 4)), 0
-    for found, colour in coloured[:MAX_TAGS]:
-        box = [round(edge) for edge in found.box]
+    """Tag the detections in order, and return whether all got their names. A track may get its number alone."""
+    placer = TagPlacer(image, np.array([detection.box for detection, _ in coloured]).reshape(-1, 4))
+    named = 0
+    for detection, colour in coloured[:MAX_TAGS]:
+        box = [round(edge) for edge in detection.box]
         area = (box[2] - box[0]) * (box[3] - box[1])
         height = min(max(math.isqrt(max(area, 0)) // 3, MIN_TEXT_HEIGHT, text_height(image) // 3), text_height(image))
-        name = _name(found)
-        labels = (
-            [name._replace(text=f"{name.text} #{found.track}"), Label(f"#{found.track}")]
-            if found.track
-            else [_scored(name, found.score)]
-        )
+        name = _name(detection)
+        if detection.track:
+            labels = [name._replace(text=f"{name.text} #{detection.track}"), Label(f"#{detection.track}")]
+        else:
+            labels = [_scored(name, detection.score)]
         for label in labels:
             tag = make_tag(label, colour, height)
             if (len(coloured) <= FEW or tag.shape[0] * tag.shape[1] <= TAG_TO_BOX * area) and placer.place(tag, box):
@@ -100,14 +100,14 @@ def _name_objects(image: np.ndarray, coloured: Sequence[tuple[Detection, Colour]
 
 
 def _draw_legend(image: np.ndarray, coloured: Sequence[tuple[Detection, Colour]]) -> None:
-    counts = Counter((_name(found), colour) for found, colour in coloured).most_common(MAX_LEGEND_ROWS)
+    counts = Counter((_name(detection), colour) for detection, colour in coloured).most_common(MAX_LEGEND_ROWS)
     height = text_height(image)
     tags = [make_tag(name._replace(text=f"{count} x {name.text}"), colour, height) for (name, colour), count in counts]
     paste_column(image, tags[: len(image) // (4 * height)], 0, len(image))
 
 
-def _name(found: Detection) -> Label:
-    return legible(found.label, f"class {found.class_id}")
+def _name(detection: Detection) -> Label:
+    return legible(detection.label, f"class {detection.class_id}")
 
 
 def _scored(label: Label, score: float) -> Label:

@@ -1,4 +1,4 @@
-"""The Python way in: images to results."""
+"""`Detector`: running a model on images and video from Python."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ from utils.inference.class_filter import ClassFilter, ClassThresholds
 from utils.inference.pictures import Picture, as_rgb, is_tensor
 from utils.inference.pipeline import detect_sources, write_results
 from utils.inference.results import Result
-from utils.inference.sources import Frame, Source as FoundSource, check_stride, find_sources
+from utils.inference.sources import Frame, Source, check_stride, find_sources
 from utils.inference.tiles import predict_tiled
 from utils.inference.tracking.tracker import import_trackers, require_video
 from utils.inference.writers.outputs import Outputs
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("multiyolo")
 
-Source = str | int | os.PathLike[str]
+Location = str | int | os.PathLike[str]
 
 
 class Detector:
@@ -90,12 +90,13 @@ class Detector:
         tasks = [tasks] if isinstance(tasks, str) else tasks
         device = device_text(device)
         self.thresholds = Thresholds(conf_thres, iou_thres, max_detections)
-        self.frame_stride, self.track, self._has_reached_cap = check_stride(frame_stride), track, False
+        self.frame_stride, self.track = check_stride(frame_stride), track
+        self._has_reached_cap = False
         if track:
             import_trackers()
         model = _locate_or_copy(weights, cfg, names)
         self._open = partial(open_backend, model, backend, device, tasks, half=half, compile=compile, bfloat16=bfloat16)
-        self._model, self._version, self._frames = model, _version(model), frames
+        self._model, self._loaded_at, self._frames = model, _file_times(model), frames
         self.backend = self._open(frames=frames)
         if half and not getattr(self.backend, "half", False):
             log.warning("--half needs a CUDA device and torch or tensorrt, so the model runs in float32.")
@@ -113,7 +114,7 @@ class Detector:
 
     @property
     def detection_classes(self) -> dict[str, list[str]]:
-        """`class_names` without the whole-image tasks."""
+        """The class names of each detection task."""
         return {task: names for task, names in self.class_names.items() if self.labels[task] == Labels.BOXES}
 
     @overload
@@ -121,7 +122,7 @@ class Detector:
     @overload
     def __call__(self, images: list[Picture] | tuple[Picture, ...], bgr: bool = False) -> list[Result]: ...
     def __call__(self, images: Picture | Sequence[Picture], bgr: bool = False) -> Result | list[Result]:
-        """One result for a path, a PIL image, an array or a tensor; a list for a list, whatever the images' sizes.
+        """Return one result for a path, a PIL image, an array or a tensor; a list for a list of any sizes.
 
         Arrays are (height, width) or (height, width, 3 or 4), in RGB order unless `bgr` is set, as for OpenCV's.
         Tensors are (channels, height, width), uint8 or floats from 0 to 1. A batch of them gives a list.
@@ -137,15 +138,15 @@ class Detector:
         results = (result for batch in batches for result in self.detect([as_rgb(image, bgr) for image in batch]))
         return [result.made_from(image, bgr) for result, image in zip(results, images, strict=True)]
 
-    def stream(self, source: Source | Sequence[Source], images: bool = False) -> Iterator[Result]:
-        """A result for each frame of what detect.py's `--source` takes, in order, while the next ones are worked on.
+    def stream(self, source: Location | Sequence[Location], images: bool = False) -> Iterator[Result]:
+        """Yield a result for each frame of what detect.py's `--source` takes, in order, while later frames run.
 
         With `images`, each result also holds its frame's pixels.
         """
         return (_with_image(result, frame, images) for frame, result in detect_sources(self, self._sources(source)))
 
     @shown_log()
-    def save(self, source: Source | Sequence[Source], out: str | Path | None = None, **outputs: Any) -> Path:
+    def save(self, source: Location | Sequence[Location], out: str | Path | None = None, **outputs: Any) -> Path:
         """Write what detect.py would, to `out` or a new folder in runs/. Returns that folder.
 
         The keywords are its flags for files and counts, such as `save_csv=True` and `count_line=[(0, 90, 640, 90)]`.
@@ -153,7 +154,9 @@ class Detector:
         known = signature(Outputs.of).parameters
         if unknown := outputs.keys() - known:
             raise UserError(f"`save` takes {', '.join(known)}, not `{min(unknown)}`. The other flags are Detector's.")
-        wanted, detector, out = Outputs.of(**outputs), copy(self), Path(out).expanduser() if out else None
+        wanted = Outputs.of(**outputs)
+        out = Path(out).expanduser() if out else None
+        detector = copy(self)
         detector.track = self.track or wanted.needs_tracks
         sources = detector._sources(source, out or Path("runs"))
         folder = make_output_folder(out, "detect", wanted.file_names(sources))
@@ -161,61 +164,62 @@ class Detector:
         return folder
 
     def detect(self, images: Sequence[np.ndarray], bgr: bool = False) -> list[Result]:
-        """One batch of (height, width, 3) uint8 arrays."""
+        """Return the results for one batch of (height, width, 3) uint8 arrays."""
         images = [image if getattr(image, "dtype", None) == np.uint8 else as_rgb(image, False) for image in images]
         pairs = zip(self.predict(images, bgr), images, strict=True)
-        return [self.result_of(answers, (image.shape[1], image.shape[0])) for answers, image in pairs]
+        return [self.result_of(predictions, (image.shape[1], image.shape[0])) for predictions, image in pairs]
 
     def predict(self, images: Sequence[np.ndarray], bgr: bool = False, down_to: float = 1) -> list[Predictions]:
-        """The first half of `detect`: the chosen classes' objects above their thresholds, or above `down_to`."""
-        limits, form = self.thresholds, self.preprocessing
+        """Return a batch's predictions: the chosen classes' objects above their thresholds, or above `down_to`."""
+        limits, preprocessing = self.thresholds, self.preprocessing
         if self._filter.is_active:  # Objects that are then dropped must not use up the cap.
             limits = Thresholds(self._filter.lowest(limits.score), limits.iou, min(limits.candidates, MAX_DETECTIONS))
         limits = replace(limits, score=min(limits.score, down_to))
-        if form.tile:
-            batch = [predict_tiled(self.backend, image, form, self.tasks, limits, bgr) for image in images]
+        if preprocessing.tile:
+            batch = [predict_tiled(self.backend, image, preprocessing, self.tasks, limits, bgr) for image in images]
         else:
-            batch = predict_images(self.backend, images, form, self.tasks, limits, bgr)
-        return [self._above(answers, down_to) for answers in batch] if self._filter.is_active else batch
+            batch = predict_images(self.backend, images, preprocessing, self.tasks, limits, bgr)
+        if self._filter.is_active:
+            batch = [self._above_thresholds(predictions, down_to) for predictions in batch]
+        return batch
 
-    def result_of(self, answers: Predictions, size: tuple[int, int]) -> Result:
-        """The second half, for an image of (width, height)."""
-        answers, cap = self._above(answers), self.thresholds.detections
-        for task in (task for task in self.detection_classes if len(answers[task]) >= cap):
-            answers[task] = answers[task][:cap]
+    def result_of(self, predictions: Predictions, size: tuple[int, int]) -> Result:
+        """Threshold and cap the predictions for an image of (width, height), and return its `Result`."""
+        predictions, cap = self._above_thresholds(predictions), self.thresholds.detections
+        for task in (task for task in self.detection_classes if len(predictions[task]) >= cap):
+            predictions[task] = predictions[task][:cap]
             if not self._has_reached_cap:
                 self._has_reached_cap = True
-                log.warning(
-                    "Task %s reached the cap of %d detections in an image. --max-detections raises it.", task, cap
-                )
-        result = Result.of(answers, self.class_names, size, self.labels)
+                message = "Task %s reached the cap of %d detections in an image. --max-detections raises it."
+                log.warning(message, task, cap)
+        result = Result.of(predictions, self.class_names, size, self.labels)
         result.metadata = self.metadata
         return result
 
-    def _above(self, answers: Predictions, down_to: float = 1) -> Predictions:
-        kept = dict(answers)
-        for task, objects in answers.items():
+    def _above_thresholds(self, predictions: Predictions, down_to: float = 1) -> Predictions:
+        kept = dict(predictions)
+        for task, objects in predictions.items():
             if isinstance(objects, Instances) and len(objects):
                 floors = self._filter.floors(task, self.thresholds.score)[objects.classes]
                 is_kept = np.isfinite(floors) & (objects.scores > np.minimum(floors, down_to))
                 kept[task] = objects if is_kept.all() else objects[is_kept]
         return kept
 
-    def _sources(self, source: Source | Sequence[Source], out: Path | None = None) -> list[FoundSource]:
-        listed = [source] if isinstance(source, str) or not isinstance(source, Iterable) else list(source)
-        if not all(isinstance(one, str | int | os.PathLike) for one in listed):
+    def _sources(self, given: Location | Sequence[Location], out: Path | None = None) -> list[Source]:
+        listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+        if not all(isinstance(source, str | int | os.PathLike) for source in listed):
             raise UserError("`stream` takes paths, URLs and cameras' numbers. For images in memory, call the detector.")
-        sources = find_sources([str(one) for one in listed], out, self.frame_stride)
+        sources = find_sources([str(source) for source in listed], out, self.frame_stride)
         if self.track:
             require_video(sources)
             import_trackers()
-        self._suit(sum(one.strided_length for one in sources))
+        self._choose_backend(sum(source.strided_length for source in sources))
         return sources
 
-    def _suit(self, frames: float) -> None:
-        """Change to the back end for a job of this length, unless the model's file is no longer what was loaded."""
+    def _choose_backend(self, frames: float) -> None:
+        """Switch to the fastest back end for this many frames, unless the model's files have changed since loading."""
         is_longer = any(self._frames < worth <= frames for worth in (FRAMES_WORTH_EXPORTING, FRAMES_WORTH_OPENVINO))
-        if is_longer and _version(self._model) == self._version:
+        if is_longer and _file_times(self._model) == self._loaded_at:
             self.backend, self._frames = self._open(frames=frames), frames
 
 
@@ -234,7 +238,7 @@ def _locate_or_copy(weights: object, cfg: str | Path | None, names: str | Path |
     return copy_to_cpu(weights, cfg, names)
 
 
-def _version(model: "ModelFiles | Darknet") -> list[int]:
-    """When the model's files were last written."""
+def _file_times(model: "ModelFiles | Darknet") -> list[int]:
+    """Return when the model's files were last written."""
     files = (model.weights, model.cfg, model.names) if isinstance(model, ModelFiles) else ()
     return [file.stat().st_mtime_ns for file in files if file and file.exists()]

@@ -1,4 +1,4 @@
-"""Decoding, inference and the caller's writing, all at once, with a bounded number of frames between them."""
+"""The video pipeline: decoding, inference and writing run at once, with a bounded number of frames between them."""
 
 import logging
 from collections import deque
@@ -27,7 +27,7 @@ MIN_FRAMES_PER_JOB = 4
 # Large images wait in smaller numbers.
 MAX_BYTES_AHEAD = 250_000_000
 
-Outcome = TypeVar("Outcome")
+Output = TypeVar("Output")
 
 
 class StreamDetector(FrameDetector, Protocol):
@@ -48,7 +48,7 @@ def warm_up(detector: StreamDetector) -> None:
 
 
 def detect_sources(detector: StreamDetector, sources: Sequence[Source]) -> Iterator[tuple[Frame, Result]]:
-    """Every frame with its result, in order. Among several sources, an unreadable one is named and skipped."""
+    """Yield every frame with its result, in order. Among several sources, an unreadable one is logged and skipped."""
     if detector.track:
         pairs = _tracked(detector, sources)
     else:
@@ -59,29 +59,32 @@ def detect_sources(detector: StreamDetector, sources: Sequence[Source]) -> Itera
 
 
 def _tracked(detector: StreamDetector, sources: Sequence[Source]) -> Iterator[tuple[Frame, Result]]:
-    """Each video has a tracker of its own, and a still image none."""
+    """Yield every frame with its tracked result. Each video gets a new tracker, and a still image none."""
+    predict = partial(detector.predict, bgr=True, down_to=LOW_SCORE)
     source = None
-    for frame, answers in _in_order(partial(detector.predict, bgr=True, down_to=LOW_SCORE), detector.backend, sources):
-        size = frame.bgr.shape[1], frame.bgr.shape[0]
+    for frame, predictions in _in_order(predict, detector.backend, sources):
         if frame.source is not source:
             source = frame.source
             tracker = Tracker(detector, source.fps / source.stride) if source.is_video else None
-        yield frame, tracker.follow(answers, frame.bgr, frame.seconds) if tracker else detector.result_of(answers, size)
+        if tracker:
+            yield frame, tracker.follow(predictions, frame.bgr, frame.seconds)
+        else:
+            yield frame, detector.result_of(predictions, (frame.bgr.shape[1], frame.bgr.shape[0]))
 
 
 def _in_order(
-    work: Callable[[list[np.ndarray]], list[Outcome]], backend: Backend, sources: Sequence[Source]
-) -> Iterator[tuple[Frame, Outcome]]:
-    """`work` takes a batch of BGR images, and runs on as many threads as the back end has streams."""
+    work: Callable[[list[np.ndarray]], list[Output]], backend: Backend, sources: Sequence[Source]
+) -> Iterator[tuple[Frame, Output]]:
+    """Run `work` on batches of BGR images, with a thread for each stream. Yields each frame and its output."""
     is_live = any(source.is_live for source in sources)
     # Waiting to fill a batch or a queue would only make a live picture older.
     job_size, ahead = (1, 0) if is_live else (max(backend.batch_size, MIN_FRAMES_PER_JOB), backend.streams + 1)
     frames = _all_frames(sources)
-    pending: deque[tuple[list[Frame], Future[list[Outcome]]]] = deque()
+    pending: deque[tuple[list[Frame], Future[list[Output]]]] = deque()
 
-    def run(job: list[Frame]) -> list[Outcome]:
+    def run(job: list[Frame]) -> list[Output]:
         batches = (job[start : start + backend.batch_size] for start in range(0, len(job), backend.batch_size))
-        return [outcome for batch in batches for outcome in work([frame.bgr for frame in batch])]
+        return [output for batch in batches for output in work([frame.bgr for frame in batch])]
 
     if getattr(backend, "needs_main_thread", False):
         while job := _next_job(frames, job_size):
@@ -90,9 +93,9 @@ def _in_order(
         while (job := _next_job(frames, job_size)) or pending:
             if job:
                 pending.append((job, pool.submit(run, job)))
-            if len(pending) > ahead or not job or sum(_bytes(own) for own, _ in pending) > MAX_BYTES_AHEAD:
-                oldest, outcomes = pending.popleft()
-                yield from zip(oldest, outcomes.result(), strict=True)
+            if len(pending) > ahead or not job or sum(_bytes(queued) for queued, _ in pending) > MAX_BYTES_AHEAD:
+                oldest, outputs = pending.popleft()
+                yield from zip(oldest, outputs.result(), strict=True)
 
 
 def _next_job(frames: Iterator[Frame], size: int) -> list[Frame]:
@@ -107,7 +110,7 @@ def _bytes(job: list[Frame]) -> int:
 
 
 def write_results(detector: StreamDetector, sources: Sequence[Source], writers: Sequence[Writer]) -> tuple[int, int]:
-    """Returns how many frames and detections there were. Ctrl-C ends it with every file complete."""
+    """Feed every result to the writers, and count frames and detections. Ctrl-C ends it with every file complete."""
     frames = detections = 0
     length = sum(source.strided_length for source in sources)
     with ExitStack() as stack, suppress(KeyboardInterrupt):

@@ -1,4 +1,4 @@
-"""`multiyolo.train`."""
+"""`multiyolo.train`: training from Python."""
 
 import logging
 import os
@@ -55,7 +55,7 @@ def train(
     callbacks: Iterable[object] = (),
     **settings: Any,
 ) -> TrainedRun:
-    """Train as train.py does. Its flags and the keys of `--hyp` are the keywords. Returns a `TrainedRun`.
+    """Train as train.py does, and return the finished run. Its flags and the keys of `--hyp` are the keywords.
 
     Ctrl-C saves the run, then raises KeyboardInterrupt. With `check`, nothing is trained and None is returned.
 
@@ -124,10 +124,10 @@ def _branches(**keywords: bool | str | Sequence[str] | None) -> dict[str, list[s
     """Return the tasks that each branch's keyword names. An empty list means all that have such labels."""
     branches: dict[str, list[str]] = {}
     for field, chosen in keywords.items():
-        if chosen is None or isinstance(chosen, int):
-            branches |= {field: []} if chosen else {}
-        else:
+        if chosen is not None and not isinstance(chosen, int):
             branches[field] = [chosen] if isinstance(chosen, str) else list(map(str, chosen))
+        elif chosen:
+            branches[field] = []
     return branches
 
 
@@ -136,7 +136,7 @@ def _text(value: object) -> str | None:
 
 
 def _as_call(arguments: dict[str, Any]) -> str:
-    """The call as text, without what was left at its default."""
+    """Return the call of `train` as text, without the arguments that were left at their defaults."""
 
     def plain(value: object) -> object:
         if isinstance(value, Mapping):
@@ -145,9 +145,9 @@ def _as_call(arguments: dict[str, Any]) -> str:
             return list(map(plain, value))
         if isinstance(value, os.PathLike | torch.device):
             return _text(value)
-        return (
-            value if isinstance(value, str | Number | None) else f"<{getattr(value, '__name__', type(value).__name__)}>"
-        )
+        if isinstance(value, str | Number | None):
+            return value
+        return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
     defaults = {name: parameter.default for name, parameter in signature(train).parameters.items()}
     given = {name: value for name, value in arguments.items() if name != "settings" and value is not defaults[name]}

@@ -1,4 +1,4 @@
-"""From a run to the parts that train it: its learner and its batches."""
+"""Building a run's learner, sampler and batches."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -24,17 +24,19 @@ from utils.training.step import Learner
 
 log = logging.getLogger("multiyolo")
 
-# From these, the batch norms of an imported model are set.
+# The batch norm statistics of an imported model are measured on this many images.
 MEASURED_IMAGES = 32
 
 
 def build_learner(run: Run, ranks: Ranks) -> Learner:
+    """Move the run's model to this rank's device and build its `Learner`, restored if the run resumes."""
     model, settings = run.model, run.settings
     if settings.sync_bn and (ranks.device.type != "cuda" or len(ranks.devices) > 1):
         raise UserError("--sync-bn needs CUDA devices and --parallel ddp.")
     if settings.sync_bn and ranks.count > 1:
         synchronise_batch_norm(model)
-    tune_allocator(ranks)
+    if ranks.device.type != "cuda":
+        keep_memory_in_huge_pages()  # Any earlier, the memory that parsing the datasets took would never be freed.
     model.to(ranks.device).to(memory_format=torch.channels_last)
     prepare_for_training(model, [task.name for task in run.data.tasks], settings)
     if unmeasured(model):
@@ -80,12 +82,6 @@ def _log_rates(learner: Learner, pretrained: Collection[int]) -> None:
         log.info("Loss weights: %s.", ", ".join(f"{task} {weight:.3g}" for task, weight in weights.items()))
 
 
-def tune_allocator(ranks: Ranks) -> None:
-    """Not before the datasets are read, or what parsing them took would never be handed back."""
-    if ranks.device.type != "cuda":
-        keep_memory_in_huge_pages()
-
-
 def build_sampler(run: Run) -> TaskSampler:
     settings = run.settings
     step_size = settings.batch_size * settings.accumulate
@@ -93,6 +89,7 @@ def build_sampler(run: Run) -> TaskSampler:
 
 
 def build_batches(run: Run, ranks: Ranks) -> StepBatches:
+    """Build this rank's augmented training batches. `--overfit` turns augmentation off."""
     settings, sampler = run.settings, build_sampler(run)
     augmentation = Augmentation(**{field.name: getattr(settings, field.name) for field in fields(Augmentation)})
     if settings.overfit:
@@ -123,13 +120,13 @@ def build_batches(run: Run, ranks: Ranks) -> StepBatches:
 
 
 def _plain_images(run: Run) -> torch.Tensor:
-    """Some training images without augmentation, in [0, 1]. They are the same on every rank."""
+    """Return (batch, channels, height, width) unaugmented training images in [0, 1], the same on every rank."""
     sampler = TaskSampler(run.examples.train, MEASURED_IMAGES, run.settings.seed)
     (batch,) = StepBatches(run.examples, sampler, run.model.description.preprocessing, Augmentation())[0]
     return batch.images.permute(0, 3, 1, 2) / 255
 
 
 def default_workers(ranks: Ranks) -> int:
-    """On a CPU, loading is a small part of the work, and workers would take cores from the model."""
+    """Return how many loader workers a rank gets: few on a CPU, where they would take cores from the model."""
     cores = cpu_count() // ranks.count
     return cores // 8 if ranks.device.type == "cpu" else min(max(cores - 1, 1), 8 * len(ranks.devices))

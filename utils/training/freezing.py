@@ -1,4 +1,4 @@
-"""Which layers learn."""
+"""Freezing: which layers train, and which stay fixed."""
 
 import logging
 from collections.abc import Collection
@@ -15,7 +15,7 @@ NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
 
 
 def other_buffers(module: nn.Module) -> list[str]:
-    """The names of a module's own saved buffers, unless it is a batch norm. Users' layers keep statistics there."""
+    """Return the names of a module's saved buffers, where users' layers keep statistics. A batch norm gives none."""
     names = () if isinstance(module, NORMS) else dict(module.named_buffers(recurse=False))
     return [name for name in names if name not in module._non_persistent_buffers_set]
 

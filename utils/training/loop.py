@@ -7,6 +7,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing, nullcontext
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -34,19 +35,27 @@ log = logging.getLogger("multiyolo")
 
 # Reading a loss back makes the host wait for the GPU, so there it is done this rarely, and before every save.
 CUDA_STEPS_PER_CHECK = 20
-# Within an epoch, so that a kill costs no more than this.
+# last.pt is also saved this often within an epoch, so that a kill loses little.
 SECONDS_PER_SAVE = 180
+# An epoch can be the best only if this share of each task's validation images could be read.
+MIN_VALIDATED_SHARE = 0.9
+MAX_LOGGED_SCORES = 6
 
-Validation = tuple[dict[str, Scores], dict[int, Predictions]]
+
+class Validation(NamedTuple):
+    """An epoch's scores by task, and its predictions by index into the validation images."""
+
+    scores: dict[str, Scores]
+    predictions: dict[int, Predictions]
 
 
 class Trainer:
-    """One rank's part in a run, and what callbacks are given.
+    """Runs the training loop on one rank. Callbacks are given this object.
 
     Attributes:
-        learner: its `model` learns, through its `loss` and `optimizer`. Its `average.model` is validated and saved.
+        learner: the `model`, `loss` and `optimizer`. Its EMA, `average.model`, is what is validated and saved.
         progress: the `step`, the `history` of metrics, and the `best_epoch`.
-        logbook: on the first rank, with the run's `folder`.
+        logbook: on the first rank, the `RunLogger`, with the run's `folder`.
         scores: on the first rank, the best epoch's by task, once the run has ended.
     """
 
@@ -57,18 +66,15 @@ class Trainer:
         self.callbacks = self.learner.callbacks = Callbacks(callbacks, self, ranks.is_first)
         self.batches = build_batches(run, ranks)
         self.steps_per_epoch = self.batches.sampler.steps_per_epoch
-        epoch_start = len(self.progress.history) * self.steps_per_epoch
-        if (
-            not 0 <= self.progress.step - epoch_start <= self.steps_per_epoch
-        ):  # A resumed run's epochs have another length.
-            self.progress.step, self.progress.loss_sums, self.progress.sums_from = epoch_start, {}, epoch_start
         self.total_steps = self.steps_per_epoch * run.settings.epochs
-        self.feeder, self.stop = BatchLoader(self.batches), StopRequest(ranks)
-        self.skipped = self.feeder.skipped
+        self.progress.restart_epoch_if_length_changed(self.steps_per_epoch)
+        self.loader = BatchLoader(self.batches)
+        self.stop = StopRequest(ranks)
         self.scores: dict[str, Scores] = {}
         self._columns = self.learner.loss.columns(self.tasks)
-        self._asked_to_end, self._saved_at = False, time.monotonic()
-        self._scored = scored_tasks(run.data)
+        self._scored_tasks = scored_tasks(run.data)
+        self._asked_to_end = False
+        self._saved_at = time.monotonic()
         self.logbook = RunLogger(run) if ranks.is_first else None
 
     def end_early(self) -> None:
@@ -76,7 +82,7 @@ class Trainer:
         self._asked_to_end = True
 
     def train(self) -> int:
-        """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
+        """Train to the end, and return the exit status: 0, or 128 plus the signal that stopped the run."""
         with closing(self.logbook) if self.logbook else nullcontext():
             self.callbacks.call("on_train_start")
             status = self._train_epochs()
@@ -87,12 +93,13 @@ class Trainer:
         workers = self.settings.workers if self.settings.workers >= 0 else default_workers(self.ranks)
         remaining = range(self.progress.step, self.total_steps)
         best: Validation | None = None
-        with self.stop, self.feeder.loading(remaining, workers, pin_memory=self.ranks.device.type == "cuda"):
+        with self.stop, self.loader.loading(remaining, workers, pin_memory=self.ranks.device.type == "cuda"):
             while len(self.progress.history) < self.settings.epochs and not self._out_of_patience():
-                epoch, started = len(self.progress.history) + 1, time.monotonic()
+                epoch = len(self.progress.history) + 1
+                started = time.monotonic()
                 self._train_epoch(epoch)
                 is_due = epoch % self.settings.val_every == 0 or epoch == self.settings.epochs or self._is_ending()
-                validation = self._validate_or_save() if is_due and not self.stop.agreed() else None
+                validation = self._validate() if is_due and not self.stop.agreed() else None
                 if self.stop.agreed() and validation is None:
                     return self._save_and_stop()
                 self._record(epoch, validation, time.monotonic() - started)
@@ -107,15 +114,15 @@ class Trainer:
         progress, unchecked = self.progress, []
         remaining = epoch * self.steps_per_epoch - progress.step
         checks_each_step = self.ranks.device.type == "cpu" or "on_step" in self.callbacks.wanted
-        title, hidden = f"Epoch {epoch}/{self.settings.epochs}", None if self.logbook else True
-        with tqdm(range(remaining), title, leave=False, disable=hidden) as bar:
+        title = f"Epoch {epoch}/{self.settings.epochs}"
+        with tqdm(range(remaining), title, leave=False, disable=None if self.logbook else True) as bar:
             for _ in bar:
-                batches = self._next_step()
+                batches = self._next_batches()
                 if self.stop.agreed():
                     break
                 if progress.step == 0 and self.logbook:
                     self.logbook.show_batch(batches[0])
-                # Dropout follows the step too, so a resumed run needs no generator state.
+                # Dropout is seeded by the step, so a resumed run needs no generator state.
                 entropy = np.random.SeedSequence([self.settings.seed, progress.step, self.ranks.rank])
                 torch.manual_seed(int(entropy.generate_state(1)[0]))
                 rate = learning_rate(progress.step, self.total_steps, self.settings)
@@ -128,10 +135,10 @@ class Trainer:
         if unchecked:
             self._check_losses(unchecked)
 
-    def _next_step(self) -> list[Batch]:
-        """Nothing if the run is to stop. A fault in loading is raised once every rank knows and the run is saved."""
+    def _next_batches(self) -> list[Batch]:
+        """Return a step's batches, or none if the run is to stop. A loading error is raised after the run is saved."""
         try:
-            return [] if self.stop.signal else self.feeder.next_step()
+            return [] if self.stop.signal else self.loader.next_step()
         except Exception as error:
             self.stop.fault = error
             return []
@@ -140,11 +147,11 @@ class Trainer:
         """Add these steps' losses to the epoch's sums, and stop if one is not finite. Returns their mean total."""
         progress, steps = self.progress, self.ranks.sum(torch.stack(unchecked).cpu().double())
         unchecked.clear()
-        for row, broken in enumerate((~steps.isfinite()).tolist()):
-            if tasks := list(compress(self.tasks, broken)):
-                terms = compress(self._columns[len(self.tasks) :], broken[len(self.tasks) :])
+        for step, is_broken in enumerate((~steps.isfinite()).tolist(), start=progress.step - len(steps) + 1):
+            if tasks := list(compress(self.tasks, is_broken)):
+                terms = compress(self._columns[len(self.tasks) :], is_broken[len(self.tasks) :])
                 raise UserError(
-                    f"The loss of task {', '.join(tasks)} is not finite at step {progress.step - len(steps) + 1 + row}. "
+                    f"The loss of task {', '.join(tasks)} is not finite at step {step}. "
                     f"Try a lower --lr or weight, or look at {', '.join(terms)}."
                 )
         for column, total in zip(self._columns, steps.sum(0).tolist(), strict=True):
@@ -152,76 +159,74 @@ class Trainer:
         self.callbacks.call("on_step", dict(zip(self._columns, steps[-1].tolist(), strict=True)))
         return float(steps[:, : len(self.tasks)].sum(1).mean())
 
-    def _validate_or_save(self) -> Validation | None:
-        """A fault in a head's decoding or scores does not cost the epoch."""
+    def _validate(self) -> Validation | None:
+        """Score the EMA model; each rank predicts a shard. Returns None if the run is asked to stop meanwhile."""
+        model, data, ranks = self.learner.average.model, self.run.data, self.ranks
         try:
-            return self._validate()
+            shard = predict_samples(
+                TorchBackend(model, [ranks.device]),
+                data.val,
+                self.tasks,
+                model.description.preprocessing,
+                shard=(ranks.rank, ranks.count),
+                cancelled=lambda: bool(self.stop.signal),
+            )
+            if self.stop.agreed():
+                return None
+            predictions = dict(pair for part in ranks.gather(shard) for pair in part.items())
+            kinds = {task: model.graph.kind(task) for task in self.tasks}
+            scores = score_tasks(data, predictions, kinds=kinds) if ranks.is_first else None
+            return Validation(ranks.broadcast(scores), predictions)
         except Exception:
-            self._save_last("Stopped")
+            self._save_last("Stopped")  # An error in a head's decoding or scoring must not cost the epoch.
             raise
 
-    def _validate(self) -> Validation | None:
-        """None if the run was asked to stop meanwhile."""
-        model, shard = self.learner.average.model, (self.ranks.rank, self.ranks.count)
-        backend, preprocessing = TorchBackend(model, [self.ranks.device]), model.description.preprocessing
-        own = predict_samples(
-            backend, self.run.data.val, self.tasks, preprocessing, shard=shard, cancelled=lambda: bool(self.stop.signal)
-        )
-        if self.stop.agreed():
-            return None
-        predictions = {index: found for part in self.ranks.gather(own) for index, found in part.items()}
-        kinds = {task: model.graph.kind(task) for task in self.tasks}
-        scores = score_tasks(self.run.data, predictions, kinds=kinds) if self.ranks.is_first else None
-        return self.ranks.broadcast(scores), predictions
-
     def _record(self, epoch: int, validation: Validation | None, seconds: float) -> None:
-        progress, scores = self.progress, validation[0] if validation else None
-        row = {"epoch": epoch, "lr": learning_rate(progress.step - 1, self.total_steps, self.settings)}
-        steps = min(progress.step - progress.sums_from, self.steps_per_epoch)
-        means = {column: total / steps for column, total in progress.loss_sums.items()}
-        parts = []
-        for task in self.tasks:
-            overall = scores[task].overall if scores else {}
-            row[f"{task}/loss"] = means.get(f"{task}/loss", math.nan)
-            row |= {f"{task}/{name}": value for name, value in overall.items()}
-            parts += [
-                f"{task} {name} {value:{'.1f' if abs(value) >= 1 or not value else '.2g'}}"
-                for name, value in overall.items()
-                if (name == next(iter(overall)) or name.endswith("_AP50")) and not math.isnan(value)
-            ]
-        row |= means
-        parts = parts if len(parts) <= 6 else [*parts[:5], "..."]
+        """Log a finished epoch, add it to the history, save its checkpoints and tell the callbacks."""
+        scores = validation.scores if validation else {}
+        row = self._metrics_row(epoch, scores)
         loss = sum(row[f"{task}/loss"] for task in self.tasks)
-        log.info("Epoch %d/%d  %.0f s  loss %.3f  %s", epoch, self.settings.epochs, seconds, loss, "  ".join(parts))
-        progress.history.append(row)
-        progress.loss_sums, progress.sums_from = {}, progress.step
+        log.info("Epoch %d/%d  %.0f s  loss %.3f  %s", epoch, self.settings.epochs, seconds, loss, _headline(scores))
+        self.progress.end_epoch(row)
         if validation:
-            self._rank(epoch, validation)
-        for message in sorted(set().union(*self.ranks.gather(self.skipped))):
+            self._update_best(epoch, validation)
+        for message in sorted(set().union(*self.ranks.gather(self.loader.skipped))):
             log.warning("Skipped %s", message)
-        self.skipped.clear()
+        self.loader.skipped.clear()
+
         if self.logbook:
             self.logbook.end_epoch(self.learner, bool(validation))
         self._saved_at = time.monotonic()
         if scores:
             self.callbacks.call("on_validation", scores)
-        self._announce_saved(*["best.pt"] * (bool(validation) and progress.is_at_best), "last.pt")
+        if validation and self.progress.is_at_best:
+            self._announce_saved("best.pt")
+        self._announce_saved("last.pt")
         self.callbacks.call("on_epoch", dict(row))
 
-    def _rank(self, epoch: int, validation: Validation) -> None:
-        progress, scores = self.progress, {task: validation[0][task] for task in self._scored}
-        if reason := why_unranked(self.run.data, scores, validation[1]):
-            log.warning("Epoch %d cannot be the best, since %s.", epoch, reason)
-        elif scores and fitness(scores.values()) > progress.best_score:
-            progress.best_score, progress.best_epoch = fitness(scores.values()), epoch
+    def _metrics_row(self, epoch: int, scores: Mapping[str, Scores]) -> dict[str, float]:
+        """Return the epoch's row of metrics.csv: the learning rate, each task's loss and scores, and the loss terms."""
+        row = {"epoch": epoch, "lr": learning_rate(self.progress.step - 1, self.total_steps, self.settings)}
+        losses = self.progress.mean_losses(self.steps_per_epoch)
+        for task in self.tasks:
+            row[f"{task}/loss"] = losses.get(f"{task}/loss", math.nan)
+            if scores:
+                row |= {f"{task}/{name}": value for name, value in scores[task].overall.items()}
+        return row | losses
 
-    def _announce_saved(self, *names: str) -> None:
-        for name in names:
-            if self.logbook:
-                self.callbacks.call("on_save", self.logbook.folder / name)
+    def _update_best(self, epoch: int, validation: Validation) -> None:
+        scores = {task: validation.scores[task] for task in self._scored_tasks}
+        if reason := _why_not_best(self.run.data, scores, validation.predictions):
+            log.warning("Epoch %d cannot be the best, since %s.", epoch, reason)
+        elif scores and fitness(scores.values()) > self.progress.best_score:
+            self.progress.best_score, self.progress.best_epoch = fitness(scores.values()), epoch
+
+    def _announce_saved(self, name: str) -> None:
+        if self.logbook:
+            self.callbacks.call("on_save", self.logbook.folder / name)
 
     def _is_ending(self) -> bool:
-        """Whether a callback on any rank has asked. All ranks must call it together."""
+        """Return whether a callback on any rank has called `end_early`. All ranks must call this together."""
         return bool(self.callbacks.wanted) and any(self.ranks.gather(self._asked_to_end))
 
     def _out_of_patience(self) -> bool:
@@ -230,7 +235,7 @@ class Trainer:
         return 0 < patience <= waited and epochs % self.settings.val_every == 0
 
     def _save_last(self, stopped: str = "") -> None:
-        """`stopped` starts the line that tells of it. Other ranks need not call it."""
+        """Save last.pt on the first rank, without the others. With `stopped`, log a line that starts with it."""
         if self.logbook:
             self.logbook.save_last(self.learner)
             if stopped:
@@ -240,39 +245,49 @@ class Trainer:
         self._announce_saved("last.pt")
 
     def _save_and_stop(self) -> int:
-        name = self.stop.settle()
-        if name or self.progress.step:  # A run that fails at once leaves its folder free for the next try.
-            self._save_last(f"Stopped by {name}" if name else "Stopped")
+        signal_name = self.stop.settle()
+        if signal_name or self.progress.step:  # A run that fails at once leaves its folder free for another try.
+            self._save_last(f"Stopped by {signal_name}" if signal_name else "Stopped")
         self.ranks.gather(None)  # A rank that fails before the save is done would get the first one killed.
-        if self.stop.fault and not name:  # With a signal, the fault is only that the workers had it too.
+        if self.stop.fault and not signal_name:  # After a signal, the error only means that the workers got it too.
             raise self.stop.fault
         return 128 + (self.stop.signal or signal.SIGTERM)
 
-    def _finish(self, logbook: RunLogger, best: Validation | None) -> None:
+    def _finish(self, logger: RunLogger, best: Validation | None) -> None:
         if self._out_of_patience():
             log.info("Stopped early: no better score in %d epochs.", self.settings.patience)
-        self.scores, predictions = best or logbook.validate_best(self.ranks.device)
+        self.scores, predictions = best or logger.validate_best(self.ranks.device)
         if self.progress.best_epoch:
             log.info("\nBest epoch: %d\n\n%s\n", self.progress.best_epoch, format_scores(self.scores))
         else:
             log.info("\nNo epoch could be scored, so best.pt holds the last.")
-        logbook.finish(self.scores, predictions)
-        log.info("Results are in %s", logbook.folder)
+        logger.finish(self.scores, predictions)
+        log.info("Results are in %s", logger.folder)
 
 
-# A score over fewer of a task's validation images than this share is that of another test.
-MIN_VALIDATED_SHARE = 0.9
+def _headline(scores: Mapping[str, Scores]) -> str:
+    """Return the scores for an epoch's log line: each task's first, and the AP50 of each of its instance branches."""
+    parts = []
+    for task, task_scores in scores.items():
+        for index, (name, value) in enumerate(task_scores.overall.items()):
+            if (index == 0 or name.endswith("_AP50")) and not math.isnan(value):
+                precision = ".2g" if 0 < abs(value) < 1 else ".1f"
+                parts.append(f"{task} {name} {value:{precision}}")
+    if len(parts) > MAX_LOGGED_SCORES:
+        parts[MAX_LOGGED_SCORES - 1 :] = ["..."]
+    return "  ".join(parts)
 
 
-def why_unranked(data: Data, scores: Mapping[str, Scores], validated: Collection[int]) -> str | None:
-    """`scores` are those of the tasks that have validation labels. `validated` are indices into `data.val`."""
+def _why_not_best(data: Data, scores: Mapping[str, Scores], validated: Collection[int]) -> str | None:
+    """Return why an epoch's scores cannot be ranked, or None if they can. `validated` are indices into `data.val`."""
     for index, task in enumerate(data.tasks):
-        if (own := scores.get(task.name)) is None:
+        if (task_scores := scores.get(task.name)) is None:  # It has no validation labels.
             continue
         images = [number for number, sample in enumerate(data.val) if sample.is_labelled(index)]
         read = sum(number in validated for number in images)
         if read < MIN_VALIDATED_SHARE * len(images):
             return f"only {read} of the {len(images)} validation images of task {task.name} could be read"
-        if broken := [name for name in own.ranked_by or own if not math.isfinite(own[name])]:
-            return f"{broken[0]} of task {task.name} is not a number"
+        for name in task_scores.ranked_by or task_scores:
+            if not math.isfinite(task_scores[name]):
+                return f"{name} of task {task.name} is not a number"
     return None

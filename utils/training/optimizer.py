@@ -1,4 +1,4 @@
-"""The optimizer, its schedule, and the average of its weights."""
+"""The optimizer, the learning rate schedule, and the EMA of the weights."""
 
 import copy
 import math
@@ -30,7 +30,7 @@ OPTIMIZERS: Registry[Any] = Registry("optimizer", __name__, {"adamw": _adamw, "s
 
 
 def register_optimizer(name: str) -> Callable[[Thing], Thing]:
-    """Decorates an `Optimizer` class, or a function from (parameter groups, `Settings`) to an optimizer.
+    """Decorate an `Optimizer` class, or a function from (parameter groups, `Settings`) to an optimizer.
 
     Each group has its `weight_decay`. Its `lr` is set before every step, to the schedule's rate times its `factor`.
     """
@@ -38,11 +38,11 @@ def register_optimizer(name: str) -> Callable[[Thing], Thing]:
 
 
 def build_optimizer(
-    model: Darknet, pretrained: Collection[int], settings: Settings, of_loss: Iterable[nn.Parameter] = ()
+    model: Darknet, pretrained: Collection[int], settings: Settings, loss_parameters: Iterable[nn.Parameter] = ()
 ) -> Optimizer:
     """Build the optimizer. A `pretrained` trunk and new instance branches have learning rates of their own.
 
-    `of_loss` are the parameters of loss terms and the balancer, which never decay.
+    `loss_parameters` are those of loss terms and the balancer, which get no weight decay.
     """
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     new_branches = {branch.layer for branch in model.graph.branches.values()} - set(pretrained)
@@ -52,7 +52,7 @@ def build_optimizer(
         for parameter in layer.parameters():
             if parameter.requires_grad:
                 groups.setdefault((factor, settings.weight_decay * (parameter.ndim > 1)), []).append(parameter)
-    for parameter in of_loss:
+    for parameter in loss_parameters:
         groups.setdefault((1.0, 0.0), []).append(parameter)
     options = [{"params": group, "factor": factor, "weight_decay": decay} for (factor, decay), group in groups.items()]
     make = OPTIMIZERS.pick(settings.optimizer)
@@ -63,14 +63,14 @@ def build_optimizer(
 
 
 def learning_rate(step: int, total_steps: int, settings: Settings) -> float:
-    """A linear warm-up times a cosine decay."""
-    warmth = min((step + 1) / max(settings.warmup * total_steps, 1), 1)
-    remaining = (1 + math.cos(math.pi * step / total_steps)) / 2
-    return settings.lr * warmth * (settings.final_lr_factor + (1 - settings.final_lr_factor) * remaining)
+    """Return a step's learning rate: a linear warm-up times a cosine decay."""
+    warmup = min((step + 1) / max(settings.warmup * total_steps, 1), 1)
+    cosine = (1 + math.cos(math.pi * step / total_steps)) / 2
+    return settings.lr * warmup * (settings.final_lr_factor + (1 - settings.final_lr_factor) * cosine)
 
 
 class ModelEma:
-    """An exponential moving average of what learns. Other buffers are copied as they are; grids are left alone."""
+    """An exponential moving average of the trained parameters and batch norm statistics. Other buffers are copied."""
 
     def __init__(self, model: Darknet, decay: float) -> None:
         self.model, self.decay = copy.deepcopy(model).eval().requires_grad_(False), decay

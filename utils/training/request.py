@@ -1,8 +1,8 @@
-"""What train.py and `multiyolo.train` both ask for, and one rank's way of doing it."""
+"""A request to train, from train.py or `multiyolo.train`, and how one rank carries it out."""
 
 import logging
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +27,7 @@ log = logging.getLogger("multiyolo")
 
 @dataclass(frozen=True)
 class Request:
-    """`given` has only the settings that the user set. `command` is recorded with the run."""
+    """What to train. `given` has only the settings that the user set, and `command` is recorded with the run."""
 
     choice: ModelChoice
     data: Sequence[str] | None
@@ -76,23 +76,26 @@ class TrainedRun:
 
     @cached_property
     def model(self) -> Darknet:
-        """That of best.pt, on the CPU."""
+        """The model in best.pt, on the CPU."""
         return load_model(self.best)
 
 
 def train_on_rank(request: Request, ranks: Ranks) -> tuple[int, TrainedRun | None]:
-    """The exit status, and the run unless it was stopped or only checked."""
+    """Start, resume or check a run. Returns the exit status, and the run unless it was stopped or only checked."""
     if request.check:
-        settings, data = Settings(**request.given), request.data or ()
-        return check(request.choice, data, settings, request.out, request.background) if ranks.is_first else 0, None
+        if ranks.is_first:
+            check(request.choice, request.data or (), Settings(**request.given), request.out, request.background)
+        return 0, None
     resume, callbacks = request.resume, load_callbacks(request.callbacks)
     with locked(last_checkpoint(resume).parent) if resume and ranks.is_first else nullcontext():
         if resume:
             run = resume_run(resume, request.data, request.given, ranks, request.background)
         else:
-            run = _start(request, ranks)
+            given = OPTIMIZER_DEFAULTS.get(Settings(**request.given).optimizer, {}) | request.given
+            run = start_run(request.choice, request.data or (), Settings(**given), request.out, request.background)
         _record_launch(run, request.command, callbacks, ranks)
-        with _explaining_memory(run):
+        advice = "Lower --batch-size, with --accumulate to keep the step's size, or --img-size."
+        with explaining_memory(run.settings.batch_size, run.model.graph.size, advice):
             trainer = Trainer(run, ranks, callbacks)
             if status := trainer.train():
                 return status, None
@@ -104,28 +107,19 @@ def exit_status(request: Request, ranks: Ranks) -> int:
     return train_on_rank(request, ranks)[0]
 
 
-def _start(request: Request, ranks: Ranks) -> Run:
-    given = OPTIMIZER_DEFAULTS.get(Settings(**request.given).optimizer, {}) | request.given
-    return start_run(request.choice, request.data or (), Settings(**given), request.out, request.background)
-
-
-def _explaining_memory(run: Run) -> AbstractContextManager[None]:
-    advice = "Lower --batch-size, with --accumulate to keep the step's size, or --img-size."
-    return explaining_memory(run.settings.batch_size, run.model.graph.size, advice)
-
-
 def _record_launch(run: Run, command: str, callbacks: Sequence[object], ranks: Ranks) -> None:
+    """Add this launch to the run, and warn if its data, plugins or callbacks differ from the last."""
     launch = describe_launch(command, run.data, ranks)
     if launch:
         launch["callbacks"] = [getattr(callback, "__name__", type(callback).__name__) for callback in callbacks]
         log.info("Training on %s.", ", ".join(launch["devices"]))
     if launch and run.launches:
-        before = run.launches[-1]["data"]
-        if changed := [task for task, fingerprint in launch["data"].items() if fingerprint != before[task]]:
+        previous = run.launches[-1]
+        if changed := [task for task, digest in launch["data"].items() if digest != previous["data"][task]]:
             log.warning("The images or labels of %s have changed since the run was saved.", ", ".join(changed))
-        then = run.launches[-1]["plugins"].values()
-        if changed := [plugin for plugin, digest in launch["plugins"].items() if digest not in then]:
+        saved_digests = previous["plugins"].values()
+        if changed := [plugin for plugin, digest in launch["plugins"].items() if digest not in saved_digests]:
             log.warning("The run was saved without the code that is now in %s.", ", ".join(changed))
-        if missing := [name for name in run.launches[-1]["callbacks"] if name not in launch["callbacks"]]:
+        if missing := [name for name in previous["callbacks"] if name not in launch["callbacks"]]:
             log.warning("The run goes on without its callbacks %s. --callbacks gives them again.", ", ".join(missing))
     run.launches.append(launch)

@@ -59,36 +59,35 @@ class OnnxBackend(Backend):
 
     def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Predictions]:
         names = self.description.output_names(tasks)
-        with _at_size(images, self.description):
+        with _explaining_size(images, self.description):
             outputs = self.session.run(names, {self._input: to_network_input(images)})
         by_image = (dict(zip(names, rows, strict=True)) for rows in zip(*outputs, strict=True))
         return [_decode(rows, tasks, self.description, thresholds) for rows in by_image]
 
 
 class NmsBackend(OnnxBackend):
-    """For a file from export.py --nms. An image that is fitted already passes through its resizing as it is."""
+    """Runs a file from `export.py --nms`. Its own resizing leaves an input of the right size unchanged."""
 
     def __init__(self, path: Path, streams: int = 1, providers: Providers = ON_CPU) -> None:
         super().__init__(path, streams, providers)
-        self._path, self._own = path, Thresholds(**json.loads(self.session.get_modelmeta().custom_metadata_map["nms"]))
-        self._has_warned = False
+        self._path, self._has_warned = path, False
+        self._exported = Thresholds(**json.loads(self.session.get_modelmeta().custom_metadata_map["nms"]))
 
     def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Predictions]:
-        own, usual = self._own, Thresholds()
-        asks_more = usual.score != thresholds.score < own.score or thresholds.iou not in (own.iou, usual.iou)
-        if asks_more and not self._has_warned:
+        exported, default = self._exported, Thresholds()
+        is_score_lower = thresholds.score != default.score and thresholds.score < exported.score
+        if (is_score_lower or thresholds.iou not in (exported.iou, default.iou)) and not self._has_warned:
             self._has_warned = True
-            log.warning("%s has its own NMS at %g, and gives no score under %g.", self._path, own.iou, own.score)
-        answers, detection_tasks = [], self.description.detection_classes
+            message = "%s has its own NMS at %g, and gives no score under %g."
+            log.warning(message, self._path, exported.iou, exported.score)
+        batch, detection_tasks = [], self.description.detection_classes
         for image in np.ascontiguousarray(np.broadcast_to(images, (*images.shape[:3], 3))):
-            outputs = zip(tasks, self.session.run(list(tasks), {self._input: image}), strict=True)
-            answers.append(
-                {
-                    task: Instances.from_rows(rows[rows[:, 4] > thresholds.score]) if task in detection_tasks else rows
-                    for task, rows in outputs
-                }
-            )
-        return answers
+            predictions = dict(zip(tasks, self.session.run(list(tasks), {self._input: image}), strict=True))
+            for task, rows in predictions.items():
+                if task in detection_tasks:
+                    predictions[task] = Instances.from_rows(rows[rows[:, 4] > thresholds.score])
+            batch.append(predictions)
+        return batch
 
 
 class OpenVinoBackend(Backend):
@@ -104,11 +103,9 @@ class OpenVinoBackend(Backend):
             self._model = self._core.read_model(path)
         except RuntimeError as error:
             raise UserError(f"{path} is damaged, or is not an ONNX model.") from error
-        found = self._model.get_rt_info(["framework"]).astype(dict) if self._model.has_rt_info(["framework"]) else {}
-        self.description, self.streams = (
-            _describe({key: value.astype(str) for key, value in found.items()}, path),
-            streams,
-        )
+        info = self._model.get_rt_info(["framework"]).astype(dict) if self._model.has_rt_info(["framework"]) else {}
+        self.description = _describe({key: value.astype(str) for key, value in info.items()}, path)
+        self.streams = streams
         self._names = self.description.output_names(self.description.tasks)
         self._compiled: dict[tuple[int, ...], Any] = {}
         self._lock, self._local = threading.Lock(), threading.local()
@@ -116,20 +113,20 @@ class OpenVinoBackend(Backend):
     def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Predictions]:
         requests = vars(self._local)
         if (request := requests.get(str(images.shape[1:]))) is None:
-            with _at_size(images, self.description):
+            with _explaining_size(images, self.description):
                 request = requests[str(images.shape[1:])] = self._compile(images.shape[1:]).create_infer_request()
-        answers = []
+        batch = []
         for image in images:
             request.input_tensors[0].data[0] = image
             request.start_async()
             request.wait()
-            rows = {name: own.data[0] for name, own in zip(self._names, request.output_tensors, strict=True)}
+            rows = {name: tensor.data[0] for name, tensor in zip(self._names, request.output_tensors, strict=True)}
             rows |= {task: rows[task].copy() for task in tasks}  # A head may hand back what the next image overwrites.
-            answers.append(_decode(rows, tasks, self.description, thresholds))
-        return answers
+            batch.append(_decode(rows, tasks, self.description, thresholds))
+        return batch
 
     def _compile(self, shape: tuple[int, ...]) -> Any:
-        """For one (height, width, channels) uint8 image: a fixed shape lets OpenVINO fold the grids away."""
+        """Compile the model for one (height, width, channels) uint8 image. A fixed shape folds the grids away."""
         with self._lock:
             if shape not in self._compiled:
                 openvino, model = self._openvino, self._model.clone()
@@ -139,9 +136,8 @@ class OpenVinoBackend(Backend):
                 steps.input().model().set_layout(openvino.Layout("NCHW"))
                 steps.input().preprocess().convert_element_type(openvino.Type.f32).scale(255.0)
                 # Left alone, OpenVINO drops to bfloat16 where the CPU has it.
-                precision = "bf16" if self.bfloat16 else "f32"
                 options = {
-                    "INFERENCE_PRECISION_HINT": precision,
+                    "INFERENCE_PRECISION_HINT": "bf16" if self.bfloat16 else "f32",
                     "NUM_STREAMS": self.streams,
                     "ENABLE_CPU_PINNING": False,
                 }
@@ -150,7 +146,7 @@ class OpenVinoBackend(Backend):
 
 
 def openvino_has_bfloat16() -> bool:
-    """On a CPU where it cannot even emulate that, it takes the request and computes in float32."""
+    """Return whether OpenVINO can run bfloat16 on this CPU. Where it cannot, it silently computes in float32."""
     core = (openvino := _import_openvino()).Core()
     core.set_property("CPU", {"INFERENCE_PRECISION_HINT": "bf16"})
     return bool(core.get_property("CPU", "INFERENCE_PRECISION_HINT") == openvino.Type.bf16)
@@ -163,21 +159,21 @@ def _import_openvino() -> Any:
 
 
 def to_network_input(images: np.ndarray) -> np.ndarray:
-    """(batch, height, width, channels) uint8 to (batch, channels, height, width) float32 in [0, 1]."""
+    """Turn (batch, height, width, channels) uint8 into (batch, channels, height, width) float32 in [0, 1]."""
     return np.divide(np.ascontiguousarray(images.transpose(0, 3, 1, 2)), 255, dtype=np.float32)
 
 
 @contextmanager
-def _at_size(images: np.ndarray, description: Description) -> Iterator[None]:
-    """Some backbones take only the size that they were made for."""
+def _explaining_size(images: np.ndarray, description: Description) -> Iterator[None]:
+    """Turn a failure at another input size into a UserError, since some backbones take only one size."""
     try:
         yield
     except Exception as error:
-        size, own = (images.shape[2], images.shape[1]), description.preprocessing.size
-        if size == own or is_out_of_memory(error):
+        size, native = (images.shape[2], images.shape[1]), description.preprocessing.size
+        if size == native or is_out_of_memory(error):
             raise
         raise UserError(
-            f"The model is made for inputs of {own[0]} x {own[1]}, and cannot take {size[0]} x {size[1]}. "
+            f"The model is made for inputs of {native[0]} x {native[1]}, and cannot take {size[0]} x {size[1]}. "
             f"Leave out --img-size. ({str(error).strip().splitlines()[-1][:200]})"
         ) from error
 
@@ -194,12 +190,12 @@ def _describe(metadata: Mapping[str, str], path: Path) -> Description:
 def _decode(
     outputs: Mapping[str, np.ndarray], tasks: Sequence[str], description: Description, thresholds: Thresholds
 ) -> Predictions:
-    answers = {}
+    predictions = {}
     for task in tasks:
-        found: Any = description.kind(task).decode(outputs[task], thresholds, description.options[task])
-        found = checked(description, task, found)
+        prediction: Any = description.kind(task).decode(outputs[task], thresholds, description.options[task])
+        prediction = checked(description, task, prediction)
         for field, options in description.branches.get(task, {}).items():
             values, *maps = (outputs[name] for name in output_names(task, field, options))
-            found = with_field(found, field, options, [values[found.predictions], *maps])
-        answers[task] = found
-    return answers
+            prediction = with_field(prediction, field, options, [values[prediction.predictions], *maps])
+        predictions[task] = prediction
+    return predictions

@@ -57,18 +57,20 @@ class TorchBackend(Backend):
         for task in (task for task in outputs if task in self.description.class_names):
             kind, layers = self.description.kind(task), outputs[task]
             joined = kind.for_decoding(layers, len(self.description.class_names[task]))
-            answers = kind.decode_batch(joined, thresholds, self.description.options[task])
-            by_task[task] = [checked(self.description, task, answer) for answer in answers]
+            decoded = kind.decode_batch(joined, thresholds, self.description.options[task])
+            by_task[task] = [checked(self.description, task, prediction) for prediction in decoded]
             for field, options in self.description.branches.get(task, {}).items():
                 by_task[task] = _with_branch(by_task[task], field, options, outputs[branch_name(task, field)])
-        return [{task: answers[index] for task, answers in by_task.items()} for index in range(len(images))]
+        return [{task: by_task[task][index] for task in by_task} for index in range(len(images))]
 
 
-def _with_branch(found: list[Any], field: str, options: Mapping[str, Any], outputs: Sequence[Tensor]) -> list[Any]:
-    """Only the values of the predictions that were kept leave the device, and only the maps of images with objects."""
+def _with_branch(batch: list[Any], field: str, options: Mapping[str, Any], outputs: Sequence[Tensor]) -> list[Any]:
+    """Add a field to each image's detections. Only their own values leave the device, with that image's maps."""
     values, *maps = outputs
     completed = []
-    for image, objects in enumerate(found):
-        own = [values[image, torch.from_numpy(objects.predictions)], *(one[image] for one in maps if len(objects))]
-        completed.append(with_field(objects, field, options, [one.float().contiguous().cpu().numpy() for one in own]))
+    for image, objects in enumerate(batch):
+        tensors = [values[image, torch.from_numpy(objects.predictions)]]
+        tensors += [feature_map[image] for feature_map in maps if len(objects)]
+        arrays = [tensor.float().contiguous().cpu().numpy() for tensor in tensors]
+        completed.append(with_field(objects, field, options, arrays))
     return completed

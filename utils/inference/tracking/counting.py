@@ -19,7 +19,7 @@ MIN_TRACK_SECONDS = 1.0
 
 
 class Crossing(NamedTuple):
-    """`direction` is `left`, `right`, `up` or `down` in the picture. `time` is in seconds."""
+    """A track crossing a line. `direction` is `left`, `right`, `up` or `down` in the picture. `time` is in seconds."""
 
     line: str
     task: str
@@ -31,7 +31,7 @@ class Crossing(NamedTuple):
 
 
 class Visit(NamedTuple):
-    """From the first time to the last, in seconds, that a track was seen in a zone."""
+    """A track's stay in a zone, from the first time to the last that it was seen there, in seconds."""
 
     zone: str
     task: str
@@ -54,24 +54,24 @@ class _Passage:
 
 
 @dataclass
-class _Walker:
+class _TrackState:
     task: str
     track: int
     centre: Point
-    born: float
-    seen: float = 0.0
+    first_seen: float
+    last_seen: float = 0.0
     votes: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     passages: dict[str, _Passage] = field(default_factory=lambda: collections.defaultdict(_Passage))
     stays: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
-        """The class that it has scored most for so far."""
+        """The class with the highest sum of scores so far."""
         return max(self.votes, key=self.votes.__getitem__)
 
 
 class Counter:
-    """Takes the tracked results in order. Places are numbers, or text, as detect.py's flags take them.
+    """Counts crossings and visits in tracked results, given in order. Lines and zones are numbers or flag text.
 
     Attributes:
         crossings: how many so far, by (line, task, class, direction).
@@ -85,80 +85,81 @@ class Counter:
         self.reset()
 
     @property
-    def places(self) -> list[Line | Zone]:
+    def regions(self) -> list[Line | Zone]:
         return [*self.lines, *self.zones]
 
     def reset(self) -> None:
-        """Count from zero."""
+        """Start counting from zero."""
         self.crossings = collections.Counter[tuple[str, str, str, str]]()
         self.visits, self.occupancy, self.most = (collections.Counter[tuple[str, str, str]]() for _ in range(3))
         self.dwell: dict[tuple[str, str, str], float] = collections.defaultdict(float)
-        self._walkers: dict[tuple[str, int], _Walker] = {}
+        self._states: dict[tuple[str, int], _TrackState] = {}
         self._source: str | None = None
         self._time = 0.0
 
     def update(self, result: Result) -> list[Crossing | Visit]:
-        """The crossings in this frame, and the visits that are now known to have ended."""
+        """Count one frame. Returns its crossings, and the visits that are now known to have ended."""
         if result.class_names and result.trails is None:
             raise UserError("A Counter needs tracks: use `Detector(..., track=True).stream(...)`, or a `Tracker`.")
         is_new_video = result.source != self._source or result.time < self._time
-        events = self.finish() if is_new_video else []  # Its track 1 is someone else.
-        self._source, self._time, self.occupancy = result.source, result.time, collections.Counter()
-        for found in result.detections:
-            if found.track is not None:
-                x1, y1, x2, y2 = found.box
+        events = self.finish() if is_new_video else []  # Track numbers start again in each video.
+        self._source, self._time = result.source, result.time
+        self.occupancy = collections.Counter()
+        for detection in result.detections:
+            if detection.track is not None:
+                x1, y1, x2, y2 = detection.box
                 centre = (x1 + x2) / 2, (y1 + y2) / 2
-                walker = self._walkers.setdefault(
-                    (found.task, found.track), _Walker(found.task, found.track, centre, result.time)
-                )
-                walker.votes[found.label] += found.score
-                events += filter(None, (self._cross(walker, line, centre, found, result) for line in self.lines))
-                events += filter(None, (self._stay(walker, zone, centre, found, result.time) for zone in self.zones))
-                walker.centre, walker.seen = centre, result.time
+                key = detection.task, detection.track
+                state = self._states.setdefault(key, _TrackState(*key, centre, result.time))
+                state.votes[detection.label] += detection.score
+                events += filter(None, (self._cross(state, line, centre, detection, result) for line in self.lines))
+                events += filter(None, (self._stay(state, zone, centre, detection, result.time) for zone in self.zones))
+                state.centre, state.last_seen = centre, result.time
         self.most |= self.occupancy
-        return events + self._forget(
-            [key for key, one in self._walkers.items() if result.time - one.seen > FORGET_SECONDS]
-        )
+        lost = [key for key, state in self._states.items() if result.time - state.last_seen > FORGET_SECONDS]
+        return events + self._forget(lost)
 
     def finish(self) -> list[Crossing | Visit]:
         """End the visits that are still going on."""
-        return self._forget(list(self._walkers))
+        return self._forget(list(self._states))
 
-    def _cross(self, walker: _Walker, line: Line, centre: Point, found: Detection, result: Result) -> Crossing | None:
-        (x1, y1, x2, y2), passage, offset = found.box, walker.passages[line.name], line.offset(centre)
+    def _cross(
+        self, state: _TrackState, line: Line, centre: Point, detection: Detection, result: Result
+    ) -> Crossing | None:
+        x1, y1, x2, y2 = detection.box
+        passage, offset = state.passages[line.name], line.offset(centre)
         side = offset > 0
-        if side != (line.offset(walker.centre) > 0):
-            passage.went_through = line.is_between_ends(walker.centre, centre)
+        if side != (line.offset(state.centre) > 0):
+            passage.went_through = line.is_between_ends(state.centre, centre)
         if abs(offset) < CLEARANCE * (abs(line.normal[0]) * (x2 - x1) + abs(line.normal[1]) * (y2 - y1)):
             return None
         before, passage.side = passage.side, side
         if before in (None, side) or not passage.went_through:
             return None
-        self.crossings[line.name, walker.task, walker.label, line.directions[side]] += 1
-        return Crossing(
-            line.name, walker.task, walker.label, walker.track, line.directions[side], result.frame, result.time
-        )
+        direction = line.directions[side]
+        self.crossings[line.name, state.task, state.label, direction] += 1
+        return Crossing(line.name, state.task, state.label, state.track, direction, result.frame, result.time)
 
-    def _stay(self, walker: _Walker, zone: Zone, centre: Point, found: Detection, time: float) -> Visit | None:
-        (x1, y1, x2, y2), depth = found.box, zone.depth(centre)
+    def _stay(self, state: _TrackState, zone: Zone, centre: Point, detection: Detection, time: float) -> Visit | None:
+        (x1, y1, x2, y2), depth = detection.box, zone.depth(centre)
         if depth >= 0:
-            walker.stays[zone.name] = walker.stays.get(zone.name, (time,))[0], time
-        elif zone.name in walker.stays and depth < -CLEARANCE * min(x2 - x1, y2 - y1):
-            return self._leave(walker, zone.name)
-        if zone.name in walker.stays:
-            self.occupancy[zone.name, walker.task, walker.label] += 1
+            state.stays[zone.name] = state.stays.get(zone.name, (time,))[0], time
+        elif zone.name in state.stays and depth < -CLEARANCE * min(x2 - x1, y2 - y1):
+            return self._leave(state, zone.name)
+        if zone.name in state.stays:
+            self.occupancy[zone.name, state.task, state.label] += 1
         return None
 
-    def _leave(self, walker: _Walker, zone: str) -> Visit:
-        visit = Visit(zone, walker.task, walker.label, walker.track, *walker.stays.pop(zone))
+    def _leave(self, state: _TrackState, zone: str) -> Visit:
+        visit = Visit(zone, state.task, state.label, state.track, *state.stays.pop(zone))
         self.visits[visit[:3]] += 1
         self.dwell[visit[:3]] += visit.seconds
         return visit
 
     def _forget(self, keys: list[tuple[str, int]]) -> list[Crossing | Visit]:
         return [
-            self._leave(walker, zone)
-            for walker in map(self._walkers.pop, keys)
-            for zone, stay in list(walker.stays.items())
-            if stay != (walker.born, walker.seen) or walker.seen - walker.born >= MIN_TRACK_SECONDS
+            self._leave(state, zone)
+            for state in map(self._states.pop, keys)
+            for zone, stay in list(state.stays.items())
+            if stay != (state.first_seen, state.last_seen) or state.last_seen - state.first_seen >= MIN_TRACK_SECONDS
         ]

@@ -19,7 +19,7 @@ from utils.inference.tracking.appearance import AppearanceIoU, colour_histograms
 
 # Boxes from SURE_SCORE are matched first, and start tracks. Those from LOW_SCORE only carry one on.
 LOW_SCORE, SURE_SCORE = 0.1, 0.25
-# The least likeness times score, for a track and for one that is a frame old. The package's own suit higher scores.
+# The least similarity times score to match a track, and a frame-old one. The package's defaults suit higher scores.
 MIN_MATCH, MIN_FIRST_MATCH = 0.1, 0.15
 LOST_SECONDS = 2.0
 TRAIL_SECONDS = 2.0
@@ -35,7 +35,7 @@ class FrameDetector(Protocol):
 
     def predict(self, images: Sequence[np.ndarray], bgr: bool = False, down_to: float = 1) -> list[Predictions]: ...
 
-    def result_of(self, answers: Predictions, size: tuple[int, int]) -> Result: ...
+    def result_of(self, predictions: Predictions, size: tuple[int, int]) -> Result: ...
 
 
 @dataclass
@@ -64,7 +64,9 @@ class Tracker:
             raise UserError(f"A Tracker takes a Detector, not {type(detector).__name__}.")
         if not isinstance(fps, int | float | np.number) or not 0 < fps < math.inf:
             raise UserError(f"fps is the number of frames in a second, not {fps!r}.")
-        self._detector, self._fps, self._time, self._frames, self._count = detector, fps, -1 / fps, 0, 0
+        self._detector, self._fps = detector, fps
+        self._time = -1 / fps
+        self._frames = self._track_count = 0
         settings = {
             "frame_rate": float(fps),
             "lost_track_buffer": math.ceil(30 * max(LOST_SECONDS, 3 / fps)),  # It counts thirtieths of a second.
@@ -80,44 +82,46 @@ class Tracker:
         self._tracks: dict[str, dict[int, _Track]] = {task: {} for task in self._matchers}
 
     def __call__(self, image: Picture, bgr: bool = False, time: float | None = None) -> Result:
-        """`time` is in seconds. By default it is one frame after the last."""
+        """Detect and track in the next frame. `time` is in seconds, and by default one frame after the last."""
         if time is not None and self._frames and not time > self._time:
             raise UserError(f"Frames are tracked in order, and {time} s is not after {self._time} s.")
         pixels = as_rgb(image, bgr)
-        (answers,) = self._detector.predict([pixels], down_to=LOW_SCORE)
+        (predictions,) = self._detector.predict([pixels], down_to=LOW_SCORE)
         seconds = self._time + 1 / self._fps if time is None else time
-        return self.follow(answers, pixels, seconds).made_from(image, bgr)
+        return self.follow(predictions, pixels, seconds).made_from(image, bgr)
 
-    def follow(self, answers: Predictions, image: np.ndarray, time: float) -> Result:
-        """From a frame's answers down to LOW_SCORE. The result has only those that pass the detector's thresholds."""
-        followed = {task: self._match(task, cast(Instances, answers[task]), image, time) for task in self._matchers}
-        result = self._detector.result_of(answers | followed, (image.shape[1], image.shape[0]))
-        shown = {found.track for found in result.detections}
-        tracks = (track for own in self._tracks.values() for track in own.values() if track.number in shown)
+    def follow(self, predictions: Predictions, image: np.ndarray, time: float) -> Result:
+        """Track a frame's predictions down to LOW_SCORE. The result has only those above the detector's thresholds."""
+        tracked = {task: self._match(task, cast(Instances, predictions[task]), image, time) for task in self._matchers}
+        result = self._detector.result_of(predictions | tracked, (image.shape[1], image.shape[0]))
+        shown = {detection.track for detection in result.detections}
+        tracks = (track for by_key in self._tracks.values() for track in by_key.values() if track.number in shown)
         self._time, self._frames = time, self._frames + 1
         result.frame, result.time = self._frames - 1, time
         result.trails = {track.number: tuple(track.centres) for track in tracks}
         return result
 
     def _match(self, task: str, objects: Instances, image: np.ndarray, time: float) -> Instances:
+        """Match one task's detections to its tracks, and return them with `track_ids`. 0 means no track."""
         matcher, tracks, rows = self._matchers[task], self._tracks[task], _distinct(objects)
         if not len(rows) and not matcher.tracks and self._frames:
             return objects  # With no track to age, the matcher has nothing to do.
         boxes, scores = objects.boxes[rows], np.asarray(objects.scores)[rows]
-        histograms, centres = colour_histograms(image, boxes), ((boxes[:, :2] + boxes[:, 2:]) / 2).astype(int).tolist()
+        histograms = colour_histograms(image, boxes)
+        centres = ((boxes[:, :2] + boxes[:, 2:]) / 2).astype(int).tolist()
         matcher.iou.start_frame(matcher.tracks, boxes, histograms)
-        # The package reorders detections, so each carries its place where its class would be.
+        # The package reorders detections, so each carries its index where its class would be.
         given = self._supervision.Detections(boxes, confidence=scores, class_id=np.arange(len(rows)))
         matched, numbers = matcher.update(given, timestamp=time), np.zeros(len(objects), int)
-        for place, key in zip(matched.class_id.tolist(), matched.tracker_id.tolist(), strict=True):
+        for index, key in zip(matched.class_id.tolist(), matched.tracker_id.tolist(), strict=True):
             if key >= 0:
                 if key not in tracks:
-                    self._count += 1
-                    tracks[key] = _Track(self._count)
-                if scores[place] >= SURE_SCORE:  # A doubtful box is often half hidden by something else.
-                    matcher.iou.remember(key, histograms[place])
-                tracks[key].extend(time, tuple(centres[place]))
-                numbers[rows[place]] = tracks[key].number
+                    self._track_count += 1
+                    tracks[key] = _Track(self._track_count)
+                if scores[index] >= SURE_SCORE:  # A doubtful box is often half hidden by something else.
+                    matcher.iou.remember(key, histograms[index])
+                tracks[key].extend(time, tuple(centres[index]))
+                numbers[rows[index]] = tracks[key].number
         for key in tracks.keys() - {alive.tracker_id for alive in matcher.tracks}:
             del tracks[key]
         return objects.replace(track_ids=numbers)
@@ -142,7 +146,7 @@ def require_video(sources: Sequence[Source]) -> None:
 
 
 def _distinct(objects: Instances) -> np.ndarray:
-    """The rows to follow."""
+    """Return the rows to track: those that class-agnostic NMS keeps."""
     sides = objects.boxes[:, 2:] - objects.boxes[:, :2]
     scores = np.asarray(objects.scores) * (sides > 0).all(1)
     kept = cv2.dnn.NMSBoxes(np.hstack([objects.boxes[:, :2], sides]), scores, LOW_SCORE, SAME_OBJECT_IOU)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""A counter's lines and zones on a frame, each with its counts so far."""
+"""Drawing a counter's lines and zones on a frame, each with its counts so far."""
 
 import cv2
 import numpy as np
@@ -13,13 +13,13 @@ MAX_CLASSES = 4
 
 
 def draw_counts(image: np.ndarray, counter: Counter) -> None:
-    """On a (height, width, 3) uint8 RGB image, in place."""
-    for place in counter.places:
-        points = place.points.round().astype(np.int32)
+    """Draw the lines, zones and counts on a (height, width, 3) uint8 RGB image, in place."""
+    for region in counter.regions:
+        points = region.points.round().astype(np.int32)
         for colour, width in (((0, 0, 0), line_width(image) + 2), (COLOUR, line_width(image))):
             cv2.polylines(image, [points], True, colour, width, cv2.LINE_AA)
-        rows = _line_rows(counter, place) if isinstance(place, Line) else _zone_rows(counter, place)
-        tags = [make_tag(legible(row, "?"), COLOUR, text_height(image)) for row in [place.name, *rows[:MAX_CLASSES]]]
+        rows = _line_rows(counter, region) if isinstance(region, Line) else _zone_rows(counter, region)
+        tags = [make_tag(legible(row, "?"), COLOUR, text_height(image)) for row in [region.name, *rows[:MAX_CLASSES]]]
         paste_column(image, tags, *points[0].tolist())
 
 
@@ -34,11 +34,9 @@ def _line_rows(counter: Counter, line: Line) -> list[str]:
 
 def _zone_rows(counter: Counter, zone: Zone) -> list[str]:
     rows = []
-    for key in (key for key, _ in counter.most.most_common() if key[0] == zone.name):
-        stay = (
-            f", {counter.visits[key]} left after {counter.dwell[key] / counter.visits[key]:.1f} s"
-            if counter.visits[key]
-            else ""
-        )
-        rows.append(f"{key[2][:16]}: {counter.occupancy[key]} in{stay}")
+    for key, _ in counter.most.most_common():
+        if key[0] == zone.name:
+            visits = counter.visits[key]
+            stay = f", {visits} left after {counter.dwell[key] / visits:.1f} s" if visits else ""
+            rows.append(f"{key[2][:16]}: {counter.occupancy[key]} in{stay}")
     return rows

@@ -1,4 +1,4 @@
-"""Where results go: drawn images and video, JSON lines, YOLO txt, crops, tables, or a window."""
+"""Writing results: drawn images and video, JSON lines, YOLO txt, crops, tables, or a window."""
 
 import json
 import os
@@ -36,7 +36,7 @@ class Writer(Protocol):
 
 
 class Outputs(NamedTuple):
-    """Which kinds of file a run writes. `scores` adds one to each txt row."""
+    """The kinds of file that a run writes. `scores` adds the score to each txt row."""
 
     drawn: bool
     json: bool
@@ -60,7 +60,7 @@ class Outputs(NamedTuple):
         count_line: Sequence[Place] = (),
         count_zone: Sequence[Place] = (),
     ) -> "Outputs":
-        """From detect.py's flags."""
+        """Build the outputs from detect.py's flags."""
         counter = Counter(count_line, count_zone)
         return cls(
             not no_draw,
@@ -70,7 +70,7 @@ class Outputs(NamedTuple):
             csv=save_csv,
             crops=save_crops,
             mot=save_mot,
-            counter=counter if counter.places else None,
+            counter=counter if counter.regions else None,
         )
 
     @property
@@ -121,7 +121,7 @@ class JsonWriter:
 
 
 class TxtWriter:
-    """labels/TASK/STEM.txt, with the task's class names in labels/TASK.names.
+    """Writes labels/TASK/STEM.txt, with the task's class names in labels/TASK.names.
 
     A row holds a box or one field. A task with several such fields has each further one in labels/TASK.FIELD/.
     """
@@ -129,8 +129,8 @@ class TxtWriter:
     def __init__(self, folder: Path, class_names: Mapping[str, Sequence[str]], scores: bool = False) -> None:
         self._scores = scores
         self._folders = {task: folder / LABELS_FOLDER / safe_filename(task) for task in class_names}
-        for task, own in self._folders.items():
-            write_text(own.with_suffix(".names"), format_names(class_names[task]))
+        for task, task_folder in self._folders.items():
+            write_text(task_folder.with_suffix(".names"), format_names(class_names[task]))
 
     def write(self, frame: Frame, result: Result) -> None:
         size = result.width, result.height
@@ -146,17 +146,15 @@ class TxtWriter:
 
 
 class CropWriter:
-    """crops/TASK/CLASS/STEM_N.jpg, where N is the detection's place in its result, from 0."""
+    """Writes crops/TASK/CLASS/STEM_N.jpg, where N is the detection's index in its result."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder / CROPS_FOLDER
 
     def write(self, frame: Frame, result: Result) -> None:
-        for number, found in enumerate(result.detections):
-            path = (
-                self._folder / safe_filename(found.task) / safe_filename(found.label) / f"{_stem(frame)}_{number}.jpg"
-            )
-            _save_image(path, crop(frame.bgr, found.box))
+        for number, detection in enumerate(result.detections):
+            folder = self._folder / safe_filename(detection.task) / safe_filename(detection.label)
+            _save_image(folder / f"{_stem(frame)}_{number}.jpg", crop(frame.bgr, detection.box))
 
     def close(self) -> None:
         """Every file is complete once written."""
@@ -192,7 +190,7 @@ class DrawingWriter:
 
 
 class Window:
-    """Q or Esc stops the run."""
+    """Shows the drawn results on screen. Q or Esc stops the run."""
 
     def __init__(self, counter: Counter | None = None) -> None:
         self._counter = counter
@@ -214,8 +212,10 @@ class Window:
 
 
 def drawn_name(source: Source) -> str:
+    if source.is_video:
+        return f"{source.stem}.mp4"
     suffix = os.path.splitext(source.name)[1]
-    return f"{source.stem}{'.mp4' if source.is_video else suffix if suffix.lower() in ('.jpg', '.jpeg') else '.png'}"
+    return f"{source.stem}{suffix if suffix.lower() in ('.jpg', '.jpeg') else '.png'}"
 
 
 def _stem(frame: Frame) -> Path:
@@ -230,10 +230,9 @@ def _drawn(frame: Frame, result: Result, counter: Counter | None) -> np.ndarray:
 
 
 def _save_image(path: Path, bgr: np.ndarray) -> None:
-    """Through OpenCV's encoders, which unlike Pillow's need no copy of the pixels."""
-    is_encoded, encoded = cv2.imencode(
-        path.suffix, bgr, [] if path.suffix == ".png" else [cv2.IMWRITE_JPEG_QUALITY, 92]
-    )
+    """Save an image through OpenCV's encoders, which unlike Pillow's need no copy of the pixels."""
+    options = [] if path.suffix == ".png" else [cv2.IMWRITE_JPEG_QUALITY, 92]
+    is_encoded, encoded = cv2.imencode(path.suffix, bgr, options)
     if not is_encoded:
         raise UserError(f"{path}: an image of {bgr.shape[1]} x {len(bgr)} pixels cannot be written in this format.")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,7 @@
-"""Results as rows: detections.csv, MOTChallenge's txt, and the counts."""
+"""Writing results as rows: detections.csv, MOTChallenge's txt, and the counts."""
 
 import logging
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
@@ -41,20 +40,21 @@ class _Table:
 
 
 class CsvWriter:
-    """A row for each detection, and one without a box for each attribute."""
+    """Writes detections.csv: a row for each detection, and one without a box for each attribute."""
 
     def __init__(self, folder: Path) -> None:
         self._table = _Table(folder / CSV_NAME, "source frame time task label class_id score x1 y1 x2 y2 track")
 
     def write(self, frame: Frame, result: Result) -> None:
         where = frame.source.name, frame.number, round(frame.seconds, 6) if frame.source.is_video else ""
-        rows: list[Sequence[object]] = [
-            (*where, one.task, one.label, one.class_id, round(one.score, 5), *(round(x, 2) for x in one.box), one.track)
-            for one in result.detections
-        ]
-        for task, one in result.attributes.items():
-            label = one.value if isinstance(one.value, float) else one.label
-            rows.append((*where, task, label, "", round(one.score, 5) if one.value is None else "", *[""] * 5))
+        rows: list[Sequence[object]] = []
+        for detection in result.detections:
+            task, label, score, box, class_id = detection
+            rows.append((*where, task, label, class_id, round(score, 5), *(round(x, 2) for x in box), detection.track))
+        for task, attribute in result.attributes.items():
+            value = attribute.value if isinstance(attribute.value, float) else attribute.label
+            confidence = round(attribute.score, 5) if attribute.value is None else ""
+            rows.append((*where, task, value, "", confidence, "", "", "", "", ""))
         self._table.add(rows)
 
     def close(self) -> None:
@@ -62,7 +62,7 @@ class CsvWriter:
 
 
 class MotWriter:
-    """mot/TASK/STEM.txt for each video, with frames counted from 1."""
+    """Writes mot/TASK/STEM.txt for each video, with frames counted from 1."""
 
     def __init__(self, folder: Path, tasks: Iterable[str]) -> None:
         self._folders = {task: folder / MOT_FOLDER / safe_filename(task) for task in tasks}
@@ -76,10 +76,12 @@ class MotWriter:
             for task, folder in self._folders.items():
                 (path := folder / f"{frame.source.stem}.txt").parent.mkdir(parents=True, exist_ok=True)
                 self._files[task] = path.open("x", buffering=1 if frame.source.is_live else -1)
-        for found in (found for found in result.detections if found.track is not None):
-            x1, y1, x2, y2 = found.box
-            box = f"{x1:.2f},{y1:.2f},{x2 - x1:.2f},{y2 - y1:.2f}"
-            self._files[found.task].write(f"{frame.number + 1},{found.track},{box},{found.score:.5f},-1,-1,-1\n")
+        for detection in result.detections:
+            if detection.track is not None:
+                x1, y1, x2, y2 = detection.box
+                box = f"{x1:.2f},{y1:.2f},{x2 - x1:.2f},{y2 - y1:.2f}"
+                row = f"{frame.number + 1},{detection.track},{box},{detection.score:.5f},-1,-1,-1\n"
+                self._files[detection.task].write(row)
 
     def close(self) -> None:
         while self._files:
@@ -87,7 +89,7 @@ class MotWriter:
 
 
 class CountWriter:
-    """Feeds the counter, which starts again with each video."""
+    """Feeds results to a counter and writes its tables. Counting starts again with each video."""
 
     def __init__(self, folder: Path, counter: Counter) -> None:
         self._counter, self._source = counter, Source("", "", Path())
@@ -99,7 +101,7 @@ class CountWriter:
         if frame.source is not self._source:
             self._end_source()
             self._source = frame.source
-            self._warn_of_unseen_places(result)
+            self._warn_of_regions_outside(result)
         before = self._counter.occupancy
         self._write_events(self._counter.update(result))
         now, when = self._counter.occupancy, (frame.number, round(frame.seconds, 6))
@@ -125,28 +127,25 @@ class CountWriter:
         for key, count in sorted(counter.visits.items()):
             seconds = round(counter.dwell[key], 3), round(counter.dwell[key] / count, 3)
             rows.append((*key, "", count, max(counter.most[key], 1), *seconds))
-        by_place = (
-            [row for row in rows if row[0] == one.name] or [(one.name, "", "", "", 0, "", "", "")]
-            for one in counter.places
-        )
-        rows = list(chain.from_iterable(by_place))
+        table: list[Sequence[object]] = []
+        for region in counter.regions:
+            table += [row for row in rows if row[0] == region.name] or [(region.name, "", "", "", 0, "", "", "")]
         if self._source.is_video:
-            self._tables["counts.csv"].add((self._source.name, *row) for row in rows)
+            self._tables["counts.csv"].add((self._source.name, *row) for row in table)
             columns = COUNT_COLUMNS["counts.csv"].replace("place", "").split()[1:]
-            log.info("%s\n", format_table([self._source.name, *columns], rows))
+            log.info("%s\n", format_table([self._source.name, *columns], table))
         counter.reset()
 
-    def _warn_of_unseen_places(self, result: Result) -> None:
+    def _warn_of_regions_outside(self, result: Result) -> None:
         size = result.width, result.height
-        for place in self._counter.places:
-            if np.any(place.points.min(0) > size) or np.any(place.points.max(0) < 0):
-                flag = "--count-" + place.name.split()[0]
-                log.warning("%s: %s lies outside the %d x %d frames of %s.", flag, place.name, *size, self._source.name)
+        for region in self._counter.regions:
+            if np.any(region.points.min(0) > size) or np.any(region.points.max(0) < 0):
+                flag = "--count-" + region.name.split()[0]
+                message = "%s: %s lies outside the %d x %d frames of %s."
+                log.warning(message, flag, region.name, *size, self._source.name)
 
 
 def count_file_names(counter: Counter) -> list[str]:
-    return [
-        "counts.csv",
-        *["crossings.csv"] * bool(counter.lines),
-        *["visits.csv", "occupancy.csv"] * bool(counter.zones),
-    ]
+    of_lines = ["crossings.csv"] if counter.lines else []
+    of_zones = ["visits.csv", "occupancy.csv"] if counter.zones else []
+    return ["counts.csv", *of_lines, *of_zones]

@@ -1,4 +1,4 @@
-"""A run's folder: settings, cfg, checkpoints, metrics and plots. Only the first rank has one."""
+"""Writing a run's folder: settings, cfg, checkpoints, metrics and plots."""
 
 import json
 import logging
@@ -30,31 +30,27 @@ from utils.training.step import Learner
 
 log = logging.getLogger("multiyolo")
 
-RUN_FILES = (
-    "last.pt",
-    "best.pt",
-    "model.cfg",
-    "settings.yaml",
-    "metrics.csv",
-    "curves.png",
-    "predictions.jpg",
-    "run.json",
-)
+CHECKPOINTS = ("last.pt", "best.pt")
+START_FILES = ("model.cfg", "settings.yaml", "run.json")
+RESULT_FILES = ("metrics.csv", "curves.png", "predictions.jpg")
+LOCK_NAME = ".lock"
 
 
 class RunLogger:
+    """Writes a run's files, and holds the lock on its folder. Only the first rank has one."""
+
     def __init__(self, run: Run) -> None:
         tensorboard = run.settings.tensorboard and require("tensorboard", "--tensorboard")
         self.run = run
         self.folder: Path = make_output_folder(run.folder, "train")
-        with ExitStack() as held:
+        with ExitStack() as stack:
             if not run.learner_state:  # A resumed run took the lock before it read last.pt.
-                held.enter_context(locked(self.folder))
+                stack.enter_context(locked(self.folder))
                 refuse_existing(*(self.folder / name for name in _kept_files(self.folder)))
-            self._held = held.pop_all()
+            self._lock = stack.pop_all()
         for partial in self.folder.glob(".*.partial"):
             partial.unlink()  # Left by a kill during a save.
-        with _going_on():
+        with _warning_on_error():
             write_text(self.folder / "settings.yaml", run.settings.to_yaml())
             write_text(self.folder / "model.cfg", run.model.graph.to_text())
             if run.launches:
@@ -65,7 +61,7 @@ class RunLogger:
             self._board = require("torch.utils.tensorboard", "--tensorboard").SummaryWriter(self.folder / "tensorboard")
 
     def show_batch(self, batch: Batch) -> None:
-        with _going_on():
+        with _warning_on_error():
             draw_batch(batch.images.numpy(), batch.targets, self.run.data, self.folder / "train_batch.jpg")
 
     def save_last(self, learner: Learner) -> None:
@@ -84,49 +80,48 @@ class RunLogger:
 
     def _write_metrics(self) -> None:
         history = self.run.progress.history
-        columns = sorted(
-            dict.fromkeys(column for row in history for column in row), key=lambda name: name.endswith("_loss")
-        )
+        columns = list(dict.fromkeys(column for row in history for column in row))
+        columns.sort(key=lambda name: name.endswith("_loss"))
         rows = [[_rounded(row.get(column, math.nan)) for column in columns] for row in history]
-        with _going_on():
+        with _warning_on_error():
             write_text(self.folder / "metrics.csv", format_csv([columns, *rows]))
 
     def close(self) -> None:
-        """A run that failed with nothing to resume leaves its folder free for the next try."""
+        """Release the folder. A run that failed with nothing to resume leaves it free for the next try."""
         if self._board:
             self._board.close()
-        if not any((self.folder / name).exists() for name in ("last.pt", "best.pt")) and not self.run.learner_state:
-            for name in ("settings.yaml", "model.cfg", "run.json"):
+        if not any((self.folder / name).exists() for name in CHECKPOINTS) and not self.run.learner_state:
+            for name in START_FILES:
                 (self.folder / name).unlink(missing_ok=True)
-        self._held.close()
+        self._lock.close()
 
     def validate_best(self, device: torch.device) -> tuple[dict[str, Scores], dict[int, Predictions]]:
-        """For a resumed run whose best epoch came before the break."""
+        """Score best.pt, for a resumed run whose best epoch came before the break."""
         model, data = load_checkpoint(self.folder / "best.pt").model, self.run.data
         backend, tasks = TorchBackend(model, [device]), [task.name for task in data.tasks]
-        answers = predict_samples(backend, data.val, tasks, model.description.preprocessing)
-        scores = score_tasks(data, answers, kinds={task: model.graph.kind(task) for task in tasks})
-        return scores, answers
+        predictions = predict_samples(backend, data.val, tasks, model.description.preprocessing)
+        return score_tasks(data, predictions, kinds={task: model.graph.kind(task) for task in tasks}), predictions
 
     def finish(self, scores: Mapping[str, Scores], predictions: Mapping[int, Mapping[str, Prediction]]) -> None:
         self._write_metrics()
-        with _going_on():
+        with _warning_on_error():
             plot_curves(self.run.progress.history, self.folder / "curves.png")
-        with _going_on():
+        with _warning_on_error():
             plot_scores(scores, self.folder)
-        with _going_on():
+        with _warning_on_error():
             draw_predictions(self.run.data, predictions, self.folder / "predictions.jpg")
 
 
 def _kept_files(folder: Path) -> tuple[str, ...]:
-    """What a new run must not overwrite. One that was killed before its first save has left nothing of worth."""
-    is_a_runs = Settings().to_yaml().partition("\n")[0].partition("#")[2] in read_start(folder / "settings.yaml")
-    return ("last.pt", "best.pt") if is_a_runs else RUN_FILES
+    """Return the files that a new run must not overwrite. In an earlier run's folder, only checkpoints count."""
+    marker = Settings().to_yaml().partition("\n")[0].partition("#")[2]
+    is_run_folder = marker in read_start(folder / "settings.yaml")
+    return CHECKPOINTS if is_run_folder else (*CHECKPOINTS, *START_FILES, *RESULT_FILES)
 
 
 @contextmanager
-def _going_on() -> Iterator[None]:
-    """Only a checkpoint is worth ending the run for. Other files may be open in a spreadsheet or a viewer."""
+def _warning_on_error() -> Iterator[None]:
+    """Turn a failed write into a warning: the file may be open in a viewer, and only checkpoints are vital."""
     try:
         yield
     except UserError as error:
@@ -137,12 +132,9 @@ def _rounded(value: float) -> float | str:
     return "" if math.isnan(value) else value if isinstance(value, int) else float(f"{value:.6g}")
 
 
-LOCK_NAME = ".lock"
-
-
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system frees the lock however its process ends. Where files cannot be locked, the run goes on without."""
+    """Lock a run's folder until the block or the process ends. Where files cannot be locked, go on without."""
     lock = FileLock(folder / LOCK_NAME, timeout=0, fallback_to_soft=False)
     try:
         if folder.is_dir():

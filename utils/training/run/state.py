@@ -1,4 +1,4 @@
-"""Setting up a new run, or one that resumes."""
+"""A run's state, and how it is set up: anew, or from last.pt."""
 
 import logging
 import math
@@ -70,8 +70,23 @@ class Progress:
 
     @property
     def is_at_best(self) -> bool:
-        """Whether best.pt is to hold the latest epoch. Until one has a score, `best_epoch` is 0 and it does."""
+        """Whether the latest epoch belongs in best.pt: it is the best, or no epoch has a score yet."""
         return self.best_epoch in (0, len(self.history))
+
+    def restart_epoch_if_length_changed(self, steps_per_epoch: int) -> None:
+        """Go back to the start of the unfinished epoch, if a resumed run's step lies outside it at this length."""
+        epoch_start = len(self.history) * steps_per_epoch
+        if not epoch_start <= self.step <= epoch_start + steps_per_epoch:
+            self.step = self.sums_from = epoch_start
+            self.loss_sums = {}
+
+    def mean_losses(self, steps_per_epoch: int) -> dict[str, float]:
+        steps = min(self.step - self.sums_from, steps_per_epoch)
+        return {column: total / steps for column, total in self.loss_sums.items()}
+
+    def end_epoch(self, metrics: dict[str, float]) -> None:
+        self.history.append(metrics)
+        self.loss_sums, self.sums_from = {}, self.step
 
 
 @dataclass
@@ -98,11 +113,11 @@ class Run:
 
     @cached_property
     def examples(self) -> Data:
-        """What an epoch draws from: the images, and for a tiled model also their tiles."""
+        """The data that an epoch draws from: the images, and for a tiled model also their tiles."""
         return replace(self.data, train=with_tiles(self.data.train, self.model.description.preprocessing))
 
     def state(self, learner_state: dict[str, Any]) -> dict[str, Any]:
-        """What last.pt holds for `resume_run`."""
+        """Return the training state that last.pt holds for `resume_run`."""
         return {
             "data": self.data_arguments,
             "tasks": [task.name for task in self.data.tasks],
@@ -119,33 +134,33 @@ class Run:
 
 
 def start_run(
-    choice: ModelChoice, data: Sequence[str], settings: Settings, out: Path | None, background: Sequence[str] = ()
+    choice: ModelChoice, arguments: Sequence[str], settings: Settings, out: Path | None, background: Sequence[str] = ()
 ) -> Run:
-    for registry, names in _picked(settings):
+    """Read the datasets that `arguments` name, and build the model of a new run."""
+    for registry, names in _registered_names(settings):
         for name in names:
             registry.pick(name)
     base = load_base(choice)
-    datasets = base.read_data(data)
+    datasets = base.read_data(arguments)
     datasets.checked()
     log.info(summarise(datasets))
-    model, bound, pretrained = prepare_model(choice, datasets, settings, base)
-    drop_unused_fields(model.graph, bound)
+    model, data, pretrained = prepare_model(choice, datasets, settings, base)
+    drop_unused_fields(model.graph, data)
     if settings.cross_task:
-        warn_of_overlaps(bound)
+        warn_of_overlaps(data)
     if not model.graph.tile:
-        suggest_tiles(bound, model.graph.size, model.graph.letterbox)
-    add_background(bound, background)
+        suggest_tiles(data, model.graph.size, model.graph.letterbox)
+    add_background(data, background)
     if settings.overfit:
-        bound = few_images(bound, settings.overfit)
-        log.info("Training and scoring on the same %d images, without augmentation.", len(bound.train))
-    warn_of_unscored(bound)
-    warn_of_crowds(bound)
-    run = Run(model, bound, _absolute(data), settings, pretrained, out, background=_absolute(background))
+        data = _overfit_subset(data, settings.overfit)
+        log.info("Training and scoring on the same %d images, without augmentation.", len(data.train))
+    warn_of_unscored(data)
+    warn_of_crowds(data)
+    run = Run(model, data, _absolute(arguments), settings, pretrained, out, background=_absolute(background))
     if model.graph.tile:
-        tiles = len(run.examples.train) - len(bound.train)
-        log.info(
-            "An epoch has %d tiles of %d pixels, and the %d whole images.", tiles, model.graph.tile, len(bound.train)
-        )
+        images = len(data.train)
+        tiles = len(run.examples.train) - images
+        log.info("An epoch has %d tiles of %d pixels, and the %d whole images.", tiles, model.graph.tile, images)
     return run
 
 
@@ -159,9 +174,9 @@ def last_checkpoint(run: Path) -> Path:
 
 
 def resume_run(
-    folder: Path, data: Sequence[str] | None, changes: dict[str, Any], ranks: Ranks, background: Sequence[str] = ()
+    folder: Path, moved: Sequence[str] | None, changes: dict[str, Any], ranks: Ranks, background: Sequence[str] = ()
 ) -> Run:
-    """`data` and `background` are for files that have moved. Only the first rank needs to see the folder."""
+    """Load a run from last.pt, which only the first rank reads. `moved` datasets and `background` are new paths."""
     path = last_checkpoint(folder)
     model, state = parse_checkpoint(ranks.broadcast(read_bytes(path) if ranks.is_first else None), path)
     if state is None:
@@ -171,15 +186,16 @@ def resume_run(
     for name in changes:
         if name not in CHANGEABLE_ON_RESUME and getattr(settings, name) != getattr(saved, name):
             raise UserError(f"A resumed run keeps its {name}. To change it, start a new run with --weights {path}.")
-    require_registered({registry.what: names for registry, names in _picked(settings)}, path)
+    require_registered({registry.what: names for registry, names in _registered_names(settings)}, path)
 
-    arguments = list(data or state["data"])
+    arguments = _absolute(moved) if moved else state["data"]
+    background = _absolute(background) or state["background"]
     datasets = Datasets.for_model(arguments, model.description)
-    found, background = datasets.checked(), _absolute(background) or state["background"]
-    if not (change := _change_of_classes(found, model, state["tasks"])):
-        add_background(found, background)
-        found = few_images(found, settings.overfit) if settings.overfit else found
-        change = _change_of_images(found, state)
+    data = datasets.checked()
+    if not (change := _restore_classes(data, model, state["tasks"])):
+        add_background(data, background)
+        data = _overfit_subset(data, settings.overfit) if settings.overfit else data
+        change = _restore_images(data, state)
     if change:
         unreadable = [image for report in datasets.reports.values() for image in report.examples[UNREADABLE]]
         raise UserError(
@@ -188,16 +204,16 @@ def resume_run(
             + "".join(f"{image.rstrip('.')}. " for image in unreadable[:1])
             + f"Put them back, or start a new run with --weights {path}."
         )
-    drop_unused_fields(model.graph, found)
-    adopt_column_orders(model.graph, found)
+    drop_unused_fields(model.graph, data)
+    adopt_column_orders(model.graph, data)
     progress = Progress(**state["progress"])
     log.info("Resuming %s after %d epochs, at step %d.", path.parent, len(progress.history), progress.step)
-    saved_parts = set(state["pretrained"]), path.parent, progress, state["learner"], state["launches"]
-    return Run(model, found, arguments, settings, *saved_parts, list(background))
+    run = Run(model, data, arguments, settings, set(state["pretrained"]), path.parent, progress)
+    return replace(run, learner_state=state["learner"], launches=state["launches"], background=list(background))
 
 
-def _change_of_classes(data: Data, model: Darknet, tasks: list[str]) -> str | None:
-    """Gives the datasets the run's names and order of classes, or says what keeps it from that."""
+def _restore_classes(data: Data, model: Darknet, tasks: list[str]) -> str | None:
+    """Give the datasets the run's task names and class order. Returns the change that prevents it, if any."""
     if len(data.tasks) != len(tasks):
         return f"there are {len(data.tasks)} tasks"
     for index, (task, name) in enumerate(zip(data.tasks, tasks, strict=True)):
@@ -210,8 +226,8 @@ def _change_of_classes(data: Data, model: Darknet, tasks: list[str]) -> str | No
     return None
 
 
-def _change_of_images(data: Data, state: dict[str, Any]) -> str | None:
-    """Lost images keep their places and are skipped, as in an unbroken run. Says if more than that has changed."""
+def _restore_images(data: Data, state: dict[str, Any]) -> str | None:
+    """Restore the run's image list, in which lost images keep their indices. Returns any change that prevents it."""
     if state["image_list"] is None:
         return None
     samples, added = follow_image_list(state["image_list"], data.train)
@@ -221,7 +237,7 @@ def _change_of_images(data: Data, state: dict[str, Any]) -> str | None:
     if added:
         return f"{added[0].path} is new"
     for index, task in enumerate(data.tasks):
-        if 2 * sum(one.is_labelled(index) for one in lost) > sum(one.is_labelled(index) for one in samples):
+        if 2 * sum(sample.is_labelled(index) for sample in lost) > sum(sample.is_labelled(index) for sample in samples):
             return f"most images of task {task.name} are missing or unreadable"
     for sample, size in zip(samples, state["sizes"] or (), strict=False):
         sample.lost_size = tuple(size)
@@ -231,8 +247,8 @@ def _change_of_images(data: Data, state: dict[str, Any]) -> str | None:
     return None
 
 
-def _picked(settings: Settings) -> list[tuple[Registry[Any], Collection[str]]]:
-    """The names that the settings pick, with the registry of each."""
+def _registered_names(settings: Settings) -> list[tuple[Registry[Any], Collection[str]]]:
+    """Return each registry with the names that the settings pick from it."""
     return [
         (BALANCERS, [settings.balancer]),
         (OPTIMIZERS, [settings.optimizer]),
@@ -242,16 +258,16 @@ def _picked(settings: Settings) -> list[tuple[Registry[Any], Collection[str]]]:
     ]
 
 
-def few_images(data: Data, count: int) -> Data:
-    """`count` training images that are also the validation images. The tasks take turns, and no seed changes them."""
+def _overfit_subset(data: Data, count: int) -> Data:
+    """Keep `count` images for both training and validation, picked from each task in turn whatever the seed."""
     order = np.random.default_rng(0).permutation(len(data.train)).tolist()
-    by_task = [[index for index in order if _teaches(data.train[index], task)] for task in range(len(data.tasks))]
+    by_task = [[index for index in order if _has_labels(data.train[index], task)] for task in range(len(data.tasks))]
     in_turns = (index for index in chain.from_iterable(zip_longest(*by_task)) if index is not None)
     samples = [data.train[index] for index in list(dict.fromkeys(in_turns))[:count]]
-    if not all(any(_teaches(sample, task) for sample in samples) for task in range(len(data.tasks))):
+    if not all(any(_has_labels(sample, task) for sample in samples) for task in range(len(data.tasks))):
         raise UserError(f"--overfit {count} leaves a task without an image. Use at least {len(data.tasks)}.")
     return replace(data, train=samples, val=samples)
 
 
-def _teaches(sample: Sample, task: int) -> bool:
+def _has_labels(sample: Sample, task: int) -> bool:
     return task in sample.image_labels or (task in sample.labelled and not sample.objects_of(task).ignored.all())

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +19,12 @@ from utils.inference.sources import Source, find_sources
 
 log = logging.getLogger("multiyolo")
 
-# Neighbouring frames teach the same, and a whole video would outnumber the labelled images.
+# Neighbouring frames are nearly the same, and a whole video would outnumber the labelled images.
 FRAMES_PER_VIDEO = 32
 
 
 def add_background(data: Data, arguments: Sequence[str]) -> None:
-    """Each argument is `[TASK=]PATH`. Without a task, the images count for every task that has boxes."""
+    """Add the images of each `[TASK=]PATH` to the training set, as background for that or every detection task."""
     if not arguments:
         return
     known = {task.name: index for index, task in enumerate(data.tasks) if task.is_detection}
@@ -33,8 +34,8 @@ def add_background(data: Data, arguments: Sequence[str]) -> None:
         try:
             name, path = split_argument(argument)
             tasks, images = _chosen_tasks(name, known), dict(_images(path))
-            for image, task in ((image, task) for image in images for task in tasks if (image, task) in labelled):
-                if len(labelled[image, task].objects_of(task)):
+            for image, task in product(images, tasks):
+                if (image, task) in labelled and len(labelled[image, task].objects_of(task)):
                     raise UserError(f"{image} has boxes of task {data.tasks[task].name}.")
         except UserError as error:
             raise UserError(f"--background {argument}: {error}") from error
@@ -57,7 +58,7 @@ def _chosen_tasks(name: str, known: dict[str, int]) -> list[int]:
 
 
 def _images(path: Path) -> Iterator[tuple[str, tuple[int, int]]]:
-    """Each one's real path and (width, height)."""
+    """Yield the real path and (width, height) of each image or video frame under `path`."""
     if not path.exists():
         raise UserError("no such folder, image or video.")
     sources, count = find_sources([str(path)]), 0
@@ -75,7 +76,7 @@ def _images(path: Path) -> Iterator[tuple[str, tuple[int, int]]]:
 
 
 def _frame_files(source: Source) -> list[Path]:
-    """Frames from all over a video, kept in the cache so that workers, ranks and a resumed run read the same."""
+    """Return frames spread over a video, as cached files, so that workers, ranks and a resumed run read the same."""
     status = os.stat(source.location)
     identity = os.path.realpath(str(source.location)), status.st_size, status.st_mtime_ns, FRAMES_PER_VIDEO
     folder = cache_folder() / "background" / hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]

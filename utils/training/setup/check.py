@@ -38,45 +38,45 @@ log = logging.getLogger("multiyolo")
 
 def check(
     choice: ModelChoice, arguments: Sequence[str], settings: Settings, out: Path | None, background: Sequence[str] = ()
-) -> int:
-    whole, base, graph = Report(), None, None
-    with whole.gathering():
+) -> None:
+    """Write the report and charts, then raise a UserError that lists every error, if there are any."""
+    report, base, graph = Report(), None, None
+    with report.gathering():
         base = load_base(choice) if choice.cfg or choice.weights else None
     datasets = (base.read_data if base else partial(Datasets, fields=choice.branches))(arguments, shows_fields=True)
     data = datasets.data
-    with whole.gathering():
+    with report.gathering():
         if base and not datasets.errors:
             model, data, _ = prepare_model(choice, datasets, settings, base)
             graph = model.graph
         elif not datasets.errors:
             asked_tasks(choice.branches, data, data)
-    form = Preprocessing.of(graph) if graph else _likely_input(choice, settings)
-    with whole.gathering():
+    preprocessing = Preprocessing.of(graph) if graph else _likely_input(choice, settings)
+    with report.gathering():
         if not datasets.errors:
             add_background(data := replace(data, train=list(data.train)), background)
-    _inspect_images(data, whole)
-    errors = datasets.errors + whole.errors
-    text = "\n".join([summarise(datasets, examples=100), *whole.lines(examples=100)])
+    _inspect_images(data, report)
+    errors = datasets.errors + report.errors
+    text = "\n".join([summarise(datasets, examples=100), *report.lines(examples=100)])
     log.info(text)
     warn_of_overlaps(data)
     warn_of_unscored(data)
-    if not form.tile:
-        suggest_tiles(data, form.size, form.letterbox)
+    if not preprocessing.tile:
+        suggest_tiles(data, preprocessing.size, preprocessing.letterbox)
 
     charts = [f"labels_{safe_filename(task.name)}.png" for task in data.tasks]
     folder = make_output_folder(out, "check", ["report.txt", "samples.jpg", *charts])
     write_text(folder / "report.txt", "\n".join([text, *errors]) + "\n")
     draw_labels(data, folder / "samples.jpg")
     for index, chart in enumerate(charts):
-        _chart(data, index, graph, form, folder / chart)
+        _chart(data, index, graph, preprocessing, folder / chart)
     log.info("The report and charts are in %s", folder)
     if errors:
         raise UserError(f"{len(errors)} to fix before training:\n" + "\n".join(errors))
-    return 0
 
 
 def _likely_input(choice: ModelChoice, settings: Settings) -> Preprocessing:
-    """For a check without a model."""
+    """Return the preprocessing to assume when no model is named."""
     side = settings.img_size or choice.tile or 416
     return Preprocessing((side, side), stride=1, letterbox=False, channels=3).tiled(choice.tile)
 
@@ -105,12 +105,12 @@ def _inspect_images(data: Data, report: Report) -> None:
             report.note("image shared by train and val, which flatters the scores", sample.path + twin)
 
 
-def _chart(data: Data, index: int, graph: Graph | None, form: Preprocessing, path: Path) -> None:
+def _chart(data: Data, index: int, graph: Graph | None, preprocessing: Preprocessing, path: Path) -> None:
     task = data.tasks[index]
     figure = Figure((11, max(4, min(len(task.names), MAX_BARS) * 0.2)), layout="constrained")
     bars, scatter = figure.subplots(1, 2)
     task.label_type.plot(bars, task_labels(data, data.train, index), task.names)
-    sizes = box_sizes(data, index, form.size, form.letterbox, form.tile_in)
+    sizes = box_sizes(data, index, preprocessing.size, preprocessing.letterbox, preprocessing.tile_in)
     if len(sizes):
         scatter.scatter(*sizes[:: len(sizes) // 5000 + 1].T, s=5, alpha=0.3)
         scatter.set(title="Box sizes", xlabel="width (input pixels)", ylabel="height", xscale="log", yscale="log")

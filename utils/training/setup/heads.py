@@ -1,4 +1,4 @@
-"""Which head each dataset trains."""
+"""Choosing the head that each dataset trains."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -18,24 +18,24 @@ log = logging.getLogger("multiyolo")
 
 
 def name_tasks(data: Data, graph: Graph, unnamed: Collection[str], trained: Mapping[str, list[str]]) -> Data:
-    """Datasets that the user gave no name take the graph's free tasks, in order, if there is one for each.
+    """Name the `unnamed` datasets after the graph's free tasks, in order, if there is exactly one for each.
 
-    `trained` has the classes of heads that must not be given to a dataset of wholly different ones.
+    `trained` has the classes of trained heads. Nothing is renamed if a dataset shares no class with its head.
     """
-    loose = [task for task in data.tasks if task.name in unnamed and task.name not in graph.tasks]
+    nameless = [task for task in data.tasks if task.name in unnamed and task.name not in graph.tasks]
     free = [name for name in graph.tasks if name not in {task.name for task in data.tasks}]
-    if not loose or len(loose) != len(free) or free == [DEFAULT_TASK]:
+    if not nameless or len(nameless) != len(free) or free == [DEFAULT_TASK]:
         return data
-    for task, name in zip(loose, free, strict=True):
+    for task, name in zip(nameless, free, strict=True):
         if name in trained and not set(map(class_key, trained[name])) & set(map(class_key, task.names)):
             return data
-    names = {task.name: name for task, name in zip(loose, free, strict=True)}
+    names = {task.name: name for task, name in zip(nameless, free, strict=True)}
     log.info("Datasets take the model's tasks in order: %s.", ", ".join(f"{new}={old}" for old, new in names.items()))
     return replace(data, tasks=[replace(task, name=names.get(task.name, task.name)) for task in data.tasks])
 
 
 def plan_heads(graph: Graph, data: Data, can_grow: bool, keep_base: str | None) -> list[Head]:
-    """The heads of the run's model.
+    """Return the heads that the run's model is to have.
 
     A cfg without `task` keys is a template, copied for each dataset. Named tasks stay, with or without a dataset.
     A dataset with no head gets one if the graph `can_grow`, or if all it needs is a [classify] layer.
@@ -58,9 +58,8 @@ def plan_heads(graph: Graph, data: Data, can_grow: bool, keep_base: str | None) 
             problem = f"cannot learn task '{task.name}', which has {task.label_type.title}."
             raise graph.output(head.template or "").error(problem)
         if head is None and not task.is_detection:
-            is_copy = (is_template or task.labels not in DEFAULT_SECTIONS) and graph.kind(
-                DEFAULT_TASK
-            ).labels == task.labels
+            may_copy = is_template or task.labels not in DEFAULT_SECTIONS
+            is_copy = may_copy and graph.kind(DEFAULT_TASK).labels == task.labels
             heads.append(Head(task.name, DEFAULT_TASK if is_copy else None))
         elif head is None and templates and (can_grow or is_template or keep_base is not None):
             heads.append(Head(task.name, templates[0]))
@@ -80,10 +79,10 @@ def adopt_class_order(data: Data, index: int, names: list[str]) -> None:
     if task.names == names or not can_renumber or any(key(name) not in known for name in task.names):
         return
     rows = [known[key(name)] for name in task.names]
-    renumbered = np.array([*rows, ANY_CLASS])  # Which, being -1, finds itself.
+    renumbered = np.array([*rows, ANY_CLASS])  # ANY_CLASS is -1, so it maps to itself.
     for sample in data.train + data.val:
-        own = slice(None) if sample.labelled == (index,) else sample.labels[:, TASK] == index
-        sample.labels[own, CLASS] = renumbered[sample.labels[own, CLASS].astype(int)]
+        of_task = slice(None) if sample.labelled == (index,) else sample.labels[:, TASK] == index
+        sample.labels[of_task, CLASS] = renumbered[sample.labels[of_task, CLASS].astype(int)]
         if index in sample.image_labels:
             sample.image_labels[index] = task.label_type.renumber(sample.image_labels[index], rows)
     task.category_ids = {

@@ -53,7 +53,7 @@ class ModelChoice:
 
 
 class Prepared(NamedTuple):
-    """`pretrained` are the layers that start from trained weights."""
+    """A run's model, its data in the model's tasks and classes, and the layers that start from trained weights."""
 
     model: Darknet
     data: Data
@@ -61,9 +61,9 @@ class Prepared(NamedTuple):
 
 
 class Base(NamedTuple):
-    """What a choice names: a graph, and any weights, of which the `untrained` layers have none to give.
+    """The graph and any weights that a `ModelChoice` names.
 
-    `asked` is the choice's `branches`.
+    `untrained` are the layers that the weights lack, and `asked` is the choice's `branches`.
     """
 
     graph: Graph
@@ -98,7 +98,7 @@ def load_base(choice: ModelChoice) -> Base:
 
 
 def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, base: Base | None = None) -> Prepared:
-    """`base` is `load_base(choice)`, if that is at hand."""
+    """Give the base a head for each dataset, fit it to the labels, and load the weights that carry over."""
     graph, source, untrained, _ = base or load_base(choice)
     data = datasets.checked()
     if choice.keep_base is None:
@@ -118,7 +118,7 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
     class_names |= {task.name: task.names for task in data.tasks}
 
     asked = asked_tasks(choice.branches, data, datasets.data)
-    graph, copies = _shape(graph, heads, choice, copied_branches(heads, data, asked))
+    graph, copies = _with_heads(graph, heads, choice, copied_branches(heads, data, asked))
     graph = fit_branches(graph, data, asked, is_written=bool(choice.cfg))
     graph = _resize(_tiled(graph, choice.tile), settings.img_size)
     if settings.stretch:
@@ -129,9 +129,8 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
         _suggest_stretching(data, graph)
     for index, task in enumerate(data.tasks):
         kind = graph.kind(task.name)
-        graph = _edited(
-            graph, kind.fit(graph, task.name, _labels(graph, data, index), settings.refit and task.name in copies)
-        )
+        refit = settings.refit and task.name in copies
+        graph = _edited(graph, kind.fit(graph, task.name, _labels(graph, data, index), refit))
         if task.name != choice.keep_base and isinstance(kind, DetectionHead):
             graph = _edited(graph, kind.configure(graph, task.name, settings))
 
@@ -147,7 +146,7 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
         log.info(transfer.summary(model))
         _warn_of_kept_heads([head.task for head in heads if head.kept], model, source.model, transfer)
         pretrained = transfer.loaded
-        if isinstance(choice.weights, Darknet) and _is_new(choice.weights):
+        if isinstance(choice.weights, Darknet) and _is_untrained(choice.weights):
             pretrained = pretrained & {0} if graph.stages else set()
     if graph.stages and 0 not in pretrained and graph.nodes[0].section.flag("pretrained", True):
         model.load_pretrained_backbone()
@@ -158,7 +157,7 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
 
 
 def _warn_of_kept_heads(tasks: Sequence[str], model: Darknet, source: Darknet, transfer: Transfer) -> None:
-    """A head without a dataset is there to work as it did."""
+    """Warn of each head without a dataset that will not work as it did in `source`."""
     for task in tasks:
         if not transfer.known_classes.get(task):
             log.warning("%s: no dataset in this run and no trained outputs, so this head will be of no use.", task)
@@ -170,7 +169,7 @@ def _warn_of_kept_heads(tasks: Sequence[str], model: Darknet, source: Darknet, t
 
 
 def _for_weights(graph: Graph, trained: Graph) -> Graph:
-    """The user's graph, under the licence of the weights that it starts from."""
+    """Return the user's graph under its weights' licence, and warn if it preprocesses pixels differently."""
     if graph.pixels != trained.pixels:
         keys = (f"{key}={value}" for key, value in trained.net.options.items() if key in PIXEL_KEYS)
         log.warning(
@@ -180,10 +179,10 @@ def _for_weights(graph: Graph, trained: Graph) -> Graph:
     return graph.edited({}, license=joint_licence([graph, trained])) if trained.licences else graph
 
 
-def _shape(
+def _with_heads(
     graph: Graph, heads: list[Head], choice: ModelChoice, branches: dict[str, list[str]]
 ) -> tuple[Graph, set[str]]:
-    """The graph with these heads, and the tasks whose heads are copies."""
+    """Return the graph with these heads, and the tasks whose heads are copies."""
     copies = {head.task for head in heads if head.task not in (head.template, choice.keep_base)}
     if not copies and choice.branch_at is None and choice.keep_base is None and choice.cfg:
         return graph, copies  # Written by hand for these tasks, so its class counts are checked and not replaced.
@@ -191,7 +190,7 @@ def _shape(
 
 
 def _tiled(graph: Graph, tile: int | None) -> Graph:
-    """New tiles give the input their size, as near as the stride allows."""
+    """Set the graph's tile size. A new one also becomes the input size, as near as the stride allows."""
     if (tile := Preprocessing.of(graph).tiled(tile).tile) == graph.tile:
         return graph
     side = min(max(round(tile / graph.stride), 1) * graph.stride, MAX_SIDE)
@@ -221,10 +220,10 @@ def _suggest_stretching(data: Data, graph: Graph) -> None:
             )
 
 
-def _is_new(model: Darknet) -> bool:
-    """Whether it has batch norms, a [backbone]'s aside, and none has seen an image."""
-    own = model.layers[1:] if model.graph.stages else model.layers
-    variances = [buffer for name, buffer in own.named_buffers() if name.endswith("running_var")]
+def _is_untrained(model: Darknet) -> bool:
+    """Return whether the model has batch norms outside any [backbone], and none of them has seen an image."""
+    layers = model.layers[1:] if model.graph.stages else model.layers
+    variances = [buffer for name, buffer in layers.named_buffers() if name.endswith("running_var")]
     return bool(variances) and all((variance == 1).all() for variance in variances)
 
 
