@@ -106,13 +106,13 @@ class RegressHead(HeadKind):
         return (1,)
 
     def decode(self, output: np.ndarray, thresholds: Thresholds, options: Mapping[str, Any]) -> np.ndarray:
-        """One image's output is its answer already."""
+        """Return the output as it is, since it holds the number itself."""
         return output
 
-    def score(self, truths: Sequence[np.ndarray], answers: Sequence[np.ndarray]) -> dict[str, float]:
-        """The mean absolute error, and the percentage of the labels' variance that the answers explain."""
-        errors = np.subtract(answers, truths)
-        explained = 1 - np.square(errors).mean() / max(float(np.var(truths)), 1e-12)
+    def score(self, labels: Sequence[np.ndarray], predictions: Sequence[np.ndarray]) -> dict[str, float]:
+        """The mean absolute error, and the percentage of the labels' variance that the predictions explain."""
+        errors = np.subtract(predictions, labels)
+        explained = 1 - np.square(errors).mean() / max(float(np.var(labels)), 1e-12)
         return {"MAE": np.abs(errors).mean(), "R2": 100 * explained}
 
 

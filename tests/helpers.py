@@ -47,7 +47,7 @@ ANCHOR_FREE = (
     + free_head("angular", "towers=8x3\nboxes=distributions\nbins=8\nobjectness=0")
     + "[classify]\ntask=light\nlayers=top\nclasses=3\n"
 )
-RIDERS = (
+BRANCHES = (
     TRUNK
     + head("round")
     + free_head("angular", "towers=8x1\nobjectness=0")

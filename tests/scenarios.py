@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from models.plugins import load_plugins
-from tests.helpers import ANCHOR_FREE, EXAMPLES, NAMES, RIDERS, TWO_HEADS, WITH_CLASSIFIER, build
+from tests.helpers import ANCHOR_FREE, BRANCHES, EXAMPLES, NAMES, TWO_HEADS, WITH_CLASSIFIER, build
 from utils.datasets.loading.batches import Batch
 from utils.training import Targets
 from utils.training.callbacks import Callbacks
@@ -117,9 +117,9 @@ def states(ranks, **options):
     return found
 
 
-def rider_states(ranks):
+def branch_states(ranks):
     """After a step with masks and keypoints, then after one in which both heads learn from boxes alone."""
-    learner, found = make_learner(ranks, freeze=(), text=RIDERS), []
+    learner, found = make_learner(ranks, freeze=(), text=BRANCHES), []
     for step, details in enumerate([True, False]):
         learner.step(share("r a r a r a", 1, ranks, details), step, 1e-2)
         found.append(snapshot(learner))
@@ -155,8 +155,8 @@ def work(folder, ranks):
     results = {"gradients": {case: gradients(ranks, *case) for case in CASES}, "states": states(ranks)}
     results["anchor-free"] = {name: gradients(ranks, name, 2, True, text=ANCHOR_FREE) for name in SCENARIOS}
     results["anchor-free states"] = states(ranks, text=ANCHOR_FREE)
-    results["riders"] = {name: gradients(ranks, name, 2, True, text=RIDERS) for name in SCENARIOS}
-    results["rider states"] = rider_states(ranks)
+    results["branches"] = {name: gradients(ranks, name, 2, True, text=BRANCHES) for name in SCENARIOS}
+    results["branch states"] = branch_states(ranks)
     results["plugins"] = {name: gradients_with_plugins(ranks, name, 2) for name in SCENARIOS}
     if ranks.device.type == "cuda":
         results["synced"] = gradients(ranks, "a task on one rank", 1, False, freeze=(), sync_bn=True)

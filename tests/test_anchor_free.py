@@ -282,7 +282,7 @@ def test_both_forms_learn_from_nothing_and_agree_in_every_back_end(tmp_path):
     )
     assert {found.task for found in expected} == set(TASKS)
     for found in others:
-        assert [one[:2] for one in found] == [one[:2] for one in expected]
+        assert [(one.task, one.label) for one in found] == [(one.task, one.label) for one in expected]
         np.testing.assert_allclose(
             [[one.score, *one.box] for one in found], [[one.score, *one.box] for one in expected], atol=0.01
         )

@@ -22,7 +22,7 @@ from models.heads.keypoints.skeleton import TYPICAL_SIGMA
 from models.heads.masks.decode import decode_masks
 from models.structures.fields import load_fields
 from multiyolo import Detector, Mask, UserError, load_model
-from tests.helpers import RIDERS, TRUNK, build, call, conv, head, pictures, read_jsonl, same_weights, write
+from tests.helpers import BRANCHES, TRUNK, build, call, conv, head, pictures, read_jsonl, same_weights, write
 from tests.wedges import POINTS, SIZE, wedges, write_rich
 from utils.datasets.dataset import Datasets
 from utils.evaluation.score_files import write_coco_results
@@ -168,7 +168,7 @@ def test_a_stopped_run_with_an_anchor_head_and_two_skeletons_resumes_exactly(ric
     assert same_weights(multiyolo.train(resume="broken", device="cpu").last, whole.last)
 
 
-def test_heads_with_riders_are_kept_added_extracted_and_merged_bit_for_bit(trained, rich, shapes, capsys):
+def test_heads_with_branches_are_kept_added_extracted_and_merged_bit_for_bit(trained, rich, shapes, capsys):
     assert (
         call(
             heads,
@@ -198,7 +198,7 @@ def test_heads_with_riders_are_kept_added_extracted_and_merged_bit_for_bit(train
     assert not torch.equal(old["a/masks"][1], new["b/masks"][1])
 
 
-def test_a_model_without_riders_trains_alike_whatever_else_the_labels_hold(tmp_path, capsys):
+def test_a_model_without_branches_trains_alike_whatever_else_the_labels_hold(tmp_path, capsys):
     cfg = write(tmp_path / "a.cfg", FREE)
     for name, fields in (("plain", ""), ("rich", BOTH)):
         assert (
@@ -252,7 +252,7 @@ def test_completing_with_one_kind_writes_yolo_rows(trained, tmp_path, field):
     assert multiyolo.validate("one.pt", {"a": "out"})["a"][f"{field[:-1]}_AP"] > 95
 
 
-def test_a_rider_has_a_row_for_each_of_its_heads_predictions():
+def test_a_branch_has_a_row_for_each_of_its_heads_predictions():
     model = build(TRUNK + head("round") + head("round", "middle") + "[masks]\ntask=round\n")
     keys = model.graph.sections[-1].options
     assert (keys["layers"], keys["per_cell"]) == ("5,9,5,middle,9", "2,2")
@@ -280,7 +280,7 @@ def test_a_rider_has_a_row_for_each_of_its_heads_predictions():
 )
 def test_a_section_that_cannot_ride_is_refused_with_its_line(text, message):
     with pytest.raises(UserError, match=rf"test.cfg:\d+: .*{message}"):
-        build(RIDERS + text)
+        build(BRANCHES + text)
 
 
 def test_flags_and_cfgs_that_ask_for_missing_labels_are_refused(rich, shapes, tmp_path):

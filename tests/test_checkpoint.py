@@ -92,3 +92,11 @@ def test_the_first_onnx_metadata_describes_the_same_model():
     description = build(WITH_CLASSIFIER.replace("task=round", "task=round\nbox_voting=1")).description
     first_keys = ("preprocessing", "class_names", "classifiers", "voting")
     assert Description.from_metadata({key: description.to_metadata()[key] for key in first_keys}) == description
+
+
+def test_a_run_finds_data_that_it_was_resumed_with_from_any_folder(shapes, tmp_path, monkeypatch):
+    folder = stopped_run("format-2-run").absolute()
+    monkeypatch.chdir(shapes.parent)
+    multiyolo.train(resume=folder, data="data.yaml", device="cpu")
+    monkeypatch.chdir(tmp_path)
+    assert len(multiyolo.train(resume=folder, epochs=4, device="cpu").history) == 4

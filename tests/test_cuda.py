@@ -10,9 +10,9 @@ from models.darknet import DataParallel
 from models.onnx_runtime import import_onnxruntime
 from tests.helpers import (
     ANCHOR_FREE,
+    BRANCHES,
     FIXTURES,
     NAMES,
-    RIDERS,
     TRAINED,
     WITH_CLASSIFIER,
     build,
@@ -49,8 +49,8 @@ def test_gradients_on_two_ranks_equal_the_cpus_also_with_sync_bn(tmp_path, devic
         assert relative_gap(found, gradients(Ranks(), name, 1, cross)) < 1e-9
     for name, found in results["anchor-free"].items():
         assert relative_gap(found, gradients(Ranks(), name, 1, True, text=ANCHOR_FREE)) < 1e-9
-    for name, found in results["riders"].items():
-        assert relative_gap(found, gradients(Ranks(), name, 1, True, text=RIDERS)) < 1e-9
+    for name, found in results["branches"].items():
+        assert relative_gap(found, gradients(Ranks(), name, 1, True, text=BRANCHES)) < 1e-9
     # SyncBatchNorm passes its counts and statistics in the input's type, but sums in an order of its own.
     assert relative_gap(results["synced"], gradients(Ranks(), "a task on one rank", 1, False, freeze=())) < 1e-6
 
@@ -62,7 +62,7 @@ def test_grids_are_built_on_the_master():
     assert (grid.shape, grid.device) == ((4, 12, 2), CARD)
 
 
-@pytest.mark.parametrize("text", [WITH_CLASSIFIER, ANCHOR_FREE, RIDERS], ids=["anchors", "anchor-free", "riders"])
+@pytest.mark.parametrize("text", [WITH_CLASSIFIER, ANCHOR_FREE, BRANCHES], ids=["anchors", "anchor-free", "branches"])
 def test_the_loss_never_makes_the_host_wait(text):
     model = build(text).to(CARD)
     loss, targets = Criterion(model, Routing(NAMES)), share("r a rl", 1, Ranks(), True)[0].targets.to(CARD)

@@ -50,7 +50,9 @@ def test_every_stock_cfg_builds_and_gives_the_shapes_its_graph_says(shared):
         graph = Graph(read_cfg(path))
         with torch.device("meta"):
             outputs = Darknet(graph)(torch.zeros(1, 3, *graph.size[::-1]))["default"]
-        assert [tuple(layer.shape[2:4]) for layer in outputs] == list(graph.grid_sizes(graph.size).values())
+        assert [tuple(layer.shape[2:4]) for layer in outputs] == [
+            node.layout.shape[1:3] for node in graph.output_nodes("default")
+        ]
 
 
 def test_coco_weights_score_as_in_darknet(shared, fastest, tmp_path):

@@ -225,7 +225,7 @@ def test_keypoints_that_are_decoded_in_an_unknown_way_are_refused(exported):
 def test_an_imported_branch_goes_to_the_datasets_that_have_its_labels(exported, shapes, tmp_path, name, field):
     data = {"plain": shapes.parent / "round", "rich": write_rich(tmp_path / "rich", field, 2)}
     run = multiyolo.train(exported(name), data, epochs=1, overfit=4, keep_base="old", freeze="trunk")
-    assert list(run.model.graph.riders) == [f"old/{field}", f"rich/{field}"]
+    assert list(run.model.graph.branches) == [f"old/{field}", f"rich/{field}"]
     with torch.no_grad():
         before, after = (model(pictures(1, SIDE, SIDE)) for model in (load_model(exported(name)), run.model))
     assert all(map(torch.equal, before[f"default/{field}"], after[f"old/{field}"]))

@@ -9,7 +9,7 @@ import pytest
 import export
 import multiyolo
 from models.structures.boxes import pairwise_iou
-from tests.helpers import ANCHOR_FREE, EXAMPLES, FIXTURES, RIDERS, TRAINED, TRUNK, build, call
+from tests.helpers import ANCHOR_FREE, BRANCHES, EXAMPLES, FIXTURES, TRAINED, TRUNK, build, call
 from utils.images import read_image
 
 PICTURE = read_image(FIXTURES / "shapes.png")
@@ -48,7 +48,7 @@ def test_any_image_gives_the_detectors_boxes(net, voting):
     assert [rows.shape for rows in run("a.onnx", np.zeros((1, 500, 3), np.uint8)).values()] == [(0, 6)] * 2
 
 
-@pytest.mark.parametrize("cfg", [ANCHOR_FREE, RIDERS.replace("[net]", "[net]\nchannels=1")], ids=["free", "riders"])
+@pytest.mark.parametrize("cfg", [ANCHOR_FREE, BRANCHES.replace("[net]", "[net]\nchannels=1")], ids=["free", "branches"])
 def test_other_heads_with_classes_and_a_cap(cfg):
     multiyolo.save_checkpoint("a.pt", build(cfg))
     flags = ["--conf-thres", 1e-5, "--iou-thres", 0.3, "--max-detections", 4, "--classes", "ring", "square"]

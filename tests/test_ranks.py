@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from tests.helpers import ANCHOR_FREE, RIDERS, python
+from tests.helpers import ANCHOR_FREE, BRANCHES, python
 from tests.scenarios import (
     CASES,
     SCENARIOS,
+    branch_states,
     gradients,
     gradients_with_plugins,
     make_learner,
     relative_gap,
-    rider_states,
     share,
     snapshot,
     states,
@@ -57,7 +57,9 @@ def test_gradients_agree_under_data_parallel_and_accumulation(monkeypatch, expec
     assert max(map(len, replicas), default=1) == devices
 
 
-@pytest.mark.parametrize(("kind", "text"), [("anchor-free", ANCHOR_FREE), ("riders", RIDERS)], ids=["free", "riders"])
+@pytest.mark.parametrize(
+    ("kind", "text"), [("anchor-free", ANCHOR_FREE), ("branches", BRANCHES)], ids=["free", "branches"]
+)
 def test_other_kinds_gradients_agree_on_ranks_and_under_data_parallel(by_rank, monkeypatch, kind, text):
     simulate_devices(monkeypatch)
     for name in SCENARIOS:
@@ -74,13 +76,13 @@ def test_an_idle_anchor_free_head_stands_still(by_rank):
         assert any(name.startswith("layers.5.") and "exp_avg" in name for name in before)
 
 
-def test_riders_learn_from_their_own_labels_and_stand_still_without_them(by_rank):
+def test_branches_learn_from_their_own_labels_and_stand_still_without_them(by_rank):
     def taught(name):
-        found = gradients(Ranks(), name, 1, True, text=RIDERS)
+        found = gradients(Ranks(), name, 1, True, text=BRANCHES)
         return {key.split(".")[1] for key, value in found.items() if value.any()} & {"10", "11"}
 
     assert (taught("mixed"), taught("a task on none")) == ({"10", "11"}, {"10"})
-    for before, after in [rider_states(Ranks()), *(results["rider states"] for results in by_rank)]:
+    for before, after in [branch_states(Ranks()), *(results["branch states"] for results in by_rank)]:
         moved = {name.split(".")[1] for name in before if not torch.equal(before[name], after[name])}
         assert moved == {"0", "1", "2", "5", "6", "8"}
         assert all(any(name.startswith(f"layers.{n}.") and "exp_avg" in name for name in before) for n in (10, 11))

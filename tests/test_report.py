@@ -16,7 +16,7 @@ import val
 from models.graph.description import Description, Preprocessing
 from models.structures.fields import load_fields
 from models.structures.instances import Instances
-from tests.helpers import NAMES, RIDERS, TRAINED, build, call, flagged_rows, write, write_image
+from tests.helpers import BRANCHES, NAMES, TRAINED, build, call, flagged_rows, write, write_image
 from tests.wedges import write_rich
 from utils.datasets.dataset import Datasets
 from utils.datasets.records import Data, Sample, pack_objects
@@ -233,7 +233,7 @@ def test_val_compares_models_of_every_kind_of_head(shapes, tmp_path, capsys):
         "image,light\n" + "".join(f"{path},{NAMES['light'][n % 3]}\n" for n, path in enumerate(images)),
     )
     for seed in range(2):
-        multiyolo.save_checkpoint(f"{seed}.pt", build(RIDERS, seed=seed))
+        multiyolo.save_checkpoint(f"{seed}.pt", build(BRANCHES, seed=seed))
     assert call(val, "--weights", "0.pt", "1.pt", "0.pt", "--data", shapes, table, "--out", "out", "--save-json") == 0
     rows = list(csv.DictReader(Path("out/comparison.csv").read_text().splitlines()))
     assert {(row["task"], row["metric"]) for row in rows} >= {("round", "AP"), ("light", "accuracy"), ("light", "F1")}

@@ -14,7 +14,7 @@ from PIL import Image
 
 import detect
 from multiyolo import Detection, Detector, Result, UserError
-from tests.helpers import FIXTURES, NAMES, RIDERS, TRAINED, build, call, read_jsonl, write, write_clip
+from tests.helpers import BRANCHES, FIXTURES, NAMES, TRAINED, build, call, read_jsonl, write, write_clip
 from utils.images import read_image
 from utils.inference.class_filter import format_thresholds
 
@@ -24,12 +24,12 @@ ODD = {"round": ["=1+1", "a/b: no"], "angular": ["007", "Traffic Light"], "light
 
 @pytest.fixture(scope="module")
 def everything():
-    return Detector(build(RIDERS, ODD), conf_thres=1e-5, max_detections=5000)(PICTURE)
+    return Detector(build(BRANCHES, ODD), conf_thres=1e-5, max_detections=5000)(PICTURE)
 
 
 @pytest.mark.parametrize("name", ["round/=1+1", "a/b: no", "round/a/b: no", "traffic_light", "angular/007"])
 def test_a_class_is_picked_before_the_cap(everything, name):
-    found = Detector(build(RIDERS, ODD), conf_thres=1e-5, classes=[name], max_detections=3)(PICTURE)
+    found = Detector(build(BRANCHES, ODD), conf_thres=1e-5, classes=[name], max_detections=3)(PICTURE)
     (label,) = {one.label for one in found.detections}
     assert name.replace("_", " ").endswith(label.lower()) and found.attributes == everything.attributes
     assert found.detections == [one for one in everything.detections if one.label == label][:3]
@@ -44,7 +44,7 @@ def test_thresholds_go_above_and_below_the_default_and_survive_a_file(everything
     file = write(tmp_path / "a.yaml", format_thresholds(given))
     for thresholds, default in ((given, 0.9), (file, 1e-5)):
         floors = middle | {"a/b: no": 1, "Traffic Light": default}
-        found = Detector(build(RIDERS, ODD), conf_thres=default, thresholds=thresholds, max_detections=5000)(PICTURE)
+        found = Detector(build(BRANCHES, ODD), conf_thres=default, thresholds=thresholds, max_detections=5000)(PICTURE)
         assert found.detections and found.detections == [
             one for one in everything.detections if one.score > floors[one.label]
         ]
@@ -91,7 +91,7 @@ def test_csv_crops_and_scores_say_what_the_json_says(tmp_path):
 
 
 def test_odd_names_stay_text_in_the_csv_and_within_the_folder():
-    folder = Detector(build(RIDERS, ODD | {"angular": ["..", "../x"]}), conf_thres=1e-5).save(
+    folder = Detector(build(BRANCHES, ODD | {"angular": ["..", "../x"]}), conf_thres=1e-5).save(
         PICTURE, "out", save_csv=True, save_crops=True
     )
     labels = {row["label"] for row in csv.DictReader((folder / "detections.csv").read_text().splitlines())}

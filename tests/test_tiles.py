@@ -17,7 +17,7 @@ from models.heads.masks.mask import Mask
 from models.heads.predictions import Thresholds
 from models.structures.boxes import pairwise_iou
 from models.structures.instances import Instances
-from tests.helpers import FIXTURES, ONE_HEAD, RIDERS, TRAINED, build, call, read_jsonl, same_weights, saved, write
+from tests.helpers import BRANCHES, FIXTURES, ONE_HEAD, TRAINED, build, call, read_jsonl, same_weights, saved, write
 from tests.wedges import write_rich
 from utils.datasets.dataset import Datasets
 from utils.datasets.loading import batches, sampler
@@ -217,7 +217,7 @@ def test_a_model_remembers_its_tiles_through_resuming_export_and_validation(tmp_
 
 
 def test_tiles_run_with_masks_keypoints_and_attributes_in_each_back_end():
-    model, image = build(RIDERS), np.random.default_rng(0).integers(0, 256, (100, 150, 3), np.uint8)
+    model, image = build(BRANCHES), np.random.default_rng(0).integers(0, 256, (100, 150, 3), np.uint8)
     options = {"conf_thres": 1e-4, "tile": 64, "max_detections": 20}
     results = [multiyolo.Detector(model, backend=name, **options)(image) for name in ("torch", "onnx")]
     for result in results:

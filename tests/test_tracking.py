@@ -13,7 +13,7 @@ import multiyolo
 from benchmarks.tracking import score
 from models.structures.instances import Instances
 from multiyolo import Counter, Detection, Detector, Result, Tracker
-from tests.helpers import FIXTURES, RIDERS, TRAINED, build, call, read_jsonl, write_clip
+from tests.helpers import BRANCHES, FIXTURES, TRAINED, build, call, read_jsonl, write_clip
 from utils.images import read_image
 from utils.inference.video.capture import recorded_frames
 from utils.inference.video.encoding import H264Writer
@@ -84,7 +84,7 @@ def test_a_change_of_light_ends_no_track_and_ended_tracks_leave_nothing_behind(d
 
 
 def test_masks_and_keypoints_keep_to_their_tracks():
-    model, image = build(RIDERS), read_image(FIXTURES / "shapes.png")
+    model, image = build(BRANCHES), read_image(FIXTURES / "shapes.png")
     for name, bias in model.named_parameters():
         if name.endswith("bias") and bias.min() < -2:
             bias.data.clamp_(min=2)

@@ -17,7 +17,7 @@ from utils.datasets.dataset import Datasets
 from utils.datasets.loading.augmentation import Augmentation
 from utils.datasets.loading.tiles import cut_tile, with_tiles
 from utils.datasets.records import Sample
-from utils.evaluation.class_matching import score_with_sources
+from utils.evaluation.class_matching import score_detector
 from utils.geometry import as_input
 from utils.images import UnreadableImageError, read_image
 from utils.inference.backends.onnx import to_network_input
@@ -44,8 +44,8 @@ def export_int8(
         export_onnx(model, exact, tasks, img_size)
         quantise(exact, quantised, calibration_inputs(data.train, preprocessing))
         frames = len(data.val)
-        before, _, sources = score_with_sources(Detector(exact, device="cpu", frames=frames), data, skip=left_out)
-        after, _, _ = score_with_sources(Detector(quantised, device="cpu", frames=frames), data, skip=left_out)
+        before, _, sources = score_detector(Detector(exact, device="cpu", frames=frames), data, skip=left_out)
+        after, _, _ = score_detector(Detector(quantised, device="cpu", frames=frames), data, skip=left_out)
         with atomic_write(path) as file:
             file.write(quantised.read_bytes())
     rows = [

@@ -205,10 +205,6 @@ class Graph:
             _, self._shapes[size] = self._lay_out(self.sections[1:], [node.inputs for node in self.nodes], size)
         return self._shapes[size]
 
-    def grid_sizes(self, size: tuple[int, int]) -> dict[int, tuple[int, int]]:
-        """Return each [yolo] layer's (rows, columns) by its index, for an input of (width, height)."""
-        return {node.index: self.shapes(size)[index][1:3] for index, node in self.output_convolutions().items()}
-
     def to_text(self) -> str:
         """Return the cfg's text, with each layer's number, owner and shape in a comment."""
         owners = {index: f"head {task}" for task in self.tasks for index in self.head(task)}

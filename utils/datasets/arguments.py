@@ -10,8 +10,8 @@ from pathlib import Path
 from models.cfg.task_names import check_task_name
 from models.errors import UserError, did_you_mean
 from models.file_watch import note_file
+from models.parsing import parse_number
 from models.structures.fields import FIELDS
-from models.text import parse_number
 from utils.datasets.discovery.paths import Finder
 from utils.datasets.discovery.tables import TABLE_SUFFIXES, read_table
 from utils.datasets.discovery.task_spec import TaskSpec

@@ -18,9 +18,9 @@ from models.file_watch import Watch, note_file, watching
 from models.files import read_text
 from models.graph.description import Description
 from models.heads.targets import DEFAULT_SECTIONS
+from models.parsing import parse_number
 from models.structures.fields import FIELDS
 from models.structures.instances import Instances
-from models.text import parse_number
 from utils.datasets.arguments import DataSpec, parse_data_arguments, split_argument
 from utils.datasets.cleaning import ClassIndex, clean_rows
 from utils.datasets.discovery.paths import Finder, real_paths

@@ -8,7 +8,7 @@ from pathlib import Path
 from models.errors import UserError
 from models.file_watch import note_file
 from models.files import read_names, read_text
-from models.text import parse_number
+from models.parsing import parse_number
 from utils.datasets.discovery.naming import (
     SPLIT_WORDS,
     is_image_folder,

@@ -14,7 +14,7 @@ from utils.datasets.arguments import DataArgument, as_arguments
 from utils.datasets.dataset import Datasets
 from utils.datasets.records import Data
 from utils.datasets.summary import summarise
-from utils.evaluation.class_matching import score_with_sources
+from utils.evaluation.class_matching import score_detector
 from utils.evaluation.comparison import COLUMNS, Difference, compare_evaluations, format_comparison
 from utils.evaluation.contact_sheets import draw_predictions
 from utils.evaluation.plots import plot_scores, score_plot_names
@@ -135,7 +135,7 @@ def _read(data: DataArgument, detector: Detector, split: str, is_shown: bool = T
 
 
 def _evaluate(detector: Detector, data: Data) -> list[TaskEvaluation]:
-    scores, predictions, sources = score_with_sources(detector, data, detector.thresholds)
+    scores, predictions, sources = score_detector(detector, data, detector.thresholds)
     log.info(format_scores(scores))
     description, thresholds = detector.backend.description, detector.thresholds
     evaluations = [

@@ -35,16 +35,11 @@ class Source(NamedTuple):
 
 def score_detector(
     detector: Detector, data: Data, thresholds: Thresholds = VALIDATION, skip: Collection[str] = ()
-) -> tuple[dict[str, Scores], dict[int, Predictions]]:
-    """Return the scores, and the predictions in the datasets' tasks and classes. Tasks in `skip` are left out."""
-    scores, predictions, _ = score_with_sources(detector, data, thresholds, skip)
-    return scores, predictions
-
-
-def score_with_sources(
-    detector: Detector, data: Data, thresholds: Thresholds = VALIDATION, skip: Collection[str] = ()
 ) -> tuple[dict[str, Scores], dict[int, Predictions], dict[str, list[Source]]]:
-    """Return what `score_detector` does, and the heads that predicted for each task."""
+    """Score a detector on the datasets, without the tasks in `skip`.
+
+    Returns the scores, the predictions in the datasets' tasks and classes, and the heads that predicted for each task.
+    """
     description = detector.backend.description
     tasks = [task for task in data.tasks if task.name not in skip]
     sources = {task.name: find_sources(task, description) for task in tasks}

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from models.class_names import opposites
 from models.heads.targets import NOT_LABELLED, Labels
-from models.text import opposites
 from utils.labels.label_type import LABEL_TYPES, Annotation, Attribute, LabelType, Size, Task, check_vector, plot_counts
 from utils.metrics.scores import Scores, score_classes
 

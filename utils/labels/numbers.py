@@ -11,7 +11,7 @@ import numpy as np
 
 from models.errors import UserError
 from models.heads.targets import Labels
-from models.text import parse_number
+from models.parsing import parse_number
 from utils.labels.label_type import LABEL_TYPES, Annotation, Attribute, LabelType, Size, Task, check_vector
 
 # 1,234 and 1.234 are fractions in some countries and thousands in others.

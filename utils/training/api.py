@@ -19,7 +19,7 @@ from models.plugins import Plugin, load_plugins
 from utils.console import INTERRUPTED, shown_log
 from utils.datasets.arguments import DataArgument, as_arguments
 from utils.hardware import device_text
-from utils.training.callbacks import load_callbacks
+from utils.training.callbacks import Callbacks
 from utils.training.distributed.rank_calls import call_on_ranks
 from utils.training.request import Request, TrainedRun, train_on_rank
 from utils.training.settings import Settings, checked_settings, read_hyp
@@ -73,7 +73,8 @@ def train(
         raise UserError(f"parallel is 'ddp' or 'dp', not {parallel!r}.")
     load_plugins(plugins)
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) and not isinstance(callbacks, str) else [callbacks]
-    load_callbacks(callbacks)  # A faulty one is refused before any rank starts.
+    # A misnamed one is refused before any rank starts. Each rank loads the files for itself.
+    Callbacks(callback for callback in callbacks if not isinstance(callback, str | os.PathLike))
     start = _starting_point(weights if model is None else model, weights_cfg, names)
     request = Request(
         ModelChoice(

@@ -82,7 +82,7 @@ class Settings:
 
     rider_lr_factor: float = _setting(3.0, "the rate of new instance branches, as a multiple of lr")
     mask_gain: float = _setting(10.0, "weight of the mask loss")
-    point_gain: float = _setting(3.0, "weight of the loss on each prediction's guess of its keypoints")
+    point_gain: float = _setting(3.0, "weight of the loss on the regressed keypoints")
     heatmap_gain: float = _setting(200.0, "weight of the loss on where the heatmaps put them")
     presence_gain: float = _setting(1.0, "weight of the loss on whether each keypoint is there")
 

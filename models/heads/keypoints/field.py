@@ -8,13 +8,14 @@ from typing import Any
 import cv2
 import numpy as np
 
+from models.class_names import opposites
 from models.errors import UserError
 from models.heads.keypoints.skeleton import AREA_OF_BOX, MIN_POINT_SCORE, Skeleton
+from models.parsing import parse_number
 from models.structures.boxes import box_areas, yolo_rows
 from models.structures.fields import Field, Overlaps, built_in_field
 from models.structures.instances import Detection, Instances
 from models.structures.shapes import turn_upright
-from models.text import opposites, parse_number
 
 # A point may lie outside the image by this many times the image's size.
 MAX_OVERHANG = 2

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from models.class_names import class_key
 from models.errors import UserError, did_you_mean
 from models.files import read_start
+from models.parsing import parse_number
 from models.structures.shapes import Corners, around_points
-from models.text import parse_number
 from utils.datasets.discovery.image_paths import image_folders, locate_images
 from utils.datasets.discovery.naming import split_named
 from utils.datasets.discovery.split import Split

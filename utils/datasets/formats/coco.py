@@ -5,7 +5,7 @@ from pathlib import Path
 
 from models.errors import UserError
 from models.files import read_start, read_text
-from models.text import parse_number
+from models.parsing import parse_number
 from utils.datasets.discovery.documents import has_key, lower_keys
 from utils.datasets.discovery.image_paths import image_folders, locate_images
 from utils.datasets.discovery.split import Split

@@ -10,8 +10,8 @@ import cv2
 import numpy as np
 
 from models.heads.masks.outlines import decode_rle
+from models.parsing import parse_number
 from models.structures.shapes import Corners, around_points, around_turned
-from models.text import parse_number
 from utils.datasets.box_columns import BoxColumns
 from utils.datasets.discovery.documents import lower_keys
 from utils.datasets.formats.coco_document import ENTRY_ERRORS, CocoDocument, Entry, Key, id_key

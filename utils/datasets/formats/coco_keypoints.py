@@ -8,7 +8,7 @@ import numpy as np
 
 from models.errors import UserError
 from models.heads.keypoints.skeleton import Skeleton
-from models.text import parse_number
+from models.parsing import parse_number
 from utils.datasets.formats.coco_document import Entry
 
 

@@ -7,8 +7,8 @@ from xml.etree.ElementTree import Element
 from models.errors import UserError
 from models.files import read_start
 from models.heads.masks.outlines import Pixels, decode_runs
+from models.parsing import parse_number
 from models.structures.shapes import Corners, around_points, around_turned, ellipse
-from models.text import parse_number
 from utils.datasets.discovery.documents import bad_entry, has_tag, read_xml
 from utils.datasets.discovery.image_paths import image_folders, locate_images
 from utils.datasets.discovery.naming import split_named

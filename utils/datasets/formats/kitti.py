@@ -6,8 +6,8 @@ from functools import partial
 
 from models.errors import UserError
 from models.files import read_text
+from models.parsing import parse_number
 from models.structures.shapes import around_points
-from models.text import parse_number
 from utils.datasets.discovery.split import Split
 from utils.datasets.formats.per_image import read_each
 from utils.datasets.records import Listing, RawBox, Record

@@ -14,8 +14,8 @@ from PIL import Image
 from models.errors import UserError
 from models.files import read_text
 from models.heads.masks.outlines import Pixels
+from models.parsing import parse_number
 from models.structures.shapes import Corners, around_points, ellipse
-from models.text import parse_number
 from utils.datasets.discovery.documents import bad_entry, has_key, lower_keys, read_json
 from utils.datasets.discovery.split import Split
 from utils.datasets.formats.per_image import joined_parts, read_each, with_renamed

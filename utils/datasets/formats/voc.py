@@ -4,8 +4,8 @@ from contextlib import suppress
 from xml.etree import ElementTree
 
 from models.errors import UserError
+from models.parsing import parse_number
 from models.structures.shapes import around_points, around_turned
-from models.text import parse_number
 from utils.datasets.discovery.documents import has_tag, read_xml
 from utils.datasets.discovery.split import Split
 from utils.datasets.formats.per_image import read_each, with_renamed

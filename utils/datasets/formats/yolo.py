@@ -11,8 +11,8 @@ from typing import NamedTuple
 from models.errors import UserError
 from models.files import read_text
 from models.heads.keypoints.skeleton import MIN_POINT_SCORE, Skeleton
+from models.parsing import parse_number
 from models.structures.shapes import around_points
-from models.text import parse_number
 from utils.datasets.discovery.split import Split
 from utils.datasets.formats import kitti
 from utils.datasets.formats.per_image import read_each

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from models.class_names import opposites
 from models.structures.fields import FIELDS
 from models.structures.instances import Instances
-from models.text import opposites
 from utils.datasets.records import Sample
 from utils.labels.label_type import Task
 
