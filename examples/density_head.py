@@ -39,10 +39,8 @@ class Density(multiyolo.LabelType):
     reads_boxes = True
     ranked_by = ("count_accuracy",)
 
-    def prepare(self, task: Task, texts: Sequence[str], classes: int) -> None:
-        task.names = ["objects"]  # Every class of the dataset counts alike.
-
     def read(self, annotation: Annotation, task: Task) -> np.ndarray:
+        """Return the centres of the boxes. Every class of the dataset counts alike."""
         boxes = annotation.objects.boxes[~annotation.objects.ignored]
         return (boxes[:, :2] + boxes[:, 2:]) / 2
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from difflib import get_close_matches
+from functools import partial
 from typing import Any, TypeVar
 
 from models.errors import UserError, did_you_mean
@@ -97,3 +99,25 @@ def require_registered(needed: Mapping[str, Iterable[str]], source: object) -> N
             f"{source} needs {', '.join(missing)}, which no plugin has registered. "
             "Load the code with --plugins FILE, or in Python with multiyolo.load_plugins(FILE)."
         )
+
+
+def check_overrides(extension: object, base: type, returns: Mapping[str, Any]) -> None:
+    """Catch the slips in a user's subclass of `base` that would otherwise train silently or fail far from their cause.
+
+    A method whose name nearly matches one that is not overridden is refused at once. The methods in `returns` are
+    wrapped, so that each call must return that type.
+    """
+    kind, interface = type(extension), [name for name in dir(base) if not name.startswith("_")]
+    inherited = [name for name in interface if getattr(kind, name) is getattr(base, name)]
+    for name in dir(kind):
+        is_new_method = not name.startswith("_") and name not in interface and callable(getattr(kind, name))
+        if is_new_method and (meant := get_close_matches(name, inherited, n=1, cutoff=0.75)):
+            raise UserError(f"{kind.__name__}.{name} is never called. Rename it `{meant[0]}`, or else `_{name}`.")
+    for name, wanted in returns.items():
+        setattr(extension, name, partial(_checked_call, getattr(extension, name), wanted))
+
+
+def _checked_call(method: Any, wanted: type, *arguments: Any) -> Any:
+    if not isinstance(result := method(*arguments), wanted):
+        raise UserError(f"{method.__qualname__} must return {wanted.__name__}, not {type(result).__name__}.")
+    return result

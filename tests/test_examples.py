@@ -1,6 +1,7 @@
 """The files in examples/, used as their docstrings say."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -129,7 +130,8 @@ def test_nothing_else_in_the_project_knows_of_the_examples():
         *(file for name in ("models", "utils", "multiyolo") for file in (ROOT / name).rglob("*.py")),
     ]
     assert len(files) > 100
-    assert not [file for file in files if any(word in file.read_text().lower() for word in ("regress", "squeeze_ex"))]
+    examples = r"(?i)regress(?!ed|es|ion)|squeeze_ex|density[ _]?(head|map|layer|loss)|\[density\]"
+    assert not [file for file in files if re.search(examples, file.read_text())]
 
 
 def test_the_layers_weights_are_trained_saved_carried_over_and_exported(shapes, tmp_path, capsys):

@@ -192,7 +192,7 @@ def test_an_import_gives_the_originals_masks_or_keypoints(exported, name):
     model, image = load_model(exported(name)), pictures(1, SIDE, SIDE, seed=5)
     detector = Detector(model, conf_thres=0.001, max_detections=5, backend="onnx")
     pixels = (image[0].permute(1, 2, 0) * 255).byte().numpy()
-    (detections,) = detector.backend.answer(pixels[None], ["default"], detector.thresholds)[0].values()
+    (detections,) = detector.backend.predict(pixels[None], ["default"], detector.thresholds)[0].values()
     image = torch.tensor(pixels).permute(2, 0, 1)[None] / 255
     original = run_onnx(exported(name), image)[0].T[detections.predictions, 4 + model.graph.classes("default") :]
     assert len(detections) == 5

@@ -13,7 +13,8 @@ from utils.plain_yaml import read_yaml
 
 READERS = {
     "png": "from utils.images import read_image as read",
-    "cfg": "from models.cfg import section; from models.graph import graph; read = lambda path: graph.Graph(section.read_cfg(path))",
+    "cfg": "from models.cfg import section; from models.graph import graph; "
+    "read = lambda path: graph.Graph(section.read_cfg(path))",
     "yaml": "from utils.plain_yaml import read_yaml as read",
     "xml": "from utils.datasets.formats.voc import parse_xml as read",
 }

@@ -108,7 +108,7 @@ def test_a_label_is_warped_with_its_image(tmp_path):
 def test_a_map_leaves_the_letterbox_behind_and_a_label_type_adds_its_own_json(tmp_path):
     plugin = DENSITY.read_text().replace(
         "    def summarise(",
-        "    json_key = 'maps'\n\n    def to_json(self, prediction, names):\n        return prediction.shape\n\n    def summarise(",
+        "    json_key = 'maps'\n    to_json = lambda self, prediction, names: prediction.shape\n    def summarise(",
     )
     multiyolo.load_plugins(write(tmp_path / "mine.py", plugin))
     model = multiyolo.Darknet(write(tmp_path / "a.cfg", COUNTING.replace("[net]", "[net]\nletter_box=1")))
@@ -122,9 +122,100 @@ def test_check_and_compare_take_a_plugins_label_type(counted, tmp_path, capsys):
     flags = ["--plugins", DENSITY, "--cfg", write(tmp_path / "a.cfg", COUNTING), "--check", "--out", "checked"]
     assert call(train, *flags, "--data", *(f"{task}={path}" for task, path in counted.items())) == 0
     assert (tmp_path / "checked/labels_count.png").exists()
-    models = [multiyolo.Darknet("a.cfg", {"count": ["objects"]}) for _ in range(2)]
+    models = [multiyolo.Darknet("a.cfg") for _ in range(2)]
     rows = multiyolo.compare(models, {"count": counted["count"]})
     assert [row.metric for row in rows if row.low <= row.difference <= row.high] == ["count_accuracy", "MAE"]
+
+
+class Point(multiyolo.LabelType):
+    """One (x, y) point for an image, from a CSV."""
+
+    ranked_by, json_key = ("near",), "points"
+
+    def read(self, annotation, task):
+        return np.array(annotation.text.split(), float)
+
+    def warp(self, label, matrix, size):
+        point = matrix @ (*label, 1)
+        return point if ((point >= 0) & (point < size)).all() else None
+
+    def collate(self, labels, size, names):
+        return np.array([(-1, -1) if label is None else label for label in labels], np.float32).reshape(-1, 2)
+
+    def score(self, labels, predictions, names):
+        return {"near": 100 - np.abs(np.subtract(labels, predictions)).mean()}
+
+    def summarise(self, prediction, names):
+        return multiyolo.Attribute("there")
+
+    def to_json(self, prediction, names):
+        return prediction
+
+
+class PointHead(multiyolo.HeadKind):
+    labels = "point"
+
+    def module(self=None):
+        return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(24, 2))
+
+    def layout(self, section, inputs):
+        return multiyolo.Layout(multiyolo.Shape(2, 1, 1))
+
+    def loss_terms(self, settings):
+        return {
+            "l1": multiyolo.LossTerm(lambda output, targets: (output - targets.labels).abs().sum(1) * targets.labelled)
+        }
+
+    def decode(self, output, thresholds, options):
+        return output
+
+
+def train_points(folder, label_type=Point, **options):
+    multiyolo.register_label_type("point")(label_type), multiyolo.register_head("point")(PointHead)
+    for number in range(14):
+        write_image(folder / f"{number}.png", seed=number)
+    table = write(folder / "spot.csv", "image,spot\n" + "".join(f"{n}.png,{n * 7 + 1} 2\n" for n in range(14)))
+    cfg = write(folder / "a.cfg", TRUNK + "[point]\ntask=spot\n")
+    return multiyolo.train(cfg=cfg, data={"spot": table}, epochs=2, device="cpu", **options)
+
+
+def test_a_label_type_without_classes_reads_a_csv_and_loses_labels_that_leave_the_input(tmp_path):
+    seen = []
+    run = train_points(tmp_path, callbacks=[type("Watch", (), {"on_batch": lambda _, __, batch: seen.append(batch)})()])
+    labelled, points = seen[0].targets.labelled[:, 0], seen[0].targets.image_labels["spot"]
+    assert torch.equal(labelled, points[:, 0] >= 0) and 0 < labelled.sum() < len(labelled)
+    assert 0 < multiyolo.validate(run.best, {"spot": "spot.csv"}, save=True)["spot"]["near"] < 100
+    folder = multiyolo.Detector(run.best).save("0.png", save_json=True, save_csv=True)
+    assert len(read_jsonl(folder)[0]["points"]["spot"]) == 2
+    assert "nan" not in (folder / "detections.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"to_sorce": lambda *_: 0}, "Mine.to_sorce is never called. Rename it `to_source`"),
+        ({"warp": lambda *_: None}, "Mine.warp returns None for every label"),
+        ({"collate": lambda *_: []}, "must return ndarray, not list"),
+        ({"score": lambda *_: 1.0}, "must return Mapping, not float"),
+        ({"summarise": lambda *_: "text"}, "must return Attribute, not str"),
+    ],
+)
+def test_a_slip_in_a_label_type_is_named(tmp_path, members, message):
+    with pytest.raises(UserError, match=message):
+        multiyolo.Detector(train_points(tmp_path, type("Mine", (Point,), members)).best)("0.png")
+
+
+def test_a_slip_in_a_field_or_a_balancer_is_named(shapes):
+    with pytest.raises(UserError, match="Rename it `warp`"):
+        multiyolo.register_field("tip")(type("Mine", (multiyolo.Field,), {"wrap": lambda *_: 0}))
+    multiyolo.register_field("tip")(type("Mine", (multiyolo.Field,), {"warp": lambda *_: None}))
+    with pytest.raises(UserError, match="must return ndarray, not NoneType"):
+        Instances(np.zeros((1, 4)), np.zeros(1, int), tip=np.zeros((1, 2))).scaled(2)
+    with pytest.raises(UserError, match="needs `forward`"):
+        multiyolo.register_balancer("mine")(type("Mine", (multiyolo.Balancer,), {}))
+    multiyolo.register_balancer("mine")(type("Mine", (multiyolo.Balancer,), {"forward": lambda *_: 1.0}))
+    with pytest.raises(UserError, match="Mine.forward must return one loss"):
+        multiyolo.train(TRAINED, shapes, epochs=1, balancer="mine", device="cpu")
 
 
 def test_an_unfinished_label_type_is_told_all_that_it_lacks():
@@ -272,6 +363,7 @@ def test_callbacks_load_from_the_command_line_and_those_that_change_a_step_run_o
         ("def on_epoch(trainer, row): pass", ":on_epok", "no callback 'on_epok'. Did you mean 'on_epoch'"),
         ("def on_start(trainer): pass", "", "not on_start"),
         ("def on_batch(trainer, batch): return batch.images", "", "on_batch must return None or a Batch"),
+        ("def on_batch(trainer, batch): return batch._replace(images=batch.images / 255)", "", "with uint8 images"),
     ],
 )
 def test_a_faulty_callback_file_is_named(shapes, tmp_path, capsys, text, name, message):

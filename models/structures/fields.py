@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 import numpy as np
 
 from models.errors import UserError
-from models.registry import Registry, Thing
+from models.registry import Registry, Thing, check_overrides
 from models.structures import instances
 from models.structures.instances import Detection, Instances
 
@@ -217,6 +217,7 @@ def register_field(name: str) -> Callable[[Thing], Thing]:
         is_taken |= field.attribute in (*Detection.__annotations__, "to_json")
         if is_taken or not name.isidentifier() or name != name.lower():
             raise UserError(f"A field needs a lower-case Python name that objects do not have yet, not '{name}'.")
+        check_overrides(field, Field, dict.fromkeys(("warp", "clip", "collate"), np.ndarray))
         return field
 
     return FIELDS.decorator(name, instance)

@@ -78,7 +78,9 @@ def read_task(
     names = spec.names or _class_names(listings, known)
     task = Task(spec.name, list(names), str(labels), spec.weight, formats=formats)
     texts = [record.attribute for listing in listings for record in listing.records if record.attribute is not None]
-    task.label_type.prepare(task, texts, classes)
+    if not task.label_type.has_classes:
+        task.names = list(map(str, range(classes)))
+    task.label_type.prepare(task, texts)
     is_guessed = formats == ("folders",) and not (scored or spec.format or spec.names)
     if is_guessed and labels == Labels.CLASS and len(task.names) == 1:
         problem = f"all images lie in one folder, '{task.names[0]}', and one class makes no classifier"

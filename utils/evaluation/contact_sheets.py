@@ -47,8 +47,8 @@ def draw_labels(data: Data, path: Path) -> None:
         sample, collated = data.train[index], {}
         for number, label in sample.image_labels.items():
             task = data.tasks[number]
-            warped = task.label_type.warp(label, np.eye(2, 3), sample.size)
-            collated[number] = task.label_type.collate([warped], sample.size, task.names)[0]
+            if (warped := task.label_type.warp(label, np.eye(2, 3), sample.size)) is not None:
+                collated[number] = task.label_type.collate([warped], sample.size, task.names)[0]
         tiles.append(_label_tile(image, data, load_fields(sample.objects, sample.size).scaled(sample.size), collated))
     _save(tiles, path)
 

@@ -24,7 +24,7 @@ ANY_CLASS = -1
 
 class Boxes(LabelType):
     title = "boxes"
-    reads_boxes = True
+    reads_boxes = has_classes = True
 
     def summary_rows(self, labels: Sequence[Instances], names: Sequence[str]) -> list[tuple[str, object]]:
         ignored = sum(int(objects.ignored.sum()) for objects in labels)

@@ -13,6 +13,7 @@ from utils.metrics.scores import Scores, score_classes
 
 class ImageClass(LabelType):
     title = "whole-image labels"
+    has_classes = True
 
     def read(self, annotation: Annotation, task: Task) -> int | None:
         return annotation.find_class(annotation.text)

@@ -9,7 +9,7 @@ import numpy as np
 
 from models.errors import UserError
 from models.heads.targets import Labels
-from models.registry import Registry, Thing
+from models.registry import Registry, Thing, check_overrides
 from models.structures.instances import Instances
 from utils.geometry import Fit
 from utils.metrics.scores import Scores
@@ -93,19 +93,21 @@ class LabelType:
     Attributes:
         title: what messages call such labels.
         reads_boxes: whether they are made from a dataset of boxes. Otherwise they come from a CSV or class folders.
+        has_classes: whether the task takes the dataset's class names. Otherwise it has the head's, unnamed.
         ranked_by: the scores that choose best.pt, if not all. Each runs up to 100, which is best.
         json_key: the key of a line in detections.jsonl that `to_json` is written under, by task.
     """
 
     title: ClassVar[str] = "labels of its own type"
     reads_boxes: ClassVar[bool] = False
+    has_classes: ClassVar[bool] = False
     ranked_by: ClassVar[tuple[str, ...]] = ()
     json_key: ClassVar[str] = "predictions"
 
     # ---- Reading ----
 
-    def prepare(self, task: Task, texts: Sequence[str], classes: int) -> None:
-        """Set `task.names` or `task.metadata` before any `read`, given all images' texts and the head's `classes`."""
+    def prepare(self, task: Task, texts: Sequence[str]) -> None:
+        """Set `task.names` or `task.metadata` before any `read`, given the texts of all images."""
 
     def read(self, annotation: Annotation, task: Task) -> Any:
         """Return one image's label, in its pixels, or None if it has none. Raise `UserError` for a malformed one."""
@@ -133,7 +135,10 @@ class LabelType:
     # ---- Warping and collating ----
 
     def warp(self, label: Any, matrix: np.ndarray, size: Size) -> Any:
-        """Move a label through the (2, 3) affine map from its image's pixels to a training input of this size."""
+        """Move a label through the (2, 3) affine map from its image's pixels to a training input of this size.
+
+        Return None if the label is lost, as when it leaves the input. The image then counts as not labelled.
+        """
         return label
 
     def can_flip(self, names: Sequence[str]) -> bool:
@@ -157,8 +162,10 @@ class LabelType:
     def reorder(self, prediction: Any, new_ids: np.ndarray, classes: int) -> Any:
         """Renumber a prediction's classes for a dataset of so many. `new_ids` has -1 for those that it lacks.
 
-        By default the prediction is an array with the classes on its first axis.
+        If the type `has_classes`, the default takes an array with the classes on its first axis.
         """
+        if not self.has_classes:
+            return prediction
         reordered = np.zeros((classes, *np.shape(prediction)[1:]))
         reordered[new_ids[new_ids >= 0]] = prediction[new_ids >= 0]
         return reordered
@@ -190,7 +197,7 @@ class LabelType:
         """Draw a prediction on the (height, width, 3) uint8 RGB image that it covers, in place."""
 
     def to_json(self, prediction: Any, names: Sequence[str]) -> Any:
-        """Return JSON values to write beside the summary, or None."""
+        """Return JSON values or arrays to write beside the summary, or None."""
         return None
 
     def as_prediction(self, collated: np.ndarray, names: Sequence[str]) -> Any:
@@ -217,6 +224,7 @@ def register_label_type(name: str) -> Callable[[Thing], Thing]:
             missing.append("a tuple as `ranked_by`")
         if missing:
             raise UserError(f"The label type '{name}' needs {', '.join(missing)}.")
+        check_overrides(label_type, LabelType, {"collate": np.ndarray, "score": Mapping, "summarise": Attribute})
         return label_type
 
     return LABEL_TYPES.decorator(name, instance)

@@ -22,10 +22,9 @@ _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,'])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?"
 class Numbers(LabelType):
     title = "whole-image numbers"
 
-    def prepare(self, task: Task, texts: Sequence[str], classes: int) -> None:
-        """Name the numbers 0, 1, ..., and note the decimal marks that the whole column shows."""
+    def prepare(self, task: Task, texts: Sequence[str]) -> None:
+        """Note the decimal marks that the whole column shows."""
         words = [word for text in texts for word in _words(text)]
-        task.names = list(map(str, range(classes)))
         task.metadata = sorted({_decimal_mark(word) for word in words if not _AMBIGUOUS.fullmatch(word)} - {""})
 
     def read(self, annotation: Annotation, task: Task) -> np.ndarray:

@@ -35,6 +35,12 @@ class Balancer(nn.Module):
         """
         return torch.stack(list(losses.values())).sum()
 
+    def __call__(self, losses: Mapping[str, Tensor], share: float) -> Tensor:
+        total = super().__call__(losses, share)
+        if not torch.is_tensor(total) or total.numel() != 1 or not total.requires_grad:
+            raise UserError(f"{type(self).__name__}.forward must return one loss, as a tensor with a gradient.")
+        return total
+
 
 BALANCERS: Registry[type[Balancer]] = Registry("balancer", __name__, {"fixed": Balancer})
 
@@ -45,6 +51,8 @@ def register_balancer(name: str) -> Callable[[Thing], Thing]:
     def checked(kind: Any) -> type[Balancer]:
         if not (isinstance(kind, type) and issubclass(kind, Balancer)):
             raise UserError(f"The balancer '{name}' needs a subclass of multiyolo.Balancer.")
+        if kind.forward is Balancer.forward:
+            raise UserError(f"The balancer '{name}' needs `forward`.")
         return kind
 
     return BALANCERS.decorator(name, checked)

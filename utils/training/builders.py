@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import fields, replace
 
+import numpy as np
 import torch
 
 from models.errors import UserError
@@ -12,6 +13,7 @@ from utils.datasets.loading.augmentation import Augmentation
 from utils.datasets.loading.batches import StepBatches
 from utils.datasets.loading.mirroring import Mirror
 from utils.datasets.loading.sampler import TaskSampler
+from utils.datasets.records import Data
 from utils.hardware import cpu_count, keep_memory_in_huge_pages
 from utils.labels.label_type import Task
 from utils.training.criterion import Criterion
@@ -97,9 +99,7 @@ def build_batches(run: Run, ranks: Ranks) -> StepBatches:
     mirror = Mirror(run.data.tasks) if augmentation.flip else None
     if mirror:
         mirror.explain()
-    for task in run.data.tasks:
-        if augmentation.augmentations and task.label_type.overrides("warp"):
-            log.info("Task %s: --augmentations skips its images, since it could not move their labels.", task.name)
+    _check_warps(run.data, augmentation)
     batches = StepBatches(
         run.examples,
         sampler,
@@ -130,3 +130,19 @@ def default_workers(ranks: Ranks) -> int:
     """Return how many loader workers a rank gets: few on a CPU, where they would take cores from the model."""
     cores = cpu_count() // ranks.count
     return cores // 8 if ranks.device.type == "cpu" else min(max(cores - 1, 1), 8 * len(ranks.devices))
+
+
+def _check_warps(data: Data, augmentation: Augmentation) -> None:
+    """Refuse a label type whose `warp` loses every label, and say which tasks plugins' augmentations skip."""
+    for index, task in enumerate(data.tasks):
+        if task.label_type.overrides("warp"):
+            samples = (sample for sample in data.train if index in sample.image_labels and not sample.is_lost)
+            if all(
+                task.label_type.warp(sample.image_labels[index], np.eye(2, 3), sample.size) is None
+                for sample in samples
+            ):
+                raise UserError(
+                    f"{type(task.label_type).__name__}.warp returns None for every label of task {task.name}."
+                )
+            if augmentation.augmentations:
+                log.info("Task %s: --augmentations skips its images, since it could not move their labels.", task.name)

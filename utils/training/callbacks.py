@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from models.errors import UserError, did_you_mean
 from models.plugins import load_plugin
 from utils.datasets.loading.batches import Batch
@@ -27,7 +29,7 @@ ON_EVERY_RANK = ("on_batch", "on_gradients")
 class Callback:
     """Override any of the methods. An object that has some of them, or a function named like one, serves too.
 
-    Each gets the run's `Trainer`. An epoch's files are written before its callbacks run, so one that fails loses nothing.
+    Each gets the run's `Trainer`. An epoch's files are written before its callbacks run, so a failure loses nothing.
 
     Attributes:
         every_rank: whether it runs on every rank, as one that changes the model or the optimizer must. Otherwise it
@@ -86,11 +88,9 @@ class Callbacks:
         """Pass a batch through each `on_batch` in turn."""
         for method in self._methods["on_batch"]:
             changed = method(self._trainer, batch)
-            if changed is not None and not isinstance(changed, Batch):
-                raise UserError(
-                    f"on_batch must return None or a Batch, such as batch._replace(images=...), not a {type(changed).__name__}."
-                )
             batch = batch if changed is None else changed
+            if not isinstance(batch, Batch) or batch.images.dtype != torch.uint8:
+                raise UserError("on_batch must return None or a Batch with uint8 images, as from batch._replace(...).")
         return batch
 
 

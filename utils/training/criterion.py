@@ -88,6 +88,7 @@ class Criterion:
         matches = build_targets(self.model, outputs, targets, self.routing, self.settings, stacks)
 
         for name, tasks in stacks.items():
+            # For [yolo] and [anchor_free], the terms and their one `LossInput` are in models/heads/detection/loss.py.
             arguments = self.graph.kind(name).loss_inputs(
                 self.darknet, name, outputs[name], matches[name], self.settings
             )
@@ -195,7 +196,7 @@ LOSS_TERMS: Registry[tuple[str, Any]] = Registry("loss term", __name__)
 def register_loss_term(name: str, head: str = "yolo") -> Callable[[Thing], Thing]:
     """Decorate a function like `LossTerm.compute`, which the setting `loss_terms` adds to every `[head]` section.
 
-    It may also be an `nn.Module` class with such a `forward`. Each task then gets one, built from its number of classes.
+    It may also be an `nn.Module` class with such a `forward`. Each task gets one, built from its number of classes.
     """
     return LOSS_TERMS.decorator(name, lambda term: (head.lower(), term))
 

@@ -93,6 +93,7 @@ def build_targets(
     matches = {}
     for name, tasks in stacks.items():
         routed = route(darknet, tasks, targets, routing, like=predictions[name][0])
+        # For [yolo] and [anchor_free], this is `match` in models/heads/detection/assignment.py.
         matches[name] = list(darknet.graph.kind(name).assign(darknet, name, predictions[name], routed, settings))
     return matches
 

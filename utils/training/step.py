@@ -82,6 +82,7 @@ class Learner:
         self._scaler.step(self.optimizer)
         self._scaler.update()
 
+        # Batch norm's running statistics are the one thing that the ranks' models do not yet agree on.
         self.replicas.average_statistics(counts, sum(len(batch.images) for batch in batches))
         self.average.update(step)
         return logged

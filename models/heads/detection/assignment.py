@@ -1,6 +1,9 @@
 """Label assignment: which predictions are positives for which box, and which are background.
 
 An assigner lists the candidate positives of each box. `match` then settles conflicts and marks the background.
+`DetectionHead.assign` calls it. A box's role is its class id, or else OTHER (-1), IGNORED (-2) or HIDDEN (-3). So
+`roles >= 0` picks the head's own objects, and `roles >= OTHER` all objects.
+
 No shape here depends on a value that only the device has, so the host never waits for a GPU.
 """
 
@@ -287,7 +290,7 @@ def _soft_targets(head: AssignerInput, index: Tensor, boxes: Tensor, classes: Te
 
 
 def join_scales(outputs: Sequence[Tensor]) -> Tensor:
-    """Join the sections' (batch, ..., fields) outputs into (batch, predictions, fields)."""
+    """Join the sections' (batch, ..., values) outputs into (batch, predictions, values)."""
     flat = [output.flatten(1, -2) for output in outputs]
     return torch.cat(flat, dim=1) if len(flat) > 1 else flat[0]
 

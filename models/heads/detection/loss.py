@@ -1,6 +1,6 @@
 """The loss terms of [yolo] and [anchor_free]. Each takes a `LossInput`, and returns (batch,) sums.
 
-The classification terms are computed in two parts: every sampled prediction as if it were background, and then a
+The classification terms are computed in two parts: every supervised prediction as if it were background, then a
 correction at the positives. So only the background loss has to read every class of every prediction.
 """
 
@@ -45,12 +45,12 @@ class LossInput:
     """A head's positives and background, gathered once for all of its loss terms.
 
     Attributes:
-        positives, sampled: the positives; and the positives together with the background.
-        outputs: (positives, fields) the head's output at each positive.
+        positives, supervised: the positives; and the positives together with the background.
+        outputs: (positives, 5 + classes + ...) the head's output at each positive.
         boxes, labels, weight: (positives, ...) each one's target corners, class id and weight, from `Matches`.
         iou: (positives,) its IoU with its target, without a gradient.
-        object_logits: (sampled,) the objectness logits.
-        background_loss: (sampled,) the cross-entropy of all class scores against 0.
+        object_logits: (supervised,) the objectness logits.
+        background_loss: (supervised,) the cross-entropy of all class scores against 0. A fused function computes it.
         box_error: for [anchor_free], from `outputs` and `boxes` to the (positives,) error of the undecoded boxes.
     """
 
@@ -71,9 +71,9 @@ class LossInput:
         self.gamma, self.overlap = settings.focal_gamma, OVERLAPS[settings.iou_loss]
         joined, positive = join_scales(outputs), flat("positive")
         self.positives = Selection.of(positive, joined.shape[:2], matches[0].max_positives)
-        self.sampled = Selection.of(positive | flat("background"), joined.shape[:2])
+        self.supervised = Selection.of(positive | flat("background"), joined.shape[:2])
         self.outputs, self.object_logits, self.background_loss = GatherWithBackgroundLoss.apply(
-            joined.flatten(0, 1), self.positives.indices, self.sampled.indices, classes, objectness, self.gamma
+            joined.flatten(0, 1), self.positives.indices, self.supervised.indices, classes, objectness, self.gamma
         )
         self.boxes, self.labels, self.weight = (
             flat(name).index_select(0, self.positives.indices) for name in ("boxes", "classes", "weight")
@@ -96,16 +96,16 @@ def distance_loss(head: LossInput) -> Tensor:
 def object_loss(head: LossInput) -> Tensor:
     """Binary cross-entropy of objectness, against the IoU at positives and 0 in the background."""
     if not head.objectness:
-        return head.outputs.new_zeros(head.sampled.shape[0])
+        return head.outputs.new_zeros(head.supervised.shape[0])
     as_background = cross_entropy(head.object_logits, torch.zeros_like(head.object_logits), head.gamma)
     correction = _correction(head.outputs[:, 4], head.iou, head.gamma)
-    return head.sampled.sum_by_image(as_background) + head.positives.sum_by_image(correction)
+    return head.supervised.sum_by_image(as_background) + head.positives.sum_by_image(correction)
 
 
 def class_loss(head: LossInput) -> Tensor:
     """Binary cross-entropy of the classes at positives. For another task's object, every class is a negative."""
     if not head.objectness:
-        return head.outputs.new_zeros(head.sampled.shape[0])
+        return head.outputs.new_zeros(head.supervised.shape[0])
     logits = head.outputs[:, 5 : 5 + head.classes]
     one_hot = head.labels[:, None] == torch.arange(head.classes, device=logits.device)
     return head.positives.sum_by_image(cross_entropy(logits, one_hot.to(logits.dtype), head.gamma).sum(1))
@@ -122,7 +122,7 @@ def score_loss(head: LossInput) -> Tensor:
         logits = product_logit(head.outputs[:, 4], logits)
     target = (head.iou if head.objectness else head.weight) * (head.labels >= 0)
     correction = _correction(logits, target, head.gamma)
-    return head.sampled.sum_by_image(head.background_loss) + head.positives.sum_by_image(correction)
+    return head.supervised.sum_by_image(head.background_loss) + head.positives.sum_by_image(correction)
 
 
 # Each term's gain is the setting NAME_gain.

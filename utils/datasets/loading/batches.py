@@ -154,7 +154,11 @@ class StepBatches(Dataset[list[Batch]]):
         image, objects, matrix = augment(sources, size, letterbox, settings, rng, margin, self.mirror)
         matrix = matrix / (*sample.size, 1)
         warped = {task: label_types[task].warp(label, matrix, size) for task, label in sample.image_labels.items()}
-        return image, objects, replace(sample, image_labels=warped)
+        return (
+            image,
+            objects,
+            replace(sample, image_labels={task: label for task, label in warped.items() if label is not None}),
+        )
 
     def _partners(self, sample: Sample, step: int) -> np.ndarray:
         """Return the indices of possible mosaic or mixup partners. With tiles, only this step's, decoded anyway."""

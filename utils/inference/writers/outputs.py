@@ -112,7 +112,7 @@ class JsonWriter:
     def write(self, frame: Frame, result: Result) -> None:
         time = {"time": round(frame.seconds, 6)} if frame.source.is_video else {}
         line = {"source": frame.source.name, "frame": frame.number, **time, **result.to_json()}
-        self._file.write(json.dumps(line, ensure_ascii=False) + "\n")
+        self._file.write(json.dumps(line, ensure_ascii=False, default=lambda array: array.tolist()) + "\n")
         if frame.source.is_live:
             self._file.flush()
 

@@ -1,6 +1,7 @@
 """Writing results as rows: detections.csv, MOTChallenge's txt, and the counts."""
 
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TextIO
@@ -53,7 +54,7 @@ class CsvWriter:
             rows.append((*where, task, label, class_id, round(score, 5), *(round(x, 2) for x in box), detection.track))
         for task, attribute in result.attributes.items():
             value = attribute.value if isinstance(attribute.value, float) else attribute.label
-            confidence = round(attribute.score, 5) if attribute.value is None else ""
+            confidence = "" if math.isnan(attribute.score) else round(attribute.score, 5)
             rows.append((*where, task, value, "", confidence, "", "", "", "", ""))
         self._table.add(rows)
 

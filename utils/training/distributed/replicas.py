@@ -52,7 +52,7 @@ class Replicas:
 
     @torch.no_grad()
     def average_statistics(self, ran: Iterable[str], images: int) -> None:
-        """Average over ranks the running statistics of the tasks and branches that `ran`, weighted by their `images`."""
+        """Average batch norm's statistics over ranks, weighted by their `images`, in whatever `ran`."""
         if self.ranks.count == 1:
             return
         layers = [self.model.layers[index] for index in sorted(self.model.graph.run_for(ran))]
