@@ -109,10 +109,10 @@ class RegressHead(HeadKind):
         """Return the output as it is, since it holds the number itself."""
         return output
 
-    def score(self, labels: Sequence[np.ndarray], predictions: Sequence[np.ndarray]) -> dict[str, float]:
+    def score(self, truths: Sequence[np.ndarray], answers: Sequence[np.ndarray]) -> dict[str, float]:
         """The mean absolute error, and the percentage of the labels' variance that the predictions explain."""
-        errors = np.subtract(predictions, labels)
-        explained = 1 - np.square(errors).mean() / max(float(np.var(labels)), 1e-12)
+        errors = np.subtract(answers, truths)
+        explained = 1 - np.square(errors).mean() / max(float(np.var(truths)), 1e-12)
         return {"MAE": np.abs(errors).mean(), "R2": 100 * explained}
 
 

@@ -143,7 +143,7 @@ class HeadKind(LayerKind):
         """
         return ""
 
-    def score(self, labels: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]:
+    def score(self, truths: Sequence[Any], answers: Sequence[Any]) -> dict[str, float]:
         """Return scores to add to the label type's, from each validation image's label and prediction."""
         return {}
 
