@@ -7,6 +7,9 @@ import numpy as np
 
 Corners = tuple[float, float, float, float]
 
+# A labelled point may lie outside the image by this many times its size. Drawing a polygon takes time by its length.
+MAX_OVERHANG = 2
+
 
 def around_points(values: Sequence[float]) -> Corners:
     """Return the upright box around points given as x, y, x, y, ... Raise ValueError for fewer than two."""

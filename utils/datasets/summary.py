@@ -9,7 +9,7 @@ import numpy as np
 
 from models.structures.instances import Instances
 from utils.datasets.dataset import Datasets
-from utils.datasets.fields import count_with_field
+from utils.datasets.fields import any_with_field, count_with_field
 from utils.datasets.formats.readers import FORMATS
 from utils.datasets.records import Data, Sample, unpack_objects
 from utils.geometry import Fit
@@ -82,16 +82,13 @@ def warn_of_unscored(data: Data) -> None:
 
 def _column(data: Data, samples: list[Sample], index: int) -> list[tuple[str, object]]:
     task = data.tasks[index]
-    cells = [("images", sum(sample.is_labelled(index) for sample in samples))]
-    cells += task.label_type.summary_rows(task_labels(data, samples, index), task.names)  # type: ignore[arg-type]
+    cells: list[tuple[str, object]] = [("images", sum(sample.is_labelled(index) for sample in samples))]
+    cells += task.label_type.summary_rows(task_labels(data, samples, index), task.names)
     for name in task.fields:
-        count = count_with_field(samples, index, name)
-        is_anywhere = count or count_with_field(data.train + data.val, index, name)
-        cells += [
-            (f"(with {name})", count),
-            (f"(without {name})", is_anywhere and _count_labels(data, samples, index) - count),
-        ]
-    return list(cells)
+        if any_with_field(data.train + data.val, index, name):
+            count = count_with_field(samples, index, name)
+            cells += [(f"(with {name})", count), (f"(without {name})", _count_labels(data, samples, index) - count)]
+    return cells
 
 
 def _count_labels(data: Data, samples: list[Sample], task: int) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import cv2
@@ -15,10 +16,8 @@ from models.parsing import parse_number
 from models.structures.boxes import box_areas, yolo_rows
 from models.structures.fields import Field, Overlaps, built_in_field
 from models.structures.instances import Detection, Instances
-from models.structures.shapes import turn_upright
+from models.structures.shapes import MAX_OVERHANG, turn_upright
 
-# A point may lie outside the image by this many times the image's size.
-MAX_OVERHANG = 2
 # COCO counts 100 boxes of a class in an image, but only 20 poses.
 COCO_BOX_LIMIT, COCO_POSE_LIMIT = 100, 20
 # JSON has x and y to a hundredth of a pixel, and the score to three places.
@@ -173,7 +172,7 @@ class Keypoints(Field):
             for index, (x, y, score) in enumerate(detection.keypoints.tolist())
             if score >= MIN_POINT_SCORE and math.isfinite(x + y)
         }
-        for first, second in metadata.filled().links if metadata else ():
+        for first, second in _drawn_links(metadata) if metadata else ():
             if first in pixels and second in pixels:
                 cv2.line(image, pixels[first], pixels[second], colour, line + 1, cv2.LINE_AA)
         for pixel in pixels.values():
@@ -224,6 +223,11 @@ def _similarity(
     nearest = pose[:, :2] if is_labelled.any() else positions.clip(box[:2] - sides, box[2:] + sides)
     errors = np.square(positions - nearest).sum(2) / (8 * sigmas**2 * (area + np.spacing(1)))
     return np.exp(-errors)[:, is_labelled | ~is_labelled.any()].mean(1)
+
+
+@cache
+def _drawn_links(skeleton: Skeleton) -> tuple[tuple[int, int], ...]:
+    return skeleton.filled().links  # Filling compares every name, which is too slow for each object of each frame.
 
 
 def _with_key(skeleton: Skeleton, entries: Any, key: str) -> Skeleton:

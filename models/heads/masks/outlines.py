@@ -8,11 +8,9 @@ import cv2
 import numpy as np
 
 from models.heads.masks.mask import Mask, coco_masks
-from models.structures.shapes import Corners, turn_upright
+from models.structures.shapes import MAX_OVERHANG, Corners, turn_upright
 
 MAX_PIXELS = 2**28
-# A polygon may hang over the image's edge by this many times its size. Drawing takes time by the outline's length.
-MAX_OVERHANG = 2
 # Polygons are clipped this many pixels from the box that they are drawn over, which may be a small part of them.
 REACH = 5120
 
