@@ -91,7 +91,8 @@ def main() -> None:
     arguments = parser.parse_args()
     print(describe_machine())
     with TemporaryDirectory() as scratch:
-        folder = (arguments.folder or Path(scratch)).resolve()
+        # In a folder of their own, since a run's folder appearing beside a dataset makes its index stale.
+        folder = (arguments.folder or Path(scratch, "data")).resolve()
         small, large = (
             folder / name if (folder / name).exists() else write_coco(folder / name, share)
             for name, share in (("small", 0.001), ("large", 1))
