@@ -60,6 +60,7 @@ def request_of(arguments: argparse.Namespace) -> "Request":
         callbacks=arguments.callbacks,
         command=arguments.command,
         background=arguments.background or (),
+        hyp=arguments.hyp,
     )
 
 

@@ -52,7 +52,10 @@ print(count, time.perf_counter() - started, {PEAK_MEMORY} - before)
 
 
 def write_coco(folder: Path, share: float) -> Path:
-    """Laid out as COCO is, with its numbers of images, boxes and polygon points. Every image has the same pixels."""
+    """Laid out as COCO is, with its numbers of images, boxes and polygon points.
+
+    Every image has the same pixels, and after them bytes that make each file different.
+    """
     picture, rng = io.BytesIO(), np.random.default_rng(0)
     Image.new("RGB", SIZE).save(picture, "JPEG")
     (folder / "annotations").mkdir(parents=True)
@@ -60,7 +63,7 @@ def write_coco(folder: Path, share: float) -> Path:
         (folder / split).mkdir()
         names = [f"{split[0]}{number:011}.jpg" for number in range(max(round(count * share), 16))]
         for name in names:
-            (folder / split / name).write_bytes(picture.getvalue())
+            (folder / split / name).write_bytes(picture.getvalue() + name.encode() + bytes(rng.integers(1000)))
         about = {"width": SIZE[0], "height": SIZE[1], "license": 1, "date_captured": "2013-11-14 11:18:45"}
         start = {
             "images": [{"id": number, "file_name": name, **about} for number, name in enumerate(names)],

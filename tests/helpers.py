@@ -86,8 +86,10 @@ def write(path, content):
     return path
 
 
-def write_image(path, width=100, height=50, seed=0, **options):
+def write_image(path, width=100, height=50, seed=None, **options):
+    """Without a seed, each file gets other pixels, since a copy of a training image is not scored."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    seed = list("/".join(path.parts[-3:]).encode(errors="replace")) if seed is None else seed
     pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
     Image.fromarray(pixels).save(path, **options)
     return path

@@ -162,3 +162,58 @@ def test_running_out_of_memory_is_one_line(fit, allocate):
     detector.backend.network.register_forward_hook(lambda *_: allocate(2**58))
     with pytest.raises(UserError, match=line.format(1)):
         detector(np.zeros((8, 8, 3), np.uint8))
+
+
+@pytest.mark.parametrize("earlier", ["killed", "finished", "copied"])
+@pytest.mark.parametrize("flag", ["--cfg", "--hyp"])
+def test_a_run_neither_replaces_nor_deletes_its_inputs(fit, cfg, data, earlier, flag):
+    fit("first", 1, on_step=at_step(2, lambda: shutil.copytree("first", "killed")))
+    shutil.copytree("first", "finished")
+    shutil.copytree("first", "copied", ignore=shutil.ignore_patterns("*.pt", "*.json", "*.csv", "*.png", "*.jpg"))
+    given = Path(earlier, "model.cfg" if flag == "--cfg" else "settings.yaml")
+    text = write(given, given.read_text() + "# my note\n").read_text()
+    assert call(train, "--cfg", cfg, flag, given.absolute(), "--data", data, "--epochs", 1, "--out", earlier) == 2
+    assert given.read_text() == text
+
+
+def test_resuming_leaves_an_edited_cfg_and_the_given_settings_alone(fit):
+    fit(epochs=1)
+    files = [Path("run/model.cfg"), Path("run/settings.yaml")]
+    texts = [write(file, file.read_text().replace("epochs: 1", "epochs: 2") + "# note\n").read_text() for file in files]
+    assert call(train, "--resume", "run", "--hyp", files[1], "--device", "cpu") == 0
+    assert ([file.read_text() for file in files], len(metrics("run"))) == (texts, 2)
+
+
+@pytest.mark.parametrize(("name", "removed"), [("other.pt", ()), ("other.pt", ["last.pt"]), ("last.pt", ())])
+def test_another_runs_checkpoint_is_not_resumed_in_this_runs_folder(fit, name, removed):
+    fit("A", 1), fit("B", 1)
+    shutil.copy("B/last.pt", f"A/{name}")
+    for file in removed:
+        Path("A", file).unlink()
+    before = {file: file.read_bytes() for file in Path("A").iterdir()}
+    with pytest.raises(UserError, match="would replace"):
+        multiyolo.train(resume=f"A/{name}", epochs=2, device="cpu")
+    assert {file: file.read_bytes() for file in Path("A").iterdir()} == before
+
+    moved = write(Path("alone", name), before[Path("A", name)])
+    assert multiyolo.train(resume=moved, device="cpu").best.exists()
+
+
+def test_the_best_epoch_is_scored_again_when_the_validation_labels_change(data):
+    multiyolo.train(TRAINED, data, epochs=1, device="cpu", out="run")
+    old = progress()["best_score"]
+    for file in sorted(data.parent.glob("*/labels/val/*"))[::2]:
+        file.write_text("0 0.1 0.1 0.1 0.1")
+    multiyolo.train(resume="run", epochs=2, device="cpu")
+    scores = multiyolo.validate("run/best.pt", data).values()
+    true = np.mean([task[name] for task in scores for name in ("AP50", "AP")])
+    assert progress()["best_score"] == pytest.approx(true, abs=1e-3)
+    assert true < old - 10
+
+
+def test_max_detections_reaches_a_runs_validation(data):
+    options = {"epochs": 1, "lr": 0, "freeze": "bn", "device": "cpu"}
+    run, unlimited = (multiyolo.train(TRAINED, data, max_detections=limit, **options) for limit in (1, 300))
+    expected = multiyolo.validate(run.best, data, max_detections=1)["round"]["AP"]
+    assert run.scores["round"]["AP"] == pytest.approx(expected, abs=1e-3)
+    assert expected < unlimited.scores["round"]["AP"]

@@ -4,7 +4,7 @@ import inspect
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,12 +23,14 @@ from models.structures.fields import FIELDS
 from models.structures.instances import Instances
 from utils.datasets.arguments import DataSpec, parse_data_arguments, split_argument
 from utils.datasets.cleaning import ClassIndex, clean_rows
+from utils.datasets.discovery.naming import is_image_folder, is_split
 from utils.datasets.discovery.paths import Finder, real_paths
 from utils.datasets.fields import FieldReader, branch_fields
 from utils.datasets.formats.readers import FORMATS, READERS
+from utils.datasets.holding_out import Holdout
 from utils.datasets.index.cache import first_process_first, gc_paused, index_path, load_index, save_index
 from utils.datasets.index.probing import Prober
-from utils.datasets.reading import SCORED_SPLITS, Reading, hold_out, read_task
+from utils.datasets.reading import SCORED_SPLITS, Reading, read_task
 from utils.datasets.records import IGNORE, NO_OBJECTS, Data, Record, Sample, pack_objects, unpack_objects
 from utils.datasets.report import Report, progress
 from utils.images import ImageInfo, UnreadableImageError
@@ -58,18 +60,21 @@ class Datasets:
         class_names: Mapping[str, Sequence[str]] | None = None,
         fields: Mapping[str, Collection[str]] | None = None,
         shows_fields: bool = False,
+        for_scores: bool = False,
     ) -> None:
-        """Read the datasets. Without `training`, only `split` is opened, and an unsplit dataset is validated whole.
+        """Read the datasets. Without `training`, only `split` is kept.
 
         Args:
             heads: by task, its head's label type and number of classes. DEFAULT_TASK stands for all other tasks.
             class_names: a model's, by task. Names that it keeps apart stay apart, even if they differ only in case.
             fields: for each field of an instance branch, the tasks that need it; none stands for all.
             shows_fields: read the other tasks' fields too, and only note the malformed ones.
+            for_scores: leave the training images, and copies of them, out of `split`. Of a dataset without a
+                validation split, that leaves the images that training holds out.
         """
         if split not in SCORED_SPLITS:
             raise UserError(f"The split is one of {', '.join(SCORED_SPLITS)}, not '{split}'.")
-        self.split, self._training = split, training
+        self.split, self._training, self._for_scores = split, training, for_scores and split != "train"
         self._prober, watch = Prober(), Watch()
         known = list((class_names or {}).values())
         heads = dict(heads or {})
@@ -77,6 +82,7 @@ class Datasets:
         # Heads that read a dataset as it would be read anyway are left out, so that other models share its index.
         special = {task: head[0] not in DEFAULT_SECTIONS and head for task, head in heads.items()}
         options = training, any(special.values()) and special, split, sorted(kept_apart(*known)), asked, shows_fields
+        options += (self._for_scores,)
         sources = [(name, path.absolute()) for name, path in map(split_argument, arguments)]
         index = index_path((sources, os.getcwd(), options, sorted([*READERS.added, *FIELDS.added]), __file__))
         with first_process_first(index), gc_paused(), closing(self._prober), watching(watch):
@@ -137,7 +143,7 @@ class Datasets:
                 head = heads.get(spec.name, heads.get(DEFAULT_TASK))
                 readings.append(read_task(spec, None if self._training else self.split, head, known, finder, report))
         finder.expect(record.image for reading in readings for record in reading.train + (reading.val or []))
-        self._hold_out(readings)
+        self._hold_out(readings, known)
         for index, reading in enumerate(readings):
             with self.reports[reading.spec.name].gathering():
                 self._add_task(index, reading)
@@ -145,36 +151,20 @@ class Datasets:
         self.data = Data([reading.task for reading in readings], train, val, self.spec.overlaps)
         del self._real_path, self._samples
 
-    def _hold_out(self, readings: list[Reading]) -> None:
-        """Give every task a validation split, and point out validation images that a task trains on."""
-
-        def paths(records: list[Record] | None) -> dict[str, str]:
-            return {self._real_path(record.image): os.path.basename(record.image) for record in records or ()}
-
-        trained = {
-            self._real_path(record.image) for reading in readings if reading.val is not None for record in reading.train
-        }
-        validated = {path for reading in readings for path in paths(reading.val)}
-        held = hold_out([paths(reading.train) for reading in readings if reading.val is None], trained, validated)
-        for reading in readings:
-            report = self.reports[reading.spec.name]
-            leaving = held if reading.val is None else held - validated
-            removed = [record for record in reading.train if self._real_path(record.image) in leaving]
-            reading.train = [record for record in reading.train if self._real_path(record.image) not in leaving]
-            if reading.val is None:
-                reading.val = removed
-                report.note(f"no validation split: {len(paths(removed))} images held out, the same in every run")
-                if unused := reading.spec.unused_val:
-                    report.note("file named as a validation split not used; a data yaml can name splits", str(unused))
-                elif tests := reading.spec.test:
-                    report.note("test split not used; a data yaml can name it as `val:`", str(tests[0]))
-                continue
-            for record in removed:
-                report.note("training image left out, since another task holds it out", record.image)
-            task_trained = {self._real_path(record.image) for record in reading.train}
-            for path in filter(trained.__contains__, paths(reading.val)):
-                whose = "the" if path in task_trained else "another task's"
-                report.note(f"validation image also in {whose} training split, which inflates the scores", path)
+    def _hold_out(self, readings: list[Reading], known: Collection[Sequence[str]]) -> None:
+        """Give every task a split to score."""
+        holdout = Holdout(readings, self.reports, self._real_path)
+        if not self._for_scores:
+            holdout.hold_out()
+            return
+        for reading in () if self._training else readings:
+            reading.train = _training_records(reading, known)
+        if self.split == "val":
+            holdout.discard_copied_splits()
+            holdout.hold_out()
+        holdout.leave_out_copies()
+        for reading in () if self._training else readings:
+            reading.train = []
 
     def _add_task(self, index: int, reading: Reading) -> None:
         spec, task = reading.spec, reading.task
@@ -244,6 +234,22 @@ class Datasets:
         else:
             sample.labelled += (index,)
         return len(rows) - int(np.count_nonzero(rows[:, IGNORE]))
+
+
+def _training_records(reading: Reading, known: Collection[Sequence[str]]) -> list[Record]:
+    """Read the training split of a task that is only scored. It is empty if it is absent or cannot be read."""
+    spec = reading.spec
+    if not spec.val and all(map(_is_named_for_scoring, spec.train)):
+        return []
+    with suppress(UserError):
+        return read_task(spec, "train", None, known, Finder(), Report()).val or []
+    return []
+
+
+def _is_named_for_scoring(path: Path) -> bool:
+    """Whether a path is a validation or test split by its name, as `val.json` and `test/images` are."""
+    places = [path, path.parent] if path.is_file() or is_image_folder(path.name) else [path]
+    return any(is_split(place, split) for place in places for split in ("val", "test"))
 
 
 def _field_readers(

@@ -1,9 +1,7 @@
 """Reading one task's label files and sorting their records into splits, before any image is opened."""
 
-import hashlib
-import os
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
@@ -19,7 +17,6 @@ from utils.datasets.report import Report
 from utils.labels.label_type import LABEL_TYPES, Task
 
 SCORED_SPLITS = ("val", "test", "train")
-HELD_OUT_SHARE = 0.15
 
 
 @dataclass
@@ -138,27 +135,3 @@ def _class_names(listings: Sequence[Listing], known: Collection[Sequence[str]]) 
     declared = set(map(class_key, names))
     numbered = [str(number) for number in range(max(filter(_is_id, labels), default=-1) + 1)]
     return names + numbered + [spellings[key] for key in sorted(spellings) if key not in declared]
-
-
-def hold_out(unsplit: Iterable[Mapping[str, str]], trained: Set[str], validated: Set[str]) -> set[str]:
-    """Return the real paths of the images that no task trains on. An image is held out for every task or for none.
-
-    They are chosen by a hash of each file's name, so moving a dataset keeps the choice.
-
-    Args:
-        unsplit: for each task without a validation split, its images' names by their real paths.
-        trained, validated: the real paths in the other tasks' splits.
-    """
-    held, decided = set(validated), set(trained | validated)
-    for names in sorted(unsplit, key=len):  # A small task chooses first, or a large one might leave it none.
-        by_hash = defaultdict(set)
-        for path, name in names.items():
-            by_hash[hashlib.sha256(os.fsencode(name)).digest()].add(path)
-        ranked = [by_hash[key] for key in sorted(by_hash)]
-        wanted = min(max(round(len(ranked) * HELD_OUT_SHARE), 1), len(ranked) - 1)
-        present = sum(not paths.isdisjoint(held) for paths in ranked)
-        free = [paths for paths in ranked if paths.isdisjoint(decided)]
-        candidates = free if free or present else ranked
-        held.update(*candidates[: max(wanted - present, 0)])
-        decided.update(names)
-    return held

@@ -126,7 +126,8 @@ def _open(
 
 
 def _read(data: DataArgument, detector: Detector, split: str, is_shown: bool = True) -> Data:
-    datasets = Datasets.for_model(as_arguments(data), detector.backend.description, training=False, split=split)
+    description = detector.backend.description
+    datasets = Datasets.for_model(as_arguments(data), description, training=False, split=split, for_scores=True)
     dataset = datasets.checked()
     if is_shown:
         log.info(summarise(datasets))

@@ -128,7 +128,7 @@ def warn_of_crowds(data: Data, thresholds: Thresholds = VALIDATION) -> None:
         if counts.max() > limit or counts.sum() > thresholds.detections:
             log.warning(
                 "%s has %d objects, past the cap of %d detections and %d of a class, which lowers AP. "
-                "val.py --max-detections raises both.",
+                "--max-detections raises both.",
                 *(sample.path, counts.sum(), thresholds.detections, limit),
             )
             return

@@ -95,6 +95,7 @@ def train(
         callbacks=callbacks,
         command=command,
         background=as_arguments(background or ()),
+        hyp=Path(hyp) if isinstance(hyp, str | os.PathLike) else None,
     )
     status, run = call_on_ranks(partial(train_on_rank, request), "cpu" if check else device_text(device), parallel)
     if status:

@@ -84,6 +84,7 @@ class Trainer:
     def train(self) -> int:
         """Train to the end, and return the exit status: 0, or 128 plus the signal that stopped the run."""
         with closing(self.logbook) if self.logbook else nullcontext():
+            self._rescore_best()
             self.callbacks.call("on_train_start")
             status = self._train_epochs()
             self.callbacks.call("on_train_end")
@@ -168,6 +169,7 @@ class Trainer:
                 data.val,
                 self.tasks,
                 model.description.preprocessing,
+                self.run.thresholds,
                 shard=(ranks.rank, ranks.count),
                 cancelled=lambda: bool(self.stop.signal),
             )
@@ -175,7 +177,7 @@ class Trainer:
                 return None
             predictions = dict(pair for part in ranks.gather(shard) for pair in part.items())
             kinds = {task: model.graph.kind(task) for task in self.tasks}
-            scores = score_tasks(data, predictions, kinds=kinds) if ranks.is_first else None
+            scores = score_tasks(data, predictions, (), kinds, self.run.thresholds) if ranks.is_first else None
             return Validation(ranks.broadcast(scores), predictions)
         except Exception:
             self._save_last("Stopped")  # An error in a head's decoding or scoring must not cost the epoch.
@@ -220,6 +222,20 @@ class Trainer:
             log.warning("Epoch %d cannot be the best, since %s.", epoch, reason)
         elif scores and fitness(scores.values()) > self.progress.best_score:
             self.progress.best_score, self.progress.best_epoch = fitness(scores.values()), epoch
+
+    def _rescore_best(self) -> None:
+        """Score a resumed run's best.pt again if its score is stale. If it is gone, the latest weights replace it."""
+        progress = self.progress
+        if self.logbook and progress.best_epoch and not (self.logbook.folder / "best.pt").exists():
+            progress.best_score, progress.best_epoch = -math.inf, 0
+            self.logbook.save_best(self.learner)
+        elif self.logbook and progress.best_epoch and self.run.is_best_stale and self._scored_tasks:
+            scores, predictions = self.logbook.validate_best(self.ranks.device)
+            scores = {task: scores[task] for task in self._scored_tasks}
+            if not _why_not_best(self.run.data, scores, predictions):
+                log.info("Scored best.pt again: %s", _headline(scores))
+                progress.best_score = fitness(scores.values())
+        progress.best_score, progress.best_epoch = self.ranks.broadcast((progress.best_score, progress.best_epoch))
 
     def _announce_saved(self, name: str) -> None:
         if self.logbook:

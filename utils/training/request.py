@@ -1,6 +1,7 @@
 """A request to train, from train.py or `multiyolo.train`, and how one rank carries it out."""
 
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, fields
@@ -11,6 +12,7 @@ from typing import Any
 from models.darknet import Darknet
 from models.errors import UserError, explaining_memory
 from models.weights.loading import load_model
+from utils.datasets.arguments import split_argument
 from utils.metrics.scores import Scores
 from utils.training.callbacks import load_callbacks
 from utils.training.distributed.ranks import Ranks
@@ -27,7 +29,10 @@ log = logging.getLogger("multiyolo")
 
 @dataclass(frozen=True)
 class Request:
-    """What to train. `given` has only the settings that the user set, and `command` is recorded with the run."""
+    """What to train. `given` has only the settings that the user set, and `command` is recorded with the run.
+
+    `hyp` is the file that some of those settings came from.
+    """
 
     choice: ModelChoice
     data: Sequence[str] | None
@@ -38,6 +43,7 @@ class Request:
     callbacks: Sequence[object] = ()
     command: str = ""
     background: Sequence[str] = ()
+    hyp: Path | None = None
 
     def __post_init__(self) -> None:
         if not self.resume and not self.data:
@@ -49,6 +55,16 @@ class Request:
                 raise UserError(
                     f"--resume takes the model and folder from the run, so --{flag.replace('_', '-')} cannot be used."
                 )
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The files that the request names, with the cfg that Darknet weights may have beside them."""
+        choice = self.choice
+        files = [choice.cfg, choice.weights_cfg, choice.names, self.hyp]
+        if isinstance(choice.weights, str):
+            files += [choice.weights, os.path.splitext(choice.weights)[0] + ".cfg"]
+        datasets = [path for _, path in map(split_argument, self.data or ())]
+        return [Path(file).expanduser() for file in files if file] + datasets
 
 
 @dataclass(frozen=True)
@@ -93,6 +109,7 @@ def train_on_rank(request: Request, ranks: Ranks) -> tuple[int, TrainedRun | Non
         else:
             given = OPTIMIZER_DEFAULTS.get(Settings(**request.given).optimizer, {}) | request.given
             run = start_run(request.choice, request.data or (), Settings(**given), request.out, request.background)
+        run.inputs = request.inputs
         _record_launch(run, request.command, callbacks, ranks)
         advice = "Lower --batch-size, with --accumulate to keep the step's size, or --img-size."
         with explaining_memory(run.settings.batch_size, run.model.graph.size, advice):
@@ -117,9 +134,11 @@ def _record_launch(run: Run, command: str, callbacks: Sequence[object], ranks: R
         previous = run.launches[-1]
         if changed := [task for task, digest in launch["data"].items() if digest != previous["data"][task]]:
             log.warning("The images or labels of %s have changed since the run was saved.", ", ".join(changed))
+            run.is_best_stale = True
         saved_digests = previous["plugins"].values()
         if changed := [plugin for plugin, digest in launch["plugins"].items() if digest not in saved_digests]:
             log.warning("The run was saved without the code that is now in %s.", ", ".join(changed))
         if missing := [name for name in previous["callbacks"] if name not in launch["callbacks"]]:
             log.warning("The run goes on without its callbacks %s. --callbacks gives them again.", ", ".join(missing))
+    run.is_best_stale |= bool(launch and not run.launches)  # The first runs kept no fingerprints.
     run.launches.append(launch)

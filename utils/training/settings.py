@@ -10,7 +10,7 @@ from typing import Any
 from models.errors import UserError, did_you_mean
 
 _TRUTH = {"on": True, "true": True, "yes": True, "1": True, "off": False, "false": False, "no": False, "0": False}
-FREEZABLE = ("trunk", "bn")
+FREEZABLE = ("trunk", "bn", "none")
 _CHOICES = {"freeze": FREEZABLE, "iou_loss": ("iou", "giou", "diou", "ciou")}
 # What these optimizers start from in place of the defaults below, which suit AdamW.
 OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {"sgd": {"lr": 0.01, "weight_decay": 5e-4}}
@@ -28,7 +28,9 @@ class Settings:
     img_size: int = _setting(0, "the input's longer side in pixels; 0 keeps the cfg's size", flag=True)
     multi_scale: bool = _setting(False, "vary the input size by up to 25% each step", flag=True)
     seed: int = _setting(0, "seeds new weights, sample order and augmentation", 0, 2**31, flag=True)
-    freeze: tuple[str, ...] = _setting((), "what stays fixed: trunk, or bn for batch norm's statistics", flag=True)
+    freeze: tuple[str, ...] = _setting(
+        (), "trunk; bn for batch norm's statistics; none lets the layers under kept heads learn", flag=True
+    )
     fresh_classes: bool = _setting(False, "do not start classes from outputs of the same name", flag=True)
     cross_task: bool = _setting(True, "let each head learn from the other tasks' images", flag=True)
     patience: int = _setting(0, "stop after this many epochs without a better score; 0 never stops", flag=True)
@@ -93,10 +95,14 @@ class Settings:
     clip_norm: float = _setting(10.0, "the gradient is scaled down to this norm; 0 never clips")
     stretch: bool = _setting(False, "stretch images to the input, though the model letterboxes", flag=True)
     refit: bool = _setting(True, "fit a copied head to its labels, as with anchors that suit them badly", flag=True)
+    forget: bool = _setting(False, "let a head lose the classes that no dataset of the run labels", flag=True)
+    max_detections: int = _setting(300, "the most detections of a task in a validation image", 1, flag=True)
 
     def __post_init__(self) -> None:
         for setting in fields(self):
             object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
+        if "none" in self.freeze and "trunk" in self.freeze:
+            raise UserError("freeze takes none or trunk, not both.")
 
     @property
     def loss_gains(self) -> dict[str, float]:

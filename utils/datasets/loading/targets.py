@@ -1,5 +1,6 @@
 """The labels of one batch, for all tasks."""
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +15,9 @@ from models.structures.fields import FIELDS
 from models.structures.instances import Instances
 from utils.datasets.records import NO_OBJECTS, Sample
 from utils.labels.label_type import Task
+
+# A branch's loss takes about 0.4 MB for each object, so a more crowded image gives it a random choice of this many.
+MAX_BRANCH_OBJECTS = 128
 
 
 @dataclass(frozen=True)
@@ -49,16 +53,18 @@ class Targets:
         for image, sample in enumerate(samples):
             labelled[image, [*sample.labelled, *sample.image_labels]] = True
         joined, image_labels, fields = Instances.join([NO_OBJECTS, *objects]), {}, {}
+        images = np.repeat(np.arange(len(samples)), list(map(len, objects)))
         for index, task in enumerate(tasks):
             if not task.is_detection:
                 labels = [sample.image_labels.get(index) for sample in samples]
                 image_labels[task.name] = torch.as_tensor(task.label_type.collate(labels, size, task.names))
             for name, metadata in task.fields.items():
                 if len(rows := np.flatnonzero((joined.tasks == index) & joined.has(name))):
+                    rows = _limited(rows, images[rows], joined.boxes)
                     fields[branch_name(task.name, name)] = _collate_field(joined, rows, name, metadata)
         return cls(
             tasks=tuple(task.name for task in tasks),
-            image=torch.from_numpy(np.repeat(np.arange(len(samples)), list(map(len, objects)))),
+            image=torch.from_numpy(images),
             task=torch.from_numpy(joined.tasks).long(),
             label=torch.from_numpy(joined.classes).long(),
             boxes=torch.from_numpy(joined.boxes).float(),
@@ -148,6 +154,17 @@ class Targets:
         image_labels = {task: change(values) for task, values in self.image_labels.items()}
         fields = {name: FieldTargets(*map(change, pair)) for name, pair in self.fields.items()}
         return replace(self, **tensors, image_labels=image_labels, fields=fields)
+
+
+def _limited(rows: np.ndarray, images: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """Keep at most MAX_BRANCH_OBJECTS of these rows of `boxes` in each image. `images` has each row's image."""
+    for image in np.flatnonzero(np.bincount(images) > MAX_BRANCH_OBJECTS):
+        (in_image,) = np.nonzero(images == image)
+        # Seeded by the augmented boxes, the choice differs between epochs and not between numbers of ranks.
+        rng = np.random.default_rng(zlib.crc32(boxes[rows[in_image]].tobytes()))
+        dropped = rng.permutation(in_image)[MAX_BRANCH_OBJECTS:]
+        rows, images = np.delete(rows, dropped), np.delete(images, dropped)
+    return rows
 
 
 def _collate_field(objects: Instances, rows: np.ndarray, name: str, metadata: Any) -> FieldTargets:

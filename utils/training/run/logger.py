@@ -12,20 +12,20 @@ import torch
 from filelock import FileLock, Timeout
 
 from models.errors import UserError, require
-from models.files import read_start, refuse_existing, write_text
+from models.files import refuse_existing, write_text
 from models.heads.predictions import Prediction
 from models.weights.checkpoint import load_checkpoint, save_checkpoint
 from utils.datasets.loading.batches import Batch
 from utils.evaluation.contact_sheets import draw_batch, draw_predictions
-from utils.evaluation.plots import plot_curves, plot_scores
+from utils.evaluation.plots import plot_curves, plot_scores, score_plot_names
 from utils.evaluation.validation import predict_samples, score_tasks
 from utils.folders import make_output_folder
 from utils.inference.backends.backend import Predictions
 from utils.inference.backends.torch import TorchBackend
 from utils.metrics.scores import Scores
 from utils.tables import format_csv
+from utils.training.run.provenance import first_launch
 from utils.training.run.state import Run
-from utils.training.settings import Settings
 from utils.training.step import Learner
 
 log = logging.getLogger("multiyolo")
@@ -46,13 +46,15 @@ class RunLogger:
         with ExitStack() as stack:
             if not run.learner_state:  # A resumed run took the lock before it read last.pt.
                 stack.enter_context(locked(self.folder))
-                refuse_existing(*(self.folder / name for name in _kept_files(self.folder)))
+                refuse_existing(*self._kept_files())
             self._lock = stack.pop_all()
         for partial in self.folder.glob(".*.partial"):
             partial.unlink()  # Left by a kill during a save.
         with _warning_on_error():
-            write_text(self.folder / "settings.yaml", run.settings.to_yaml())
-            write_text(self.folder / "model.cfg", run.model.graph.to_text())
+            if not self._is_input(self.folder / "settings.yaml"):
+                write_text(self.folder / "settings.yaml", run.settings.to_yaml())
+            if not run.learner_state or not (self.folder / "model.cfg").exists():  # The user may have edited it.
+                write_text(self.folder / "model.cfg", run.model.graph.to_text())
             if run.launches:
                 record = run.launches[0] | {"resumed": run.launches[1:]}
                 write_text(self.folder / "run.json", json.dumps(record, indent=2) + "\n")
@@ -60,9 +62,25 @@ class RunLogger:
         if tensorboard:
             self._board = require("torch.utils.tensorboard", "--tensorboard").SummaryWriter(self.folder / "tensorboard")
 
+    def _kept_files(self) -> list[Path]:
+        """Return the files that a new run must not replace.
+
+        A run that was killed before its first save leaves nothing of worth, except what this run has been given.
+        """
+        plots = score_plot_names([task.name for task in self.run.data.tasks])
+        files = [self.folder / name for name in (*CHECKPOINTS, *START_FILES, *RESULT_FILES, *plots)]
+        was_killed = first_launch(self.folder) is not None
+        return [file for file in files if not was_killed or file.name in CHECKPOINTS or self._is_input(file)]
+
+    def _is_input(self, file: Path) -> bool:
+        return file.exists() and any(path.exists() and path.samefile(file) for path in self.run.inputs)
+
     def show_batch(self, batch: Batch) -> None:
         with _warning_on_error():
             draw_batch(batch.images.numpy(), batch.targets, self.run.data, self.folder / "train_batch.jpg")
+
+    def save_best(self, learner: Learner) -> None:
+        save_checkpoint(self.folder / "best.pt", learner.average.model)
 
     def save_last(self, learner: Learner) -> None:
         save_checkpoint(self.folder / "last.pt", learner.average.model, self.run.state(learner.state()))
@@ -70,7 +88,7 @@ class RunLogger:
     def end_epoch(self, learner: Learner, is_validated: bool = True) -> None:
         history = self.run.progress.history
         if is_validated and self.run.progress.is_at_best:
-            save_checkpoint(self.folder / "best.pt", learner.average.model)
+            self.save_best(learner)
         self.save_last(learner)  # After best.pt: a run that is killed between the two repeats the epoch.
         self._write_metrics()
         if self._board:
@@ -99,8 +117,9 @@ class RunLogger:
         """Score best.pt, for a resumed run whose best epoch came before the break."""
         model, data = load_checkpoint(self.folder / "best.pt").model, self.run.data
         backend, tasks = TorchBackend(model, [device]), [task.name for task in data.tasks]
-        predictions = predict_samples(backend, data.val, tasks, model.description.preprocessing)
-        return score_tasks(data, predictions, kinds={task: model.graph.kind(task) for task in tasks}), predictions
+        predictions = predict_samples(backend, data.val, tasks, model.description.preprocessing, self.run.thresholds)
+        kinds = {task: model.graph.kind(task) for task in tasks}
+        return score_tasks(data, predictions, kinds=kinds, thresholds=self.run.thresholds), predictions
 
     def finish(self, scores: Mapping[str, Scores], predictions: Mapping[int, Mapping[str, Prediction]]) -> None:
         self._write_metrics()
@@ -110,13 +129,6 @@ class RunLogger:
             plot_scores(scores, self.folder)
         with _warning_on_error():
             draw_predictions(self.run.data, predictions, self.folder / "predictions.jpg")
-
-
-def _kept_files(folder: Path) -> tuple[str, ...]:
-    """Return the files that a new run must not overwrite. In an earlier run's folder, only checkpoints count."""
-    marker = Settings().to_yaml().partition("\n")[0].partition("#")[2]
-    is_run_folder = marker in read_start(folder / "settings.yaml")
-    return CHECKPOINTS if is_run_folder else (*CHECKPOINTS, *START_FILES, *RESULT_FILES)
 
 
 @contextmanager

@@ -45,6 +45,15 @@ def describe_launch(command: str, data: Data, ranks: Ranks) -> dict[str, Any]:
     }
 
 
+def first_launch(folder: Path) -> tuple[str, str] | None:
+    """Return the command and time that started the run in a folder, from its run.json. None if it has no such file."""
+    try:
+        record = json.loads((folder / "run.json").read_bytes())
+        return record["command"], record["started"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
 def _device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"

@@ -15,6 +15,7 @@ from models.darknet import Darknet
 from models.errors import UserError
 from models.files import read_bytes
 from models.heads.detection.assignment import ASSIGNMENTS
+from models.heads.predictions import Thresholds
 from models.registry import Registry, require_registered
 from models.weights.checkpoint import parse_checkpoint
 from utils.datasets.arguments import split_argument
@@ -25,11 +26,12 @@ from utils.datasets.loading.tiles import suggest_tiles, with_tiles
 from utils.datasets.overlaps import warn_of_overlaps
 from utils.datasets.records import Data, Sample
 from utils.datasets.summary import summarise, warn_of_unscored
-from utils.evaluation.validation import warn_of_crowds
+from utils.evaluation.validation import VALIDATION, warn_of_crowds
 from utils.training.balancers import BALANCERS
 from utils.training.criterion import LOSS_TERMS
 from utils.training.distributed.ranks import Ranks
 from utils.training.optimizer import OPTIMIZERS
+from utils.training.run.provenance import first_launch
 from utils.training.settings import Settings
 from utils.training.setup.background import add_background
 from utils.training.setup.branches import adopt_column_orders, drop_unused_fields
@@ -49,6 +51,7 @@ CHANGEABLE_ON_RESUME = (
     "workers",
     "tensorboard",
     "sync_bn",
+    "max_detections",
 )
 
 
@@ -98,6 +101,8 @@ class Run:
         learner_state: `Learner.state`, if the run resumes.
         launches: a description of its start, and of each time that it has resumed.
         background: the arguments of `--background`, whose images `data` includes.
+        inputs: the files that the command names, which the run must not replace.
+        is_best_stale: whether a resumed run's best score was measured on other data or under other limits.
     """
 
     model: Darknet
@@ -110,6 +115,13 @@ class Run:
     learner_state: dict[str, Any] | None = None
     launches: list[dict[str, Any]] = field(default_factory=list)
     background: list[str] = field(default_factory=list)
+    inputs: Sequence[Path] = ()
+    is_best_stale: bool = False
+
+    @property
+    def thresholds(self) -> Thresholds:
+        """What validation keeps of a model's predictions."""
+        return replace(VALIDATION, detections=self.settings.max_detections)
 
     @cached_property
     def examples(self) -> Data:
@@ -141,7 +153,7 @@ def start_run(
         for name in names:
             registry.pick(name)
     base = load_base(choice)
-    datasets = base.read_data(arguments)
+    datasets = base.read_data(arguments, for_scores=True)
     datasets.checked()
     log.info(summarise(datasets))
     model, data, pretrained = prepare_model(choice, datasets, settings, base)
@@ -155,8 +167,8 @@ def start_run(
         data = _overfit_subset(data, settings.overfit)
         log.info("Training and scoring on the same %d images, without augmentation.", len(data.train))
     warn_of_unscored(data)
-    warn_of_crowds(data)
     run = Run(model, data, _absolute(arguments), settings, pretrained, out, background=_absolute(background))
+    warn_of_crowds(data, run.thresholds)
     if model.graph.tile:
         images = len(data.train)
         tiles = len(run.examples.train) - images
@@ -181,6 +193,8 @@ def resume_run(
     model, state = parse_checkpoint(ranks.broadcast(read_bytes(path) if ranks.is_first else None), path)
     if state is None:
         raise UserError(f"{path} holds no training state. Resume from a run's last.pt, or start anew with --weights.")
+    if ranks.is_first:
+        _refuse_anothers_folder(path, state["launches"])
     saved = Settings(**state["settings"])
     settings = replace(saved, **changes)
     for name in changes:
@@ -190,7 +204,7 @@ def resume_run(
 
     arguments = _absolute(moved) if moved else state["data"]
     background = _absolute(background) or state["background"]
-    datasets = Datasets.for_model(arguments, model.description)
+    datasets = Datasets.for_model(arguments, model.description, for_scores=True)
     data = datasets.checked()
     if not (change := _restore_classes(data, model, state["tasks"])):
         add_background(data, background)
@@ -209,7 +223,20 @@ def resume_run(
     progress = Progress(**state["progress"])
     log.info("Resuming %s after %d epochs, at step %d.", path.parent, len(progress.history), progress.step)
     run = Run(model, data, arguments, settings, set(state["pretrained"]), path.parent, progress)
+    run.is_best_stale = settings.max_detections != saved.max_detections
     return replace(run, learner_state=state["learner"], launches=state["launches"], background=list(background))
+
+
+def _refuse_anothers_folder(path: Path, launches: list[dict[str, Any]]) -> None:
+    """Refuse to resume a checkpoint in a folder whose other checkpoints the run would replace."""
+    started = first_launch(path.parent)
+    is_same_run = bool(launches) and started == (launches[0]["command"], launches[0]["started"])
+    is_foreign = not is_same_run and (path.name != "last.pt" or bool(started and launches))
+    for file in [path.with_name("last.pt"), *([path.with_name("best.pt")] if is_foreign else [])]:
+        if file.exists() and not file.samefile(path):
+            raise UserError(
+                f"Resuming {path} would replace {file}. Move it to a folder of its own, with its best.pt if it has one."
+            )
 
 
 def _restore_classes(data: Data, model: Darknet, tasks: list[str]) -> str | None:

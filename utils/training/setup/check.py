@@ -43,7 +43,8 @@ def check(
     report, base, graph = Report(), None, None
     with report.gathering():
         base = load_base(choice) if choice.cfg or choice.weights else None
-    datasets = (base.read_data if base else partial(Datasets, fields=choice.branches))(arguments, shows_fields=True)
+    read = base.read_data if base else partial(Datasets, fields=choice.branches)
+    datasets = read(arguments, shows_fields=True, for_scores=True)
     data = datasets.data
     with report.gathering():
         if base and not datasets.errors:
@@ -82,7 +83,7 @@ def _likely_input(choice: ModelChoice, settings: Settings) -> Preprocessing:
 
 
 def _inspect_images(data: Data, report: Report) -> None:
-    """Decode every image, and compare contents so that renamed copies are found too."""
+    """Decode every image, and compare contents so that copies in another encoding are found too."""
 
     def digest(sample: Sample) -> bytes | UnreadableImageError:
         try:

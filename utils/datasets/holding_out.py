@@ -1,0 +1,132 @@
+"""Keeping the scored images apart from the training images: holding some out, and leaving out copies."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from functools import cache
+
+from models.file_watch import note_file
+from utils.datasets.reading import Reading
+from utils.datasets.records import Record
+from utils.datasets.report import Report, progress
+
+HELD_OUT_SHARE = 0.15
+# Files of one size are compared by this many bytes from their middle, before any is read whole.
+SAMPLED_BYTES = 1024
+
+
+class Holdout:
+    """Gives each task's `Reading` a `val` of images that no task trains on. `reports` are by task."""
+
+    def __init__(
+        self, readings: Sequence[Reading], reports: Mapping[str, Report], real_path: Callable[[str], str]
+    ) -> None:
+        self._readings, self._reports, self._real_path = readings, reports, real_path
+        self._keys = [cache(key) for key in (_size, _middle, _digest)]
+
+    def discard_copied_splits(self) -> None:
+        """Treat a validation split that has nothing but its task's training images as missing."""
+        for reading in self._readings:
+            if reading.val and self._names(reading.val).keys() == self._originals([reading]).keys():
+                reading.val = None
+
+    def hold_out(self) -> None:
+        """Give the tasks without a validation split a share of their training images."""
+        split = [reading for reading in self._readings if reading.val is not None]
+        trained = {path for reading in split for path in self._names(reading.train)}
+        validated = {path for reading in split for path in self._names(reading.val)}
+        unsplit = [self._names(reading.train) for reading in self._readings if reading.val is None]
+        held = choose_held_out(unsplit, trained, validated)
+        for reading in self._readings:
+            report = self._reports[reading.spec.name]
+            leaving = held if reading.val is None else held - validated
+            removed = [record for record in reading.train if self._real_path(record.image) in leaving]
+            reading.train = [record for record in reading.train if self._real_path(record.image) not in leaving]
+            if reading.val is not None:
+                for record in removed:
+                    report.note("training image left out, since another task holds it out", record.image)
+                continue
+            reading.val = removed
+            report.note(f"no validation split: {len(self._names(removed))} images held out, the same in every run")
+            if unused := reading.spec.unused_val:
+                report.note("file named as a validation split not used; a data yaml can name splits", str(unused))
+            elif tests := reading.spec.test:
+                report.note("test split not used; a data yaml can name it as `val:`", str(tests[0]))
+
+    def leave_out_copies(self) -> None:
+        """Drop each scored image whose file is, or equals, a training image of any task."""
+        originals = self._originals(self._readings)
+        for reading in self._readings:
+            for path in filter(originals.__contains__, self._names(reading.val)):
+                example = path if originals[path] == path else f"{path} = {originals[path]}"
+                self._reports[reading.spec.name].note("image not scored, since it is a training image too", example)
+            reading.val = [record for record in reading.val or () if self._real_path(record.image) not in originals]
+
+    def _originals(self, readings: Sequence[Reading]) -> dict[str, str]:
+        """Return, for each scored image that has the bytes of a training image, that training image."""
+        scored = {path for reading in readings for path in self._names(reading.val)}
+        trained = {path for reading in readings for path in self._names(reading.train)}
+        return {path: path for path in scored & trained} | _equal_files(scored - trained, trained, self._keys)
+
+    def _names(self, records: Iterable[Record] | None) -> dict[str, str]:
+        """Return the images' file names by their real paths."""
+        return {self._real_path(record.image): os.path.basename(record.image) for record in records or ()}
+
+
+def choose_held_out(unsplit: Iterable[Mapping[str, str]], trained: Set[str], validated: Set[str]) -> set[str]:
+    """Return the real paths of the images that no task trains on. An image is held out for every task or for none.
+
+    They are chosen by a hash of each file's name, so moving a dataset keeps the choice.
+
+    Args:
+        unsplit: for each task without a validation split, its images' names by their real paths.
+        trained, validated: the real paths in the other tasks' splits.
+    """
+    held, decided = set(validated), set(trained | validated)
+    for names in sorted(unsplit, key=len):  # A small task chooses first, or a large one might leave it none.
+        by_hash = defaultdict(set)
+        for path, name in names.items():
+            by_hash[hashlib.sha256(os.fsencode(name)).digest()].add(path)
+        ranked = [by_hash[key] for key in sorted(by_hash)]
+        wanted = min(max(round(len(ranked) * HELD_OUT_SHARE), 1), len(ranked) - 1)
+        present = sum(not paths.isdisjoint(held) for paths in ranked)
+        free = [paths for paths in ranked if paths.isdisjoint(decided)]
+        candidates = free if free or present else ranked
+        held.update(*candidates[: max(wanted - present, 0)])
+        decided.update(names)
+    return held
+
+
+def _equal_files(
+    wanted: Collection[str], others: Collection[str], keys: Iterable[Callable[[str], object]]
+) -> dict[str, str]:
+    """Return, for each `wanted` file, one of the `others` that agrees with it in all `keys`, the cheapest first."""
+    groups = [sorted({*wanted, *others})] if wanted else []
+    for key in keys:
+        alike = defaultdict(list)
+        numbered = [(number, path) for number, group in enumerate(groups) for path in group]
+        for number, path in progress(numbered, "Looking for copies of training images"):
+            try:
+                alike[number, key(path)].append(path)
+            except OSError:
+                continue  # Reported where the image is opened.
+        groups = [group for group in alike.values() if len({path in wanted for path in group}) == 2]
+    originals = [next(path for path in group if path not in wanted) for group in groups]
+    return {path: first for group, first in zip(groups, originals, strict=True) for path in group if path in wanted}
+
+
+def _size(path: str) -> int:
+    note_file(path)
+    return os.path.getsize(path)
+
+
+def _middle(path: str) -> int:
+    with open(path, "rb", buffering=0) as file:
+        file.seek(os.fstat(file.fileno()).st_size // 2)
+        return hash(file.read(SAMPLED_BYTES))
+
+
+def _digest(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
