@@ -1,14 +1,26 @@
 """The shapes that labelling tools draw, and the upright box around each."""
 
+import cmath
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
+
+from models.parsing import parse_number
 
 Corners = tuple[float, float, float, float]
 
 # A labelled point may lie outside the image by this many times its size. Drawing a polygon takes time by its length.
 MAX_OVERHANG = 2
+# A full turn, with room for rounding. A larger angle is not in radians.
+MAX_RADIANS = 6.3
+
+
+def to_floats(values: Any) -> np.ndarray:
+    """Return a json list of numbers, flat or nested, as a flat array. A number may be text, with a decimal comma."""
+    array = np.ravel(values)
+    return np.array(list(map(parse_number, array.tolist())) if array.dtype.kind == "U" else array, float)
 
 
 def around_points(values: Sequence[float]) -> Corners:
@@ -23,15 +35,30 @@ def around_boxes(boxes: Iterable[Corners]) -> Corners:
     return around_points([value for box in boxes for value in box])
 
 
-def around_turned(box: Corners, degrees: float, is_ellipse: bool = False) -> Corners:
-    """Return the upright box around a box, or the ellipse within it, that is rotated about its centre."""
-    if not degrees:
-        return box
+def turned_corners(box: Corners, degrees: float) -> list[float]:
+    """Return the corners of a box that is turned about its centre, as x, y, x, y, ... from its top left one.
+
+    A positive angle is clockwise as the image is shown, with y pointing down.
+    """
     x1, y1, x2, y2 = box
-    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
-    reach = math.hypot if is_ellipse else lambda along, across: along + across
-    width, height = reach((x2 - x1) * cos, (y2 - y1) * sin), reach((x2 - x1) * sin, (y2 - y1) * cos)
-    return (x1 + x2 - width) / 2, (y1 + y2 - height) / 2, (x1 + x2 + width) / 2, (y1 + y2 + height) / 2
+    centre = complex(x1 + x2, y1 + y2) / 2
+    rotation = cmath.rect(1, math.radians(degrees))
+    corners = ((complex(x, y) - centre) * rotation + centre for x, y in ((x1, y1), (x2, y1), (x2, y2), (x1, y2)))
+    return [value for corner in corners for value in (corner.real, corner.imag)]
+
+
+def from_centre(x: float, y: float, width: float, height: float) -> Corners:
+    """Return the box of this centre and size."""
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+
+
+def around_ellipse(centre: Sequence[float], radii: Sequence[float], degrees: float) -> Corners:
+    """Return the upright box around a rotated ellipse."""
+    cos = math.cos(math.radians(degrees))
+    sin = math.sin(math.radians(degrees))
+    width = 2 * math.hypot(radii[0] * cos, radii[1] * sin)
+    height = 2 * math.hypot(radii[0] * sin, radii[1] * cos)
+    return from_centre(centre[0], centre[1], width, height)
 
 
 def ellipse(centre: Sequence[float], radii: Sequence[float], degrees: float = 0) -> list[float]:

@@ -23,6 +23,7 @@ class BoxColumns:
         ignore: (boxes,) bool, whether it is a crowd or a difficult object.
         has_field: by field name, (boxes,) bool, whether the box has a label of that field.
         make_box: builds the `RawBox` of one index into these arrays.
+        is_special: (boxes,) bool, whether only its `RawBox` describes it in full, as for a region of no class.
 
     Attributes:
         rows: (boxes, 7) in the layout of `Sample.labels`, sorted by image. Classes are indices into `names`.
@@ -38,6 +39,7 @@ class BoxColumns:
         ignore: np.ndarray,
         has_field: Mapping[str, np.ndarray],
         make_box: Callable[[int], RawBox],
+        is_special: np.ndarray | bool = False,
     ) -> None:
         self.names = names
         self._records = records
@@ -57,7 +59,7 @@ class BoxColumns:
             return np.bincount(images[selected], minlength=len(records)).tolist()
 
         self._box_counts = count_by_image(slice(None))
-        self._repair_counts = count_by_image(_may_need_repair(fractions, images))
+        self._repair_counts = count_by_image(_may_need_repair(fractions, images) | is_special)
         self._field_counts = {name: count_by_image(has_label & ~ignore) for name, has_label in has_field.items()}
 
     def fill_records(self) -> None:

@@ -1,6 +1,6 @@
 """Turning a record's boxes into a sample's rows: classes are looked up, and common faults repaired and reported."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,12 @@ from models.class_names import class_key
 from models.errors import did_you_mean
 from models.structures.shapes import Corners, turn_upright
 from utils.datasets.box_columns import ROUNDING, BoxColumns, ColumnBoxes
-from utils.datasets.fields import FieldReader
+from utils.datasets.fields import MALFORMED_FIELD, FieldReader
 from utils.datasets.records import ANY_CLASS, CLASS, CORNERS, TASK, RawBox, Record
 from utils.datasets.report import Report
 from utils.images import ImageInfo
+
+Row = tuple[float, ...]
 
 
 class ClassIndex:
@@ -20,7 +22,9 @@ class ClassIndex:
 
     def __init__(self, names: Sequence[str], report: Report, unit: str, loose: bool) -> None:
         """Index the names. With `loose`, those that differ only in case, spaces, hyphens or underscores match."""
-        self.names, self.report, self.unit = names, report, unit
+        self.names = names
+        self.report = report
+        self.unit = unit
         self._exact = {name: index for index, name in reversed(list(enumerate(names)))}
         self._loose = {class_key(name): index for name, index in self._exact.items()} if loose else {}
         self._notes: dict[str, str] = {}
@@ -41,8 +45,10 @@ class ClassIndex:
     def numbered(self, columns: BoxColumns, task: int) -> np.ndarray | None:
         """Return the columns' rows with this task's index and class ids, or None if a name has no exact match."""
         if columns not in self._numbered:
-            rows, known = columns.rows.copy(), np.array([self._exact.get(name, -1) for name in columns.names])
-            rows[:, TASK], rows[:, CLASS] = task, known[rows[:, CLASS].astype(int)]
+            class_ids = np.array([self._exact.get(name, -1) for name in columns.names])
+            rows = columns.rows.copy()
+            rows[:, TASK] = task
+            rows[:, CLASS] = class_ids[rows[:, CLASS].astype(int)]
             self._numbered[columns] = rows if (rows[:, CLASS] >= 0).all() else None
         return self._numbered[columns]
 
@@ -58,16 +64,16 @@ def clean_rows(
         fields.count_unused(boxes.field_counts)
         return numbered[boxes.span], {}
     frame, orientation = _frame(record, image, classes.report) if record.boxes else ((1.0, 1.0), 1)
-    kept = _kept_boxes(record, frame, orientation, classes)
-    rows = np.array([(task, *row) for row in kept], np.float32).reshape(-1, 7)
-    return rows, fields.read(list(kept.values()), rows[:, CORNERS], frame, orientation)
+    kept = list(_kept_boxes(record, frame, orientation, classes))
+    rows = np.array([(task, *row) for row, _ in kept], np.float32).reshape(-1, 7)
+    return rows, fields.read([box for _, box in kept], rows[:, CORNERS], frame, orientation)
 
 
 def _kept_boxes(
     record: Record, frame: tuple[float, float], orientation: int, classes: ClassIndex
-) -> dict[tuple[float, ...], RawBox]:
-    """Return the valid boxes, each keyed by its row of class id, ignore flag and repaired corners."""
-    rows: dict[tuple[float, ...], RawBox] = {}
+) -> Iterator[tuple[Row, RawBox]]:
+    """Yield the valid boxes, each after its row of class id, ignore flag and repaired corners."""
+    repeats = _Repeats()
     for box in record.boxes:
         index = ANY_CLASS if box.label == ANY_CLASS else classes.find(str(box.label), record.origin)
         if index is None:
@@ -81,13 +87,39 @@ def _kept_boxes(
             row = (index, box.ignore, *_turn_upright(row[2:], orientation))
         if x2 - x1 < ROUNDING or y2 - y1 < ROUNDING:
             classes.report.note("zero-size box dropped", record.origin)
-        elif row in rows:
+        elif not repeats.add(row, box):
             classes.report.note("repeated box dropped", record.origin)
         else:
-            rows[row] = box
+            yield row, box
             if not is_within and (min(corners) < -ROUNDING or max(corners) - 1 > ROUNDING):
                 classes.report.note("box clipped to the image", record.origin)
-    return rows
+
+
+class _Repeats:
+    """Tells an object that is written twice from two objects in one box, such as two turned boxes that cross."""
+
+    def __init__(self) -> None:
+        self._first: dict[Row, RawBox] = {}
+        self._written_fields: dict[Row, set[str]] = {}
+
+    def add(self, row: Row, box: RawBox) -> bool:
+        """Add a box, and return whether it is new. Fields are costly, so they are compared only for equal rows."""
+        if row not in self._first:
+            self._first[row] = box
+            return True
+        if row not in self._written_fields:
+            self._written_fields[row] = {_fields_as_text(self._first[row])}
+        text = _fields_as_text(box)
+        is_new = bool(box.fields) and text not in self._written_fields[row]
+        self._written_fields[row].add(text)
+        return is_new
+
+
+def _fields_as_text(box: RawBox) -> str:
+    try:
+        return repr({name: value() if callable(value) else value for name, value in box.fields.items()})
+    except MALFORMED_FIELD:  # Reading the field reports it.
+        return ""
 
 
 def _frame(record: Record, image: ImageInfo, report: Report) -> tuple[tuple[float, float], int]:

@@ -10,8 +10,12 @@ import numpy as np
 from models.errors import UserError
 from models.layers.kind import SECTIONS
 from models.structures.fields import FIELDS
+from models.structures.turned_boxes import TURNED_CORNERS
 from utils.datasets.records import TASK, Listing, RawBox, Sample
 from utils.datasets.report import Report
+
+# What reading a field raises if its label is malformed.
+MALFORMED_FIELD = (KeyError, TypeError, ValueError, OverflowError)
 
 
 def branch_fields() -> list[str]:
@@ -19,12 +23,17 @@ def branch_fields() -> list[str]:
     return [name for name in FIELDS if name in SECTIONS]
 
 
+def optional_fields() -> list[str]:
+    """Return the fields that are read only on request: those of instance branches, and the corners of turned boxes."""
+    return [*branch_fields(), TURNED_CORNERS]
+
+
 @dataclass
 class FieldReader:
     """Reads the fields of one task's objects.
 
     Attributes:
-        used: the branch fields that the run needs. A malformed label of these, or of any other field, is an error.
+        used: the optional fields that the run needs. A malformed label of these, or of any other field, is an error.
         shown: the branch fields that are read only to be drawn and counted.
         fields: after `describe`, the fields that are read, each with its `Metadata` or None.
         unused: by branch field, how many objects have a label that the run does not need.
@@ -39,7 +48,7 @@ class FieldReader:
     def describe(self, task: str, listings: Sequence[Listing], yamls: Sequence[Any]) -> None:
         """Choose the fields to read, and find what the label files and yamls say about each."""
         for name, kind in FIELDS.items():
-            if kind.read_with or (name in SECTIONS and name not in (*self.used, *self.shown)):
+            if kind.read_with or (name in optional_fields() and name not in (*self.used, *self.shown)):
                 continue
             try:
                 stated = [listing.metadata[name]() for listing in listings if name in listing.metadata]
@@ -71,12 +80,13 @@ class FieldReader:
     def _read_row(
         self, name: str, box: RawBox, corners: np.ndarray, frame: tuple[float, float], orientation: int
     ) -> Any:
-        kind, written = FIELDS[name], box.fields.get(name)
+        kind = FIELDS[name]
+        written = box.fields.get(name)
         if written is None:
             return kind.unlabelled_row(self.fields.get(name))
         try:
             row = kind.read(written, frame, orientation, self.fields.get(name))
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
+        except MALFORMED_FIELD as error:
             problem = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             where = box.where or f"A box of {box.label}"
             self._complain(name, f"{where}: the {kind.attribute} cannot be read: {problem}.")

@@ -1,6 +1,6 @@
 """The `Record`s that dataset readers produce, and the `Sample`s and `Data` that they are joined into."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from models.structures.instances import Instances
+from models.structures.shapes import around_points
+from models.structures.turned_boxes import TURNED_CORNERS
 from utils.labels.boxes import ANY_CLASS
 from utils.labels.label_type import Task
 
@@ -20,7 +22,7 @@ class RawBox(NamedTuple):
         corners: x1, y1, x2, y2 in its record's `frame`.
         ignore: whether it is a crowd or a difficult object.
         fields: its other labels, by the name of their field and in the units of the corners. Each is in the form that
-            the field's `read` takes.
+            the field's `read` takes. A turned box has its four corners there, as `corners`.
         where: its file and line, for messages.
     """
 
@@ -34,6 +36,11 @@ class RawBox(NamedTuple):
     def region(cls, corners: tuple[float, float, float, float]) -> "RawBox":
         """Return an unlabelled region, which is neither object nor background for any class."""
         return cls(ANY_CLASS, corners, ignore=True)
+
+    @classmethod
+    def turned(cls, label: str | int, points: Sequence[float], ignore: bool = False) -> "RawBox":
+        """Return the upright box around a turned one, which keeps its four corners x, y, x, y, ... as a field."""
+        return cls(label, around_points(points), ignore, {TURNED_CORNERS: points})
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from models.heads.masks.mask import Mask, coco_masks
-from models.structures.shapes import MAX_OVERHANG, Corners, turn_upright
+from models.structures.shapes import MAX_OVERHANG, Corners, to_floats, turn_upright
 
 MAX_PIXELS = 2**28
 # Polygons are clipped this many pixels from the box that they are drawn over, which may be a small part of them.
@@ -66,7 +66,8 @@ def read_outline(written: Any, frame: tuple[float, float], orientation: int) -> 
     if all(np.isscalar(part) or (isinstance(part, list) and np.shape(part) == (2,)) for part in parts):
         parts = [parts]  # One polygon, without a list around it.
     upright = frame[::-1] if orientation > 4 else frame
-    polygons, patches = [], []
+    polygons = []
+    patches = []
     for part in parts:
         if isinstance(part, Mapping):
             patches += _read_patch(decode_rle(part), (0, 0, *frame), frame, orientation)
@@ -89,7 +90,8 @@ def decode_runs(runs: Sequence[Any], rows: int, columns: int) -> np.ndarray:
 
 def decode_rle(rle: Mapping[str, Any]) -> np.ndarray:
     """Return the (rows, columns) pixels of a COCO RLE, compressed or not. Raise ValueError if it is malformed."""
-    rows, columns = map(int, rle["size"])
+    rle = {key.lower(): value for key, value in rle.items()}
+    rows, columns = to_floats(rle["size"]).astype(int).tolist()
     if not isinstance(rle["counts"], str | bytes) or not 0 < rows * columns <= MAX_PIXELS or rows < 1:
         return decode_runs(rle["counts"] if isinstance(rle["counts"], list) else (), rows, columns)
     try:
@@ -99,7 +101,7 @@ def decode_rle(rle: Mapping[str, Any]) -> np.ndarray:
 
 
 def _read_polygon(values: Any, frame: tuple[float, float]) -> np.ndarray:
-    flat = np.array(values, float).ravel()
+    flat = to_floats(values)
     if len(flat) % 2:
         raise ValueError(f"a polygon has {len(flat)} numbers, where each corner needs an x and a y")
     if not (abs(flat.reshape(-1, 2) / frame - 0.5) <= MAX_OVERHANG + 0.5).all():

@@ -13,6 +13,7 @@ from utils.datasets.discovery.image_paths import image_folders, locate_images
 from utils.datasets.discovery.naming import split_named
 from utils.datasets.discovery.split import Split
 from utils.datasets.discovery.tables import TABLE_SUFFIXES, Table, read_table
+from utils.datasets.formats.object_attributes import is_yes
 from utils.datasets.records import Listing, RawBox, Record
 from utils.folders import files_in
 
@@ -40,7 +41,6 @@ _HEADINGS = {
 # Headings of box coordinates that do not say which encoding they are in.
 _VAGUE = re.compile(r"(b|bounding)box(es)?(string)?|regionshapeattributes|predictionstring|[xy][0-4]?|(min|max)[xy]")
 _HEADER_LINES = 20
-_YES = ("1", "1.0", "true", "yes")
 
 
 class BoxLayout(NamedTuple):
@@ -109,14 +109,14 @@ def read(split: Split) -> Listing:
         record = records.setdefault(name, Record(name, frame=(0, 0), origin=f"{path}:{line}", states_size=False))
         record.subset = split_named(row[roles["subset"]]) if "subset" in roles else None
         if "is valid" in roles:
-            record.subset = "val" if row[roles["is valid"]].lower() in _YES else "train"
+            record.subset = "val" if is_yes(row[roles["is valid"]]) else "train"
         if not any(row[index] for index in layout.box):
             split.report.note("row without a box, taken as background", f"{path}:{line}")
             continue
         with split.report.gathering():
             if not (label := "object" if label_column is None else row[label_column]):
                 raise UserError(f"{path}:{line}: the box has no class.")
-            ignore = "ignore" in roles and row[roles["ignore"]].lower() in _YES
+            ignore = "ignore" in roles and is_yes(row[roles["ignore"]])
             corners = _corners(layout.encoding, _numbers(table, row, layout.box, f"{path}:{line}"))
             record.boxes.append(RawBox(label, corners, ignore))
             if layout.frame and all(row[index] for index in layout.frame):

@@ -11,18 +11,18 @@ import numpy as np
 
 from models.heads.masks.outlines import decode_rle
 from models.parsing import parse_number
-from models.structures.shapes import Corners, around_points, around_turned
+from models.structures.shapes import Corners, around_points, turned_corners
 from utils.datasets.box_columns import BoxColumns
 from utils.datasets.discovery.documents import lower_keys
 from utils.datasets.formats.coco_document import ENTRY_ERRORS, CocoDocument, Entry, Key, id_key
 from utils.datasets.formats.coco_keypoints import CocoKeypoints
+from utils.datasets.formats.object_attributes import cvat_rotation, is_yes, marks_ignored
 from utils.datasets.records import RawBox, Record
 from utils.datasets.report import Report, progress
 
 # In a column of indices, an id that was not found.
 _UNKNOWN = -1
 _NO_BBOX = [math.nan] * 4
-_TRUE = ("1", "1.0", "true")
 
 
 def read_annotations(
@@ -37,7 +37,8 @@ def read_annotations(
     images, labels, corners = _read_boxes(table, document, records, categories, report)
     kept = np.flatnonzero((images != _UNKNOWN) & (labels != _UNKNOWN))
     images, labels, corners = images[kept], labels[kept], corners[kept]
-    ignore = (table.flags("iscrowd", _is_true) | table.flags("ignore", _is_true))[kept]
+    is_region = table.flags("any_class", is_yes)[kept]
+    ignore = _are_ignored(table)[kept] | is_region
     has_field = {
         "masks": table.flags("segmentation", bool)[kept],
         "keypoints": table.flags("keypoints", _has_labelled_point)[kept],
@@ -48,14 +49,17 @@ def read_annotations(
     names = [category["name"] for category in category_list]
 
     def make_box(row: int) -> RawBox:
+        box_corners = tuple(corners[row].tolist())
+        if is_region[row]:
+            return RawBox.region(box_corners)
         annotation = table.entries[kept[row]]
         category = category_list[labels[row]]
-        box_corners = tuple(corners[row].tolist())
         if fields := _fields(annotation, category, document, keypoints):
             return RawBox(category["name"], box_corners, bool(ignore[row]), fields, document.where(annotation))
         return RawBox(category["name"], box_corners, bool(ignore[row]))
 
-    BoxColumns(list(records.values()), names, images, labels, corners, ignore, has_field, make_box).fill_records()
+    columns = BoxColumns(list(records.values()), names, images, labels, corners, ignore, has_field, make_box, is_region)
+    columns.fill_records()
     return {names[label] for label in np.unique(labels)}
 
 
@@ -113,7 +117,7 @@ def _read_boxes(
     labels = table.indices("category_id", category_index)
     corners = table.corners()
     has_gap = (images == _UNKNOWN) | (labels == _UNKNOWN) | ~np.isfinite(corners).all(1)
-    is_rotated = table.flags("attributes", lambda attributes: _rotation(attributes) != 0)
+    is_rotated = table.flags("attributes", lambda attributes: cvat_rotation(lower_keys(attributes)) != 0)
     for index in progress(np.flatnonzero(has_gap | is_rotated).tolist(), f"Reading {document.path.name}"):
         annotation = table.entries[index]
         try:
@@ -129,15 +133,41 @@ def _read_boxes(
     return images, labels, corners
 
 
+def _are_ignored(table: _Annotations) -> np.ndarray:
+    """Return (annotations,) bool: whether each is a crowd or a difficult object.
+
+    CVAT sets `iscrowd` on every RLE, also on the mask of one object. Its annotations have the attribute `occluded`.
+    """
+    is_crowd = table.flags("iscrowd", is_yes)
+    for index in np.flatnonzero(is_crowd).tolist():
+        annotation = table.entries[index]
+        if isinstance(annotation.get("segmentation"), dict) and "occluded" in lower_keys(annotation.get("attributes")):
+            is_crowd[index] = False
+    is_marked = table.flags("attributes", lambda attributes: marks_ignored(lower_keys(attributes)))
+    return is_crowd | is_marked | table.flags("ignore", is_yes) | table.flags("difficult", is_yes)
+
+
 def _parse_corners(annotation: Entry, document: CocoDocument) -> Corners:
-    """An annotation's upright box in pixels. Without a `bbox`, it is the box around the mask."""
-    mask = document.segmentation(annotation)
-    if not annotation.get("bbox") and (corners := _around_mask(mask)):
+    """Return an annotation's upright box in pixels. Without a `bbox`, it is the box around the mask."""
+    if not annotation.get("bbox") and (corners := _around_mask(document.segmentation(annotation))):
         return corners
+    turned = _turned_by_cvat(annotation)
+    return around_points(turned) if turned else _bbox(annotation)
+
+
+def _bbox(annotation: Entry) -> Corners:
     x, y, width, height = map(parse_number, annotation["bbox"])
-    # CVAT gives a box as it was before it was rotated. That of a mask is around the rotated shape already.
-    degrees = 0 if mask else _rotation(annotation.get("attributes"))
-    return around_turned((x, y, x + width, y + height), degrees)
+    return x, y, x + width, y + height
+
+
+def _turned_by_cvat(annotation: Entry) -> list[float] | None:
+    """Return the four corners of a box that CVAT has rotated, or None.
+
+    CVAT gives such a box as it was before it was rotated. That of a mask is around the rotated shape already.
+    """
+    if annotation.get("segmentation") or not (degrees := cvat_rotation(lower_keys(annotation.get("attributes")))):
+        return None
+    return turned_corners(_bbox(annotation), degrees)
 
 
 def _around_mask(mask: Any) -> Corners | None:
@@ -151,17 +181,11 @@ def _around_mask(mask: Any) -> Corners | None:
     return None
 
 
-def _rotation(attributes: object) -> float:
-    """A box's rotation in degrees, from the `attributes` that CVAT exports."""
-    try:
-        return parse_number(lower_keys(attributes).get("rotation", 0))
-    except ValueError:  # A user's own attribute of that name may be a word.
-        return 0
-
-
 def _fields(annotation: Entry, category: Entry, document: CocoDocument, keypoints: CocoKeypoints) -> dict[str, Any]:
-    """An annotation's `RawBox.fields`: its mask, its keypoints, and the area that OKS scales by."""
+    """Return an annotation's `RawBox.fields`: its turned box, mask and keypoints, and the area that OKS scales by."""
     fields: dict[str, Any] = {}
+    if turned := annotation.get("corners") or _turned_by_cvat(annotation):
+        fields["corners"] = turned
     if mask := document.segmentation(annotation):
         fields["masks"] = mask
     points = annotation.get("keypoints")
@@ -175,7 +199,3 @@ def _fields(annotation: Entry, category: Entry, document: CocoDocument, keypoint
 
 def _has_labelled_point(values: object) -> bool:
     return isinstance(values, list) and any(values)
-
-
-def _is_true(flag: object) -> bool:
-    return str(flag).lower() in _TRUE

@@ -9,6 +9,7 @@ import numpy as np
 from models.errors import UserError
 from models.heads.keypoints.skeleton import Skeleton
 from models.parsing import parse_number
+from models.structures.shapes import to_floats
 from utils.datasets.formats.coco_document import Entry
 
 
@@ -30,7 +31,7 @@ class CocoKeypoints:
 
     def count_from(self, values: list[Any]) -> None:
         """Take the number of points from an annotation's `keypoints`, for a file that names none. The first decides."""
-        self._unnamed_count = self._unnamed_count or len(values) // 3
+        self._unnamed_count = self._unnamed_count or (len(values) if isinstance(values[0], list) else len(values) // 3)
 
     def skeleton(self) -> Skeleton:
         """The task's points, with the links and OKS sigmas of all categories."""
@@ -54,12 +55,12 @@ class CocoKeypoints:
                 f"{self._path}: its categories' `keypoints`, `skeleton` or `sigmas` do not fit: {error}."
             ) from None
 
-    def in_task_order(self, category: Entry, values: list[Any]) -> Any:
+    def in_task_order(self, category: Entry, values: list[Any]) -> np.ndarray:
         """An annotation's `keypoints` as (points, 3) in the task's order, or as written if its category names none."""
+        flat = to_floats(values)
         if not category.get("keypoints"):
-            return values
+            return flat
         indices = self._indices(category)
-        flat = np.array(values, float).ravel()
         if len(flat) != 3 * len(indices):
             raise ValueError(f"its category's {len(indices)} points need {3 * len(indices)} numbers, not {len(flat)}")
         points = np.zeros((len(self._index_of), 3))

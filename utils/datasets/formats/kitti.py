@@ -5,11 +5,11 @@ import re
 from functools import partial
 
 from models.errors import UserError
-from models.files import read_text
 from models.parsing import parse_number
 from models.structures.shapes import around_points
 from utils.datasets.discovery.split import Split
 from utils.datasets.formats.per_image import read_each
+from utils.datasets.formats.text_rows import first_lines, numbered_rows, split_cells
 from utils.datasets.records import Listing, RawBox, Record
 from utils.datasets.report import Report
 
@@ -29,7 +29,7 @@ def is_row(line: str) -> bool:
 
 def claim(split: Split) -> str | None:
     """The first of the images' txt files that has a KITTI row, or None."""
-    return next((file for file, text in split.sniffed(".txt") if any(map(is_row, text.split("\n", 20)[:20]))), None)
+    return next((file for file, text in split.sniffed(".txt") if any(map(is_row, first_lines(text)))), None)
 
 
 def read(split: Split) -> Listing:
@@ -52,13 +52,9 @@ def read(split: Split) -> Listing:
 
 def _read_file(file: str, image: str, report: Report) -> Record:
     record = Record(image, frame=(0, 0), origin=file, states_size=False)
-    rows = [(number, line) for number, line in enumerate(read_text(file).split("\n"), 1) if line.strip(',;"\t ')]
-    first = next((at for at, (_, line) in enumerate(rows) if len(_fields(line)[1]) > 3), len(rows) - 1)
-    for number, _ in rows[:first]:
-        report.note("title or header row skipped", f"{file}:{number}")
-    for number, line in rows[first:]:
+    for where, line in numbered_rows(file, lambda line: len(_fields(line)[1]) > 3, report):
         with report.gathering():
-            record.boxes.append(_parse_row(line, f"{file}:{number}"))
+            record.boxes.append(_parse_row(line, where))
     return record
 
 
@@ -76,8 +72,7 @@ def _parse_row(line: str, where: str) -> RawBox:
 def _fields(line: str) -> tuple[str, list[float]]:
     """Split a row into its class, which may have spaces in it, and the numbers that end it."""
     values: list[float] = []
-    fields = re.findall(r'[^\s;"]+', line)
-    fields = re.findall(r'[^\s;",]+', line) if len(fields) < _VALUE_COUNTS[0] else [f.strip(",") for f in fields]
+    fields = split_cells(line, at_least=_VALUE_COUNTS[0])
     while fields and len(values) <= _VALUE_COUNTS[-1]:
         try:
             values.append(parse_number(fields[-1]))

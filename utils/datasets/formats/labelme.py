@@ -1,9 +1,9 @@
-"""LabelMe: a json for each image, with shapes in pixels."""
+"""LabelMe and X-AnyLabeling: a json for each image, with shapes in pixels."""
 
 import base64
 import io
 import math
-from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,18 +15,22 @@ from models.errors import UserError
 from models.files import read_text
 from models.heads.masks.outlines import Pixels
 from models.parsing import parse_number
-from models.structures.shapes import Corners, around_points, ellipse
+from models.structures.shapes import around_points, ellipse
 from utils.datasets.discovery.documents import bad_entry, has_key, lower_keys, read_json
 from utils.datasets.discovery.split import Split
-from utils.datasets.formats.per_image import joined_parts, read_each, with_renamed
+from utils.datasets.formats.drawn_shapes import HIDDEN, SEEN, NamedPoints, Point, Shape, join_shapes, split_loose
+from utils.datasets.formats.object_attributes import is_yes, marks_ignored
+from utils.datasets.formats.per_image import read_each, with_renamed
+from utils.datasets.formats.whole_task import gather
 from utils.datasets.records import Listing, RawBox, Record
 from utils.datasets.report import Report
 
-_WITH_AREA = ("rectangle", "polygon", "circle", "mask", "rotation", "oriented_rectangle")
+_TURNED = ("rotation", "oriented_rectangle", "quadrilateral")
+_WITH_AREA = ("rectangle", "polygon", "circle", "mask", *_TURNED)
 
 
 def claim(split: Split) -> str | None:
-    """The first of the images' json files that has `shapes`, or None."""
+    """Return the first of the images' json files that has `shapes`, or None."""
     for file, start in split.sniffed(".json"):
         with suppress(UserError):  # The embedded image may come first, and fill the file's start.
             if has_key(read_text(file) if has_key(start, "imageData") else start, "shapes"):
@@ -35,50 +39,89 @@ def claim(split: Split) -> str | None:
 
 
 def read(split: Split) -> Listing:
-    """Read each image's json. Shapes with an area are objects, and points and lines are skipped."""
-    images = split.images()
-    files = with_renamed(images, split.label_files.paired(".json"), lambda file: str(read_json(file).get("imagepath")))
-    return read_each(images, files, partial(_read_file, report=split.report), split.report)
+    """Read each image's json. Shapes with an area are objects, and the points in their groups are their keypoints."""
+    named_points = NamedPoints(split.task, partial(gather, split, _point_names))
+
+    def read_file(file: str, image: str) -> Record:
+        frame, shapes, points = _parse_file(file, split.report)
+        boxes = join_shapes(shapes, points, named_points, file)
+        boxes = [RawBox.region(box.corners) if box.label == "__ignore__" else box for box in boxes]
+        return Record(image, boxes, frame, origin=file)
+
+    listing = read_each(split.images(), _label_files(split), read_file, split.report)
+    if any("keypoints" in box.fields for record in listing.records for box in record.boxes):
+        listing.metadata["keypoints"] = named_points.skeleton
+    return listing
 
 
-def _read_file(file: str, image: str, report: Report) -> Record:
+def _label_files(split: Split) -> dict[str, str]:
+    files = split.label_files.paired(".json")
+    return with_renamed(split.found_images, files, lambda file: str(read_json(file).get("imagepath")))
+
+
+def _point_names(split: Split) -> Iterator[str]:
+    """Yield the name of each keypoint in a split. No file lists them, and a split may lack some."""
+    for file in _label_files(split).values():
+        with suppress(UserError):
+            *_, points = _parse_file(file, split.report)
+            yield from (point.name for point in points)
+
+
+def _parse_file(file: str, report: Report) -> tuple[tuple[float, float], list[Shape], list[Point]]:
+    """Return the image size that a file states, its shapes with an area, and the points that belong to those."""
     document = read_json(file)
     if not isinstance(document.get("shapes"), list):
         raise UserError(f"{file}: LabelMe json needs the list `shapes`.")
-    parts: dict[tuple[str, object], list[tuple[Corners, object]]] = defaultdict(list)
+    shapes = []
+    points = []
     entry: Any = {key: document.get(key) for key in ("imagewidth", "imageheight")}
     try:
         width, height = (parse_number(side or 0) for side in entry.values())
-        for number, entry in enumerate(map(lower_keys, document["shapes"])):
+        for entry in map(lower_keys, document["shapes"]):
             kind = str(entry.get("shape_type") or "polygon").strip().lower()
-            if not (label := "" if entry["label"] is None else str(entry["label"]).strip()):
+            if not (label := _text(entry["label"])):
                 raise KeyError("label")
-            if kind not in _WITH_AREA or label == "_background_":
+            group = _text(entry.get("group_id")).removesuffix(".0")
+            if kind == "point":  # X-AnyLabeling marks a hidden point as difficult.
+                x, y = _coordinates(entry)
+                points.append(Point(label, x, y, HIDDEN if is_yes(entry.get("difficult")) else SEEN, group))
+            elif kind in _WITH_AREA and label != "_background_":
+                attributes = lower_keys(entry.get("flags")) | lower_keys(entry.get("attributes"))
+                is_ignored = marks_ignored(entry) or marks_ignored(attributes)
+                shapes.append(Shape(_box(label, kind, entry)._replace(ignore=is_ignored), group))
+            else:
                 report.note(f"{label if kind in _WITH_AREA else kind} shape skipped", file)
-                continue
-            # Polygons of one class and group are the visible parts of one object.
-            is_part = kind != "rectangle" and entry.get("group_id") not in (None, "")
-            parts[label, str(entry["group_id"]) if is_part else number].append(_shape(kind, entry))
     except (KeyError, TypeError, ValueError) as error:
         raise bad_entry(file, entry, error) from error
-    boxes = []
-    for (label, _), shapes in parts.items():
-        box = joined_parts(label, shapes, file)
-        boxes.append(RawBox.region(box.corners) if label == "__ignore__" else box)
-    return Record(image, boxes, (width, height), origin=file)
+    points, loose_points = split_loose(points, shapes)
+    for _ in loose_points:
+        report.note("point shape skipped", file)
+    return (width, height), shapes, points
 
 
-def _shape(kind: str, entry: dict[str, Any]) -> tuple[Corners, object]:
-    """A shape's corners, and its piece of the object's mask, which is None for a rectangle."""
-    values = [parse_number(value) for x, y in entry["points"] for value in (x, y)]
+def _box(label: str, kind: str, entry: dict[str, Any]) -> RawBox:
+    """Return a shape as an object. All but rectangles and turned boxes have a mask."""
+    values = _coordinates(entry)
     if kind == "circle":
         x, y, *on_the_edge = values
         radius = math.dist((x, y), on_the_edge)
-        return (x - radius, y - radius, x + radius, y + radius), ellipse((x, y), (radius, radius))
+        corners = x - radius, y - radius, x + radius, y + radius
+        return RawBox(label, corners, fields={"masks": [ellipse((x, y), (radius, radius))]})
+    if kind in _TURNED and len(values) == 8:  # The points are turned already, whatever `direction` says.
+        return RawBox.turned(label, values)
     left, top, right, bottom = corners = around_points(values)
     if kind == "mask":  # Its points are its first and last pixels.
-        return corners, Pixels(partial(_read_png, entry), (left, top, right + 1, bottom + 1))
-    return corners, values if kind == "polygon" else None
+        pixels = Pixels(partial(_read_png, entry), (left, top, right + 1, bottom + 1))
+        return RawBox(label, corners, fields={"masks": [pixels]})
+    return RawBox(label, corners, fields={"masks": [values]} if kind == "polygon" else {})
+
+
+def _coordinates(entry: dict[str, Any]) -> list[float]:
+    return [parse_number(value) for x, y in entry["points"] for value in (x, y)]
+
+
+def _text(value: object) -> str:
+    return "" if value is None else str(value).strip()
 
 
 def _read_png(entry: dict[str, Any]) -> np.ndarray:

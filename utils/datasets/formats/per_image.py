@@ -6,10 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from models.errors import UserError
-from models.structures.shapes import Corners, around_boxes
 from utils.datasets.discovery.naming import is_mask_folder
 from utils.datasets.discovery.paths import fold, folder_and_name
-from utils.datasets.records import Listing, RawBox, Record
+from utils.datasets.records import Listing, Record
 from utils.datasets.report import Report, progress
 from utils.folders import files_in
 
@@ -64,10 +63,3 @@ def _without_masks(images: Iterable[str], files: Mapping[str, str], report: Repo
                 report.note("mask or depth map left out", image)
                 continue
         yield image
-
-
-def joined_parts(label: str, parts: Sequence[tuple[Corners, object]], where: str) -> RawBox:
-    """Join several shapes into one object. Each part is a shape's corners, and its piece of the mask or None."""
-    mask = [part for _, part in parts if part is not None]
-    corners = around_boxes(corners for corners, _ in parts)
-    return RawBox(label, corners, fields={"masks": mask} if mask else {}, where=f"{where}: '{label}'")

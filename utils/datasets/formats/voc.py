@@ -1,13 +1,15 @@
-"""Pascal VOC XML: a file for each image, with corners in pixels."""
+"""Pascal VOC XML, and roLabelImg's with turned boxes: a file for each image, with corners in pixels."""
 
-from contextlib import suppress
+import math
+from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from models.errors import UserError
 from models.parsing import parse_number
-from models.structures.shapes import around_points, around_turned
+from models.structures.shapes import MAX_RADIANS, around_points, from_centre, turned_corners
 from utils.datasets.discovery.documents import has_tag, read_xml
 from utils.datasets.discovery.split import Split
+from utils.datasets.formats.object_attributes import cvat_rotation, marks_ignored
 from utils.datasets.formats.per_image import read_each, with_renamed
 from utils.datasets.records import Listing, RawBox, Record
 
@@ -29,17 +31,8 @@ def read(split: Split) -> Listing:
 def read_annotation(xml: str, image: str) -> Record:
     """Read one image's XML file. Corners are pixels, and a `difficult` object has the ignore flag."""
     root = parse_xml(xml)
-    boxes = []
-    for number, element in enumerate(root.findall("object"), start=1):  # Not `iter`: a <part> is no object.
-        name = element.findtext("name", "").strip()
-        try:
-            corners = [parse_number(element.findtext(f"bndbox/{key}")) for key in ("xmin", "ymin", "xmax", "ymax")]
-        except ValueError:
-            raise UserError(f"{xml}: object {number} needs numbers in <bndbox>: xmin, ymin, xmax and ymax.") from None
-        if not name:
-            raise UserError(f"{xml}: object {number} has no <name>.")
-        difficult = element.findtext("difficult", "").strip().lower() not in _NO
-        boxes.append(RawBox(name, around_turned(around_points(corners), _rotation(element)), difficult))
+    objects = root.findall("object")  # Not `iter`: a <part> is no object.
+    boxes = [_read_object(element, f"{xml}: object {number}") for number, element in enumerate(objects, start=1)]
     try:
         frame = parse_number(root.findtext("size/width")), parse_number(root.findtext("size/height"))
     except ValueError:
@@ -52,10 +45,26 @@ def parse_xml(path: str) -> ElementTree.Element:
     return read_xml(path, "annotation", "VOC")
 
 
-def _rotation(element: ElementTree.Element) -> float:
-    """An object's rotation in degrees, from the attributes that CVAT exports. 0 if it has none."""
-    for attribute in element.findall("attributes/attribute"):
-        with suppress(ValueError):  # A user's own attribute of that name may be a word.
-            if attribute.findtext("name", "").strip().lower() == "rotation":
-                return parse_number(attribute.findtext("value"))
-    return 0
+def _read_object(element: ElementTree.Element, where: str) -> RawBox:
+    """Read an <object>, whose box may be turned by roLabelImg's <robndbox> or by CVAT's `rotation` attribute."""
+    if not (name := element.findtext("name", "").strip()):
+        raise UserError(f"{where} has no <name>.")
+    listed = element.findall("attributes/attribute")
+    attributes = {entry.findtext("name", "").strip().lower(): entry.findtext("value") for entry in listed}
+    is_ignored = element.findtext("difficult", "").strip().lower() not in _NO or marks_ignored(attributes)
+    if element.find("robndbox") is not None:
+        x, y, width, height, angle = _numbers(element, "robndbox", ("cx", "cy", "w", "h", "angle"), where)
+        if abs(angle) > MAX_RADIANS:
+            raise UserError(f"{where} has the angle {angle:g}, which looks like degrees. roLabelImg's are radians.")
+        return RawBox.turned(name, turned_corners(from_centre(x, y, width, height), math.degrees(angle)), is_ignored)
+    corners = around_points(_numbers(element, "bndbox", ("xmin", "ymin", "xmax", "ymax"), where))
+    if degrees := cvat_rotation(attributes):
+        return RawBox.turned(name, turned_corners(corners, degrees), is_ignored)
+    return RawBox(name, corners, is_ignored)
+
+
+def _numbers(element: ElementTree.Element, tag: str, keys: Sequence[str], where: str) -> list[float]:
+    try:
+        return [parse_number(element.findtext(f"{tag}/{key}")) for key in keys]
+    except ValueError:
+        raise UserError(f"{where} needs numbers in <{tag}>: {', '.join(keys[:-1])} and {keys[-1]}.") from None
