@@ -89,7 +89,7 @@ def test_a_dont_care_region_is_no_class_and_excuses_every_class(one, tmp_path):
     np.testing.assert_allclose([ap50(80), ap50(50)], [[100, 100], [50, 50]])
     draw_labels(Datasets([folder]).checked(), tmp_path / "labels.jpg")
     assert call(detect, "--weights", TRAINED, "--conf-thres", 1, "--complete", folder, "--out", "done") == 0
-    assert [box[0] for box in read_labels(tmp_path / "done/images/train")["a.jpg"]] == ["cat", "dog"]
+    assert [box[0] for box in read_labels("done", split="train")["a.jpg"]] == ["cat", "dog", "any"]
 
 
 @pytest.mark.parametrize(
