@@ -69,22 +69,17 @@ def detect(arguments: argparse.Namespace) -> None:
 
 
 def complete(arguments: argparse.Namespace) -> None:
-    from utils.datasets.completion import COMPLETED_FILES, complete_labels
-    from utils.datasets.dataset import Datasets
-    from utils.datasets.fields import branch_fields
+    from utils.datasets.completion import COMPLETED_FILES, complete_labels, read_every_label
     from utils.datasets.summary import summarise
 
     for flag in ("track", "count_line", "count_zone", "save_mot", "save_csv", "save_crops", "save_conf"):
         if getattr(arguments, flag):
             raise UserError(f"--{flag.replace('_', '-')} is for --source. --complete writes a dataset.")
     detector = open_detector(arguments, frames=1)
-    # If the model predicts any field, read every field of the datasets, so that the copy loses none.
-    fields = dict.fromkeys(branch_fields() if any(detector.metadata.values()) else (), ())
-    datasets = Datasets.for_model(arguments.complete, detector.backend.description, fields=fields)
-    data = datasets.checked()
+    datasets, test = read_every_label(arguments.complete, detector.backend.description.class_names)
     print(summarise(datasets))
     folder = make_output_folder(arguments.out, "complete", COMPLETED_FILES)
-    added = complete_labels(detector, data, folder)
+    added = complete_labels(detector, datasets.data, folder, test)
     print(f"Added {added} model-labelled boxes. The dataset is in {folder}; review.csv lists what to look at.")
 
 

@@ -7,8 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 
 
 def class_key(name: str) -> str:
-    """Normalise a class name. Names with the same key are one class: `Traffic_Light` is `traffic light`."""
-    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold()) or name
+    """Normalise a class name. Names with the same key are one class: `Traffic_Light` is `traffic light`.
+
+    Numbers stay apart: `-1` is not `1`, and `1 2` is not `12`.
+    """
+    folded = unicodedata.normalize("NFC", name).casefold()
+    if re.fullmatch(r"[-+.,\d\s]+", folded):
+        return " ".join(folded.split()) or name
+    return re.sub(r"[\s_-]", "", folded) or name
 
 
 def class_keys(*lists: Iterable[str]) -> Callable[[str], str]:

@@ -59,7 +59,7 @@ class Keypoints(Field):
     stored_types = ("Skeleton",)
     source_hint = (
         "YOLO's need `kpt_shape` in the data yaml. For COCO's, name the person_keypoints files in one. "
-        "LabelMe's and CVAT's points are not read."
+        "LabelMe's points need the `group_id` of their object."
     )
 
     # ---- Reading ----

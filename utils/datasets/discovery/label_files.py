@@ -69,7 +69,7 @@ class LabelFiles:
 
     def _in_usual_folders(self, folder: str, suffix: str) -> dict[str, str]:
         """The label files of one folder's images that lie where YOLO, VOC or KITTI put them, by image."""
-        names = ("labels",) if suffix == ".txt" else ("Annotations", "labels")
+        names = ("labels", "labelTxt") if suffix == ".txt" else ("Annotations", "labels")
         candidates = [path for name in names for path in _conventional_folders(folder, name, self._finder)]
         if camera := re.fullmatch(r"(?i)image_(\d+)", os.path.basename(folder)):  # KITTI's
             candidates.append(os.path.join(os.path.dirname(folder), f"label_{camera[1]}"))

@@ -39,7 +39,7 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool] = lambda _: Fa
     for delimiter in sorted(",;\t|", key=text.count, reverse=True):
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+            rows = [(reader.line_num, list(map(_cell_text, row))) for row in reader if "".join(row).strip()]
         except csv.Error as error:
             raise UserError(f"{path}:{reader.line_num}: not valid CSV: {error}.") from error
         first = next((index for index, (_, row) in enumerate(rows) if len(row) > 1 and any(map(is_image, row))), None)
@@ -62,3 +62,8 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool] = lambda _: Fa
         padded = [(line, row + [""] * (len(header) - len(row))) for line, row in rows[first:]]
         return Table(header, padded, image_column)
     raise UserError(f"{path}: expected a header, then rows with an image's file name, with its suffix as in a.jpg.")
+
+
+def _cell_text(cell: str) -> str:
+    """Return a cell without the apostrophe that keeps a spreadsheet from running it as a formula."""
+    return re.sub(r"^'(?=[=+@-])", "", cell.strip())

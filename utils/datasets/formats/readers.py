@@ -12,7 +12,18 @@ from models.registry import Registry, Thing
 from utils.datasets.discovery.paths import Finder
 from utils.datasets.discovery.split import Split
 from utils.datasets.discovery.task_spec import TaskSpec
-from utils.datasets.formats import attribute_table, box_table, class_folders, coco, cvat, kitti, labelme, voc, yolo
+from utils.datasets.formats import (
+    attribute_table,
+    box_table,
+    class_folders,
+    coco,
+    cvat,
+    dota,
+    kitti,
+    labelme,
+    voc,
+    yolo,
+)
 from utils.datasets.formats.per_image import MISSING, read_each
 from utils.datasets.records import Listing, Record
 from utils.datasets.report import Report
@@ -33,6 +44,7 @@ FORMATS = {
     "yolo": Format("YOLO txt", yolo.claim, yolo.read),
     "voc": Format("Pascal VOC XML", voc.claim, voc.read),
     "kitti": Format("KITTI txt", kitti.claim, kitti.read),
+    "dota": Format("DOTA txt", dota.claim, dota.read),
     "csv": Format("a CSV of boxes", box_table.claim, box_table.read),
     "cvat": Format("CVAT for images", cvat.claim, cvat.read),
     "labelme": Format("LabelMe json", labelme.claim, labelme.read),
