@@ -117,10 +117,21 @@ def test_a_task_that_labels_only_anothers_training_images_takes_some_from_both(t
     assert datasets.reports["set"].counts["training image left out, since another task holds it out"] == 3
 
 
-def test_validating_on_another_tasks_training_images_is_pointed_out(tmp_path):
+def test_an_image_that_another_task_holds_out_keeps_its_labels_for_completing(tmp_path):
+    labelled(tmp_path / "set/train", range(20)), labelled(tmp_path / "set/val", ["v"])
+    table = write(tmp_path / "sky.csv", "image,sky\n" + "".join(f"set/train/{n}.png,{n % 2}\n" for n in range(20)))
+    completed, scored = (Datasets([tmp_path / "set", table], for_scores=flag).data.val for flag in (False, True))
+    assert [sum(sample.is_labelled(0) for sample in samples) for samples in (completed, scored)] == [4, 1]
+
+
+def test_another_tasks_training_images_are_not_scored(tmp_path):
     labelled(tmp_path / "x", "a"), labelled(tmp_path / "y", "b")
     tasks = write(tmp_path / "t.yaml", "tasks:\n  a: {train: x, val: y}\n  b: {train: y, val: x}")
-    assert "also in another task's training split" in Datasets([tasks]).reports["a"].lines(0)[0]
+    datasets = Datasets([tasks], for_scores=True)
+    assert (datasets.data.val, datasets.reports["a"].counts) == (
+        [],
+        {"image not scored, since it is a training image too": 1},
+    )
 
 
 @pytest.mark.parametrize("description", ["", "train: train\nval: valid\ntest: ../test"])

@@ -155,7 +155,7 @@ class Datasets:
         """Give every task a split to score."""
         holdout = Holdout(readings, self.reports, self._real_path)
         if not self._for_scores:
-            holdout.hold_out()
+            holdout.hold_out(keeps_labels=True)
             return
         for reading in () if self._training else readings:
             reading.train = _training_records(reading, known)

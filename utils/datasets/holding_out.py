@@ -31,8 +31,11 @@ class Holdout:
             if reading.val and self._names(reading.val).keys() == self._originals([reading]).keys():
                 reading.val = None
 
-    def hold_out(self) -> None:
-        """Give the tasks without a validation split a share of their training images."""
+    def hold_out(self, keeps_labels: bool = False) -> None:
+        """Give the tasks without a validation split a share of their training images.
+
+        A task that has a split loses such an image, or with `keeps_labels` gets it as a validation image.
+        """
         split = [reading for reading in self._readings if reading.val is not None]
         trained = {path for reading in split for path in self._names(reading.train)}
         validated = {path for reading in split for path in self._names(reading.val)}
@@ -46,6 +49,7 @@ class Holdout:
             if reading.val is not None:
                 for record in removed:
                     report.note("training image left out, since another task holds it out", record.image)
+                reading.val += removed if keeps_labels else []
                 continue
             reading.val = removed
             report.note(f"no validation split: {len(self._names(removed))} images held out, the same in every run")
