@@ -64,6 +64,20 @@ def test_darknet_data_with_paths_from_where_darknet_ran(export):
     assert read_labels(write(export / "cfg/obj.data", text), split="train") == EXPECTED
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"Data.YML": "Names: [cat, dog]"},
+        {"Classes.txt": "cat\r\ndog\r\n", "obj.names": "cat\ndog"},
+        {"a.txt": "cat\ndog", "obj.data": 'classes = "2"\nvalid = \'valid\'\nnames = "a.txt"'},
+    ],
+)
+def test_names_are_found_however_their_files_were_saved(export, files):
+    for name, text in files.items():
+        write(export / name, text)
+    assert read_labels(export) == EXPECTED
+
+
 def test_a_blank_line_among_names_is_refused(export):
     write(export / "obj.names", "cat\n\ndog\n")
     with pytest.raises(UserError, match=r"obj\.names:2: a blank line"):
@@ -85,7 +99,8 @@ def test_names_pick_and_order_the_classes_of_an_export(export):
         ("tasks:\n  a: train\noverlaps: [[a, b]]", ":3: there is no task 'b'"),
         ("tasks:\n  a:\n    train: train\n    weight: heavy", ":4: weight must be a number"),
         ("train: train\nnc: 3\nnames: [a, b]", ":2: the class count is 3, but there are 2 names"),
-        ("train: train\nnames: {1: a, 2: b}", ":2: the ids in `names` must run from 0"),
+        ("train: train\nnames: {0: a, -1: b}", ":2: an id in `names` is a whole number from 0 to 99999, not '-1'"),
+        ("train: train\nnames: {1: a, 01: b}", ":2: id 1 stands twice"),
         ('train: "C:\\Users"', ":1: not valid yaml.*Windows paths"),
         ("train: !!python/object/apply:os.getcwd []", ":1: expected `train:`"),
     ],

@@ -25,6 +25,7 @@ from utils.datasets.records import pack_objects
 from utils.datasets.summary import summarise
 
 ROW = "0 0.5 0.5 0.4 0.4\n"
+VOC = "<annotation><object><name>a</name><bndbox/></object></annotation>"
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +45,24 @@ def yolo():
             if number:
                 write(Path(f"set/labels/{split}/{number}.txt"), ROW)
     write(Path("set/classes.txt"), "cat\ndog\n")
+    return "set"
+
+
+def flat():
+    for number in range(4):
+        write_image(Path(f"set/{number}.png"), seed=number)
+        write(Path(f"set/{number}.txt"), ROW)
+    write(Path("notes/todo.txt"), "")
+    return "set"
+
+
+def listed():
+    return write(Path(flat(), "list.txt"), "0.png\n1.png\nnight/9.png")
+
+
+def classes():
+    for path in ("train/sun/1.png", "train/rain/2.png", "val/sun/3.png"):
+        write_image(Path("set", path))
     return "set"
 
 
@@ -97,6 +116,11 @@ CHANGES = {
     "names edited": (yolo, lambda: edit_in_place("set/classes.txt", "cat", "cow")),
     "yaml added": (yolo, lambda: write(Path("set/data.yaml"), "train: images/val\nval: images/train\nnames: [x]")),
     "split removed": (yolo, lambda: shutil.rmtree("set/images/val")),
+    "labels of another format added beside": (yolo, lambda: write(Path("set/xml/train/1.xml"), VOC)),
+    "labels added to a folder that is there": (flat, lambda: write(Path("notes/1.xml"), VOC)),
+    "labels added in a new folder": (flat, lambda: write(Path("new/1.xml"), VOC)),
+    "missing folder found in another case": (listed, lambda: write_image(Path("set/NIGHT/9.png"))),
+    "boxes added beside class folders": (classes, lambda: write(Path("set/out/boxes.txt"), "1.png 1 2 30 40")),
     "json edited": (coco_set, lambda: edit_in_place("set/annotations/instances_val.json", "30, 20", "40, 20")),
     "missing image found": (coco_set, lambda: write_image(Path("set/train/4.png"))),
     "listed image removed": (coco_set, lambda: os.remove("set/train/1.png")),
@@ -107,12 +131,26 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_an_index_serves_until_a_file_changes(change, reads):
     make, apply = CHANGES[change]
-    first, files = contents(make()), sorted(Path("set").rglob("*"))
-    assert (contents(), len(reads), sorted(Path("set").rglob("*"))) == (first, 1, files)
+    source = make()
+    first, files = contents(source), sorted(Path("set").rglob("*"))
+    assert (contents(source), len(reads), sorted(Path("set").rglob("*"))) == (first, 1, files)
     apply()
-    changed = contents()
+    changed = contents(source)
     shutil.rmtree(cache_folder() / "datasets")
-    assert first != changed == contents()
+    assert first != changed == contents(source)
+
+
+@pytest.mark.parametrize("make", [yolo, flat, listed, classes, coco_set])
+def test_an_index_outlives_unrelated_files_and_folders_beside_the_dataset(make, reads):
+    source = make()
+    write(Path("earlier run/run.json"), "{}")
+    first = contents(source)
+    # The folder of a flat dataset is its split, in which any new file may be an image or a label.
+    for folder in (".", "set") if make in (yolo, classes, coco_set) else (".",):
+        write(Path(folder, "experiment 2/last.pt"), "")
+        write(Path(folder, "earlier run/notes.md"), "")
+        write(Path(folder, "job.log"), "")
+    assert (contents(source), len(reads)) == (first, 1)
 
 
 @pytest.mark.parametrize("damage", ["empty", "cut", "flipped", "foreign"])

@@ -6,7 +6,7 @@ import pytest
 
 from models import UserError
 from tests.helpers import notes, read_labels, write, write_image
-from tests.label_writers import EXPECTED, FOR_EACH_IMAGE, WRITERS, write_images, write_voc, write_yolo
+from tests.label_writers import EXPECTED, FOR_EACH_IMAGE, WRITERS, write_coco, write_images, write_voc, write_yolo
 from utils.datasets.dataset import Datasets
 from utils.datasets.summary import summarise
 
@@ -113,11 +113,18 @@ def test_labels_of_an_unknown_format_are_named_and_make_no_classifier(root, fold
     assert place.format(folder=".", stem="a").rpartition("/")[2] in str(error.value)
 
 
-@pytest.mark.parametrize("folders", [("photos",), ("img", "other"), ("rgb", "masks")])
-def test_folders_that_are_no_classes_make_no_classifier(root, folders):
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        (("photos",), "no file that could hold labels"),
+        (("img", "other"), "no file that could hold labels"),
+        (("rgb", "masks"), "its labels are mask images"),
+    ],
+)
+def test_folders_that_are_no_classes_make_no_classifier(root, folders, message):
     for folder in folders:
         write_images(root / folder)
-    with pytest.raises(UserError, match="no file that could hold labels"):
+    with pytest.raises(UserError, match=message):
         Datasets([root]).checked()
 
 
@@ -179,3 +186,24 @@ def test_a_validation_list_that_is_not_used_is_named(root):
     write_voc(write_images(root / "images")), write(root / "val_list.txt", "images/b.jpg images/b.xml")
     assert "val_list.txt" in summarise(Datasets([root]))
     assert read_labels(root / "val_list.txt") == {"b.jpg": EXPECTED["b.jpg"]}
+
+
+@pytest.mark.parametrize("splits", [("train2017", "val2017"), ("default",)])
+def test_person_keypoints_are_read_where_they_are_the_only_labels(root, splits):
+    for split in splits:
+        write_images(root / "images" / split)
+        write_coco(root / "annotations", f"person_keypoints_{split}.json", keypoints=[50, 25, 2])
+        write(root / f"annotations/captions_{split}.json", {"images": [], "annotations": []})
+    assert read_labels(root) == EXPECTED
+    objects = Datasets([root], fields={"keypoints": ()}).checked().val[0].objects
+    assert objects.keypoints[0].tolist() == [[0.5, 0.5, 2]]
+    for split in splits:
+        write_coco(root / "annotations", f"instances_{split}.json")
+    assert Datasets([root]).spec.tasks[0].first_split.name.startswith("instances_")
+
+
+def test_the_fields_person_keypoints(shared):
+    data = Datasets([shared / "field/coco-keypoints"], fields={"keypoints": ()}).checked()
+    assert [sum(len(sample.objects) for sample in split) for split in (data.train, data.val)] == [8, 4]
+    points = (data.train[0].objects.keypoints[..., :2] * (96, 64)).round().tolist()
+    assert points == [[[14, 30], [38, 34], [20, 46]], [[68, 12], [88, 16], [0, 0]]]

@@ -24,9 +24,13 @@ class YamlMap(dict[str, Any]):
         self.line = line
         self.lines: dict[str, int] = {}
 
+    def where(self, key: str) -> str:
+        """The file and line of this key, or the map's own line if it lacks the key."""
+        return f"{self.path}:{self.lines.get(key, self.line)}"
+
     def error(self, key: str, message: str) -> UserError:
-        """An error that points at the line of this key, or at the map's own if it lacks the key."""
-        return UserError(f"{self.path}:{self.lines.get(key, self.line)}: {message}")
+        """An error that points at the line of this key."""
+        return UserError(f"{self.where(key)}: {message}")
 
     def folded(self) -> "YamlMap":
         """A copy with its keys in lower case, and without those whose value is empty or null."""

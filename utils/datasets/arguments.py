@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
@@ -13,6 +14,7 @@ from models.file_watch import note_file
 from models.parsing import parse_number
 from models.structures.fields import FIELDS
 from utils.datasets.discovery.paths import Finder
+from utils.datasets.discovery.stated_paths import StatedPaths
 from utils.datasets.discovery.tables import TABLE_SUFFIXES, read_table
 from utils.datasets.discovery.task_spec import TaskSpec
 from utils.datasets.formats.box_table import is_box_table, may_hold_boxes, unclear_columns
@@ -110,7 +112,7 @@ def _attribute_columns(task: TaskSpec) -> list[str]:
     table = read_table(path)
     if task.format is None and may_hold_boxes(table.header):
         raise unclear_columns(path, table.header)
-    return table.columns
+    return [task.column] if task.column else table.columns
 
 
 def _describe_with_format(name: str, path: Path, finder: Finder) -> TaskSpec:
@@ -118,7 +120,10 @@ def _describe_with_format(name: str, path: Path, finder: Finder) -> TaskSpec:
     task, description = describe_dataset(name, path, finder), find_description(unwrap_dataset(path))
     if description and description.suffix.lower() in YAML_SUFFIXES:
         entries = read_yaml(description).folded()
-        task.column = str(entries["column"]) if "column" in entries else None
+        _refuse_task_keys(entries)
+        if "column" in entries:
+            task.column = str(entries["column"])
+            task.stated_keys["column"] = entries.where("column")
         if (stated := str(entries.get("format", "")).lower()) in READERS:
             task.format = stated
         elif stated:
@@ -126,6 +131,14 @@ def _describe_with_format(name: str, path: Path, finder: Finder) -> TaskSpec:
             hint = did_you_mean(stated, READERS) or f" There are: {', '.join(READERS)}."
             log.warning(entries.error("format", problem + hint))
     return task
+
+
+def _refuse_task_keys(entries: YamlMap) -> None:
+    """Refuse the keys of a yaml of tasks in a dataset's own yaml. A `weight` that is no number is another tool's."""
+    if isinstance(entries.get("overlaps"), list):
+        raise entries.error("overlaps", "`overlaps` has no effect here. State it in a yaml of `tasks`.")
+    if re.fullmatch(r"[\d.,]+", str(entries.get("weight"))):
+        raise entries.error("weight", "`weight` has no effect here. State it under the task, in a yaml of `tasks`.")
 
 
 def _describe_tasks(document: YamlMap, finder: Finder) -> Iterator[TaskSpec]:
@@ -137,8 +150,7 @@ def _describe_tasks(document: YamlMap, finder: Finder) -> Iterator[TaskSpec]:
         if isinstance(entry, YamlMap):
             yield _describe_task(name, entry.folded(), finder)
         elif isinstance(entry, str) and entry:
-            path = finder.require([document.path.absolute().parent], entry, f"{document.path}:{tasks.lines.get(name)}")
-            yield _describe_with_format(name, path, finder)
+            yield _describe_with_format(name, StatedPaths(tasks, finder).resolve(name)[0], finder)
         else:
             raise tasks.error(name, f"task '{name}' needs a dataset's path, or `train:` and `val:`.")
 
@@ -159,17 +171,25 @@ def _parse_overlaps(document: YamlMap) -> set[frozenset[str]]:
 def _describe_task(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
     """Describe one entry of `tasks`. Its `names` picks classes, and names YOLO ids only if the dataset does not."""
     _check_keys(entries, [*_TASK_KEYS, *(key for kind in FIELDS.values() for key in kind.yaml_keys)])
-    if isinstance(entries.get("path"), str) and not entries.keys() & set(SPLIT_KEYS) - {"test"}:
-        where = f"{entries.path}:{entries.lines.get('path')}"
-        task = _describe_with_format(
-            name, finder.require([entries.path.absolute().parent], entries["path"], where), finder
-        )
-        override_description(task, entries)
+    if "nc" in entries and "names" not in entries:
+        raise entries.error("nc", "`nc` has no effect without `names`, whose count it checks. Remove it.")
+    paths = StatedPaths(entries, finder)
+    dataset = paths.resolve("path")
+    if len(dataset) > 1:
+        raise entries.error("path", "`path` is one dataset. `train` and `val` take lists.")
+    if dataset:
+        folder = dataset[0] if dataset[0].is_dir() else dataset[0].parent
+        paths = StatedPaths(entries, finder, folder)
+    if dataset and not entries.keys() & set(SPLIT_KEYS) - {"test"}:
+        task = _describe_with_format(name, dataset[0], finder)
+        override_description(task, entries, paths)
+    elif dataset and not dataset[0].is_dir():
+        raise entries.error("path", "beside `train` or `val`, `path` is the folder that they start from, not a file.")
     else:
-        task = describe_mapping(name, entries, finder)
-        task.names = task.id_names if "names" in entries else None
-        task.id_names = find_names(task.train + task.val + task.test)
-    task.id_names = task.id_names or task.names
+        task = describe_mapping(name, entries, paths)
+        task.names = task.listed_names
+        task.id_names = find_names(task.train + task.val + task.test) or task.id_names
+    task.stated_keys |= {key: entries.where(key) for key in entries}
     task.column = str(entries["column"]) if "column" in entries else task.column
     if "format" in entries:
         task.format = str(entries["format"]).lower()

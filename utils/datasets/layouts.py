@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
 from models.errors import UserError
-from models.file_watch import note_file
+from models.file_watch import watched_by_result
 from models.files import read_names, read_text
 from models.parsing import parse_number
+from utils.datasets.discovery.class_lists import parse_names, without_gaps
 from utils.datasets.discovery.naming import (
     SPLIT_WORDS,
     is_image_folder,
@@ -17,12 +19,15 @@ from utils.datasets.discovery.naming import (
     split_named,
     splits_mentioned,
 )
+from utils.datasets.discovery.neighbours import structural_folders
 from utils.datasets.discovery.paths import Finder
+from utils.datasets.discovery.stated_paths import DatasetPaths, StatedPaths
 from utils.datasets.discovery.tables import TABLE_SUFFIXES
-from utils.datasets.discovery.task_spec import TaskSpec
+from utils.datasets.discovery.task_spec import TaskSpec, parse_keypoint_shape
 from utils.datasets.formats.box_table import box_tables
 from utils.datasets.formats.coco import coco_files
 from utils.datasets.formats.cvat import cvat_files
+from utils.datasets.formats.ndjson import ndjson_files
 from utils.folders import entries_of, files_in, is_folder
 from utils.plain_yaml import YamlMap, read_yaml
 
@@ -40,12 +45,15 @@ def describe_dataset(name: str, path: Path, finder: Finder) -> TaskSpec:
         task = _describe_folder(name, path, finder) if path.is_dir() else TaskSpec(name, [path])
         return _with_nearby_metadata(task, [path, *task.train])
     if description.suffix.lower() == ".data":
-        task = describe_mapping(name, _read_darknet_data(description), finder)
+        entries = _read_darknet_data(description)
+        task = describe_mapping(name, entries, DatasetPaths(entries, finder))
         task.takes_first_format = True  # Darknet's txt files are often made from XML that stays beside them.
         return task
-    return describe_mapping(name, read_yaml(description).folded(), finder)
+    entries = read_yaml(description).folded()
+    return describe_mapping(name, entries, DatasetPaths(entries, finder))
 
 
+@watched_by_result
 def unwrap_dataset(path: Path) -> Path:
     """Descend through the folders that unpacking an archive put around a dataset, such as `VOCdevkit`."""
     while path.is_dir():
@@ -69,77 +77,58 @@ def find_description(path: Path) -> Path | None:
     return files[0] if files else None
 
 
-def describe_mapping(name: str, entries: YamlMap, finder: Finder) -> TaskSpec:
-    """Make a task from a data yaml's splits, `path`, `names`, `nc` and `kpt_shape`. `names` become its `id_names`."""
-    here = entries.path.absolute().parent
-    folders = [here]
-    if isinstance(entries.get("path"), str):
-        root = finder.search([here, here.parent, Path.cwd()], entries["path"], tails=False)
-        folders.insert(0, Path(root) if root else here / entries["path"])
-    if entries.path.suffix.lower() == ".data":  # Darknet resolves paths from wherever it is run.
-        folders += [here.parent, Path.cwd()]
-
-    def resolve(key: str) -> list[Path]:
-        written = entries[key] if isinstance(entries[key], list) else [entries[key]]
-        if not all(isinstance(item, str) for item in written):
-            raise entries.error(key, f"`{key}` must be a path or a list of paths.")
-        return [finder.require(folders, item, f"{entries.path}:{entries.lines.get(key, 1)}") for item in written]
-
-    train = [path for key in SPLIT_WORDS["train"] if key in entries for path in resolve(key)]
-    val = [path for key in SPLIT_WORDS["val"] if key in entries for path in resolve(key)]
-    task = TaskSpec(name, train, val)
-    try:
-        task.test = resolve("test") if "test" in entries else []
-    except UserError as error:  # Exports often name a test split that they lack.
-        task.test_problem = str(error)
-    if entries.keys() & {"format", "column"} and folders[0].is_dir() and not entries.keys() & SPLIT_KEYS:
-        task = _describe_folder(name, folders[0], finder)
-    elif not train and not val and not task.test:
+def describe_mapping(name: str, entries: YamlMap, paths: StatedPaths) -> TaskSpec:
+    """Make a task from a data yaml's splits, `names`, `nc` and `kpt_shape`. `names` become its `id_names`."""
+    task = TaskSpec(name, paths.resolve(*SPLIT_WORDS["train"]), paths.resolve(*SPLIT_WORDS["val"]))
+    _add_test_split(task, paths)
+    if entries.keys() & {"format", "column"} and not entries.keys() & SPLIT_KEYS:
+        task = _describe_folder(name, paths.folder, paths.finder)
+    elif not task.train and not task.val and not task.test:
         raise entries.error("train", "expected `train:` and `val:`, each a folder, an image list or a file of labels.")
-    names = read_names(resolve("names")[0]) if isinstance(entries.get("names"), str) else parse_names(entries)
-    if "nc" in entries and names and not _is_count(entries["nc"], len(names)):
-        raise entries.error("nc", f"the class count is {entries['nc']}, but there are {len(names)} names.")
-    task.id_names = names
-    task.keypoint_shape = _parse_keypoint_shape(entries)
+    task.id_names = _stated_names(entries, paths)
+    task.listed_names = without_gaps(task.id_names)
+    task.keypoint_shape = parse_keypoint_shape(entries)
     task.descriptions = [entries]
     return _with_nearby_metadata(task, task.train + task.val + task.test)
 
 
-def override_description(task: TaskSpec, entries: YamlMap) -> None:
+def override_description(task: TaskSpec, entries: YamlMap, paths: StatedPaths) -> None:
     """Let a task's entry in a yaml of tasks outrank its dataset's own yaml, such as its `names` and `kpt_shape`."""
-    task.names = parse_names(entries)
-    task.keypoint_shape = _parse_keypoint_shape(entries) or task.keypoint_shape
+    if "test" in entries:
+        _add_test_split(task, paths)
+        task.other_layouts = [
+            replace(other, test=task.test, test_problem=task.test_problem) for other in task.other_layouts
+        ]
+    id_names = _stated_names(entries, paths)
+    task.names = without_gaps(id_names)
+    task.id_names = task.id_names or id_names
+    task.keypoint_shape = parse_keypoint_shape(entries) or task.keypoint_shape
     task.descriptions.insert(0, entries)
 
 
-def parse_names(entries: YamlMap) -> list[str] | None:
-    """A yaml's class names, which `names` holds as a list or as a map from id to name. None if it has none."""
-    names = entries.get("names")
-    if isinstance(names, dict):
-        by_id = {int(key): name for key, name in names.items() if key.isdecimal() and len(key) < 10}
-        if sorted(by_id) != list(range(len(names))):
-            raise entries.error("names", f"the ids in `names` must run from 0 to {len(names) - 1} without gaps.")
-        names = [by_id[index] for index in range(len(by_id))]
-    if names is not None and not (isinstance(names, list) and all(isinstance(name, str) and name for name in names)):
-        raise entries.error("names", "`names` must be a list of class names, such as [cat, dog].")
-    return names and [name.strip() for name in names]
+def _add_test_split(task: TaskSpec, paths: StatedPaths) -> None:
+    try:
+        task.test = paths.resolve("test")
+        task.test_problem = ""
+    except UserError as error:  # Exports often name a test split that they lack.
+        task.test_problem = str(error)
 
 
-def _parse_keypoint_shape(entries: YamlMap) -> tuple[int, int] | None:
-    """A yaml's `kpt_shape`: the number of points, and of values for each. None if it has none."""
-    if "kpt_shape" not in entries:
-        return None
-    numbers = re.findall(r"[\w.-]+", str(entries["kpt_shape"]))
-    if len(numbers) != 2 or not re.fullmatch(r"[1-9]\d{0,5}", numbers[0]) or numbers[1] not in ("2", "3"):
-        raise entries.error("kpt_shape", "`kpt_shape` is the number of points, then 2 or 3 values each: [17, 3].")
-    return int(numbers[0]), int(numbers[1])
+def _stated_names(entries: YamlMap, paths: StatedPaths) -> list[str] | None:
+    """The class names by id that `names` holds, or that the file which it names does. They must agree with `nc`."""
+    names = read_names(paths.resolve("names")[0]) if isinstance(entries.get("names"), str) else parse_names(entries)
+    count = len(without_gaps(names) or ())
+    # Where ids have gaps, some tools count the names and others the ids.
+    if "nc" in entries and names and not _is_count(entries["nc"], (count, len(names))):
+        raise entries.error("nc", f"the class count is {entries['nc']}, but there are {count} names.")
+    return names
 
 
 def find_names(splits: Iterable[Path]) -> list[str] | None:
     """The class names from a labelling tool's class list or an export's data.yaml, in or just above these splits."""
     for folder in _folders_around(splits):
         files = [file for file in files_in(folder, ".names", ".labels", "classes.txt") if _is_class_list(file)]
-        if len(files) == 1:
+        if len({tuple(read_text(file).split()) for file in files}) == 1:  # Tools leave copies under other names.
             return read_names(files[0])
         if isinstance((entries := _export_yaml(folder)).get("names"), list | dict):
             return parse_names(entries)
@@ -151,7 +140,7 @@ def _with_nearby_metadata(task: TaskSpec, splits: list[Path]) -> TaskSpec:
     task.id_names = task.id_names or find_names(splits)
     exports = (entries for entries in map(_export_yaml, _folders_around(splits)) if "kpt_shape" in entries)
     if not task.keypoint_shape and (entries := next(exports, None)):
-        task.keypoint_shape = _parse_keypoint_shape(entries)
+        task.keypoint_shape = parse_keypoint_shape(entries)
         task.descriptions.append(entries)
     return task
 
@@ -166,8 +155,8 @@ def _folders_around(splits: Iterable[Path]) -> Iterator[Path]:
 
 def _export_yaml(folder: Path) -> YamlMap:
     """The entries of a folder's data.yaml, which are empty if it has none."""
-    note_file(folder / "data.yaml")
-    return read_yaml(folder / "data.yaml").folded() if (folder / "data.yaml").is_file() else YamlMap(folder)
+    files = [file for file in files_in(folder, *YAML_SUFFIXES) if file.stem.lower() == "data" and file.is_file()]
+    return read_yaml(files[0]).folded() if files else YamlMap(folder)
 
 
 def _describe_folder(name: str, folder: Path, finder: Finder) -> TaskSpec:
@@ -180,15 +169,16 @@ def _describe_folder(name: str, folder: Path, finder: Finder) -> TaskSpec:
         path = finder.find(folder, child)
         return entries_of(Path(path)) if path and Path(path).is_dir() else []
 
-    coco, boxes, cvat = _whole_split_files(folder, finder)
+    coco, boxes, cvat, ndjson = _whole_split_files(folder, finder)
     tables = [file for file in files_in(folder, *TABLE_SUFFIXES) if file not in boxes]
-    by_files = [layout for files in (coco, tables, boxes, cvat) if (layout := _layout_by_names(name, files))]
-    alone = [
-        TaskSpec(name, files) for files in (coco, boxes, cvat) if len(files) == 1 and not _layout_by_names(name, files)
-    ]
+    by_files = [layout for files in (coco, tables, boxes, cvat, ndjson) if (layout := _layout_by_names(name, files))]
+    single_files = (files for files in (coco, boxes, cvat, ndjson) if len(files) == 1)
+    alone = [TaskSpec(name, files) for files in single_files if not _layout_by_names(name, files)]
 
-    image_folders = sorted(filter(is_image_folder, finder.listing(str(folder))), key=lambda name: name != "images")
-    folders = [[child for child in inside(parent) if child.is_dir()] for parent in ("", *image_folders)]
+    children = list(map(Path, structural_folders(str(folder))))
+    image_folders = [child for child in children if is_image_folder(child.name)]
+    image_folders.sort(key=lambda child: child.name.lower() != "images")
+    folders = [children, *(list(map(Path, structural_folders(str(parent)))) for parent in image_folders)]
     lists = [file for file in files_in(folder, ".txt") if split_named(file.stem)]
     by_images = [layout for paths in (*folders, lists) if (layout := _layout_by_names(name, paths))]
     by_images.sort(key=lambda layout: not (layout.train and layout.val))
@@ -210,8 +200,8 @@ def _is_part_of_a_dataset(entry: Path) -> bool:
     return entry.suffix.lower() in (*YAML_SUFFIXES, ".data") or entry.is_dir()
 
 
-def _whole_split_files(folder: Path, finder: Finder) -> tuple[list[Path], list[Path], list[Path]]:
-    """The files in a dataset that each label a whole split: its COCO files, its CSVs of boxes and its CVAT files."""
+def _whole_split_files(folder: Path, finder: Finder) -> tuple[list[Path], ...]:
+    """The files in a dataset that each label a whole split: COCO files, CSVs of boxes, CVAT files and NDJSON files."""
     paths = {name: finder.find(folder, name) for name in ("annotations", "images", "data")}
     inner = {name: Path(path) for name, path in paths.items() if path and Path(path).is_dir()}
     coco = coco_files(folder)
@@ -223,7 +213,7 @@ def _whole_split_files(folder: Path, finder: Finder) -> tuple[list[Path], list[P
         present = set().union(*(splits_mentioned(file.stem) for file in boxes))
         beside = files_in(boxes[0].parent, *TABLE_SUFFIXES) if present else []
         boxes += [file for file in beside if splits_mentioned(file.stem) - present]
-    return coco, boxes, cvat_files(folder)
+    return coco, boxes, cvat_files(folder), ndjson_files(folder)
 
 
 def _layout_by_names(name: str, candidates: list[Path]) -> TaskSpec | None:
@@ -262,7 +252,8 @@ def _read_darknet_data(path: Path) -> YamlMap:
             raise UserError(f"{path}:{number}: expected `key = value`, found '{key[:60]}'.")
         key = "nc" if key.lower() == "classes" else key.lower()
         if value and key not in entries:
-            entries[key], entries.lines[key] = value, number
+            entries[key] = value.strip("\"'")
+            entries.lines[key] = number
     return entries
 
 
@@ -276,8 +267,8 @@ def _is_class_list(file: Path) -> bool:
     return file.suffix.lower() in (".names", ".labels") or file.name.lower() == "classes.txt"
 
 
-def _is_count(text: object, count: int) -> bool:
+def _is_count(text: object, counts: tuple[int, ...]) -> bool:
     try:
-        return parse_number(text) == count
+        return parse_number(text) in counts
     except ValueError:
         return False

@@ -1,18 +1,24 @@
 """Reading one task's label files and sorting their records into splits, before any image is opened."""
 
-from collections import Counter
-from collections.abc import Collection, Sequence
+import hashlib
+import os
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeGuard
 
 from models.class_names import class_keys
 from models.errors import UserError
 from models.heads.targets import Labels
+from models.structures.fields import FIELDS
+from utils.datasets.discovery.class_lists import without_gaps
 from utils.datasets.discovery.paths import Finder
 from utils.datasets.discovery.split import Split
+from utils.datasets.discovery.stated_keys import refuse_unused_keys
 from utils.datasets.discovery.task_spec import TaskSpec
-from utils.datasets.formats.readers import read_source, unknown_format
-from utils.datasets.records import ANY_CLASS, Listing, Record
+from utils.datasets.formats.readers import FORMATS, read_source, unknown_format
+from utils.datasets.records import ANY_CLASS, Listing, RawBox, Record
 from utils.datasets.report import Report
 from utils.labels.label_type import LABEL_TYPES, Task
 
@@ -59,8 +65,8 @@ def read_task(
     train_paths = spec.train if scored is None or not val_paths else []
     if scored == "test" and spec.test_problem:
         raise UserError(spec.test_problem)
-    train = [read_source(path, spec, finder, report) for path in train_paths]
-    val = [read_source(path, spec, finder, report) for path in val_paths]
+    train = [_read_split(path, "train", spec, finder, report) for path in train_paths]
+    val = [_read_split(path, scored or "val", spec, finder, report) for path in val_paths]
     listings = train + val
     if not any(listing.format or any(record.origin for record in listing.records) for listing in listings):
         raise unknown_format(Split((train_paths + val_paths)[0], spec, finder, report))
@@ -68,11 +74,15 @@ def read_task(
         raise UserError(f"Task '{spec.name}' mixes boxes and whole-image labels. Make them two tasks.")
 
     formats = tuple(dict.fromkeys(listing.format for listing in listings if listing.format))
+    if formats and FORMATS.keys() >= set(formats):  # A plugin's reader may use any key.
+        # A split that is scored alone may lack a field that the others have.
+        fields = FIELDS if scored else {name for listing in listings for name in listing.metadata}
+        refuse_unused_keys(spec, formats, fields)
     has_boxes = not listings[0].classifies
     if head is None or LABEL_TYPES.pick(head[0]).reads_boxes != has_boxes:
         head = (Labels.BOXES if has_boxes else Labels.CLASS, 0)
     labels, classes = head
-    names = spec.names or _class_names(listings, known)
+    names = spec.names or spec.listed_names or _class_names(listings, known)
     task = Task(spec.name, list(names), str(labels), spec.weight, formats=formats)
     texts = [record.attribute for listing in listings for record in listing.records if record.attribute is not None]
     if not task.label_type.has_classes:
@@ -87,8 +97,17 @@ def read_task(
             report.note("class name listed twice; its ids count as the first", name)
     for listing in val or train:
         task.category_ids |= listing.category_ids
-    splits = _splits(spec, scored, _named_records(train), _named_records(val))
+    splits = _splits(spec, scored, _named_records(train, report), _named_records(val, report))
     return Reading(spec, task, *splits, listings, names)
+
+
+def _read_split(path: Path, split: str, spec: TaskSpec, finder: Finder, report: Report) -> Listing:
+    """Read one path of a split. A file that is named for several splits, and marks its subsets, gives each its own."""
+    listing = read_source(path, spec, finder, report)
+    is_shared = sum(path in paths for paths in (spec.train, spec.val, spec.test)) > 1
+    if is_shared and any(record.subset == split for record in listing.records):
+        listing.records = [record for record in listing.records if (record.subset or "train") == split]
+    return listing
 
 
 def _splits(
@@ -108,15 +127,24 @@ def _splits(
     return (subsets["train"], subsets["val"] or None) if subsets["train"] else (whole, None)
 
 
-def _named_records(listings: Sequence[Listing]) -> list[Record]:
-    """Return the listings' records, with YOLO's class ids replaced by names."""
+def _named_records(listings: Sequence[Listing], report: Report) -> list[Record]:
+    """Return the listings' records, with class ids replaced by names. An id without a name is an error."""
     for listing in listings:
         for record in listing.records if listing.names and listing.format != "coco" else ():
-            record.boxes = [
-                box._replace(label=listing.names[box.label]) if listing.names and _is_id(box.label) else box
-                for box in record.boxes
-            ]
+            record.boxes = list(_named_boxes(record, listing.names or (), report))
     return [record for listing in listings for record in listing.records]
+
+
+def _named_boxes(record: Record, id_names: Sequence[str], report: Report) -> Iterator[RawBox]:
+    for box in record.boxes:
+        if not _is_id(box.label):
+            yield box
+        elif box.label < len(id_names) and id_names[box.label]:
+            yield box._replace(label=id_names[box.label])
+        else:
+            report.errors.append(
+                f"{box.where or record.origin}: class id {box.label} has no name. Add it to the names."
+            )
 
 
 def _is_id(label: str | int) -> TypeGuard[int]:
@@ -125,8 +153,8 @@ def _is_id(label: str | int) -> TypeGuard[int]:
 
 def _class_names(listings: Sequence[Listing], known: Collection[Sequence[str]]) -> list[str]:
     """Return the declared classes in order, then those that only the labels name, each in its commonest spelling."""
-    names = list(next((listing.names for listing in listings if listing.names), []))
-    names += dict.fromkeys(name for listing in listings for name in listing.names or () if name not in names)
+    names = without_gaps(next((listing.names for listing in listings if listing.names), None)) or []
+    names += dict.fromkeys(name for listing in listings for name in listing.names or () if name and name not in names)
     records = [record for listing in listings if not listing.names for record in listing.records]
     labels = Counter(box.label for record in records for box in record.boxes)
     labels.update(record.attribute for record in records if record.attribute is not None)

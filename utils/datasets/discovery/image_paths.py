@@ -1,14 +1,13 @@
 """Resolving the image paths that a label file or an image list holds, which may be those of another machine."""
 
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from utils.datasets.discovery.naming import SPLIT_WORDS, is_structural, split_named, words_of
-from utils.datasets.discovery.paths import Finder, fold, folder_and_name
+from utils.datasets.discovery.paths import Finder, fold, folder_and_name, is_foreign
 from utils.folders import is_folder
 from utils.images import is_image
 
@@ -37,11 +36,11 @@ def locate_images(written: Sequence[str], folders: Sequence[str | Path], finder:
     locations = {folder: location for folder, location in candidates.items() if location}
 
     # If `/old/set/day` is found as `day`, then `/old/set/night` is `night` or nothing.
-    roots = {(_is_foreign(folder), location.dropped) for folder, location in locations.items()}
+    roots = {(is_foreign(folder), location.dropped) for folder, location in locations.items()}
     locations = {
         folder: location
         for folder, location in locations.items()
-        if not any((_is_foreign(folder), location.dropped[:end]) in roots for end in range(len(location.dropped)))
+        if not any((is_foreign(folder), location.dropped[:end]) in roots for end in range(len(location.dropped)))
         or (is_structural(location.dropped[-1]) or _has_written_name(location))
     }
     claim_counts = Counter(
@@ -107,14 +106,9 @@ def _may_be_flattened(written: str, location: _Location) -> bool:
     last = location.dropped[-1]
     if is_structural(last) or last.lower() in (".", "..", *_DARKNET_FOLDERS) or _has_written_name(location):
         return True
-    return _is_foreign(written)
+    return is_foreign(written)
 
 
 def _has_written_name(location: _Location) -> bool:
     """Whether the real folder is named like the last part that was dropped from the written one."""
     return os.path.basename(os.path.abspath(location.folder)).casefold() == location.dropped[-1].casefold()
-
-
-def _is_foreign(written: str) -> bool:
-    """Whether a written path is absolute or leaves its folder, and so says where the dataset once lay."""
-    return bool(re.match(r"/|~|\.\.|\w+:", written))

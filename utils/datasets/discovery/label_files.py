@@ -9,7 +9,8 @@ from pathlib import Path
 
 from models.errors import UserError
 from utils.datasets.discovery.naming import is_image_folder, split_named, splits_mentioned, words_of
-from utils.datasets.discovery.paths import Finder, fold
+from utils.datasets.discovery.neighbours import Pattern, label_folders
+from utils.datasets.discovery.paths import Finder, fold, stem_of
 from utils.images import is_image
 
 # File paths by their stems, as `fold` normalises them.
@@ -39,8 +40,7 @@ class LabelFiles:
         self._paired: dict[str, dict[str, str]] = {}
         self._image_stems: dict[str, set[str]] = {}
         self._suffixes: dict[str, set[str]] = {}
-        self._children: dict[str, dict[str, list[str]]] = {}
-        self._beside: dict[tuple[str, tuple[str, ...]], Index] = {}
+        self._beside: dict[Pattern, Index] = {}
 
     def paired(self, suffix: str) -> dict[str, str]:
         """Each image's label file with this suffix, by image. Images that have none are left out."""
@@ -48,6 +48,7 @@ class LabelFiles:
             files: dict[str, str] = {}
             unpaired_folders = []
             for folder in self._images:
+                self._finder.listing(folder)  # Listed once, a large folder answers every lookup in it.
                 if usual_files := self._in_usual_folders(folder, suffix):
                     files |= usual_files
                 else:
@@ -61,7 +62,7 @@ class LabelFiles:
         for folder, images in self._images.items():
             stems = {stem for image in images for stem in _stems(image)}
             for name in self._finder.listing(folder).values():
-                if _stem(name) in stems and os.path.splitext(name)[1] and not is_image(name):
+                if stem_of(name) in stems and os.path.splitext(name)[1] and not is_image(name):
                     yield os.path.join(folder, name)
             for index in filter(None, (*self._indices_beside(folder), self._anywhere)):
                 files = (file for stem in sorted(stems) for file in index.get(stem, ())[:3])
@@ -73,10 +74,10 @@ class LabelFiles:
         candidates = [path for name in names for path in _conventional_folders(folder, name, self._finder)]
         if camera := re.fullmatch(r"(?i)image_(\d+)", os.path.basename(folder)):  # KITTI's
             candidates.append(os.path.join(os.path.dirname(folder), f"label_{camera[1]}"))
-        label_folders = [path for path in dict.fromkeys(candidates) if suffix in self._suffixes_in(path)]
-        if not label_folders:
+        folders = [path for path in dict.fromkeys(candidates) if suffix in self._suffixes_in(path)]
+        if not folders:
             return {}
-        files = {image: self._first_file(label_folders, image, suffix) for image in self._images[folder]}
+        files = {image: self._first_file(folders, image, suffix) for image in self._images[folder]}
         return {image: file for image, file in files.items() if file}
 
     def _first_file(self, folders: list[str], image: str, suffix: str) -> str | None:
@@ -134,13 +135,17 @@ class LabelFiles:
         index = defaultdict(list)
         for file in self._files:
             if os.path.dirname(file) not in self._images and os.path.splitext(file)[1]:
-                index[_stem(os.path.basename(file))].append(file)
+                index[stem_of(file)].append(file)
         return index
 
     def _indices_beside(self, folder: str) -> Iterator[Index]:
-        """Indices of the files near an image folder, nearest first.
+        """Indices of the files near an image folder, nearest first."""
+        return map(self._index, self._patterns_beside(folder))
 
-        For `images/train`, they hold `images/train/*`, `images/*`, `*/train`, `*` and then `images/*/train`.
+    def _patterns_beside(self, folder: str) -> Iterator[Pattern]:
+        """The folders near an image folder, nearest first.
+
+        For `images/train`, they are `images/train/*`, `images/*`, `*/train`, `*` and then `images/*/train`.
         """
         parts = Path(folder).parts
         named = [depth for depth in range(1, len(parts)) if is_image_folder(parts[depth])][-1:]
@@ -149,34 +154,26 @@ class LabelFiles:
         split_parent = [len(parts) - 2] if split_named(parts[-1]) else []
         for depth in sorted({len(parts), len(parts) - 1, *named, *split_parent} - {0, -1}, reverse=True):
             parent, tail = os.path.join(*parts[:depth]), parts[depth + 1 :]
-            yield self._index(parent, tail)
+            yield parent, tail
             if tail and all(map(split_named, tail)):
-                yield self._index(parent, ())
-        yield self._index(os.path.dirname(folder), parts[-1:])
+                yield parent, ()
+        yield os.path.dirname(folder), parts[-1:]
 
-    def _index(self, parent: str, tail: tuple[str, ...]) -> Index:
-        """An index of the files in `parent/*/tail`. A folder with images is left out, since its labels are theirs."""
-        if (parent, tail) not in self._beside:
-            index = self._beside[parent, tail] = defaultdict(list)
-            for folder in self._without_images(parent).get(fold(tail[0]) if tail else "", ()):
-                folder = (self._finder.find(folder, "/".join(tail)) or "") if tail else folder
-                names = self._finder.listing(folder).values()
-                for name in () if any(map(is_image, names)) else names:
+    @cached_property
+    def _label_folders(self) -> dict[Pattern, list[str]]:
+        patterns = dict.fromkeys(pattern for folder in self._images for pattern in self._patterns_beside(folder))
+        stems = frozenset(stem for images in self._images.values() for image in images for stem in _stems(image))
+        return label_folders(tuple(patterns), stems)
+
+    def _index(self, pattern: Pattern) -> Index:
+        """An index of the files in the folders that match a pattern and may label the split."""
+        if pattern not in self._beside:
+            index = self._beside[pattern] = defaultdict(list)
+            for folder in self._label_folders.get(pattern, ()):
+                for name in self._finder.listing(folder).values():
                     if os.path.splitext(name)[1]:
-                        index[_stem(name)].append(os.path.join(folder, name))
-        return self._beside[parent, tail]
-
-    def _without_images(self, parent: str) -> dict[str, list[str]]:
-        """The subfolders of `parent` that hold no images: all of them under "", and each under its entries' names."""
-        if parent not in self._children:
-            holders = self._children[parent] = defaultdict(list)
-            for name in self._finder.listing(parent).values():
-                child = os.path.join(parent, name)
-                if not name.startswith((".", "__MACOSX")) and not is_image(name) and os.path.isdir(child):
-                    entries = self._finder.listing(child)
-                    for entry in () if any(map(is_image, entries)) else ("", *entries):
-                        holders[entry].append(child)
-        return self._children[parent]
+                        index[stem_of(name)].append(os.path.join(folder, name))
+        return self._beside[pattern]
 
     def _suffixes_in(self, folder: str) -> set[str]:
         if folder not in self._suffixes:
@@ -192,13 +189,9 @@ def _conventional_folders(folder: str, name: str, finder: Finder) -> list[str]:
     return [path for path in (mirrored, folder, finder.find(folder, name)) if path]
 
 
-def _stem(name: str) -> str:
-    return fold(os.path.splitext(name)[0])
-
-
 def _stems(image: str) -> tuple[str, str]:
     """The stems that an image's label file may have: `a.jpg` may be labelled by `a.xml` or by `a.jpg.xml`."""
-    return _stem(os.path.basename(image)), fold(os.path.basename(image))
+    return stem_of(image), fold(os.path.basename(image))
 
 
 def _without_common_parent(first: str, second: str) -> tuple[str, str]:

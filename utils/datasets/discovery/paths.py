@@ -3,13 +3,16 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
-from models.errors import UserError
-from models.file_watch import note_file, note_listing
+from models.file_watch import note_file, note_listing, watched_by_result
 from utils.images import is_image
+
+# A folder in which more names than this are looked up is listed once, and watched whole.
+_SINGLE_LOOKUPS = 32
 
 
 class Finder:
@@ -22,6 +25,7 @@ class Finder:
         self.expect = expect
         self._listings: dict[str, dict[str, str]] = {}
         self._stems: dict[str, dict[str, str]] = {}
+        self._spellings: dict[str, dict[str, str | None]] = defaultdict(dict)
 
     def find(self, folder: str | Path, written: str) -> str | None:
         """The existing path that `written` means relative to `folder`, or None."""
@@ -32,36 +36,12 @@ class Finder:
                 return path
         current = "/" if cleaned.startswith("/") else str(folder)
         for part in filter(None, cleaned.split("/")):
-            name = part if part in (".", "..") else self.listing(current).get(fold(part))
+            name = part if part in (".", "..") else self._spelling(current, fold(part))
             if name is None:
                 return None
             current = os.path.join(current, name)
         note_file(current)
         return current if os.path.exists(current) else None
-
-    def search(self, folders: Iterable[str | Path], written: str, tails: bool = True) -> str | None:
-        """The first path that `find` gives from any folder. With `tails`, leading parts are dropped until one fits."""
-        folders = list(folders)
-        for candidate in _tails(written) if tails else [written]:
-            for folder in folders:
-                if path := self.find(folder, candidate):
-                    return path
-        return None
-
-    def require(self, folders: Iterable[Path], written: str, where: str) -> Path:
-        """Search the folders for a path that a data yaml names, or raise an error at `where` that lists those tried."""
-        folders = list(dict.fromkeys(folders))
-        # `valid/images` must not end up as some other `images`, nor a file that its folder lacks as one above it.
-        candidates = list(_tails(written))
-        may_stand_alone = os.path.splitext(written)[1] and not self.find(folders[0], folder_and_name(written)[0])
-        candidates = candidates[:-1] if len(candidates) > 1 and not may_stand_alone else candidates
-        candidates.insert(1, re.sub(r"^(\.\.?[/\\])+", "", written))
-        for candidate in candidates:
-            if match := self.search(folders, candidate, tails=False):
-                normalised = os.path.normpath(match)
-                return Path(normalised if os.path.exists(normalised) else match)
-        tried = dict.fromkeys(os.path.normpath(folder / candidate) for candidate in candidates for folder in folders)
-        raise UserError(f"{where}: '{written}' was not found. Tried:\n" + "\n".join(f"  {path}" for path in tried))
 
     def image_by_stem(self, folder: str, stem: str) -> str | None:
         """The image in a folder that has this name before its suffix, or None."""
@@ -74,12 +54,30 @@ class Finder:
     def listing(self, folder: str) -> dict[str, str]:
         """The names in a folder, keyed by `fold` of each. Empty for what is not a folder."""
         if folder not in self._listings:
-            note_listing(folder, is_searched=True)
-            try:
-                self._listings[folder] = {fold(name): name for name in sorted(os.listdir(folder))}
-            except (OSError, ValueError):
-                self._listings[folder] = {}
+            note_listing(folder)
+            self._listings[folder] = _folded_listing(folder)
         return self._listings[folder]
+
+    def _spelling(self, folder: str, folded: str) -> str | None:
+        """How a folder spells a name. Where it can, it leaves the folder's other names unwatched."""
+        spellings = self._spellings[folder]
+        if folder in self._listings or len(spellings) >= _SINGLE_LOOKUPS:
+            return self.listing(folder).get(folded)
+        if folded not in spellings:
+            spellings[folded] = _name_in(folder, folded)
+        return spellings[folded]
+
+
+@watched_by_result
+def _name_in(folder: str, folded: str) -> str | None:
+    return _folded_listing(folder).get(folded)
+
+
+def _folded_listing(folder: str) -> dict[str, str]:
+    try:
+        return {fold(name): name for name in sorted(os.listdir(folder))}
+    except (OSError, ValueError):
+        return {}
 
 
 def real_paths() -> Callable[[str], str]:
@@ -97,11 +95,19 @@ def real_paths() -> Callable[[str], str]:
     return real
 
 
-def _tails(written: str) -> Iterator[str]:
-    """A path and then each shorter ending of it: `a/b/c`, `b/c`, `c`."""
-    yield written
-    parts = [part for part in re.split(r"[/\\]", written.strip()) if part]
-    yield from ("/".join(parts[start:]) for start in range(1, len(parts)))
+def parts_of(written: str) -> tuple[str, ...]:
+    """The folders and the name in a path that was written on any system."""
+    return tuple(part for part in re.split(r"[/\\]", written.strip().strip('"')) if part not in ("", "."))
+
+
+def is_foreign(written: str) -> bool:
+    """Whether a written path is absolute or leaves its folder, and so says where the dataset once lay."""
+    return bool(re.match(r"[/\\~]|\.\.|\w+:", written.strip().strip('"')))
+
+
+def stem_of(path: str) -> str:
+    """A file's name without its suffix, as `fold` normalises it."""
+    return fold(os.path.splitext(os.path.basename(path))[0])
 
 
 def fold(name: str) -> str:

@@ -9,25 +9,27 @@ from itertools import chain, islice, takewhile
 from pathlib import Path
 
 from models.errors import UserError
+from models.file_watch import watched_by_result
 from models.files import read_start, read_text
 from utils.datasets.discovery.image_paths import locate_images
 from utils.datasets.discovery.label_files import LabelFiles
 from utils.datasets.discovery.naming import is_image_folder, is_structural, split_named
-from utils.datasets.discovery.paths import Finder, fold
+from utils.datasets.discovery.neighbours import imageless_names, structural_folders, subfolders
+from utils.datasets.discovery.paths import Finder, parts_of, stem_of
 from utils.datasets.discovery.task_spec import TaskSpec
 from utils.datasets.report import Report
-from utils.folders import walk_files
+from utils.folders import files_in, walk_files
 from utils.images import IMAGE_SUFFIXES, is_image
 
 # How many label files are looked into, to tell the format of all.
 SNIFFED_FILES = 50
 
-_WHOLE_SPLIT_SUFFIXES = (".json", ".xml", ".csv", ".tsv")
+JSON_LINES_SUFFIXES = (".ndjson", ".jsonl")
+
+_WHOLE_SPLIT_SUFFIXES = (".json", ".xml", ".csv", ".tsv", *JSON_LINES_SUFFIXES)
 _LABEL_SUFFIXES = (
     *_WHOLE_SPLIT_SUFFIXES,
     ".txt",
-    ".jsonl",
-    ".ndjson",
     ".geojson",
     ".odgt",
     ".manifest",
@@ -112,9 +114,7 @@ class Split:
             return [str(self.path)]
         folder = Path(os.path.abspath(self.path))
         above = [inner.parent for inner in takewhile(lambda p: is_structural(p.name), (folder, *folder.parents))]
-        near = [parent / name for parent in above for name in self.finder.listing(str(parent)).values()]
-        near += [inner / name for inner in near if not is_structural(inner.name) for name in self._imageless(inner)]
-        others = filter(_is_label_like, chain(map(os.path.abspath, self._files), map(str, near)))
+        others = chain(map(os.path.abspath, filter(_is_label_like, self._files)), _label_like_in(*map(str, above)))
         return list(dict.fromkeys(chain(self.label_files.any_paired(), others)))
 
     def object_labels(self) -> str | None:
@@ -133,22 +133,17 @@ class Split:
         label_folders = sorted(set(map(os.path.dirname, read)))
         folders = {os.path.abspath(os.path.dirname(image)) for image in self.found_images}
         for parent in {os.path.dirname(folder) for folder in folders if split_named(os.path.basename(folder))}:
-            folders |= {os.path.join(parent, name) for name in self.finder.listing(parent).values()}
-        elsewhere = {_stem(name) for folder in folders for name in self.finder.listing(folder) if is_image(name)}
-        elsewhere -= set(map(_stem, self.found_images))
+            folders.update(structural_folders(parent))
+        elsewhere = {stem_of(name) for folder in folders for name in self.finder.listing(folder) if is_image(name)}
+        elsewhere -= set(map(stem_of, self.found_images))
         beside = (os.path.join(path, name) for path in label_folders for name in self.finder.listing(path).values())
         files = dict.fromkeys(chain(self.label_files.any_paired(), beside, map(os.path.abspath, self._files)))
         read.add(os.path.abspath(self.path))
-        return [file for file in files if _is_label_like(file) and file not in read and _stem(file) not in elsewhere]
+        return [file for file in files if _is_label_like(file) and file not in read and stem_of(file) not in elsewhere]
 
     @cached_property
     def _files(self) -> list[str]:
         return list(walk_files(self.path))
-
-    def _imageless(self, folder: Path) -> list[str]:
-        """The names in a folder, or none if it holds an image."""
-        names = list(self.finder.listing(str(folder)).values())
-        return [] if any(map(is_image, names)) else names
 
     def _holds_splits(self) -> bool:
         """Whether the images below the path lie in both a training folder and a validation or test folder."""
@@ -157,8 +152,14 @@ class Split:
         return "train" in splits and bool(splits & {"val", "test"})
 
 
-def _stem(path: str) -> str:
-    return fold(os.path.splitext(os.path.basename(path))[0])
+@watched_by_result
+def _label_like_in(*parents: str) -> list[str]:
+    """The files that may hold labels in these folders, and then in their subfolders that are not for images."""
+    near = [str(file) for parent in parents for file in files_in(Path(parent), *_LABEL_SUFFIXES)]
+    for folder in (folder for parent in parents for folder in subfolders(parent)):
+        if not is_structural(os.path.basename(folder)):
+            near += [os.path.join(folder, name) for name in sorted(imageless_names(folder))]
+    return list(filter(_is_label_like, near))
 
 
 def _is_label_like(path: str) -> bool:
@@ -179,15 +180,32 @@ def _read_image_list(path: Path, finder: Finder) -> list[str]:
     lines = [line for line in lines if line and not line.startswith("#")]
     lines = [re.sub(r"(?i)\s+\S+\.xml$", "", line) for line in lines]  # PaddleDetection's also name the label file.
     written = list(filter(is_image, lines))
-    located = dict(zip(written, locate_images(written, [*parents[:2], Path.cwd(), *parents[2:3]], finder), strict=True))
+    folders = [*parents[:2], Path.cwd(), *parents[2:3]]
+    if _is_cvat_list(written, parents[0], finder):
+        folders = folders[:1]
+    located = dict(zip(written, locate_images(written, folders, finder), strict=True))
     part = "testing" if split_named(path.stem) == "test" else "training"  # KITTI numbers each from 0.
-    roots = [str(root) for parent in parents[:3] for root in (parent, parent / part)]
-    image_folders = [
-        os.path.join(root, name) for root in roots for name in filter(is_image_folder, finder.listing(root).values())
-    ]
+    image_folders = _nearest_image_folders(parents[:3], part) if len(written) < len(lines) else []
 
     def find(stem: str) -> str:
         images = (finder.image_by_stem(folder, stem) for folder in image_folders)
         return next(filter(None, images), None) or os.path.join(path.parent, stem)
 
     return [located.get(line) or find(line) for line in lines]
+
+
+def _nearest_image_folders(parents: Iterable[Path], part: str) -> list[str]:
+    """The image folders in the first of these folders that has any, directly or in its subfolder `part`."""
+    for parent in parents:
+        folders = structural_folders(str(parent)) + structural_folders(str(parent / part))
+        if image_folders := [folder for folder in folders if is_image_folder(os.path.basename(folder))]:
+            return image_folders
+    return []
+
+
+def _is_cvat_list(written: list[str], folder: Path, finder: Finder) -> bool:
+    """Whether a list's `data/` stands for its own folder, as in CVAT's exports, rather than for some other `data`."""
+    paths = list(map(parts_of, written))
+    if not all(parts[0] == "data" for parts in paths):
+        return False
+    return any(finder.find(folder, "/".join(parts[1:])) for parts in paths[:SNIFFED_FILES])

@@ -1,9 +1,9 @@
 """Whole-image labels: a folder for each class."""
 
-from collections import defaultdict
 from pathlib import Path
 
-from utils.datasets.discovery.naming import is_image_folder, is_mask_folder
+from utils.datasets.discovery.mask_images import find_masks
+from utils.datasets.discovery.naming import is_image_folder
 from utils.datasets.discovery.split import Split
 from utils.datasets.records import Listing, Record
 from utils.folders import walk_files
@@ -11,19 +11,15 @@ from utils.images import is_image
 
 
 def claim(split: Split) -> str | None:
-    """The first class folder, if every image lies in a folder that can name a class and no file labels objects."""
+    """The first class folder, if every image lies in a folder that can name a class and nothing else labels them."""
     if not split.path.is_dir() or split.path.name.lower() in ("images", "jpegimages"):
         return None
-    stems = defaultdict(set)
-    for image in split.found_images:
-        folder, *below = Path(image).relative_to(split.path).parts
-        if not below or is_image_folder(folder):
-            return None
-        stems[folder].add(Path(image).stem)
-    mask_stems = [names for folder, names in stems.items() if is_mask_folder(folder)]
-    if not stems or any(list(stems.values()).count(names) > 1 for names in mask_stems) or split.object_labels():
+    paths = [Path(image).relative_to(split.path).parts for image in split.found_images]
+    if not paths or any(len(parts) == 1 or is_image_folder(parts[0]) for parts in paths):
         return None
-    return str(split.path / next(iter(stems)))
+    if split.object_labels() or find_masks(split.path, split.found_images):
+        return None
+    return str(split.path / paths[0][0])
 
 
 def read(split: Split) -> Listing:

@@ -1,6 +1,6 @@
 """COCO json: one file for all images of a split, with boxes, masks and keypoints in pixels."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from models.errors import UserError
@@ -18,8 +18,16 @@ from utils.folders import files_in
 
 
 def coco_files(folder: Path) -> list[Path]:
-    """The json files in a folder that list `annotations` of `images`, except COCO's captions and person keypoints."""
-    files = [file for file in files_in(folder, ".json") if not file.name.startswith(("captions_", "person_keypoints_"))]
+    """The json files in a folder that list `annotations` of `images`.
+
+    COCO's captions are left out. So are its person keypoints, which repeat other files' boxes, unless they are alone.
+    """
+    files = [file for file in files_in(folder, ".json") if not file.name.lower().startswith("captions_")]
+    poses = [file for file in files if file.name.lower().startswith("person_keypoints_")]
+    return _with_annotations(sorted(set(files) - set(poses))) or _with_annotations(poses)
+
+
+def _with_annotations(files: Iterable[Path]) -> list[Path]:
     texts = ((file, read_text(file)) for file in files if read_start(file).lstrip().startswith("{"))
     return [file for file, text in texts if has_key(text, "annotations") and has_key(text, "images|categories")]
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from models.errors import UserError
 from models.registry import Registry, Thing
+from utils.datasets.discovery.mask_images import find_masks
 from utils.datasets.discovery.paths import Finder
 from utils.datasets.discovery.split import Split
 from utils.datasets.discovery.task_spec import TaskSpec
@@ -21,6 +22,9 @@ from utils.datasets.formats import (
     dota,
     kitti,
     labelme,
+    kitti,
+    labelme,
+    ndjson,
     voc,
     yolo,
 )
@@ -48,6 +52,7 @@ FORMATS = {
     "csv": Format("a CSV of boxes", box_table.claim, box_table.read),
     "cvat": Format("CVAT for images", cvat.claim, cvat.read),
     "labelme": Format("LabelMe json", labelme.claim, labelme.read),
+    "ndjson": Format("Ultralytics NDJSON", ndjson.claim, ndjson.read),
     "folders": Format("a folder for each class", class_folders.claim, class_folders.read),
 }
 READERS: Registry[Callable[[Split], Listing]] = Registry(
@@ -153,6 +158,13 @@ def _read_unlabelled(split: Split) -> Listing:
         or (not label_files and split.object_labels())
     ):
         raise unknown_format(split, "no images found" if is_empty else "its format is not known")
+    if not label_files and split.path.is_dir() and (masks := find_masks(split.path, images)):
+        mask, image = next(iter(masks.items()))
+        raise UserError(
+            f"{split.path}: its labels are mask images, such as {mask} for {image}, and these are not read. "
+            "Convert them to COCO json or YOLO polygons. If the folders are classes, state `format: folders` in a "
+            "data yaml."
+        )
     if not label_files:
         split.report.note("split without any label file", str(split.path))
     return read_each(split.images(), label_files, lambda file, image: Record(image, origin=file), split.report)
