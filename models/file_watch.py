@@ -1,22 +1,24 @@
 """Recording every file and folder that a job reads, to tell later whether its cached result still holds."""
 
 import os
-import re
 import stat
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import wraps
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 # Some file systems count time this coarsely, so a second edit so soon after the first may leave no trace.
 SETTLING_NANOSECONDS = 2 * 10**9
 # Markers that stand in for a file's size.
 _MISSING, _FOLDER = -1, -2
-# Names that come and go in a working folder, which may also hold a dataset.
-_LEFT_BY_RUNS = re.compile(r"runs|(train|val|detect|export|check)-\d+|.*\.(log|out|err|md|sh|py|pyc|pt|onnx)")
+
+Search = TypeVar("Search", bound=Callable[..., Any])
+_SEARCHES: dict[str, Callable[..., Any]] = {}
 
 
 @dataclass
@@ -25,11 +27,13 @@ class Watch:
 
     Attributes:
         files: by path, the size, and the modification and change times in nanoseconds.
-        folders: by path and `is_searched`, a checksum of the names in it; None if it cannot be listed.
+        folders: by path, a checksum of the names in it; None if it cannot be listed.
+        searches: by the name and arguments of a function that is `watched_by_result`, a checksum of its result.
     """
 
     files: dict[str, tuple[int, int, int]] = field(default_factory=dict)
-    folders: dict[tuple[str, bool], int | None] = field(default_factory=dict)
+    folders: dict[str, int | None] = field(default_factory=dict)
+    searches: dict[tuple[str, tuple[Any, ...]], int] = field(default_factory=dict)
     started: int = field(default_factory=time.time_ns)
 
     @property
@@ -42,17 +46,20 @@ class Watch:
 
     @property
     def is_unchanged(self) -> bool:
-        """Whether every recorded file and folder is as it was."""
-        return all(_listing_checksum(*folder) == names for folder, names in self.folders.items()) and all(
-            _state_of(path) == state for path, state in self.files.items()
-        )
+        """Whether every recorded file and folder is as it was, and every search finds what it did."""
+        with watching(None):
+            return (
+                all(_listing_checksum(folder) == names for folder, names in self.folders.items())
+                and all(_state_of(path) == state for path, state in self.files.items())
+                and all(_checksum(_SEARCHES[name](*args)) == result for (name, args), result in self.searches.items())
+            )
 
 
 _WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
 
 
 @contextmanager
-def watching(watch: Watch) -> Iterator[None]:
+def watching(watch: Watch | None) -> Iterator[None]:
     """Record in `watch` what `note_file` and `note_listing` are told within the block."""
     token = _WATCH.set(watch)
     try:
@@ -67,13 +74,30 @@ def note_file(path: str | Path) -> None:
         watch.files[name] = _state_of(name)
 
 
-def note_listing(folder: str | Path, is_searched: bool = False) -> None:
-    """Record a folder's names in the active watch, if any.
+def note_listing(folder: str | Path) -> None:
+    """Record a folder's names in the active watch, if any."""
+    if (watch := _WATCH.get()) and (name := os.fspath(folder)) not in watch.folders:
+        watch.folders[name] = _listing_checksum(name)
 
-    If the folder `is_searched` for some name, and not read whole, what runs leave behind in it does not count.
+
+def watched_by_result(search: Search) -> Search:
+    """Make a watch record what a search of folders returns, rather than all that it looks at.
+
+    The watch repeats the search to tell whether anything has changed. So its arguments must be plain, hashable values
+    that are passed by position, and its result must have the same `repr` for the same files.
     """
-    if (watch := _WATCH.get()) and (key := (os.fspath(folder), is_searched)) not in watch.folders:
-        watch.folders[key] = _listing_checksum(*key)
+    name = f"{search.__module__}.{search.__name__}"
+    _SEARCHES[name] = search
+
+    @wraps(search)
+    def watched(*args: Any) -> Any:
+        with watching(None):
+            result = search(*args)
+        if watch := _WATCH.get():
+            watch.searches.setdefault((name, args), _checksum(result))
+        return result
+
+    return cast(Search, watched)
 
 
 def _state_of(path: str) -> tuple[int, int, int]:
@@ -87,11 +111,13 @@ def _state_of(path: str) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _listing_checksum(folder: str, is_searched: bool) -> int | None:
+def _listing_checksum(folder: str) -> int | None:
     """Return a checksum of the names in a folder, or None if it cannot be listed."""
     try:
-        names = os.listdir(folder)
+        return zlib.crc32(os.fsencode("/".join(sorted(os.listdir(folder)))))
     except (OSError, ValueError):
         return None
-    kept = (name for name in names if not (is_searched and _LEFT_BY_RUNS.fullmatch(name)))
-    return zlib.crc32(os.fsencode("/".join(sorted(kept))))
+
+
+def _checksum(result: object) -> int:
+    return zlib.crc32(ascii(result).encode())

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from models.errors import UserError
-from models.file_watch import note_file, note_listing
+from models.file_watch import note_file, note_listing, watched_by_result
 from models.files import refuse_existing
 
 
@@ -35,9 +35,9 @@ def is_folder(path: Path) -> bool:
     return path.is_dir()
 
 
+@watched_by_result
 def files_in(folder: Path, *suffixes: str) -> list[Path]:
     """List the files directly in a folder that have one of these suffixes and are not hidden, in sorted order."""
-    note_listing(folder)
     names = (name for name in os.listdir(folder) if name.lower().endswith(suffixes) and name[0] != ".")
     return [folder / name for name in sorted(names)]
 

@@ -1,9 +1,7 @@
 """Reading one task's label files and sorting their records into splits, before any image is opened."""
 
-import hashlib
-import os
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeGuard

@@ -22,8 +22,6 @@ from utils.datasets.formats import (
     dota,
     kitti,
     labelme,
-    kitti,
-    labelme,
     ndjson,
     voc,
     yolo,

@@ -52,11 +52,11 @@ def read(split: Split) -> Listing:
     listing = read_each(split.images(), split.label_files.paired(".txt"), read_file, split.report)
     listing.names = names
     if split.task.keypoint_shape:
-        listing.metadata["keypoints"] = partial(_skeleton, split.task.name, split.task.keypoint_shape[0])
+        listing.metadata["keypoints"] = partial(unnamed_skeleton, split.task.name, split.task.keypoint_shape[0])
     return listing
 
 
-def _skeleton(task: str, points: int) -> Skeleton:
+def unnamed_skeleton(task: str, points: int) -> Skeleton:
     try:
         return Skeleton(points)
     except ValueError as error:
@@ -138,7 +138,7 @@ def _without_extras(
                 f"{where}: with kpt_shape [{points}, {depth}] a row has {5 + points * depth} numbers, "
                 f"not {len(values) + 1}."
             )
-        return values[:4], _with_visibility(values[4 : 4 + points * depth], depth)
+        return values[:4], with_visibility(values[4 : 4 + points * depth], depth)
     if len(values) == 6 and layout.has_score_and_track:
         report.note("score and track id not used", where)
     elif len(values) > 6 and len(values) % 2 and layout.polygons_have_scores:
@@ -151,7 +151,7 @@ def _without_extras(
     return values[:4], []
 
 
-def _with_visibility(values: list[float], depth: int) -> list[float]:
+def with_visibility(values: list[float], depth: int) -> list[float]:
     """Keypoints of `depth` values each as x, y, visibility, x, y, ..., with visibility 0 for those not labelled.
 
     Tools write such a point as 0 0 or -1 -1, whatever its third number. In a model's rows the third is a score, and a
