@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from platformdirs import user_cache_path
-
 from models.errors import UserError
 from models.file_watch import note_file
 
@@ -24,6 +22,12 @@ def read_bytes(path: str | Path) -> bytes:
             return file.read()
     except OSError as error:
         raise UserError(f"{path}: cannot be read: {error.strerror}") from error
+
+
+def truncation_error(path: str | Path, size: int) -> UserError:
+    """Return the error for a file that ends too soon, after `size` bytes."""
+    state = f"is truncated: it ends after {size:,} bytes" if size else "is empty"
+    return UserError(f"{path} {state}. A copy or download was cut short, or the disk was full. Get the file again.")
 
 
 def read_text(path: str | Path) -> str:
@@ -98,8 +102,3 @@ def refuse_existing(*paths: Path) -> None:
     for path in paths:
         if path.exists():
             raise UserError(f"{path} exists and is left as it is. Choose another --out.")
-
-
-def cache_folder() -> Path:
-    """Return the folder for downloads, exports and indexes: $MULTIYOLO_CACHE, or the platform's cache for this user."""
-    return Path(os.environ.get("MULTIYOLO_CACHE") or user_cache_path("multiyolo", appauthor=False, opinion=False))

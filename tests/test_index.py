@@ -14,8 +14,8 @@ import pytest
 import multiyolo
 import train
 from models import file_watch
+from models.cache import cache_folder
 from models.errors import UserError
-from models.files import cache_folder
 from tests.helpers import ONE_HEAD, same_weights, write, write_image
 from utils import images
 from utils.datasets import box_columns, dataset as datasets, report

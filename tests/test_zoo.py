@@ -3,7 +3,7 @@ from contextlib import suppress
 import pytest
 
 from models import UserError, load_model
-from models.files import cache_folder
+from models.cache import cache_folder
 from tests.helpers import same_outputs
 from tests.servers import serve
 

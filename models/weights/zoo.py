@@ -5,8 +5,8 @@ import os
 from functools import partial
 from pathlib import Path
 
+from models.cache import cache_folder
 from models.errors import UserError
-from models.files import cache_folder
 
 HOME = (
     "https://raw.githubusercontent.com/dog-qiuqiu/Yolo-Fastest/96a2900d163196c396e73f3fdab04ca4dd9a2f70"

@@ -1,17 +1,15 @@
 """Choosing the back end that will finish a job first, and opening a model in it."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
+from models.cache import Lease, entry_path, file_digest, is_intact, seal, trim_cache
 from models.errors import UserError, require
-from models.files import cache_folder, read_bytes
 from models.onnx_runtime import import_onnxruntime
 from models.weights.model_files import ModelFiles
 from models.weights.quantisation import is_quantised
@@ -30,7 +28,7 @@ log = logging.getLogger("multiyolo")
 FRAMES_WORTH_EXPORTING = 200
 FRAMES_WORTH_OPENVINO = 1000
 # Raise this when the exported graph changes, so that older cached exports are passed over.
-EXPORT_VERSION = 2
+EXPORT_VERSION = 3
 
 
 def open_backend(
@@ -86,18 +84,18 @@ def open_backend(
     can_export = frames >= FRAMES_WORTH_EXPORTING and find_spec("onnx")
     if backend == "auto" and not (find_spec("onnxruntime") and (is_cached or can_export)):
         return open_torch(_load(files), "cpu")
-    if cached and is_cached:
-        with suppress(UserError):  # A damaged export is made again.
+    with Lease(*filter(None, [cached])), TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        if cached and is_intact(cached):
             return open_export(cached)
-
-    model = _load(files)
-    # What a plugin builds may change while the model's files do not, so its export is not kept.
-    cached = None if model.graph.extensions else cached
-    with nullcontext() if cached else TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        path = cached or Path(str(scratch), "model.onnx")
-        if _export(model, path, tasks, required=backend != "auto"):
-            return open_export(path)
-    return open_torch(model, "cpu")
+        model = _load(files)
+        # What a plugin builds may change while the model's files do not, so its export is not kept.
+        path = cached if cached and not model.graph.extensions else Path(scratch, "model.onnx")
+        if not _export(model, path, tasks, required=backend != "auto"):
+            return open_torch(model, "cpu")
+        if path == cached:
+            seal(path)
+            trim_cache()
+        return open_export(path)
 
 
 def _providers(backend: str, device: str | None, half: bool) -> Providers:
@@ -149,11 +147,9 @@ def _has_cuda() -> bool:
 
 def _cached_export_path(files: ModelFiles, tasks: Sequence[str] | None) -> Path:
     """Return the cache path of an export, named by the files' contents so that an edited model is exported again."""
-    digest = hashlib.sha256(repr((EXPORT_VERSION, tasks and sorted(tasks))).encode())
-    digest.update((files.zoo_name or "").encode())  # Its name gives it its classes.
-    for file in (files.weights, files.cfg, files.names, *_external_weights(files)):
-        digest.update(hashlib.sha256(read_bytes(file) if file else b"").digest())
-    return cache_folder() / "exports" / f"{digest.hexdigest()[:32]}.onnx"
+    sources = (files.weights, files.cfg, files.names, *_external_weights(files))
+    digests = [file and file_digest(file) for file in sources]
+    return entry_path("exports", EXPORT_VERSION, tasks and sorted(tasks), files.zoo_name, digests)
 
 
 def _external_weights(files: ModelFiles) -> list[Path]:

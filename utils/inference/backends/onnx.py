@@ -20,11 +20,13 @@ from models.graph.description import Description
 from models.heads.branch import output_names, with_field
 from models.heads.predictions import Thresholds
 from models.layers.kind import SECTIONS
+from models.migrations import refuse_newer
 from models.onnx_runtime import import_onnxruntime
 from models.registry import require_registered
 from models.structures.instances import Instances
 from utils.hardware import cpu_count
 from utils.inference.backends.backend import Backend, Predictions, checked
+from utils.inference.backends.engines import Engines
 from utils.inference.backends.providers import CPU, ON_CPU, TENSORRT, Providers
 
 log = logging.getLogger("multiyolo")
@@ -44,14 +46,20 @@ class OnnxBackend(Backend):
         options.add_session_config_entry("session.force_spinning_stop", "1")  # Idle threads would hold their cores.
         if providers.first != CPU and hasattr(runtime, "preload_dlls"):
             runtime.preload_dlls()  # It finds the CUDA libraries that came with torch.
+        self._engines = None
         if providers.first == TENSORRT:
-            Path(providers.listed[0][1]["trt_engine_cache_path"]).mkdir(parents=True, exist_ok=True)
+            self._engines = Engines(path, runtime.__version__, providers.listed[0])
+            providers = providers.with_engines(self._engines.folder)
         try:
             self.session = runtime.InferenceSession(str(path), options, providers=list(providers.listed))
         except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise UserError(f"{path} is damaged, or is not an ONNX model: {error}") from error
-        if (provider := self.session.get_providers()[0]) != providers.first and providers.is_required:
-            raise UserError(f"ONNX Runtime could not start its {providers.first}. Are its libraries installed?")
+            raise UserError(f"{path} is truncated or damaged, or ONNX Runtime cannot run it: {error}") from error
+        self.session.disable_fallback()  # Or a failed run would move the rest of the job to the CPU.
+        if (provider := self.session.get_providers()[0]) != providers.first:
+            problem = f"ONNX Runtime could not start its {providers.first}"
+            if providers.is_required:
+                raise UserError(f"{problem}. Are its libraries installed?")
+            log.warning("%s, so the model runs on the CPU. Are its libraries installed?", problem)
         if provider == TENSORRT:
             self.name, self.half = "tensorrt", providers.listed[0][1]["trt_fp16_enable"]
         self.description = _describe(self.session.get_modelmeta().custom_metadata_map, path)
@@ -60,9 +68,15 @@ class OnnxBackend(Backend):
     def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Predictions]:
         names = self.description.output_names(tasks)
         with _explaining_size(images, self.description):
-            outputs = self.session.run(names, {self._input: to_network_input(images)})
+            outputs = self._run(names, to_network_input(images))
         by_image = (dict(zip(names, rows, strict=True)) for rows in zip(*outputs, strict=True))
         return [_decode(rows, tasks, self.description, thresholds) for rows in by_image]
+
+    def _run(self, outputs: Sequence[str], values: np.ndarray) -> list[Any]:
+        results = self.session.run(list(outputs), {self._input: values})
+        if self._engines:
+            self._engines.note_run(values.shape)
+        return list(results)
 
 
 class NmsBackend(OnnxBackend):
@@ -82,7 +96,7 @@ class NmsBackend(OnnxBackend):
             log.warning(message, self._path, exported.iou, exported.score)
         batch, detection_tasks = [], self.description.detection_classes
         for image in np.ascontiguousarray(np.broadcast_to(images, (*images.shape[:3], 3))):
-            predictions = dict(zip(tasks, self.session.run(list(tasks), {self._input: image}), strict=True))
+            predictions = dict(zip(tasks, self._run(tasks, image), strict=True))
             for task, rows in predictions.items():
                 if task in detection_tasks:
                     predictions[task] = Instances.from_rows(rows[rows[:, 4] > thresholds.score])
@@ -102,7 +116,7 @@ class OpenVinoBackend(Backend):
         try:
             self._model = self._core.read_model(path)
         except RuntimeError as error:
-            raise UserError(f"{path} is damaged, or is not an ONNX model.") from error
+            raise UserError(f"{path} is truncated or damaged, or OpenVINO cannot run it.") from error
         info = self._model.get_rt_info(["framework"]).astype(dict) if self._model.has_rt_info(["framework"]) else {}
         self.description = _describe({key: value.astype(str) for key, value in info.items()}, path)
         self.streams = streams
@@ -179,10 +193,14 @@ def _explaining_size(images: np.ndarray, description: Description) -> Iterator[N
 
 
 def _describe(metadata: Mapping[str, str], path: Path) -> Description:
+    if (version := metadata.get("format_version", "")).isdecimal():
+        refuse_newer(int(version), path)
     try:
         description = Description.from_metadata(dict(metadata))
     except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{path} lacks the class names and preprocessing that export.py writes.") from error
+        raise UserError(
+            f"{path} lacks some of the metadata that export.py writes: it is truncated or edited."
+        ) from error
     require_registered({SECTIONS.what: dict.fromkeys(description.kinds.values())}, path)
     return description
 

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from models.errors import UserError
-from models.files import cache_folder
 
 CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
 
@@ -25,6 +25,12 @@ class Providers(NamedTuple):
     def first(self) -> str:
         return self.listed[0][0]
 
+    def with_engines(self, folder: Path) -> "Providers":
+        """Return a copy in which TensorRT, the first provider, keeps its engines in this folder."""
+        (name, options), *others = self.listed
+        caching = {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(folder)}
+        return self._replace(listed=((name, options | caching), *others))
+
 
 ON_CPU = Providers(((CPU, {}),), False)
 
@@ -32,8 +38,7 @@ ON_CPU = Providers(((CPU, {}),), False)
 def choose_providers(installed: Collection[str], device: str | None, tensorrt: bool, half: bool) -> Providers:
     """Choose among the `installed` providers for a `--device`, or raise a UserError if it cannot be served.
 
-    Without a `device`, it is the first GPU if ONNX Runtime was built for CUDA. TensorRT takes minutes to build its
-    engines, so they are cached.
+    Without a `device`, it is the first GPU if ONNX Runtime was built for CUDA.
     """
     is_required = tensorrt or device not in (None, "cpu")
     if not is_required and (device == "cpu" or CUDA not in installed):
@@ -44,10 +49,9 @@ def choose_providers(installed: Collection[str], device: str | None, tensorrt: b
         raise UserError(f"--device {device}: {'TensorRT runs' if tensorrt else 'ONNX models run'} on {where}.")
     if (needed := TENSORRT if tensorrt else CUDA) not in installed:
         raise UserError(
-            f"ONNX Runtime has no {needed}. Install onnxruntime-gpu in its options if you have an NVIDIA card. "
+            f"ONNX Runtime has no {needed}. Install onnxruntime-gpu in its place if you have an NVIDIA card. "
             "Otherwise leave out --device and --backend."
         )
     options = {"device_id": int(card[1] or 0)}
-    engines = {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(cache_folder() / "engines")}
-    first = [(TENSORRT, options | engines | {"trt_fp16_enable": half})] if tensorrt else []
+    first = [(TENSORRT, options | {"trt_fp16_enable": half})] if tensorrt else []
     return Providers((*first, (CUDA, options), (CPU, {})), is_required)

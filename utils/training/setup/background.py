@@ -1,17 +1,18 @@
 """`--background`: images and video frames that hold none of a task's objects."""
 
-import hashlib
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from models.cache import Lease, cache_folder, entry_files, entry_path, file_digest, is_intact, seal, trim_cache
 from models.errors import UserError, did_you_mean
-from models.files import atomic_write, cache_folder, write_text
+from models.files import atomic_write
 from utils.datasets.arguments import split_argument
 from utils.datasets.records import NO_OBJECTS, Data, Sample, pack_objects
 from utils.images import UnreadableImageError, probe_image
@@ -47,6 +48,7 @@ def add_background(data: Data, arguments: Sequence[str]) -> None:
                 labelled[image, task] = Sample(image, images[image], pack_objects(NO_OBJECTS), (task,), {})
                 data.train.append(labelled[image, task])
             log.info("Task %s: %d background images from %s.", data.tasks[task].name, len(new), path)
+    trim_cache()
 
 
 def _chosen_tasks(name: str, known: dict[str, int]) -> list[int]:
@@ -77,14 +79,19 @@ def _images(path: Path) -> Iterator[tuple[str, tuple[int, int]]]:
 
 def _frame_files(source: Source) -> list[Path]:
     """Return frames spread over a video, as cached files, so that workers, ranks and a resumed run read the same."""
-    status = os.stat(source.location)
-    identity = os.path.realpath(str(source.location)), status.st_size, status.st_mtime_ns, FRAMES_PER_VIDEO
-    folder = cache_folder() / "background" / hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
-    if not (folder / "complete").exists():
+    folder = entry_path("background", file_digest(str(source.location)), FRAMES_PER_VIDEO)
+    _lasting_lease(cache_folder()).add(folder)
+    if not is_intact(folder):
         length = int(source.length) if source.length > 1 else sum(1 for _ in source.frames())
         wanted = set(np.linspace(0, length - 1, FRAMES_PER_VIDEO).round().tolist())
         for frame in (frame for frame in source.frames() if frame.number in wanted):
             with atomic_write(folder / f"frame-{frame.number:06d}.jpg") as file:
                 Image.fromarray(frame.rgb()).save(file, "JPEG", quality=95)
-        write_text(folder / "complete", "")
-    return sorted(folder.glob("frame-*.jpg"))
+        seal(folder)
+    return entry_files(folder)
+
+
+@cache
+def _lasting_lease(_cache: Path) -> Lease:
+    """Return a lease in this cache that lasts as long as the process, since every epoch reads the frames again."""
+    return Lease()
