@@ -2,9 +2,21 @@
 
 import json
 import math
+from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 2
+from models.errors import UserError
+
+FORMAT_VERSION = 3
+
+
+def refuse_newer(version: int, source: str | Path) -> None:
+    """Refuse a file of a later format than this release reads."""
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{source} has format {version}, and this multiyolo reads up to {FORMAT_VERSION}. "
+            "Upgrade multiyolo to load this newer file."
+        )
 
 
 def migrate_checkpoint(contents: dict[str, Any]) -> dict[str, Any]:
@@ -12,10 +24,20 @@ def migrate_checkpoint(contents: dict[str, Any]) -> dict[str, Any]:
     if contents["format_version"] == 1:
         training = contents.get("training")
         contents = {"extensions": {}} | contents | {"format_version": 2, "training": training and _training_2(training)}
+    if contents["format_version"] == 2:
+        # Its cfg means what it did: `tile` in [net] tiles every head, and a branch without `for_classes` serves all.
+        contents = contents | {"format_version": 3}
     return contents
 
 
 def migrate_onnx_metadata(metadata: dict[str, str]) -> dict[str, str]:
+    """Return an export's metadata in format FORMAT_VERSION. Formats 1 and 2 do not state their version."""
+    if "format_version" not in metadata:
+        metadata = _metadata_3(_metadata_2(metadata))
+    return metadata
+
+
+def _metadata_2(metadata: dict[str, str]) -> dict[str, str]:
     """Add the keys that the first exports lack. Those held [yolo] and [classify] heads only."""
     if "kinds" not in metadata:
         tasks, classifiers = json.loads(metadata["class_names"]), json.loads(metadata["classifiers"])
@@ -24,6 +46,22 @@ def migrate_onnx_metadata(metadata: dict[str, str]) -> dict[str, str]:
         options = {task: {} if task in classifiers else {"voting": task in voting} for task in tasks}
         metadata = metadata | {"kinds": json.dumps(kinds), "options": json.dumps(options)}
     return {"riders": "{}"} | metadata
+
+
+def _metadata_3(metadata: dict[str, str]) -> dict[str, str]:
+    """Give each task the model's one `tile`, and each instance branch the `classes` of its field's metadata, or all."""
+    keys = ("preprocessing", "class_names", "classifiers", "riders")
+    preprocessing, tasks, classifiers, branches = (json.loads(metadata[key]) for key in keys)
+    tiling = {"tile": preprocessing.pop("tile", 0), "size": preprocessing["size"]}
+    preprocessing["tilings"] = {task: tiling for task in tasks if tiling["tile"] and task not in classifiers}
+    for by_field in branches.values():
+        for options in by_field.values():
+            options["classes"] = next((value["classes"] for value in options.values() if isinstance(value, dict)), [])
+    return metadata | {
+        "format_version": "3",
+        "preprocessing": json.dumps(preprocessing),
+        "riders": json.dumps(branches),
+    }
 
 
 def _training_2(state: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import multiyolo
 import train
 import val
 from models.graph.description import Description, Preprocessing
+from models.graph.tiling import Tiling
 from models.heads.masks.mask import Mask
 from models.heads.predictions import Thresholds
 from models.structures.boxes import pairwise_iou
@@ -27,7 +28,7 @@ from utils.images import read_image
 from utils.inference.backends.backend import Backend
 from utils.inference.tiles import predict_tiled, tile_grid
 
-PREPROCESSING = Preprocessing((128, 128), 8, True, 3, tile=128)
+PREPROCESSING = Preprocessing((128, 128), 8, True, 3, tilings={"paint": Tiling(128, (128, 128))})
 
 
 class PaintFinder(Backend):
@@ -103,7 +104,7 @@ def test_a_small_object_in_front_of_a_large_one_stays(small):
 
 @pytest.mark.parametrize("size", [(128, 128), (129, 50), (1000, 333), (4000, 3000)])
 def test_tiles_cover_the_image_and_overlap(size):
-    tiles, covered = tile_grid(size, PREPROCESSING.tile_in(size)), np.zeros(size[::-1], int)
+    tiles, covered = tile_grid(size, PREPROCESSING.tile_in("paint", size)), np.zeros(size[::-1], int)
     for x1, y1, x2, y2 in tiles:
         covered[y1:y2, x1:x2] += 1
     assert covered.min() == 1 and tiles[:, 2:].max(0).tolist() == list(size)
@@ -138,8 +139,8 @@ def write_large(folder, count=3, size=(256, 192), side=20):
 
 
 def tile_batches(data, **augmentation):
-    preprocessing = Preprocessing((64, 64), 8, True, 3, tile=64)
-    data = replace(data, train=with_tiles(data.train, preprocessing))
+    preprocessing = Preprocessing((64, 64), 8, True, 3).tiled(64, [data.tasks[0].name])
+    data = replace(data, train=with_tiles(data, preprocessing.tilings))
     return batches.StepBatches(
         data, sampler.TaskSampler(data.train, 13, 0), preprocessing, Augmentation(**augmentation)
     )
@@ -213,7 +214,7 @@ def test_a_model_remembers_its_tiles_through_resuming_export_and_validation(tmp_
     (tmp_path / "set/images/1.png").unlink()
     assert len(multiyolo.train(resume="b", epochs=3, device="cpu").history) == 3
     assert saved("b/last.pt")["training"]["sizes"] == [(256, 192)] * 3  # The next resume needs the lost one's too.
-    assert not multiyolo.train(run.best, data, tile=0, epochs=1).model.graph.tile
+    assert not multiyolo.train(run.best, data, tile=0, epochs=1).model.graph.tilings
 
 
 def test_tiles_run_with_masks_keypoints_and_attributes_in_each_back_end():

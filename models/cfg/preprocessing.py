@@ -6,7 +6,6 @@ from models.cfg.section import Section
 
 MARGIN_KEYS = ("letter_box_align", "letter_box_fill")
 PIXEL_KEYS = ("channel_order", "pixel_max", "pixel_mean", "pixel_std")
-MIN_TILE, MAX_TILE = 32, 100_000
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,20 @@
 """What a program must know to use a model, in a form that needs no torch."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from models.cfg.preprocessing import MAX_TILE, MIN_TILE, Margin
+from models.cfg.preprocessing import Margin
 from models.errors import UserError
 from models.graph.graph import MAX_SIDE, Graph
+from models.graph.tiling import Tiling, check_tile
 from models.heads.branch import output_names
 from models.heads.kind import HeadKind, head_kind
 from models.heads.targets import Labels
-from models.migrations import migrate_onnx_metadata
+from models.migrations import FORMAT_VERSION, migrate_onnx_metadata
 from models.structures.fields import FIELDS
 
 
@@ -21,8 +22,8 @@ from models.structures.fields import FIELDS
 class Preprocessing:
     """How an image becomes input: RGB (or grey) / 255, stretched or letterboxed to `size` = (width, height).
 
-    Any other size works whose sides are multiples of `stride`. If there is a `tile`, larger images are cut into
-    parts whose longer side has that many of their pixels, and each part is fitted as an image is.
+    Any other size works whose sides are multiples of `stride`. For a task in `tilings`, larger images are also cut
+    into tiles, and each tile is fitted as an image is. Such a task has an input size of its own.
     """
 
     size: tuple[int, int]
@@ -30,14 +31,14 @@ class Preprocessing:
     letterbox: bool
     channels: int
     margin: Margin = Margin()
-    tile: int = 0
+    tilings: Mapping[str, Tiling] = field(default_factory=dict, hash=False)
 
     @classmethod
     def of(cls, graph: Graph) -> "Preprocessing":
-        return cls(graph.size, graph.stride, graph.letterbox, graph.channels, graph.margin, graph.tile)
+        return cls(graph.size, graph.stride, graph.letterbox, graph.channels, graph.margin, graph.tilings)
 
     def resized(self, longer_side: int | None) -> "Preprocessing":
-        """Return a copy whose input has this longer side, and the other in proportion. None or 0 changes nothing."""
+        """Return a copy whose inputs have this longer side, and the other in proportion. None or 0 changes nothing."""
         if longer_side is not None and not (isinstance(longer_side, int | float | np.number) and longer_side % 1 == 0):
             raise UserError(f"The input's size is one whole number, its longer side in pixels, not {longer_side!r}.")
         if not longer_side:
@@ -45,26 +46,41 @@ class Preprocessing:
         if longer_side % self.stride or not 0 < longer_side <= MAX_SIDE:
             nearest = min(max(round(longer_side / self.stride), 1) * self.stride, MAX_SIDE)
             raise UserError(f"--img-size must be a multiple of {self.stride} up to {MAX_SIDE}, such as {nearest}.")
-        width, height = (max(round(side * longer_side / max(self.size) / self.stride), 1) for side in self.size)
-        return replace(self, size=(width * self.stride, height * self.stride))
 
-    def tiled(self, tile: int | None) -> "Preprocessing":
-        """Return a copy with tiles of this longer side, or without tiles for 0. None changes nothing."""
+        def scaled(size: tuple[int, int]) -> tuple[int, int]:
+            width, height = (max(round(side * longer_side / max(size) / self.stride), 1) for side in size)
+            return width * self.stride, height * self.stride
+
+        tilings = {task: Tiling(tiling.tile, scaled(tiling.size)) for task, tiling in self.tilings.items()}
+        return replace(self, size=scaled(self.size), tilings=tilings)
+
+    def tiled(self, tile: int | None, tasks: Iterable[str]) -> "Preprocessing":
+        """Return a copy in which these tasks have tiles of this longer side, or none for 0. None changes nothing."""
         if tile is None:
             return self
-        if not isinstance(tile, int | np.integer) or not (tile == 0 or MIN_TILE <= tile <= MAX_TILE):
-            raise UserError(f"--tile is a whole number of pixels from {MIN_TILE} to {MAX_TILE:,}, or 0, not {tile!r}.")
-        return replace(self, tile=int(tile))
+        tile = check_tile(tile)
+        return replace(self, tilings={task: Tiling(tile, self.for_task(task).size) for task in tasks if tile})
 
-    @property
-    def tile_shape(self) -> tuple[int, int]:
-        """A tile's (width, height), in the input's proportions."""
-        width, height = (max(round(side * self.tile / max(self.size)), 1) for side in self.size)
-        return width, height
+    def for_task(self, task: str) -> "Preprocessing":
+        """Return the input of one task. Two models show a task the same pixels if these are equal."""
+        if tiling := self.tilings.get(task):
+            return replace(self, size=tiling.size, tilings={task: tiling})
+        return replace(self, tilings={})
 
-    def tile_in(self, image: tuple[int, int]) -> tuple[int, int]:
-        """Return the (width, height) that one input covers of an image of this (width, height)."""
-        return (min(self.tile_shape[0], image[0]), min(self.tile_shape[1], image[1])) if self.tile else image
+    def for_training(self, tasks: Sequence[str]) -> "Preprocessing":
+        """Return the one input that batches of these tasks have.
+
+        A tiled task whose own input has another size gets other tiles, so that its objects keep their scale.
+        """
+        tilings = {task: self.tilings[task] for task in tasks if task in self.tilings}
+        size = max(tiling.size for tiling in tilings.values()) if len(tilings) == len(tasks) else self.size
+        for task, tiling in tilings.items():
+            tilings[task] = Tiling(round(tiling.tile * max(size) / max(tiling.size)), size)
+        return replace(self, size=size, tilings=tilings)
+
+    def tile_in(self, task: str, image: tuple[int, int]) -> tuple[int, int]:
+        """Return the (width, height) that one input of this task covers of an image of this (width, height)."""
+        return self.tilings[task].tile_in(image) if task in self.tilings else image
 
 
 @dataclass(frozen=True)
@@ -125,6 +141,7 @@ class Description:
     def to_metadata(self) -> dict[str, str]:
         """Return the ONNX metadata. `classifiers` and `voting` repeat `kinds` and `options` for other programs."""
         values = {
+            "format_version": FORMAT_VERSION,
             "preprocessing": asdict(self.preprocessing),
             "class_names": self.class_names,
             "classifiers": [task for task in self.tasks if self.kind(task).labels == Labels.CLASS],
@@ -140,6 +157,10 @@ class Description:
         """Read the ONNX metadata of any release."""
         metadata = migrate_onnx_metadata(metadata)
         preprocessing = json.loads(metadata["preprocessing"])
-        preprocessing |= {"size": tuple(preprocessing["size"]), "margin": Margin(**preprocessing.get("margin", {}))}
+        preprocessing["size"] = tuple(preprocessing["size"])
+        preprocessing["margin"] = Margin(**preprocessing.get("margin", {}))
+        preprocessing["tilings"] = {
+            task: Tiling(tiling["tile"], tuple(tiling["size"])) for task, tiling in preprocessing["tilings"].items()
+        }
         by_task = (json.loads(metadata[key]) for key in ("class_names", "kinds", "options", "riders"))
         return cls(Preprocessing(**preprocessing), *by_task)

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
-from models.cfg.preprocessing import MAX_TILE, MIN_TILE, Margin, Pixels
+from models.cfg.preprocessing import Margin, Pixels
 from models.cfg.section import Section, format_cfg
 from models.cfg.shapes import Layout, Shape
 from models.cfg.task_names import DEFAULT_TASK, choose_tasks
 from models.errors import UserError, did_you_mean
 from models.graph.branches import find_branches, resolve_branch
 from models.graph.keys import check_keys
+from models.graph.tiling import Tiling, read_tilings, write_tilings
 from models.heads.branch import BranchKind, branch_kind
 from models.heads.detection.spec import DetectionHead
 from models.heads.kind import HeadKind, head_kind
@@ -35,6 +36,7 @@ class Graph:
         size: the input's (width, height) in pixels.
         margin, pixels: how an image is padded, and how its values are given to the first layer.
         stride: what the input's sides must be multiples of.
+        tilings: by task, the `Tiling` of each head that sees tiles.
         outputs: for each task, the indices of its output layers, such as [yolo].
         branches: the instance branches, by `TASK/FIELD`.
         paths: for each task, every layer that it and its branches need.
@@ -45,16 +47,16 @@ class Graph:
         """Check and lay out the sections. With `branches_resolved`, branches already have their heads' keys."""
         for section in sections:
             check_keys(section)
-        self.net = sections[0]
+        self.net = sections[0].edited(tile=None)  # The heads take it over.
         self.size = (self.net.integer("width", 416, 1, MAX_SIDE), self.net.integer("height", 416, 1, MAX_SIDE))
         self.channels = self.net.integer("channels", 3)
         if self.channels not in (1, 3):
             raise self.net.error("channels must be 3 (colour) or 1 (grey).", "channels")
         self.letterbox = self.net.flag("letter_box")
-        self.tile = self.net.integer("tile", 0, MIN_TILE, MAX_TILE) if "tile" in self.net.options else 0
         self.margin, self.pixels = Margin.of(self.net), Pixels.of(self.net, self.channels)
+        self.tilings = read_tilings(sections[0], sections[1:], self.size)
 
-        layers = _resolve_filters(sections[1:])
+        layers = _resolve_filters(write_tilings(sections[1:], self.tilings))
         layers = layers if branches_resolved else _resolve_branches(self.net, layers)
         has_backbone = bool(layers) and layers[0].kind == "backbone"
         self.stages: tuple[Stage, ...] = describe_backbone(layers[0]) if has_backbone else ()
@@ -71,6 +73,11 @@ class Graph:
         self.trunk = self._find_trunk()
         if self.size[0] % self.stride or self.size[1] % self.stride:
             raise self.net.error(f"width and height must be multiples of the largest stride, {self.stride}.", "width")
+        for task, tiling in self.tilings.items():
+            if any(side % self.stride or side > MAX_SIDE for side in tiling.size):
+                raise self.output(task).error(
+                    f"tile_input must be multiples of {self.stride} up to {MAX_SIDE}.", "tile_input"
+                )
 
     @property
     def sections(self) -> list[Section]:
@@ -183,6 +190,10 @@ class Graph:
         """Return a graph with keys changed in the layers of these indices, and in [net]."""
         layers = [node.section.edited(**edits.get(node.index, {})) for node in self.nodes]
         return Graph([self.net.edited(**net), *layers])
+
+    def tiled(self, tilings: Mapping[str, Tiling]) -> "Graph":
+        """Return a graph in which exactly these tasks see tiles."""
+        return Graph([self.net, *write_tilings(self.sections[1:], tilings)])
 
     def find_layer(self, reference: str) -> int:
         """Return the index of a layer given by name or number. A stage's name means its [backbone]."""

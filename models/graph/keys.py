@@ -6,6 +6,7 @@ from functools import cache
 
 from models.cfg.section import Section
 from models.errors import did_you_mean
+from models.graph.tiling import TILING_KEYS, can_be_tiled
 from models.layers.kind import SECTIONS
 
 log = logging.getLogger("multiyolo")
@@ -62,7 +63,8 @@ def _accepted_keys(section: Section) -> tuple[list[str], list[str]]:
     elif section.kind in SECTIONS:
         kind = SECTIONS[section.kind]
         unused = kind.unused_keys
-        used = " ".join(key for key in kind.accepted_keys() if key not in unused.split())
+        keys = [*kind.accepted_keys(), *(TILING_KEYS if can_be_tiled(section) else ())]
+        used = " ".join(key for key in keys if key not in unused.split())
     elif section.kind in _REFUSED_SECTIONS.split():
         raise section.error("is a Darknet section that multiyolo does not build.")
     else:

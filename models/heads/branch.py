@@ -20,6 +20,7 @@ from models.heads.targets import LossTerm
 from models.heads.towers import ADD, BranchScale, MapPlan, measure, read_map_tower, read_towers
 from models.layers.activations import activation_of
 from models.layers.kind import SECTIONS, LayerKind
+from models.structures.fields import FIELDS
 from models.structures.instances import Instances
 
 
@@ -38,7 +39,7 @@ class BranchKind(LayerKind):
     source_key = "layers"
 
     def accepted_keys(self) -> list[str]:
-        return ["task", "per_cell", "towers", "maps", "activation", *super().accepted_keys()]
+        return ["task", "per_cell", "towers", "maps", "activation", "for_classes", *super().accepted_keys()]
 
     def reads_previous(self, section: Section) -> bool:
         return False
@@ -64,18 +65,28 @@ class BranchKind(LayerKind):
         """Return the number of values for each prediction, and the module's further arguments."""
         raise NotImplementedError
 
-    def fit(self, section: Section, metadata: Any, classes: tuple[int, ...], is_written: bool) -> dict[str, object]:
+    def fit(self, section: Section, metadata: Any, is_written: bool) -> dict[str, object]:
         """Return cfg keys that suit the section to its dataset.
 
-        `metadata` describes the dataset's field, and `classes` are those that have such labels; empty means all. A
-        section that `is_written` by the user is refused if it contradicts the dataset.
+        `metadata` describes the dataset's field. A section that `is_written` by the user is refused if it contradicts
+        the dataset.
         """
         return {}
 
+    def classes(self, section: Section) -> list[int]:
+        """Return the ids of the classes whose objects get the field. Empty means all."""
+        ids = section.numbers("for_classes") if "for_classes" in section.options else []
+        if any(number < 0 or number % 1 for number in ids):
+            raise section.error("for_classes lists classes by number, from 0.", "for_classes")
+        return list(map(int, ids))
+
     def options(self, section: Section, layout: Layout) -> dict[str, Any]:
-        """Return what `decode` and the loss must know, as JSON values. `stride` is that of the maps, or None."""
+        """Return what `decode` and the loss must know, as JSON values.
+
+        `stride` is that of the maps, or None. `classes` are the ids of those that get the field; empty means all.
+        """
         maps = layout.arguments["maps"]
-        return {"stride": maps and maps.stride}
+        return {"stride": maps and maps.stride, "classes": self.classes(section)}
 
     def loss_terms(self, settings: Any, options: Mapping[str, Any]) -> dict[str, LossTerm]:
         """Return the loss terms by name. Each takes the branch's outputs and `BranchMatches`."""
@@ -125,6 +136,12 @@ def output_names(task: str, field: str, options: Mapping[str, Any]) -> list[str]
 
 
 def with_field(objects: Instances, field: str, options: Mapping[str, Any], outputs: Sequence[np.ndarray]) -> Instances:
-    """Add a branch's field to one image's detections. `outputs` are their (objects, values), and any maps."""
+    """Add a branch's field to one image's detections, blank for the classes that it does not serve.
+
+    `outputs` are the detections' (objects, values), and any maps.
+    """
     maps = outputs[1] if len(outputs) > 1 else None
-    return objects.replace(**{field: branch_kind(field).decode(objects, outputs[0], maps, options)})
+    values = branch_kind(field).decode(objects, outputs[0], maps, options)
+    if options["classes"]:
+        values[~np.isin(objects.classes, options["classes"])] = FIELDS[field].blank
+    return objects.replace(**{field: values})

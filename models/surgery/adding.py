@@ -59,6 +59,14 @@ def arrange_heads(
     return builder.graph()
 
 
+def remove_branch(graph: Graph, task: str, field: str) -> Graph:
+    """Return the graph without the instance branch that predicts this field for this task."""
+    builder = CfgBuilder(graph.net)
+    builder.net = graph.net  # Its `branch_at` holds, since a fork stands above every branch.
+    builder.copy(graph, set(range(len(graph.nodes))) - {graph.branches_of(task)[field]})
+    return builder.graph()
+
+
 def add_branch(graph: Graph, task: str, field: str) -> Graph:
     """Return the graph with an instance branch of default keys, which predicts this field for this task."""
     head = graph.output(task)

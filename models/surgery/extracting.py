@@ -7,15 +7,24 @@ from models.errors import UserError
 from models.surgery.cfg_builder import CfgBuilder
 
 
-def extract_tasks(model: Darknet, tasks: Iterable[str]) -> Darknet:
-    """A model of only these tasks and the layers that they need."""
+def extract_tasks(model: Darknet, tasks: Iterable[str], with_branches: bool = True) -> Darknet:
+    """A model of only these tasks and the layers that they need, with or without their instance branches."""
     graph = model.graph
     chosen = graph.check_tasks(tasks)
     builder = CfgBuilder(graph.net)
-    placed = builder.copy(graph, graph.needed_by(chosen))
-    if len(chosen) == 1 and (trunk := graph.trunk & graph.paths[chosen[0]]):
+    placed = builder.copy(graph, graph.needed_by(chosen) if with_branches else graph.run_for(chosen))
+    if len(chosen) == 1 and (trunk := graph.trunk.intersection(placed)):
         builder.net = builder.net.edited(branch_at=placed[max(trunk)])
     return builder.model({task: model.class_names[task] for task in chosen}, [(model, placed)])
+
+
+def retile(model: Darknet, tile: int) -> Darknet:
+    """A copy of the model whose detection heads all see tiles of this longer side, or none for 0."""
+    description = model.description
+    graph = model.graph.tiled(description.preprocessing.tiled(tile, description.detection_classes).tilings)
+    retiled = Darknet(graph, model.class_names, pretrained=False)
+    retiled.load_state_dict(model.state_dict())
+    return retiled.eval()
 
 
 def rename_tasks(model: Darknet, new_names: Mapping[str, str]) -> Darknet:

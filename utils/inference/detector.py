@@ -58,7 +58,7 @@ class Detector:
         plugins: files or modules to load first.
         classes: the only ones to report, each as `NAME` or `TASK/NAME`.
         thresholds: val.py's thresholds.yaml, or such a map of scores by task and class. Others have `conf_thres`.
-        tile: the side of the parts that a larger image is cut into; 0 for none. By default the model's own.
+        tile: the side of the parts that a larger image is cut into; 0 for none. By default each task's own.
         frame_stride, track: for video: run every so many frames, and give each object a `track`.
     """
 
@@ -109,7 +109,7 @@ class Detector:
         self.class_names = {task: description.class_names[task] for task in self.tasks}
         self.labels = {task: description.kind(task).labels for task in self.tasks}
         self.metadata = {task: description.fields(task) for task in self.tasks}
-        self.preprocessing = description.preprocessing.resized(img_size).tiled(tile)
+        self.preprocessing = description.preprocessing.resized(img_size).tiled(tile, self.detection_classes)
         self._filter = ClassFilter(description.detection_classes, list(self.detection_classes), classes, thresholds)
 
     @property
@@ -175,7 +175,7 @@ class Detector:
         if self._filter.is_active:  # Objects that are then dropped must not use up the cap.
             limits = Thresholds(self._filter.lowest(limits.score), limits.iou, min(limits.candidates, MAX_DETECTIONS))
         limits = replace(limits, score=min(limits.score, down_to))
-        if preprocessing.tile:
+        if preprocessing.tilings.keys() & self.tasks:
             batch = [predict_tiled(self.backend, image, preprocessing, self.tasks, limits, bgr) for image in images]
         else:
             batch = predict_images(self.backend, images, preprocessing, self.tasks, limits, bgr)

@@ -96,7 +96,13 @@ class Result:
         """Return the detections of one task, or of all, as arrays."""
         if task is not None and self.class_names and task not in self.class_names:
             raise UserError(f"The tasks with boxes are {', '.join(self.class_names)}, not '{task}'.")
-        return to_instances([detection for detection in self.detections if task in (None, detection.task)])
+        objects = to_instances([detection for detection in self.detections if task in (None, detection.task)])
+        # A task's arrays do not depend on whether this image has an object of a class that gets the field.
+        for name, metadata in self.metadata.get(task or "", {}).items():
+            if len(objects) and name not in objects.registered():
+                blank_rows = [FIELDS[name].unlabelled_row(metadata)] * len(objects)
+                objects = objects.replace(**{name: FIELDS[name].stack(blank_rows)})
+        return objects
 
     def first_class_numbers(self) -> dict[str, int]:
         """Return where each task's classes start, when those of all tasks are numbered in turn."""
@@ -140,10 +146,8 @@ class Result:
     def to_supervision(self, task: str | None = None) -> Any:
         """Return `supervision.Detections`. Without a task, `class_id` counts over all tasks' classes in turn."""
         supervision = require("supervision", "Result.to_supervision")
-        objects, chosen = (
-            self.objects(task),
-            [detection for detection in self.detections if task in (None, detection.task)],
-        )
+        objects = self.objects(task)
+        chosen = [detection for detection in self.detections if task in (None, detection.task)]
         starts = self.first_class_numbers() if task is None else {task: 0}
         data = {
             "class_name": np.array([detection.label for detection in chosen], str),

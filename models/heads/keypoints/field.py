@@ -113,7 +113,9 @@ class Keypoints(Field):
     # ---- Warping ----
 
     def warp(self, values: np.ndarray, matrix: np.ndarray, boxes: np.ndarray, new_boxes: np.ndarray) -> np.ndarray:
-        return np.concatenate([values[..., :2] @ matrix[:, :2].T + matrix[:, 2], values[..., 2:]], axis=-1)
+        moved = np.concatenate([values[..., :2] @ matrix[:, :2].T + matrix[:, 2], values[..., 2:]], axis=-1)
+        moved[~values.any((1, 2))] = self.blank  # An object without points has no place to move.
+        return moved
 
     def clip(self, values: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         points = values.copy()
@@ -182,7 +184,7 @@ class Keypoints(Field):
         return (np.rint(value * JSON_PRECISION) / JSON_PRECISION).tolist()
 
     def to_coco(self, row: np.ndarray, box: tuple[float, ...], size: tuple[int, int]) -> dict[str, Any]:
-        return {"keypoints": [round(value, 3) for value in row.ravel().tolist()]}
+        return {"keypoints": [round(value, 3) for value in row.ravel().tolist()]} if row.any() else {}
 
     def to_yolo(self, objects: Instances, size: tuple[int, int]) -> list[str]:
         """Return pose rows: the box, then x, y and visibility of each point."""

@@ -21,7 +21,7 @@ from models.structures.instances import Instances
 
 @built_in("keypoints")
 class KeypointsKind(BranchKind):
-    keys = "points point_names skeleton sigmas for_classes offsets"
+    keys = "points point_names skeleton sigmas offsets"
     module = "KeypointLayer"
     default_tower = "16x1,dw3"
     default_maps: ClassVar = {16: "48x3,48x3", 8: "48x3"}
@@ -30,16 +30,14 @@ class KeypointsKind(BranchKind):
         points = read_skeleton(section).points
         return 3 * points, {"points": points, "offsets": section.choice("offsets", "box", ("box", "cell"))}
 
-    def fit(
-        self, section: Section, metadata: Skeleton, classes: tuple[int, ...], is_written: bool
-    ) -> dict[str, object]:
+    def fit(self, section: Section, metadata: Skeleton, is_written: bool) -> dict[str, object]:
         if is_written and section.options.get("points", "auto") not in ("auto", str(metadata.points)):
             task = section.options.get("task", DEFAULT_TASK)
             raise section.error(f"task '{task}' has {metadata.points} points. Write points=auto.", "points")
-        return write_skeleton(replace(metadata, classes=classes).completed_by(read_skeleton(section, filled=False)))
+        return write_skeleton(metadata.completed_by(read_skeleton(section, filled=False)))
 
     def options(self, section: Section, layout: Layout) -> dict[str, Any]:
-        skeleton = asdict(read_skeleton(section))
+        skeleton = asdict(replace(read_skeleton(section), classes=tuple(self.classes(section))))
         return super().options(section, layout) | {"offsets": layout.arguments["offsets"], "skeleton": skeleton}
 
     def loss_terms(self, settings: Any, options: Mapping[str, Any]) -> dict[str, LossTerm]:
@@ -48,7 +46,4 @@ class KeypointsKind(BranchKind):
         return loss_terms(settings, options)
 
     def decode(self, objects: Instances, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
-        points = decode_keypoints(objects.boxes, values, maps, options["stride"], options["offsets"])
-        if classes := options["skeleton"]["classes"]:
-            points[~np.isin(objects.classes, classes)] = 0
-        return points
+        return decode_keypoints(objects.boxes, values, maps, options["stride"], options["offsets"])

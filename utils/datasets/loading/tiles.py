@@ -1,15 +1,17 @@
 """Training on parts of large images, at the images' own resolution."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from models.graph.description import Preprocessing
+from models.graph.tiling import Tiling
 from models.structures.fields import load_fields
 from models.structures.instances import Instances
 from utils.datasets.loading.augmentation import Augmentation, Example, warp_objects
-from utils.datasets.records import Data, Sample
+from utils.datasets.records import Cell, Data, Sample
 from utils.datasets.summary import box_sizes
 
 log = logging.getLogger("multiyolo")
@@ -18,32 +20,39 @@ log = logging.getLogger("multiyolo")
 TINY_SIDE = 8
 
 
-def with_tiles(samples: list[Sample], preprocessing: Preprocessing) -> list[Sample]:
-    """Return each sample whole, as inference also sees it, followed by tiles that cover it about once."""
-    if not preprocessing.tile:
-        return samples
-    return [part for sample in samples for part in (sample, *_tiles(sample, preprocessing))]
+def with_tiles(data: Data, tilings: Mapping[str, Tiling]) -> list[Sample]:
+    """Return each training sample whole, as inference also sees it, followed by its tiles.
+
+    Each of the `tilings` of the tasks that label the sample covers it about once.
+    """
+    if not tilings:
+        return data.train
+    samples = []
+    for sample in data.train:
+        samples.append(sample)
+        for tiling in dict.fromkeys(tilings.get(data.tasks[task].name) for task in sample.labelled):
+            samples += _tiles(sample, tiling) if tiling else []
+    return samples
 
 
-def _tiles(sample: Sample, preprocessing: Preprocessing) -> list[Sample]:
-    size, tile = sample.known_size, preprocessing.tile_in(sample.known_size)
-    if tile == size or not sample.labelled:
+def _tiles(sample: Sample, tiling: Tiling) -> list[Sample]:
+    size, tile = sample.known_size, tiling.tile_in(sample.known_size)
+    if tile == size:
         return []
     columns, rows = (round(side / tile_side) for side, tile_side in zip(size, tile, strict=True))
     cells = [(x / columns, y / rows, (x + 1) / columns, (y + 1) / rows) for y in range(rows) for x in range(columns)]
-    return [replace(sample, image_labels={}, cell=cell) for cell in cells]  # Image-level labels fit no tile.
+    return [replace(sample, image_labels={}, cell=Cell(cell, tiling)) for cell in cells]  # Image labels fit no tile.
 
 
-def cut_tile(
-    image: np.ndarray, sample: Sample, preprocessing: Preprocessing, settings: Augmentation, rng: np.random.Generator
-) -> Example:
+def cut_tile(image: np.ndarray, sample: Sample, settings: Augmentation, rng: np.random.Generator) -> Example:
     """Return a crop whose centre is in the sample's cell, and its objects as fractions of the crop.
 
     Zooming and shifting happen here, so that they show more of the image instead of padding.
     """
+    assert sample.cell
     size = np.array(image.shape[1::-1])
-    start, end = np.array(sample.cell).reshape(2, 2)
-    tile = np.array(preprocessing.tile_in(sample.size))
+    start, end = np.array(sample.cell.corners).reshape(2, 2)
+    tile = np.array(sample.cell.tiling.tile_in(sample.size))
     zoom = min((1 + settings.scale) ** rng.uniform(-1, 1), *(size / tile))
     sides = np.rint(tile * zoom).astype(int).clip(1, size)
     centre = rng.uniform(start, end) if settings.translate else (start + end) / 2
@@ -60,9 +69,12 @@ def _touching(objects: Instances, window: np.ndarray) -> Instances:
     return objects[((objects.boxes[:, :2] < window[2:]) & (objects.boxes[:, 2:] > window[:2])).all(1)]
 
 
-def suggest_tiles(data: Data, size: tuple[int, int], letterbox: bool) -> None:
-    """Warn of each task whose median box is tiny in an input of this (width, height), but larger in the images."""
+def suggest_tiles(data: Data, preprocessing: Preprocessing) -> None:
+    """Warn of each task without tiles whose median box is tiny in the input, but larger in the images."""
+    size, letterbox = preprocessing.size, preprocessing.letterbox
     for index, task in enumerate(data.tasks):
+        if task.name in preprocessing.tilings:
+            continue
         shrunk = np.sqrt(box_sizes(data, index, size, letterbox).prod(1))
         if len(shrunk) and (side := np.median(shrunk)) < TINY_SIDE:
             source_side = np.median(np.sqrt(box_sizes(data, index, None, letterbox).prod(1)))

@@ -2,15 +2,19 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from itertools import product
 
 from models.cfg.task_names import DEFAULT_TASK, plain_spaces
+from models.class_names import class_keys
 from models.errors import UserError, did_you_mean
+from models.graph.description import Description
 from models.graph.graph import Graph
 from models.heads.branch import branch_kind, branch_name
 from models.structures.fields import FIELDS
-from models.surgery.adding import Head, add_branch
+from models.surgery.adding import Head, add_branch, remove_branch
 from utils.datasets.fields import any_with_field, branch_fields, drop_field
 from utils.datasets.records import TASK, Data
+from utils.labels.label_type import Task
 
 log = logging.getLogger("multiyolo")
 
@@ -58,29 +62,39 @@ def copied_branches(heads: Sequence[Head], data: Data, asked: Mapping[str, Colle
     return copied
 
 
-def fit_branches(graph: Graph, data: Data, asked: Mapping[str, Collection[str]], is_written: bool) -> Graph:
+def fit_branches(
+    graph: Graph, data: Data, asked: Mapping[str, Collection[str]], is_written: bool, trained: Description | None = None
+) -> Graph:
     """Add the branches that were asked for, and fit every branch to its dataset.
 
-    A cfg that `is_written` by the user is refused if it does not suit its datasets.
+    A branch serves the classes that have such labels, and those that it served in the `trained` model. A cfg that
+    `is_written` by the user is refused if it does not suit its datasets.
     """
     labelled = labelled_tasks(data)
     adopt_column_orders(graph, data)
-    for index, task in enumerate(data.tasks):
-        for field in labelled:
-            if task.name in asked.get(field, ()) and field not in graph.branches_of(task.name):
-                graph = add_branch(graph, task.name, field)
-            layer, is_labelled = graph.branches_of(task.name).get(field), task.name in labelled[field]
-            if layer is not None and is_labelled:
-                section, classes = graph.nodes[layer].section, _classes_with_field(data, index, field)
-                graph = graph.edited({layer: branch_kind(field).fit(section, task.fields[field], classes, is_written)})
-            elif layer is not None and is_written:
-                problem = f"the training images of task '{task.name}' have no {field}. {FIELDS[field].source_hint}"
-                raise graph.nodes[layer].section.error(problem)
-            elif layer is not None:
-                name = branch_name(task.name, field)
-                log.warning("%s: no such labels in this run, so they will drift as the head learns.", name)
-            elif is_labelled:
+    for (index, task), field in product(enumerate(data.tasks), labelled):
+        if task.name in asked.get(field, ()) and field not in graph.branches_of(task.name):
+            graph = add_branch(graph, task.name, field)
+        layer, is_labelled = graph.branches_of(task.name).get(field), task.name in labelled[field]
+        if layer is None:
+            if is_labelled:
                 log.info("Task %s: its %s are not used. --%s trains on them.", task.name, field, field)
+            continue
+        section, name = graph.nodes[layer].section, branch_name(task.name, field)
+        if is_written and not is_labelled:
+            raise section.error(
+                f"the training images of task '{task.name}' have no {field}. {FIELDS[field].source_hint}"
+            )
+        classes = _classes_with_field(data, index, field) | _classes_served(trained, task, field)
+        if not classes:
+            log.info("%s is left out: none of the task's classes has had such labels.", name)
+            graph = remove_branch(graph, task.name, field)
+            continue
+        if not is_labelled:
+            log.warning("%s: no such labels in this run, so they will drift as the head learns.", name)
+        keys = branch_kind(field).fit(section, task.fields[field], is_written) if is_labelled else {}
+        keys["for_classes"] = ",".join(map(str, sorted(classes))) if len(classes) < len(task.names) else None
+        graph = graph.edited({layer: keys})
     return graph
 
 
@@ -109,8 +123,17 @@ def drop_unused_fields(graph: Graph, data: Data) -> None:
                 del task.fields[field]
 
 
-def _classes_with_field(data: Data, task: int, field: str) -> tuple[int, ...]:
-    """Return the task's classes that have a training label of this field, or nothing if all do."""
+def _classes_with_field(data: Data, task: int, field: str) -> set[int]:
+    """Return the task's classes that have a training label of this field."""
     by_image = (sample.objects_of(task) for sample in data.train if sample.fields)
-    classes = sorted({label for objects in by_image for label in objects.classes[objects.has(field)].tolist()})
-    return () if len(classes) == len(data.tasks[task].names) else tuple(classes)
+    return {label for objects in by_image for label in objects.classes[objects.has(field)].tolist()}
+
+
+def _classes_served(trained: Description | None, task: Task, field: str) -> set[int]:
+    """Return the task's classes that, by name, get this field from the trained model's task of the same name."""
+    if trained is None or field not in trained.branches.get(task.name, ()):
+        return set()
+    names, ids = trained.class_names[task.name], trained.branches[task.name][field]["classes"]
+    key = class_keys(names, task.names)
+    served = {key(name) for index, name in enumerate(names) if index in ids or not ids}
+    return {index for index, name in enumerate(task.names) if key(name) in served}
