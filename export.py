@@ -21,6 +21,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     about = "default: onnx, unless --out is a .cfg or .weights"
     parser.add_argument("--format", choices=("onnx", "darknet"), help=about)
     parser.add_argument("--tasks", nargs="+", metavar="TASK", help="export only these heads")
+    parser.add_argument("--boxes-only", action="store_true", help="leave out the heads' instance branches")
+    about = "the side of the tiles that the file's heads see; 0 for none (default: as each was trained)"
+    parser.add_argument("--tile", type=int, metavar="PIXELS", help=about)
     parser.add_argument("--int8", action="store_true", help="quantise, calibrating on --data, and report the AP lost")
     parser.add_argument("--data", nargs="+", help="for --int8: as for train.py")
     parser.add_argument("--nms", action="store_true", help="take an image of any size and give boxes, all in the graph")
@@ -44,12 +47,17 @@ def export(arguments: argparse.Namespace) -> None:
         flag = next(iter(limits)).replace("_", "-")
         raise UserError(f"--{flag} needs --nms. Without it, decoding is left to the caller.")
 
+    from models.surgery.extracting import extract_tasks, retile
     from models.weights.darknet_export import darknet_paths, export_darknet
     from models.weights.loading import load_model
     from models.weights.onnx_export import export_onnx
     from utils.nms_export import prepare_nms
 
     model = load_model(arguments.weights, arguments.cfg, arguments.names)
+    if arguments.boxes_only:
+        model = extract_tasks(model, model.tasks, with_branches=False)
+    if arguments.tile is not None:
+        model = retile(model, arguments.tile)
     tasks = model.graph.check_tasks(arguments.tasks)
     if is_darknet and len(tasks) > 1:
         raise UserError(f"A Darknet model has one task. Choose with --tasks, from: {', '.join(tasks)}.")

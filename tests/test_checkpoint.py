@@ -1,16 +1,21 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
+import detect
+import export
 import multiyolo
 from models import UserError, load_checkpoint, save_checkpoint
 from models.graph.description import Description
-from tests.helpers import FIXTURES, TRAINED, WITH_CLASSIFIER, build, same_outputs, saved, write
+from tests.helpers import BRANCHES, FIXTURES, TRAINED, WITH_CLASSIFIER, build, call, same_outputs, saved, write
 from utils.datasets.generated import write_datasets
+from utils.images import read_image
 from utils.inference.detector import Detector
 
 
@@ -32,8 +37,8 @@ def test_a_checkpoint_holds_the_whole_model(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    torch.save({**torch.load(TRAINED), "format_version": 3}, tmp_path / "a.pt")
-    with pytest.raises(UserError, match="format 3.*Upgrade multiyolo"):
+    torch.save({**torch.load(TRAINED), "format_version": 4}, tmp_path / "a.pt")
+    with pytest.raises(UserError, match="format 4.*Upgrade multiyolo"):
         load_checkpoint(tmp_path / "a.pt")
 
 
@@ -68,7 +73,7 @@ def test_a_run_stored_in_any_format_ends_as_an_unbroken_one(shapes, name, capsys
     assert "have changed" not in capsys.readouterr().err
     unbroken = multiyolo.train(TRAINED, shapes, epochs=3, lr=0.003, trunk_lr_factor=0.17, device="cpu")
     torch.testing.assert_close(saved(resumed.last)["weights"], saved(unbroken.last)["weights"], rtol=0, atol=1e-4)
-    assert saved(resumed.last)["format_version"] == 2
+    assert saved(resumed.last)["format_version"] == 3
     for row in resumed.history[1:]:
         terms = [value for column, value in row.items() if column.startswith("round/") and column.endswith("_loss")]
         assert row["round/loss"] == pytest.approx(sum(terms))
@@ -100,3 +105,41 @@ def test_a_run_finds_data_that_it_was_resumed_with_from_any_folder(shapes, tmp_p
     multiyolo.train(resume=folder, data="data.yaml", device="cpu")
     monkeypatch.chdir(tmp_path)
     assert len(multiyolo.train(resume=folder, epochs=4, device="cpu").history) == 4
+
+
+@pytest.mark.parametrize("suffix", ["pt", "onnx"])
+def test_format_2_keeps_its_tiles_and_the_classes_of_its_branches(suffix):
+    """The json holds what the release that wrote both files found in this image."""
+    labels, fields, boxes = zip(*json.loads((FIXTURES / "format-2-tiled.json").read_text()), strict=True)
+    image = np.tile(read_image(FIXTURES / "shapes.png"), (2, 2, 1))
+    detections = Detector(FIXTURES / f"format-2-tiled.{suffix}", conf_thres=0.5, device="cpu")(image).detections
+    assert len(detections) == len(boxes)
+    for detection in detections:
+        (row,) = np.flatnonzero(abs(np.subtract(boxes, detection.box)).max(1) < 0.02)
+        assert (detection.label, sorted(detection.fields)) == (labels[row], fields[row])
+
+
+@pytest.mark.parametrize("share", [0, 0.0001, 0.5, 0.999])
+@pytest.mark.parametrize("name", ["a.pt", "a.onnx", "a.weights"])
+def test_a_truncated_model_is_named_with_the_cause(capsys, name, share):
+    if name == "a.weights":
+        assert call(export, "--weights", TRAINED, "--tasks", "round", "--out", name) == 0
+    else:
+        shutil.copy(FIXTURES / f"format-2-tiled{Path(name).suffix}", name)
+    os.truncate(name, int(share * os.path.getsize(name)))
+    assert call(detect, "--weights", name, "--source", FIXTURES / "shapes.png") == 2
+    error = capsys.readouterr().err
+    assert error.startswith(f"Error: {name} ") and ("truncated" if share else "is empty") in error
+    assert "Ultralytics" not in error
+
+
+def test_an_export_of_a_newer_format_or_without_its_last_metadata_is_refused():
+    multiyolo.export_onnx(build(BRANCHES), "a.onnx")
+    model = onnx.load("a.onnx")
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    del metadata["riders"]
+    for changes, message in (({}, "truncated or edited"), ({"format_version": "4"}, "Upgrade multiyolo")):
+        onnx.helper.set_model_props(model, metadata | changes)
+        onnx.save(model, "a.onnx")
+        with pytest.raises(UserError, match=message):
+            Detector("a.onnx", device="cpu")

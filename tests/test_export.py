@@ -1,5 +1,7 @@
 """ONNX and Darknet exports, and the back ends that run them."""
 
+import shutil
+
 import cv2
 import numpy as np
 import pytest
@@ -8,8 +10,8 @@ import torch
 import export
 import val
 from models import load_model, save_checkpoint
+from models.cache import cache_folder
 from models.cfg.section import read_cfg
-from models.files import cache_folder
 from models.heads.detection.decode import select_boxes
 from models.heads.detection.decode_torch import select_batch
 from models.heads.predictions import Thresholds
@@ -131,3 +133,23 @@ def test_one_task_is_written_as_a_stock_darknet_pair(tmp_path, capsys):
 def test_real_weights_are_written_back_byte_for_byte(fastest, tmp_path):
     assert call(export, "--weights", fastest, "--out", "back.weights") == 0
     assert (tmp_path / "back.weights").read_bytes()[20:] == fastest.read_bytes()[20:]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--weights", "in/model.weights", "--out", "in/model.weights"],
+        ["--weights", "in/model.weights", "--format", "darknet", "--out", "in"],
+        ["--weights", "in/model.weights", "--names", "other.names", "--out", "other.cfg"],
+        ["--weights", "in/model.pt", "--out", "in/model.pt"],
+        ["--weights", "in/model.pt", "--out", "link.onnx"],
+    ],
+)
+def test_an_export_never_replaces_its_input(tmp_path, flags):
+    assert call(export, "--weights", TRAINED, "--tasks", "round", "--out", "in/model.cfg") == 0
+    shutil.copy(TRAINED, "in/model.pt")
+    shutil.copy("in/model.names", "other.names")
+    (tmp_path / "link.onnx").symlink_to("in/model.pt")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    assert call(export, *flags) == 2
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before

@@ -200,11 +200,11 @@ def test_bad_files_and_names_get_one_message(nano, capsys):
     weight = next(tensor for tensor in diverged.graph.initializer if len(tensor.dims) == 4)
     weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight) * np.nan, weight.name))
     for arguments, message in (
-        ([write(Path("cut.onnx"), nano.read_bytes()[:100_000])], "is damaged"),
-        ([write(Path("empty.onnx"), b"")], "is damaged"),
+        ([write(Path("cut.onnx"), nano.read_bytes()[:100_000])], "cut.onnx is truncated"),
+        ([write(Path("empty.onnx"), b"")], "empty.onnx is empty"),
         ([saved(diverged)], "not finite"),
         ([nano, "--names", write(Path("two.names"), "a\nb\n")], "has 80 classes, but 2 names"),
-        ([write(Path("model.pt"), b"")], "yolo export"),
+        ([write(Path("model.pt"), b"PK")], "yolo export"),
         ([nano, "--names", write(Path("data.yaml"), "nc: 80\n\nnames: []")], "a class on each line"),
     ):
         assert call(heads, "import", *arguments, "--out", "out.pt") == 2
@@ -263,3 +263,20 @@ def test_the_zoo_has_the_published_hashes(shared):
     assert {f"yolox-{row[1].strip()}": row[5].strip() for row in rows} == {
         name: zoo.SHA256[file] for name, file in zoo.YOLOX.items()
     }
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((1, 4, 64, 64), "takes images of 4 channels. Only 1 (grey) or 3"),
+        (("batch", 2, "height", "width"), "takes images of 2 channels"),
+        ((1, 13, 32, 96), "takes images of 13 channels"),
+        ((1, 64, 64, 3), "without built-in preprocessing"),
+    ],
+)
+def test_an_input_of_other_channels_is_refused_for_that(capsys, shape, message):
+    image, output = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape) for name in "xy")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Relu", ["x"], ["y"])], "a", [image], [output])
+    assert call(heads, "import", saved(onnx.helper.make_model(graph)), "--out", "out.pt") == 2
+    error = capsys.readouterr().err
+    assert message in error and ("preprocessing" in error) == ("preprocessing" in message)

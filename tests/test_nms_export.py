@@ -52,7 +52,7 @@ def test_any_image_gives_the_detectors_boxes(net, voting):
 def test_other_heads_with_classes_and_a_cap(cfg):
     multiyolo.save_checkpoint("a.pt", build(cfg))
     flags = ["--conf-thres", 1e-5, "--iou-thres", 0.3, "--max-detections", 4, "--classes", "ring", "square"]
-    assert call(export, "--weights", "a.pt", "--nms", *flags, "--out", "a.onnx") == 0
+    assert call(export, "--weights", "a.pt", "--nms", "--boxes-only", *flags, "--out", "a.onnx") == 0
     image, options = (
         cv2.resize(PICTURE, (64, 64)),
         {"conf_thres": 1e-5, "iou_thres": 0.3, "classes": ["ring", "square"]},
@@ -63,17 +63,6 @@ def test_other_heads_with_classes_and_a_cap(cfg):
     for task, label in (("round", 1), ("angular", 0)):
         assert outputs[task][:, 5].tolist() == [label] * 4
         np.testing.assert_allclose(outputs[task][:, 4], result.objects(task).scores, rtol=1e-2)
-
-
-def test_a_tiled_model_is_still_tiled_by_the_detector():
-    trained = multiyolo.load_model(TRAINED)
-    model = multiyolo.Darknet(trained.graph.edited({}, tile=96), trained.class_names)
-    model.load_state_dict(trained.state_dict())
-    multiyolo.save_checkpoint("a.pt", model)
-    assert call(export, "--weights", "a.pt", "--nms", "--out", "a.onnx") == 0
-    ours, again = (multiyolo.Detector(own)(np.tile(PICTURE, (3, 3, 1))).objects() for own in ("a.pt", "a.onnx"))
-    assert len(ours) > 15
-    np.testing.assert_allclose(again.boxes, ours.boxes, atol=0.05)
 
 
 def test_it_goes_with_int8(shapes):

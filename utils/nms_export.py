@@ -1,16 +1,14 @@
 """`export.py --nms`: checking its flags, and building the step that adds NMS to an exported file."""
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 from models.graph.description import Description
 from models.heads.predictions import Thresholds
+from models.weights.export_limits import require_boxes_of_whole_images
 from models.weights.onnx_nms import add_nms, decoding_graphs
 from utils.inference.class_filter import ClassFilter, ClassThresholds
-
-log = logging.getLogger("multiyolo")
 
 
 def prepare_nms(
@@ -23,16 +21,11 @@ def prepare_nms(
     thresholds: ClassThresholds | None = None,
 ) -> Callable[[Path, Path], None]:
     """Check the flags, and return a function that takes the paths of a plain export and of the file to write."""
+    require_boxes_of_whole_images(description, tasks, "--nms")
     limits = Thresholds(conf_thres, iou_thres, max_detections)
     detection_tasks = [task for task in tasks if task in description.detection_classes]
     class_filter = ClassFilter(description.detection_classes, detection_tasks, classes, thresholds)
     floors = {task: class_filter.floors(task, conf_thres) for task in detection_tasks}
     graphs = decoding_graphs(description, tasks, limits, floors)
-    for task in tasks:
-        if task in description.branches:
-            fields = " and ".join(description.branches[task])
-            log.warning("--nms gives boxes, so task %s is written without its %s.", task, fields)
-    if tile := description.preprocessing.tile:
-        log.warning("The graph cuts no tiles, so a caller of your own must pass it tiles of %d pixels.", tile)
     lowest = Thresholds(class_filter.lowest(conf_thres) if detection_tasks else conf_thres, iou_thres, max_detections)
     return partial(add_nms, graphs=graphs, thresholds=lowest)

@@ -3,6 +3,7 @@
 import ast
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ log = logging.getLogger("multiyolo")
 
 # For a file whose size is dynamic, and whose metadata has none.
 DEFAULT_SIDE = 640
+# The tag of a model's first field, its IR version.
+ONNX_START = b"\x08"
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
@@ -63,11 +66,14 @@ def input_of(model: onnx.ModelProto, path: Path) -> tuple[str, tuple[int, ...]]:
     declared = inputs[0].type.tensor_type if len(inputs) == 1 else onnx.TypeProto.Tensor()
     sizes = [max(axis.dim_value, 0) for axis in declared.shape.dim]
     is_float = declared.elem_type in (TensorProto.FLOAT, TensorProto.FLOAT16)
-    if not is_float or len(sizes) != 4 or sizes[1] not in (0, 1, 3):
+    is_channels_last = len(sizes) == 4 and sizes[1] not in (1, 3) and sizes[3] in (1, 3, 4)
+    if not is_float or len(sizes) != 4 or is_channels_last:
         raise UserError(
             f"{path} does not take one input of (batch, 3, height, width) floats, as a YOLO does. "
             "Export it again without built-in preprocessing."
         )
+    if sizes[1] not in (0, 1, 3):
+        raise UserError(f"{path} takes images of {sizes[1]} channels. Only 1 (grey) or 3 (colour) can be run.")
     match metadata_literal(model, "imgsz"):
         case [int(height), int(width)] if min(height, width) > 0:
             defaults = (1, 3, height, width)
@@ -100,13 +106,13 @@ def metadata_literal(model: onnx.ModelProto, key: str) -> Any:
 
 def _parse(path: Path) -> onnx.ModelProto:
     data = read_bytes(path)
-    try:
+    with suppress(Exception):  # Each of protobuf's back ends raises its own.
         model = onnx.load_model_from_string(data)
-    except Exception as error:  # Each of protobuf's back ends raises its own.
-        raise UserError(f"{path} is damaged, or is not an ONNX model.") from error
-    if not model.graph.node or not model.opset_import:
-        raise UserError(f"{path} is damaged, or is not an ONNX model.")
-    return model
+        if model.graph.node and model.opset_import:
+            return model
+    if data.startswith(ONNX_START):
+        raise UserError(f"{path} is truncated or damaged: its {len(data):,} bytes are not a whole ONNX model.")
+    raise UserError(f"{path} is damaged, or is not an ONNX model.")
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:

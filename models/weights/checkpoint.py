@@ -13,12 +13,14 @@ from torch import nn
 from models.cfg.section import parse_cfg
 from models.darknet import Darknet, require_as_in_cfg, unwrap
 from models.errors import UserError
-from models.files import atomic_write, read_bytes
+from models.files import atomic_write, read_bytes, truncation_error
 from models.graph.graph import Graph
-from models.migrations import FORMAT_VERSION, migrate_checkpoint
+from models.migrations import FORMAT_VERSION, migrate_checkpoint, refuse_newer
 from models.registry import require_registered
 
 log = logging.getLogger("multiyolo")
+
+ZIP_START = b"PK\x03\x04"
 
 
 class Checkpoint(NamedTuple):
@@ -68,11 +70,7 @@ def parse_checkpoint(data: bytes, source: str | Path) -> Checkpoint:
     version = contents.get("format_version") if isinstance(contents, dict) else None
     if not isinstance(version, int):
         raise UserError(f"{source} is a PyTorch file, but not a multiyolo checkpoint: it has no format version.")
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{source} has checkpoint format {version}, and this multiyolo reads up to {FORMAT_VERSION}. "
-            "Upgrade multiyolo to load this newer file."
-        )
+    refuse_newer(version, source)
     try:
         contents = migrate_checkpoint(contents)
         require_registered(contents["extensions"], source)
@@ -87,8 +85,10 @@ def parse_checkpoint(data: bytes, source: str | Path) -> Checkpoint:
 
 
 def _require_intact(data: bytes, source: str | Path) -> None:
-    """Verify the zip file's checksums, if torch wrote any, since torch never checks them."""
+    """Refuse a zip file that lacks its end, or whose checksums do not match. torch never checks those."""
     if not zipfile.is_zipfile(io.BytesIO(data)):
+        if ZIP_START.startswith(data[: len(ZIP_START)]):
+            raise truncation_error(source, len(data))
         return
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:

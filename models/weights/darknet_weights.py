@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from models.darknet import Darknet, unwrap
 from models.errors import UserError
-from models.files import read_bytes
+from models.files import read_bytes, truncation_error
 from models.layers.backbone.layer import Backbone
 from models.layers.layer import Convolution
 
@@ -62,7 +62,9 @@ def layers_left_out(model: Darknet) -> set[int]:
 
 def _header_size(data: bytes, path: str | Path) -> int:
     """The header's length in bytes. From version 0.2, its count of images seen takes 8 bytes instead of 4."""
-    major, minor = struct.unpack_from("<2i", data) if len(data) >= 16 else (-1, -1)
+    if len(data) < 16:
+        raise truncation_error(path, len(data))
+    major, minor = struct.unpack_from("<2i", data)
     if not (0 <= major < 1000 and 0 <= minor < 1000):
         raise UserError(f"{path} is not a Darknet .weights file: its {len(data):,} bytes do not start with a header.")
     return 20 if major * 10 + minor >= 2 else 16

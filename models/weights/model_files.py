@@ -5,7 +5,7 @@ from pathlib import Path
 
 from models.cfg.section import find_cfg
 from models.errors import UserError, did_you_mean
-from models.files import read_bytes
+from models.files import read_bytes, truncation_error
 from models.weights import zoo
 
 CHECKPOINT_SUFFIXES = (".pt", ".pth")
@@ -65,6 +65,8 @@ def locate_model(
     if not path.is_file():
         hint = did_you_mean(str(weights), zoo.MODELS) if path.name == str(weights) else ""
         raise UserError(f"{path}: no such weights file.{hint}")
+    if not path.stat().st_size:
+        raise truncation_error(path, 0)
     if path.suffix.lower() == ".onnx" and _EXPORT_MARK not in read_bytes(path):
         if cfg:
             raise UserError(f"{path} is imported with a cfg of its own. Give a cfg only with Darknet .weights.")

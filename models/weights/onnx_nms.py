@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -88,12 +88,12 @@ def decoding_graphs(
 def add_nms(source: Path, target: Path, graphs: Mapping[str, str], thresholds: Thresholds) -> None:
     """Write the export in `source` again, taking one (height, width, 3) uint8 RGB image of any size.
 
-    A detection task gives (objects, 6) corners in the image's pixels, score and class. Instance branches are left out.
+    A detection task gives (objects, 6) corners in the image's pixels, score and class.
     """
     onnx = require("onnx", "--nms")
     model = onnx.load(source)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
-    description = replace(Description.from_metadata(metadata), branches={})
+    description = Description.from_metadata(metadata)
     image = "image"
     while image in graphs:
         image += "_"
@@ -114,7 +114,7 @@ def add_nms(source: Path, target: Path, graphs: Mapping[str, str], thresholds: T
     inputs = [onnx.helper.make_tensor_value_info(image, onnx.TensorProto.UINT8, ["height", "width", 3])]
     model.graph.CopyFrom(builder.finish(inputs, outputs))
     nms = {"nms": json.dumps(asdict(thresholds))}
-    onnx.helper.set_model_props(model, metadata | description.to_metadata() | nms)
+    onnx.helper.set_model_props(model, metadata | nms)
     with atomic_write(target) as file:
         file.write(model.SerializeToString())
 
