@@ -140,7 +140,7 @@ def merge(arguments: argparse.Namespace) -> None:
         else:
             advice = " Nothing is shared: train heads with --freeze trunk to share it." if index == 0 else ""
             print(f"{file} first differs at layer {index}, a [{model.graph.nodes[index].kind}].{advice}")
-        if model.graph.size != merged.graph.size:
+        if model.graph.size != merged.graph.size and len(model.graph.tilings) < len(model.tasks):
             print(f"{file} has an input of {model.graph.size}; the merged model takes the first's {merged.graph.size}.")
     save(merged, arguments.out)
 

@@ -27,7 +27,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--branch-at", metavar="LAYER", help="the last layer that heads share, by name or number")
     parser.add_argument("--keep-base", metavar="NAME", help="keep the pretrained head as a task of this name")
     add_branch_flags(parser)
-    about = "train on crops of this side at the images' own resolution; 0 ends a model's tiling"
+    about = "train on crops of this side at the images' own resolution; 0 ends a head's tiling"
     parser.add_argument("--tile", type=int, metavar="PIXELS", help=about)
     about = "images or videos that hold none of a task's objects, or none of any task's"
     parser.add_argument("--background", nargs="+", action="extend", metavar="[TASK=]FOLDER_OR_VIDEO", help=about)

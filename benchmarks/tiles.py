@@ -44,7 +44,7 @@ def merging(arguments: argparse.Namespace) -> Iterator[list[object]]:
 
     def with_plain_nms(image: np.ndarray) -> Instances:
         size = image.shape[1], image.shape[0]
-        views = [(0, 0, *size), *tile_grid(size, tiled.preprocessing.tile_in(size))]
+        views = [(0, 0, *size), *tile_grid(size, tiled.preprocessing.tile_in(tiled.tasks[0], size))]
         parts = [whole(image[y1:y2, x1:x2]).objects().scaled(1, (x1, y1)) for x1, y1, x2, y2 in views]
         return suppress(Instances.join(parts), VALIDATION)
 

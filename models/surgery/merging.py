@@ -10,6 +10,7 @@ from models.cfg.section import Section
 from models.darknet import Darknet
 from models.errors import UserError
 from models.graph.graph import IMAGE, joint_licence
+from models.graph.tiling import TILING_KEYS
 from models.heads.branch import BranchKind
 from models.heads.kind import HeadKind
 from models.surgery.cfg_builder import CfgBuilder
@@ -25,12 +26,14 @@ def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
     for model in models[1:]:
         if (model.graph.channels, model.graph.letterbox) != (first.graph.channels, first.graph.letterbox):
             raise UserError(f"{model.graph.net.source} and {first.graph.net.source} differ in channels or letter_box.")
-        if any(getattr(model.graph, name) != getattr(first.graph, name) for name in ("margin", "pixels", "tile")):
+        if any(getattr(model.graph, name) != getattr(first.graph, name) for name in ("margin", "pixels")):
             net, first_net = model.graph.net, first.graph.net
-            keys = (*MARGIN_KEYS, *PIXEL_KEYS, "tile")
+            keys = (*MARGIN_KEYS, *PIXEL_KEYS)
             differing = [key for key in keys if net.options.get(key) != first_net.options.get(key)]
             raise UserError(f"{net.source} and {first_net.source} differ in {', '.join(differing)}.")
-    builder = CfgBuilder(first.graph.net.edited(license=joint_licence(model.graph for model in models)))
+    # A tiled head has an input size of its own, so the model's is that of the first head without tiles.
+    net = next((model.graph.net for model in models if len(model.graph.tilings) < len(model.tasks)), first.graph.net)
+    builder = CfgBuilder(net.edited(license=joint_licence(model.graph for model in models)))
     # A [route] cannot name the input image, so models that differ from their first layer fork at an [empty] one.
     start: dict[int, int] = {}
     fingerprints = list(map(_fingerprints, models))
@@ -73,7 +76,8 @@ def _fingerprints(model: Darknet) -> dict[int, bytes]:
         role = (node.section.options.get("task"), spec.options([node.section])) if isinstance(spec, HeadKind) else None
         if isinstance(spec, BranchKind):
             role = node.section.options.get("task"), spec.options(node.section, node.layout)
-        digest = hashlib.sha256(repr((node.kind, node.layout.arguments, role, inputs)).encode())
+        tiling = [node.section.options.get(key) for key in TILING_KEYS]
+        digest = hashlib.sha256(repr((node.kind, node.layout.arguments, role, tiling, inputs)).encode())
         for tensor in filter(torch.is_floating_point, layer.state_dict().values()):
             digest.update(tensor.cpu().numpy().tobytes())
         hashes[node.index] = inputs[0] if spec.passes_on(node) else digest.digest()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from models.graph.tiling import Tiling
 from models.structures.instances import Instances
 from models.structures.shapes import around_points
 from models.structures.turned_boxes import TURNED_CORNERS
@@ -84,6 +85,13 @@ class Listing:
     metadata: dict[str, Callable[[], Any]] = field(default_factory=dict)
 
 
+class Cell(NamedTuple):
+    """The region that a training tile is cut around, as corners in fractions of the image, and the tile's `Tiling`."""
+
+    corners: tuple[float, float, float, float]
+    tiling: Tiling
+
+
 @dataclass(slots=True)
 class Sample:
     """An image with everything that any task says about it. Tasks are indices into `Data.tasks`.
@@ -94,7 +102,7 @@ class Sample:
             keeps a large dataset small; `fields` has any other fields.
         labelled: the detection tasks that the image is labelled for, with or without boxes.
         image_labels: for each image-level task that labels it, the label that the task's label type read.
-        cell: for one tile of the image, the corners of the region that it is cut around, as fractions.
+        cell: for one tile of the image, where and how large it is cut.
         lost_size: what the size of a lost image was, so that its tiles keep their indices in an epoch.
     """
 
@@ -104,7 +112,7 @@ class Sample:
     labelled: tuple[int, ...]
     image_labels: dict[int, Any]
     fields: dict[str, np.ndarray] | None = None
-    cell: tuple[float, float, float, float] | None = None
+    cell: Cell | None = None
     lost_size: tuple[int, int] = (0, 0)
 
     @property

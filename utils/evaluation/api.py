@@ -171,7 +171,7 @@ def _name(weights: object) -> str:
 
 def _conditions(detector: Detector, split: str) -> str:
     preprocessing, thresholds = detector.preprocessing, detector.thresholds
-    tiles = f", in tiles of {preprocessing.tile} pixels" if preprocessing.tile else ""
+    tiles = "".join(f", {task} in tiles of {tiling.tile} pixels" for task, tiling in preprocessing.tilings.items())
     return (
         f"On the {split} split, at an input of {preprocessing.size[0]} x {preprocessing.size[1]}{tiles}. "
         f"Detections above {thresholds.score:g}, after NMS at {thresholds.iou:g}. Scores run from 0 to 100."

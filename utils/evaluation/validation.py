@@ -54,12 +54,13 @@ def predict_samples(
         return None if (image := read(index)) is None else (index, *as_input(image, preprocessing))
 
     predictions: dict[int, Predictions] = {}
-    starts = range(0, len(samples), 1 if preprocessing.tile else BATCH_SIZE)[shard[0] :: shard[1]]
+    is_tiled = any(task in preprocessing.tilings for task in tasks)
+    starts = range(0, len(samples), 1 if is_tiled else BATCH_SIZE)[shard[0] :: shard[1]]
     with ThreadPoolExecutor(4) as pool:
         for start in tqdm(starts, "Validating", leave=False, disable=True if shard[0] else None):
             if cancelled():
                 break
-            if preprocessing.tile:
+            if is_tiled:
                 if (image := read(start)) is not None:
                     predictions[start] = predict_tiled(backend, image, preprocessing, tasks, thresholds)
                 del image  # Before the next is read.

@@ -103,7 +103,7 @@ def build_batches(run: Run, ranks: Ranks) -> StepBatches:
     batches = StepBatches(
         run.examples,
         sampler,
-        run.model.description.preprocessing,
+        run.preprocessing,
         augmentation,
         mosaic=settings.mosaic,
         mosaic_until=settings.mosaic_end * settings.epochs * sampler.steps_per_epoch,
@@ -122,7 +122,7 @@ def build_batches(run: Run, ranks: Ranks) -> StepBatches:
 def _plain_images(run: Run) -> torch.Tensor:
     """Return (batch, channels, height, width) unaugmented training images in [0, 1], the same on every rank."""
     sampler = TaskSampler(run.examples.train, MEASURED_IMAGES, run.settings.seed)
-    (batch,) = StepBatches(run.examples, sampler, run.model.description.preprocessing, Augmentation())[0]
+    (batch,) = StepBatches(run.examples, sampler, run.preprocessing, Augmentation())[0]
     return batch.images.permute(0, 3, 1, 2) / 255
 
 

@@ -116,9 +116,9 @@ def read_skeleton(section: Section, filled: bool = True) -> Skeleton:
     if not all(re.fullmatch(r"\d{1,6} *- *\d{1,6}", link) for link in written):
         raise section.error("skeleton lists pairs of points, counted from 0, as in 0-1,1-2.", "skeleton")
     links = tuple((int(first), int(second)) for first, second in (link.split("-") for link in written))
-    sigmas, classes = (section.numbers(key) if key in keys else [] for key in ("sigmas", "for_classes"))
+    sigmas = section.numbers("sigmas") if "sigmas" in keys else []
     try:
-        skeleton = Skeleton(points, names, links, tuple(sigmas), classes=tuple(map(int, classes)))
+        skeleton = Skeleton(points, names, links, tuple(sigmas))
     except ValueError as error:
         raise section.error(f"{error}.", "points") from None
     return skeleton.filled() if filled else skeleton
@@ -132,5 +132,4 @@ def write_skeleton(skeleton: Skeleton) -> dict[str, object]:
         "point_names": ",".join(names) or None,
         "skeleton": ",".join(f"{first}-{second}" for first, second in skeleton.links) or None,
         "sigmas": ",".join(f"{sigma:g}" for sigma in skeleton.sigmas) or None,
-        "for_classes": ",".join(map(str, skeleton.classes)) or None,
     }

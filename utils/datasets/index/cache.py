@@ -5,7 +5,6 @@ mapped and not copied, so the ranks and workers of a machine share it.
 """
 
 import gc
-import hashlib
 import io
 import logging
 import os
@@ -21,9 +20,10 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
+from models.cache import Lease, entry_path, mark_used, trim_cache
 from models.errors import UserError
 from models.file_watch import Watch
-from models.files import atomic_write, cache_folder
+from models.files import atomic_write
 from models.structures.fields import FIELDS
 
 log = logging.getLogger("multiyolo")
@@ -43,8 +43,7 @@ _PROJECT_CLASSES = "Data DataSpec FieldReader Report Sample Task TaskSpec Watch 
 
 def index_path(request: object) -> Path:
     """Return the index file for a `request`, which holds all that decides the result other than the files."""
-    name = hashlib.sha256(repr(request).encode(errors="backslashreplace")).hexdigest()[:32]
-    return cache_folder() / "datasets" / f"{name}.index"
+    return entry_path("datasets", request)
 
 
 @contextmanager
@@ -84,15 +83,18 @@ def save_index(path: Path, watch: Watch, contents: object) -> None:
     parts = [np.array(list(map(len, arrays)), "<i8").tobytes(), records, *arrays]
     body = b"".join(part + bytes(-len(part) % _ALIGNMENT) for part in parts)
     try:
-        with atomic_write(path) as file:
-            file.write(_HEADER.pack(zlib.crc32(body), len(records), len(arrays)))
-            file.write(body)
+        with Lease(path):
+            with atomic_write(path) as file:
+                file.write(_HEADER.pack(zlib.crc32(body), len(records), len(arrays)))
+                file.write(body)
+            trim_cache()
     except UserError as error:
         log.warning("%s The datasets will be read again at the next start.", str(error).partition(". ")[0] + ".")
 
 
 def load_index(path: Path) -> Any:
     """Return an index's contents, or None if it is missing, damaged or stale. Its arrays are copy-on-write."""
+    mark_used(path)
     try:
         whole = np.memmap(path, mode="c").data
         checksum, length, count = _HEADER.unpack(whole[: _HEADER.size])

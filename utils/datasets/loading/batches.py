@@ -91,14 +91,14 @@ class StepBatches(Dataset[list[Batch]]):
         """Decode every image now, before workers share them. Returns the bytes held."""
         for sample in self.data.train:
             try:
-                self._cached[sample.path] = self._decode(sample) if self.preprocessing.tile else self._read(sample)
+                self._cached[sample.path] = self._decode(sample) if self.preprocessing.tilings else self._read(sample)
             except UnreadableImageError:
                 continue  # Reported by the step that needs it.
         return sum(image.nbytes for image in self._cached.values())
 
     def load(self, steps: range, workers: int, pin_memory: bool) -> Iterator[list[Batch]]:
         # Without workers, threads use the idle cores. The tiles' image pool and plugins are not thread-safe.
-        is_plain = not (workers or self.preprocessing.tile or self.augmentation.augmentations)
+        is_plain = not (workers or self.preprocessing.tilings or self.augmentation.augmentations)
         self.threads = torch.get_num_threads() if is_plain else 1
         # Mosaics read each image four times an epoch, so a small dataset is kept as it is decoded.
         pixels = (math.prod(sample.size) for sample in self.data.train)
@@ -163,17 +163,17 @@ class StepBatches(Dataset[list[Batch]]):
     def _partners(self, sample: Sample, step: int) -> np.ndarray:
         """Return the indices of possible mosaic or mixup partners. With tiles, only this step's, decoded anyway."""
         group = self.sampler.groups[sample.labelled]
-        return np.intersect1d(group, self.sampler.step(step)) if self.preprocessing.tile else group
+        return np.intersect1d(group, self.sampler.step(step)) if self.preprocessing.tilings else group
 
     def _source(self, sample: Sample, rng: np.random.Generator) -> Example:
         if sample.cell:
-            return cut_tile(self._decode(sample), sample, self.preprocessing, self.augmentation, rng)
+            return cut_tile(self._decode(sample), sample, self.augmentation, rng)
         image = self._read(sample)
         return image, load_fields(sample.objects, image.shape[1::-1])
 
     def _read(self, sample: Sample) -> np.ndarray:
         """Return the whole image, shrunk to the most that the input can use."""
-        if sample.path in self._cached and not self.preprocessing.tile:
+        if sample.path in self._cached and not self.preprocessing.tilings:
             return self._cached[sample.path]
         image = self._decode(sample)
         shrink = 2 * max(self.preprocessing.size) / min(image.shape[:2])
@@ -188,7 +188,7 @@ class StepBatches(Dataset[list[Batch]]):
             raise UnreadableImageError(f"{sample.path}: missing or unreadable when the run resumed.")
         if sample.path in self._cached:
             return self._cached[sample.path]
-        if not self.preprocessing.tile:
+        if not self.preprocessing.tilings:
             return read_image(sample.path)
         pool, path = self._pool, sample.path
         if path not in pool:

@@ -14,6 +14,7 @@ import numpy as np
 from models.darknet import Darknet
 from models.errors import UserError
 from models.files import read_bytes
+from models.graph.description import Preprocessing
 from models.heads.detection.assignment import ASSIGNMENTS
 from models.heads.predictions import Thresholds
 from models.registry import Registry, require_registered
@@ -124,9 +125,14 @@ class Run:
         return replace(VALIDATION, detections=self.settings.max_detections)
 
     @cached_property
+    def preprocessing(self) -> Preprocessing:
+        """The input size of the batches, and the tiles of the tasks that have a dataset."""
+        return self.model.description.preprocessing.for_training([task.name for task in self.data.tasks])
+
+    @cached_property
     def examples(self) -> Data:
-        """The data that an epoch draws from: the images, and for a tiled model also their tiles."""
-        return replace(self.data, train=with_tiles(self.data.train, self.model.description.preprocessing))
+        """The data that an epoch draws from: the images, and for a tiled task also their tiles."""
+        return replace(self.data, train=with_tiles(self.data, self.preprocessing.tilings))
 
     def state(self, learner_state: dict[str, Any]) -> dict[str, Any]:
         """Return the training state that last.pt holds for `resume_run`."""
@@ -140,7 +146,7 @@ class Run:
             "learner": learner_state,
             "launches": self.launches,
             "image_list": write_image_list(self.data.train),
-            "sizes": [sample.known_size for sample in self.data.train] if self.model.graph.tile else None,
+            "sizes": [sample.known_size for sample in self.data.train] if self.preprocessing.tilings else None,
             "background": self.background,
         }
 
@@ -160,8 +166,7 @@ def start_run(
     drop_unused_fields(model.graph, data)
     if settings.cross_task:
         warn_of_overlaps(data)
-    if not model.graph.tile:
-        suggest_tiles(data, model.graph.size, model.graph.letterbox)
+    suggest_tiles(data, model.description.preprocessing)
     add_background(data, background)
     if settings.overfit:
         data = _overfit_subset(data, settings.overfit)
@@ -169,10 +174,10 @@ def start_run(
     warn_of_unscored(data)
     run = Run(model, data, _absolute(arguments), settings, pretrained, out, background=_absolute(background))
     warn_of_crowds(data, run.thresholds)
-    if model.graph.tile:
+    if run.preprocessing.tilings:
         images = len(data.train)
         tiles = len(run.examples.train) - images
-        log.info("An epoch has %d tiles of %d pixels, and the %d whole images.", tiles, model.graph.tile, images)
+        log.info("An epoch has %d tiles, and the %d whole images.", tiles, images)
     return run
 
 

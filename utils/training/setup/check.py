@@ -52,7 +52,7 @@ def check(
             graph = model.graph
         elif not datasets.errors:
             asked_tasks(choice.branches, data, data)
-    preprocessing = Preprocessing.of(graph) if graph else _likely_input(choice, settings)
+    preprocessing = Preprocessing.of(graph) if graph else _likely_input(choice, settings, data)
     with report.gathering():
         if not datasets.errors:
             add_background(data := replace(data, train=list(data.train)), background)
@@ -62,8 +62,7 @@ def check(
     log.info(text)
     warn_of_overlaps(data)
     warn_of_unscored(data)
-    if not preprocessing.tile:
-        suggest_tiles(data, preprocessing.size, preprocessing.letterbox)
+    suggest_tiles(data, preprocessing)
 
     charts = [f"labels_{safe_filename(task.name)}.png" for task in data.tasks]
     folder = make_output_folder(out, "check", ["report.txt", "samples.jpg", *charts])
@@ -76,10 +75,11 @@ def check(
         raise UserError(f"{len(errors)} to fix before training:\n" + "\n".join(errors))
 
 
-def _likely_input(choice: ModelChoice, settings: Settings) -> Preprocessing:
+def _likely_input(choice: ModelChoice, settings: Settings, data: Data) -> Preprocessing:
     """Return the preprocessing to assume when no model is named."""
     side = settings.img_size or choice.tile or 416
-    return Preprocessing((side, side), stride=1, letterbox=False, channels=3).tiled(choice.tile)
+    tasks = [task.name for task in data.tasks]
+    return Preprocessing((side, side), stride=1, letterbox=False, channels=3).tiled(choice.tile, tasks)
 
 
 def _inspect_images(data: Data, report: Report) -> None:
@@ -111,7 +111,8 @@ def _chart(data: Data, index: int, graph: Graph | None, preprocessing: Preproces
     figure = Figure((11, max(4, min(len(task.names), MAX_BARS) * 0.2)), layout="constrained")
     bars, scatter = figure.subplots(1, 2)
     task.label_type.plot(bars, task_labels(data, data.train, index), task.names)
-    sizes = box_sizes(data, index, preprocessing.size, preprocessing.letterbox, preprocessing.tile_in)
+    size, shown = preprocessing.for_task(task.name).size, partial(preprocessing.tile_in, task.name)
+    sizes = box_sizes(data, index, size, preprocessing.letterbox, shown)
     if len(sizes):
         scatter.scatter(*sizes[:: len(sizes) // 5000 + 1].T, s=5, alpha=0.3)
         scatter.set(title="Box sizes", xlabel="width (input pixels)", ylabel="height", xscale="log", yscale="log")

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from models.cfg.task_names import check_task_name
 from models.darknet import Darknet
 from models.errors import UserError
 from models.graph.description import Preprocessing
-from models.graph.graph import MAX_SIDE, Graph, joint_licence
+from models.graph.graph import Graph, joint_licence
 from models.heads.detection.spec import DetectionHead
 from models.heads.kind import Edits
 from models.surgery.adding import Head, arrange_heads
@@ -29,6 +30,7 @@ from utils.datasets.summary import box_sizes, task_labels
 from utils.training.settings import Settings
 from utils.training.setup.branches import asked_tasks, copied_branches, fit_branches
 from utils.training.setup.heads import adopt_class_order, name_tasks, plan_heads
+from utils.training.setup.inputs import fit_inputs
 
 log = logging.getLogger("multiyolo")
 
@@ -39,7 +41,7 @@ class ModelChoice:
 
     Attributes:
         branches: by field, the tasks that are to get that instance branch. Empty means all that have such labels.
-        tile: 0 ends a model's tiling.
+        tile: for the heads that the run trains. 0 ends their tiling.
     """
 
     cfg: str | None = None
@@ -119,13 +121,13 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
 
     asked = asked_tasks(choice.branches, data, datasets.data)
     graph, copies = _with_heads(graph, heads, choice, copied_branches(heads, data, asked))
-    graph = fit_branches(graph, data, asked, is_written=bool(choice.cfg))
-    graph = _resize(_tiled(graph, choice.tile), settings.img_size)
+    graph = fit_branches(graph, data, asked, bool(choice.cfg), source.model.description if source else None)
+    graph = fit_inputs(graph, heads, copies, choice.tile, settings.img_size, source.model.graph if source else None)
     if settings.stretch:
         if kept := [head.task for head in heads if head.kept and graph.letterbox]:
             raise UserError(f"--stretch would change the input of {', '.join(kept)}, which this run keeps as it is.")
         graph = graph.edited({}, letter_box=0)
-    elif graph.letterbox and not graph.tile:
+    elif graph.letterbox and not graph.tilings:
         _suggest_stretching(data, graph)
     for index, task in enumerate(data.tasks):
         kind = graph.kind(task.name)
@@ -161,9 +163,7 @@ def _warn_of_kept_heads(tasks: Sequence[str], model: Darknet, source: Darknet, t
     for task in tasks:
         if not transfer.known_classes.get(task):
             log.warning("%s: no dataset in this run and no trained outputs, so this head will be of no use.", task)
-        elif model.graph.tile != source.graph.tile:
-            log.warning("%s: the tiles change for this head too, and with them its results.", task)
-        elif model.graph.size != source.graph.size:
+        elif task not in model.graph.tilings and model.graph.size != source.graph.size:
             size = " x ".join(map(str, source.graph.size))
             log.warning("%s: the input size changes for this head too. Its old results need %s.", task, size)
 
@@ -187,21 +187,6 @@ def _with_heads(
     if not copies and choice.branch_at is None and choice.keep_base is None and choice.cfg:
         return graph, copies  # Written by hand for these tasks, so its class counts are checked and not replaced.
     return arrange_heads(graph, heads, choice.branch_at, branches), copies
-
-
-def _tiled(graph: Graph, tile: int | None) -> Graph:
-    """Set the graph's tile size. A new one also becomes the input size, as near as the stride allows."""
-    if (tile := Preprocessing.of(graph).tiled(tile).tile) == graph.tile:
-        return graph
-    side = min(max(round(tile / graph.stride), 1) * graph.stride, MAX_SIDE)
-    return _resize(graph.edited({}, tile=tile), side) if tile else graph.edited({}, tile=None)
-
-
-def _resize(graph: Graph, longer_side: int) -> Graph:
-    if not longer_side:
-        return graph
-    width, height = Preprocessing.of(graph).resized(longer_side).size
-    return graph.edited({}, width=width, height=height)
 
 
 def _suggest_stretching(data: Data, graph: Graph) -> None:
@@ -230,7 +215,9 @@ def _is_untrained(model: Darknet) -> bool:
 def _labels(graph: Graph, data: Data, index: int) -> np.ndarray:
     if not data.tasks[index].is_detection:
         return data.tasks[index].label_type.stack(task_labels(data, data.train, index))
-    return box_sizes(data, index, graph.size, graph.letterbox, Preprocessing.of(graph).tile_in)
+    task, preprocessing = data.tasks[index].name, Preprocessing.of(graph)
+    size, shown = preprocessing.for_task(task).size, partial(preprocessing.tile_in, task)
+    return box_sizes(data, index, size, graph.letterbox, shown)
 
 
 def _edited(graph: Graph, edits: Edits) -> Graph:
