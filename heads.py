@@ -43,6 +43,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands["add"].add_argument("--keep-base", metavar="NAME", help="a name for the model's only head")
     add_branch_flags(commands["add"])
     commands["extract"].add_argument("--tasks", nargs="+", required=True, metavar="[NEW_NAME=]TASK")
+    about = "the input's longer side, for models that differ in it"
+    commands["merge"].add_argument("--img-size", type=int, metavar="N", help=about)
     arguments = parser.parse_args(argv)
     # In `--plugins mine.py best.pt`, argparse gives the flag both.
     models = [file for file in arguments.plugins if file.lower().endswith(MODEL_SUFFIXES) or file in zoo.MODELS]
@@ -104,7 +106,7 @@ def add(arguments: argparse.Namespace) -> None:
         if task.name in tasks:
             raise UserError(f"The model already has a head '{task.name}'. Name the new one: --data NAME=DATASET.")
     path = save(prepare_model(choice, datasets, Settings()).model, arguments.out)
-    print(f"Train it with: train.py --weights {path} --data {' '.join(arguments.data)} --freeze trunk")
+    print(f"Train it with: train.py --weights {path} --data {' '.join(arguments.data)}")
 
 
 def extract(arguments: argparse.Namespace) -> None:
@@ -133,7 +135,7 @@ def merge(arguments: argparse.Namespace) -> None:
         raise UserError("Merging takes two or more models.")
     pair = (arguments.cfg, arguments.names)
     models = [load_model(file, *(() if file.endswith(CHECKPOINT_SUFFIXES) else pair)) for file in arguments.weights]
-    merged, differences = merge_models(models)
+    merged, differences = merge_models(models, arguments.img_size)
     for file, model, index in zip(arguments.weights[1:], models[1:], differences, strict=True):
         if index is None:
             print(f"{file} has no layer that the models before it lack.")
@@ -141,7 +143,7 @@ def merge(arguments: argparse.Namespace) -> None:
             advice = " Nothing is shared: train heads with --freeze trunk to share it." if index == 0 else ""
             print(f"{file} first differs at layer {index}, a [{model.graph.nodes[index].kind}].{advice}")
         if model.graph.size != merged.graph.size and len(model.graph.tilings) < len(model.tasks):
-            print(f"{file} has an input of {model.graph.size}; the merged model takes the first's {merged.graph.size}.")
+            print(f"{file} has an input of {model.graph.size}; the merged model takes {merged.graph.size}.")
     save(merged, arguments.out)
 
 

@@ -26,7 +26,9 @@ def migrate_checkpoint(contents: dict[str, Any]) -> dict[str, Any]:
         contents = {"extensions": {}} | contents | {"format_version": 2, "training": training and _training_2(training)}
     if contents["format_version"] == 2:
         # Its cfg means what it did: `tile` in [net] tiles every head, and a branch without `for_classes` serves all.
-        contents = contents | {"format_version": 3}
+        # A run goes on training the layers that it trained, also under a kept head.
+        training = contents.get("training")
+        contents = contents | {"format_version": 3, "training": training and training | {"frozen": []}}
     return contents
 
 

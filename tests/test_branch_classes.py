@@ -84,7 +84,7 @@ def test_a_later_run_adds_the_classes_that_it_labels_by_name(partly):
 
 def test_a_branch_that_serves_none_of_the_new_classes_is_left_out(partly):
     others = dataset("others", ["hen", "cat"], masks=[], keypoints=[])
-    run = multiyolo.train(partly[0], {"pets": others}, epochs=1, device="cpu")
+    run = multiyolo.train(partly[0], {"pets": others}, epochs=1, forget=True, device="cpu")
     assert list(run.model.graph.branches) == ["pets/masks"]
     assert fields_by_class(run.last) == {("hen",), ("cat", "masks")}
 

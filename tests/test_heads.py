@@ -35,11 +35,11 @@ def test_a_head_written_into_a_runs_cfg_shifts_the_others_and_forgets_nothing(sh
     trunk, marker, rest = old.graph.to_text().partition("[route]")
     cfg = write(tmp_path / "edited.cfg", trunk + head("new", "middle", "auto", "auto") + marker + rest)
     data = f"new={shapes.parent / 'round'}"
-    assert fit("--cfg", cfg, "--weights", TRAINED, "--data", data, *["--freeze", "trunk"] * frozen) == 0
+    assert fit("--cfg", cfg, "--weights", TRAINED, "--data", data, *["--freeze", "none"] * (not frozen)) == 0
     new, (output, warnings) = load_model(tmp_path / "run"), capsys.readouterr()
     assert "Loaded 7 layers with weights; new: 5-6" in output
     assert (same_outputs(new, old, "round"), same_outputs(new, old, "angular")) == (frozen, frozen)
-    assert ("round, angular: no dataset in this run, so the outputs will drift" in warnings) != frozen
+    assert ("round, angular: no labels in this run, so the outputs will drift" in warnings) != frozen
     torch.testing.assert_close(new.layers[9].state_dict(), old.layers[5].state_dict(), rtol=0, atol=0)
 
 
@@ -80,7 +80,7 @@ def test_an_edited_stock_cfg_starts_from_the_original_weights(fastest, shapes, t
 
 def test_a_dataset_with_fewer_classes_in_another_order_keeps_the_heads_own(shapes, tmp_path):
     data = write(tmp_path / "d.yaml", f"tasks:\n  round:\n    path: {shapes.parent / 'round'}\n    names: [ring]")
-    assert fit("--weights", TRAINED, "--data", data, "--freeze", "trunk", "--lr", 0) == 0
+    assert fit("--weights", TRAINED, "--data", data, "--freeze", "trunk", "--lr", 0, "--forget") == 0
     run = load_checkpoint(tmp_path / "run/last.pt")
     assert run.model.class_names["round"] == ["circle", "ring"]
     assert run.training["progress"]["history"][0]["round/AP50"] > 80

@@ -40,7 +40,7 @@ def export_int8(
 
     `data_arguments` are the values of --data.
     """
-    data = Datasets.for_model(data_arguments, model.description).checked()
+    data = Datasets.for_model(data_arguments, model.description, for_scores=True).checked()
     left_out = set(model.tasks) - set(tasks)
     preprocessing = model.description.preprocessing.resized(img_size)
     description = replace(model.description, preprocessing=preprocessing)

@@ -51,7 +51,7 @@ class HeadKind(LayerKind):
     # ---- The cfg ----
 
     def accepted_keys(self) -> list[str]:
-        return ["task", "classes", *super().accepted_keys()]
+        return ["task", "classes", "unlabelled", *super().accepted_keys()]
 
     def reads_previous(self, section: Section) -> bool:
         return self.source_key not in section.options

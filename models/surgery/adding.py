@@ -13,11 +13,13 @@ class Head(NamedTuple):
     """A head to build: a copy of the `template` task's, or for None a new [classify] layer on the trunk.
 
     A `kept` head stays as it is, and goes on sharing whatever it shares with other kept heads.
+    A head with a `fork` shares no layer after that one.
     """
 
     task: str
     template: str | None
     kept: bool = False
+    fork: int | None = None
 
 
 def arrange_heads(
@@ -41,8 +43,8 @@ def arrange_heads(
 
     builder = CfgBuilder(graph.net)
     shared = builder.copy(graph, trunk & frozenset().union(*paths))
-    fork, among_kept = len(builder.layers) - 1, shared
-    for task, template, kept in heads:
+    trunk_end, among_kept = len(builder.layers) - 1, shared
+    for task, template, kept, fork in heads:
         if template is None:
             section = Section(DEFAULT_SECTIONS[Labels.CLASS], {"task": task, "classes": "auto"}, graph.net.source)
             builder.append(section, shared.get(last))
@@ -52,10 +54,11 @@ def arrange_heads(
         branch_layers = graph.branches_of(template)
         fields = (branches or {}).get(task, branch_layers)
         edits |= {index: {"task": task} for field, index in branch_layers.items() if field in fields}
-        placed = builder.copy(graph, graph.ancestors(edits), among_kept if kept else shared, edits)
+        start = {index: place for index, place in shared.items() if fork is None or index <= fork}
+        placed = builder.copy(graph, graph.ancestors(edits), among_kept if kept else start, edits)
         among_kept = placed if kept else among_kept
-    if len(heads) == 1 and fork >= 0:
-        builder.net = builder.net.edited(branch_at=fork)
+    if len(heads) == 1 and trunk_end >= 0:
+        builder.net = builder.net.edited(branch_at=trunk_end)
     return builder.graph()
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -9,6 +10,7 @@ from models.cfg.preprocessing import MARGIN_KEYS, PIXEL_KEYS
 from models.cfg.section import Section
 from models.darknet import Darknet
 from models.errors import UserError
+from models.graph.description import Preprocessing
 from models.graph.graph import IMAGE, joint_licence
 from models.graph.tiling import TILING_KEYS
 from models.heads.branch import BranchKind
@@ -16,11 +18,12 @@ from models.heads.kind import HeadKind
 from models.surgery.cfg_builder import CfgBuilder
 
 
-def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
+def merge_models(models: Sequence[Darknet], img_size: int | None = None) -> tuple[Darknet, list[int | None]]:
     """Return one model with the tasks of all, in which identical layers with identical inputs stand once.
 
     Also returns, for each model after the first, its first layer that could not be shared (None if all were).
-    A task that stands in two models must be identical in both.
+    A task that stands in two models must be identical in both. Models of different input sizes need `img_size`,
+    the longer side of the merged model's.
     """
     first = models[0]
     for model in models[1:]:
@@ -31,9 +34,7 @@ def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
             keys = (*MARGIN_KEYS, *PIXEL_KEYS)
             differing = [key for key in keys if net.options.get(key) != first_net.options.get(key)]
             raise UserError(f"{net.source} and {first_net.source} differ in {', '.join(differing)}.")
-    # A tiled head has an input size of its own, so the model's is that of the first head without tiles.
-    net = next((model.graph.net for model in models if len(model.graph.tilings) < len(model.tasks)), first.graph.net)
-    builder = CfgBuilder(net.edited(license=joint_licence(model.graph for model in models)))
+    builder = CfgBuilder(_net(models, img_size).edited(license=joint_licence(model.graph for model in models)))
     # A [route] cannot name the input image, so models that differ from their first layer fork at an [empty] one.
     start: dict[int, int] = {}
     fingerprints = list(map(_fingerprints, models))
@@ -65,6 +66,21 @@ def merge_models(models: Sequence[Darknet]) -> tuple[Darknet, list[int | None]]:
         computed = {hashes[index]: placed[index] for index in sorted(needed, reverse=True)} | computed
         class_names |= model.class_names
     return builder.model(class_names, parts), differences[1:]
+
+
+def _net(models: Sequence[Darknet], img_size: int | None) -> Section:
+    """Return the merged model's [net]. It has the input size of the heads without tiles; a tiled head has its own."""
+    graphs = [model.graph for model in models if len(model.graph.tilings) < len(model.tasks)] or [models[0].graph]
+    sizes = dict.fromkeys(f"{width} x {height}" for width, height in (graph.size for graph in graphs))
+    if len(sizes) > 1 and not img_size:
+        raise UserError(
+            f"These models have inputs of {' and '.join(sizes)}, and a head scores less at another size than its own. "
+            "Choose the merged model's with --img-size."
+        )
+    chosen = next((graph for graph in graphs if max(graph.size) == img_size), graphs[0])
+    stride = max(model.graph.stride for model in models)
+    width, height = replace(Preprocessing.of(chosen), stride=stride).resized(img_size).size
+    return chosen.net.edited(width=width, height=height)
 
 
 def _fingerprints(model: Darknet) -> dict[int, bytes]:

@@ -51,7 +51,7 @@ def _stock_section(graph: Graph, node: Node) -> Section:
     if not spec.in_darknet or activation in ACTIVATIONS.added:
         lacks = f"activation '{activation}'" if spec.in_darknet else f"[{node.kind}] section"
         raise UserError(f"Darknet has no {lacks}, so this task cannot be written for it. Export ONNX.")
-    changes = dict[str, object](name=None, task=None)
+    changes = dict[str, object](name=None, task=None, unlabelled=None)
     if references := spec.references(node.section):
         changes[spec.source_key] = ",".join(str(source - node.index) for source in node.inputs[-len(references) :])
     if activation:

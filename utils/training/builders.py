@@ -40,13 +40,13 @@ def build_learner(run: Run, ranks: Ranks) -> Learner:
     if ranks.device.type != "cuda":
         keep_memory_in_huge_pages()  # Any earlier, the memory that parsing the datasets took would never be freed.
     model.to(ranks.device).to(memory_format=torch.channels_last)
-    prepare_for_training(model, [task.name for task in run.data.tasks], settings)
+    prepare_for_training(model, [task.name for task in run.data.tasks], settings, run.frozen)
     if unmeasured(model):
         restore_batch_norm(model, _plain_images(run).to(ranks.device))
     routing = Routing(model.class_names, run.data.overlaps, settings.cross_task)
     weights = task_weights(run.data.tasks, build_sampler(run), settings.weigh_by_size)
     learner = Learner(model, Criterion(model, routing, settings, weights), ranks, run.pretrained, list(weights))
-    _log_rates(learner, run.pretrained)
+    _log_rates(learner, run.pretrained - run.frozen)
     if run.learner_state:
         learner.restore(run.learner_state)
     return learner

@@ -1,6 +1,5 @@
 """Freezing: which layers train, and which stay fixed."""
 
-import logging
 from collections.abc import Collection
 
 from torch import nn
@@ -8,8 +7,6 @@ from torch import nn
 from models.darknet import Darknet
 from models.errors import UserError
 from utils.training.settings import Settings
-
-log = logging.getLogger("multiyolo")
 
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
 
@@ -20,10 +17,12 @@ def other_buffers(module: nn.Module) -> list[str]:
     return [name for name in names if name not in module._non_persistent_buffers_set]
 
 
-def prepare_for_training(model: Darknet, trained_tasks: Collection[str], settings: Settings) -> None:
-    """Set each layer's mode and `requires_grad`. A head without a dataset is always frozen."""
+def prepare_for_training(
+    model: Darknet, trained_tasks: Collection[str], settings: Settings, frozen: Collection[int] = ()
+) -> None:
+    """Set each layer's mode and `requires_grad`. The `frozen` layers, and heads without a dataset, stay fixed."""
     graph = model.graph
-    learning = graph.needed_by(trained_tasks)
+    learning = graph.needed_by(trained_tasks).difference(frozen)
     if "trunk" in settings.freeze:
         if not any(list(model.layers[index].parameters()) for index in graph.trunk):
             raise UserError("--freeze trunk would freeze nothing: no layer with weights is shared. See --branch-at.")
@@ -41,10 +40,3 @@ def prepare_for_training(model: Darknet, trained_tasks: Collection[str], setting
                 module.train(index in learning and settings.dropout)
             elif other_buffers(module):
                 module.training = index in learning
-
-    drifting = [task for task in graph.tasks if task not in trained_tasks and graph.paths[task] & learning]
-    if drifting:
-        log.warning(
-            "%s: no dataset in this run, so the outputs will drift as the trunk learns. --freeze trunk keeps them.",
-            ", ".join(drifting),
-        )

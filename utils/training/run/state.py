@@ -102,6 +102,7 @@ class Run:
         learner_state: `Learner.state`, if the run resumes.
         launches: a description of its start, and of each time that it has resumed.
         background: the arguments of `--background`, whose images `data` includes.
+        frozen: the layers that stay fixed because kept heads read them.
         inputs: the files that the command names, which the run must not replace.
         is_best_stale: whether a resumed run's best score was measured on other data or under other limits.
     """
@@ -116,6 +117,7 @@ class Run:
     learner_state: dict[str, Any] | None = None
     launches: list[dict[str, Any]] = field(default_factory=list)
     background: list[str] = field(default_factory=list)
+    frozen: set[int] = field(default_factory=set)
     inputs: Sequence[Path] = ()
     is_best_stale: bool = False
 
@@ -142,6 +144,7 @@ class Run:
             "images": len(self.data.train),
             "settings": asdict(self.settings),
             "pretrained": sorted(self.pretrained),
+            "frozen": sorted(self.frozen),
             "progress": asdict(self.progress),
             "learner": learner_state,
             "launches": self.launches,
@@ -162,7 +165,7 @@ def start_run(
     datasets = base.read_data(arguments, for_scores=True)
     datasets.checked()
     log.info(summarise(datasets))
-    model, data, pretrained = prepare_model(choice, datasets, settings, base)
+    model, data, pretrained, frozen = prepare_model(choice, datasets, settings, base)
     drop_unused_fields(model.graph, data)
     if settings.cross_task:
         warn_of_overlaps(data)
@@ -172,7 +175,9 @@ def start_run(
         data = _overfit_subset(data, settings.overfit)
         log.info("Training and scoring on the same %d images, without augmentation.", len(data.train))
     warn_of_unscored(data)
-    run = Run(model, data, _absolute(arguments), settings, pretrained, out, background=_absolute(background))
+    run = Run(
+        model, data, _absolute(arguments), settings, pretrained, out, background=_absolute(background), frozen=frozen
+    )
     warn_of_crowds(data, run.thresholds)
     if run.preprocessing.tilings:
         images = len(data.train)
@@ -227,7 +232,9 @@ def resume_run(
     adopt_column_orders(model.graph, data)
     progress = Progress(**state["progress"])
     log.info("Resuming %s after %d epochs, at step %d.", path.parent, len(progress.history), progress.step)
-    run = Run(model, data, arguments, settings, set(state["pretrained"]), path.parent, progress)
+    run = Run(
+        model, data, arguments, settings, set(state["pretrained"]), path.parent, progress, frozen=set(state["frozen"])
+    )
     run.is_best_stale = settings.max_detections != saved.max_detections
     return replace(run, learner_state=state["learner"], launches=state["launches"], background=list(background))
 

@@ -55,7 +55,7 @@ def copied_branches(heads: Sequence[Head], data: Data, asked: Mapping[str, Colle
     unless a flag asks.
     """
     labelled, copied = labelled_tasks(data), {}
-    for task, template, kept in heads:
+    for task, template, kept, _ in heads:
         if not kept and task != template:
             wanted = labelled if template == DEFAULT_TASK else asked
             copied[task] = [field for field, tasks in wanted.items() if task in tasks]
@@ -90,8 +90,6 @@ def fit_branches(
             log.info("%s is left out: none of the task's classes has had such labels.", name)
             graph = remove_branch(graph, task.name, field)
             continue
-        if not is_labelled:
-            log.warning("%s: no such labels in this run, so they will drift as the head learns.", name)
         keys = branch_kind(field).fit(section, task.fields[field], is_written) if is_labelled else {}
         keys["for_classes"] = ",".join(map(str, sorted(classes))) if len(classes) < len(task.names) else None
         graph = graph.edited({layer: keys})

@@ -48,7 +48,7 @@ def check(
     data = datasets.data
     with report.gathering():
         if base and not datasets.errors:
-            model, data, _ = prepare_model(choice, datasets, settings, base)
+            model, data, *_ = prepare_model(choice, datasets, settings, base)
             graph = model.graph
         elif not datasets.errors:
             asked_tasks(choice.branches, data, data)

@@ -20,7 +20,7 @@ from models.heads.detection.spec import DetectionHead
 from models.heads.kind import Edits
 from models.surgery.adding import Head, arrange_heads
 from models.surgery.extracting import rename_tasks
-from models.surgery.transfer import Transfer, transfer_weights
+from models.surgery.transfer import transfer_weights
 from models.weights.darknet_weights import layers_left_out
 from models.weights.loading import Pretrained, load_pretrained
 from models.weights.model_files import locate_model
@@ -31,6 +31,7 @@ from utils.training.settings import Settings
 from utils.training.setup.branches import asked_tasks, copied_branches, fit_branches
 from utils.training.setup.heads import adopt_class_order, name_tasks, plan_heads
 from utils.training.setup.inputs import fit_inputs
+from utils.training.setup.keeping import early_fork, keep, log_cost, mark_unlabelled
 
 log = logging.getLogger("multiyolo")
 
@@ -55,11 +56,15 @@ class ModelChoice:
 
 
 class Prepared(NamedTuple):
-    """A run's model, its data in the model's tasks and classes, and the layers that start from trained weights."""
+    """A run's model, its data in the model's tasks and classes, and the layers that start from trained weights.
+
+    `frozen` are the layers that kept heads read.
+    """
 
     model: Darknet
     data: Data
     pretrained: set[int]
+    frozen: set[int]
 
 
 class Base(NamedTuple):
@@ -120,7 +125,7 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
     class_names |= {task.name: task.names for task in data.tasks}
 
     asked = asked_tasks(choice.branches, data, datasets.data)
-    graph, copies = _with_heads(graph, heads, choice, copied_branches(heads, data, asked))
+    graph, copies = _with_heads(graph, heads, choice, settings, copied_branches(heads, data, asked))
     graph = fit_branches(graph, data, asked, bool(choice.cfg), source.model.description if source else None)
     graph = fit_inputs(graph, heads, copies, choice.tile, settings.img_size, source.model.graph if source else None)
     if settings.stretch:
@@ -135,10 +140,12 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
         graph = _edited(graph, kind.fit(graph, task.name, _labels(graph, data, index), refit))
         if task.name != choice.keep_base and isinstance(kind, DetectionHead):
             graph = _edited(graph, kind.configure(graph, task.name, settings))
+    graph = mark_unlabelled(graph, data, settings.cross_task)
 
     torch.manual_seed(settings.seed)
     model = Darknet(graph, class_names, pretrained=False)
     pretrained: set[int] = set()
+    frozen: set[int] = set()
     if source:
         fresh = {task.name for task in data.tasks if settings.fresh_classes} - {choice.keep_base}
         transfer = transfer_weights(source.model, model, source.covered, fresh, untrained)
@@ -146,26 +153,18 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
             name = "the model" if isinstance(choice.weights, Darknet) else choice.weights
             raise UserError(f"No layer of {name} fits {graph.net.source}: they are different networks.")
         log.info(transfer.summary(model))
-        _warn_of_kept_heads([head.task for head in heads if head.kept], model, source.model, transfer)
         pretrained = transfer.loaded
         if isinstance(choice.weights, Darknet) and _is_untrained(choice.weights):
             pretrained = pretrained & {0} if graph.stages else set()
+        frozen = keep(model, source.model, pretrained, data, choice.keep_base, settings)
+        if frozen and copies:
+            log_cost(model, copies)
     if graph.stages and 0 not in pretrained and graph.nodes[0].section.flag("pretrained", True):
         model.load_pretrained_backbone()
         pretrained.add(0)
     if "trunk" in settings.freeze and not pretrained:
         log.warning("--freeze trunk without --weights keeps the trunk at its random start.")
-    return Prepared(model, data, pretrained)
-
-
-def _warn_of_kept_heads(tasks: Sequence[str], model: Darknet, source: Darknet, transfer: Transfer) -> None:
-    """Warn of each head without a dataset that will not work as it did in `source`."""
-    for task in tasks:
-        if not transfer.known_classes.get(task):
-            log.warning("%s: no dataset in this run and no trained outputs, so this head will be of no use.", task)
-        elif task not in model.graph.tilings and model.graph.size != source.graph.size:
-            size = " x ".join(map(str, source.graph.size))
-            log.warning("%s: the input size changes for this head too. Its old results need %s.", task, size)
+    return Prepared(model, data, pretrained, frozen)
 
 
 def _for_weights(graph: Graph, trained: Graph) -> Graph:
@@ -180,12 +179,16 @@ def _for_weights(graph: Graph, trained: Graph) -> Graph:
 
 
 def _with_heads(
-    graph: Graph, heads: list[Head], choice: ModelChoice, branches: dict[str, list[str]]
+    graph: Graph, heads: list[Head], choice: ModelChoice, settings: Settings, branches: dict[str, list[str]]
 ) -> tuple[Graph, set[str]]:
     """Return the graph with these heads, and the tasks whose heads are copies."""
     copies = {head.task for head in heads if head.task not in (head.template, choice.keep_base)}
     if not copies and choice.branch_at is None and choice.keep_base is None and choice.cfg:
         return graph, copies  # Written by hand for these tasks, so its class counts are checked and not replaced.
+    freezes = choice.weights and any(head.kept for head in heads) and "none" not in settings.freeze
+    states_fork = choice.branch_at is not None or (choice.cfg and "branch_at" in graph.net.options)
+    if freezes and not states_fork:
+        heads = [head._replace(fork=early_fork(graph)) if head.task in copies else head for head in heads]
     return arrange_heads(graph, heads, choice.branch_at, branches), copies
 
 

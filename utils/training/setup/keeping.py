@@ -1,0 +1,152 @@
+"""The rule against forgetting: what a run is given to keep, or has no labels for, keeps its score.
+
+A head or an instance branch without labels is kept by freezing every layer that it reads, unless `--freeze none` is
+given. A class without labels shares its head with classes that train, so freezing cannot keep it. The run is refused,
+unless `--forget` is given.
+"""
+
+import logging
+from collections.abc import Collection, Sequence
+
+from models.class_names import class_keys
+from models.darknet import Darknet
+from models.errors import UserError
+from models.graph.graph import Graph
+from models.surgery.costs import describe_parts
+from models.surgery.transfer import format_ranges
+from utils.datasets.records import Data
+from utils.datasets.summary import task_labels
+from utils.training.settings import Settings
+from utils.training.setup.branches import labelled_tasks
+
+log = logging.getLogger("multiyolo")
+
+# On a frozen trunk, a new head learns about twice as well with its own copy of the layers past this stride.
+FORK_STRIDE = 8
+MAX_NAMED_CLASSES = 5
+
+
+def keep(
+    model: Darknet, source: Darknet, loaded: Collection[int], data: Data, base: str | None, settings: Settings
+) -> set[int]:
+    """Return the layers to freeze so that `model` keeps what `source` knew, or refuse the run.
+
+    Args:
+        loaded: the layers of `model` that start from trained weights.
+        base: the task that `--keep-base` names.
+    """
+    graph, trained = model.graph, [task.name for task in data.tasks]
+    known = [task for task in graph.tasks if (graph.paths[task] & graph.sized_by_classes()).intersection(loaded)]
+    kept = [task for task in known if task not in trained]
+    for task in (task for task in graph.tasks if task not in trained and task not in kept):
+        log.warning("%s: no dataset in this run and no trained outputs, so this head will be of no use.", task)
+    _check_input(graph, source.graph, kept)
+
+    for task in trained:
+        may_forget = task not in known or settings.forget or settings.fresh_classes
+        if (task == base or not may_forget) and (lost := _lost_classes(model, source, task, kept)):
+            raise UserError(_lost_message(task, lost, task in source.tasks, task == base))
+
+    labelled = labelled_tasks(data)
+    branches = [
+        name
+        for name, (task, field, layer) in graph.branches.items()
+        if task in trained and task not in labelled[field] and layer in loaded
+    ]
+    frozen = (graph.needed_by(kept) | graph.run_for(branches)) & graph.needed_by(trained)
+    names = ", ".join([*kept, *branches])
+    if frozen and "none" in settings.freeze:
+        log.warning("%s: no labels in this run, so the outputs will drift under --freeze none.", names)
+        return set()
+    if frozen:
+        log.info("Keeping %s: layers %s are frozen. --freeze none lets them learn.", names, format_ranges(frozen))
+    return set(frozen)
+
+
+def _check_input(graph: Graph, source: Graph, kept: Sequence[str]) -> None:
+    """Refuse a cfg that changes the kept heads' pixels. Their input's size changes only where the user states one."""
+    if kept and any(getattr(graph, name) != getattr(source, name) for name in ("pixels", "letterbox", "margin")):
+        keys = ", ".join(map("=".join, source.net.options.items()))
+        raise UserError(
+            f"{graph.net.source} would change the input of {', '.join(kept)}, which this run keeps as it is. "
+            f"Give its [net] the keys of the weights' cfg: {keys}."
+        )
+    for task in (task for task in kept if task not in graph.tilings and graph.size != source.size):
+        size = " x ".join(map(str, source.size))
+        log.warning("%s: the input size changes for this head too. Its old results need %s.", task, size)
+
+
+# ---- Classes ----
+
+
+def mark_unlabelled(graph: Graph, data: Data, cross_task: bool) -> Graph:
+    """List in each trained head's sections the classes that no training image labels, as `unlabelled`."""
+    key, labelled = class_keys(*(task.names for task in data.tasks)), {}
+    for index, task in enumerate(data.tasks):
+        counts = dict(task.label_type.summary_rows(task_labels(data, data.train, index), task.names))
+        labelled[task.name] = {key(name) for name in task.names if counts.get(name) != 0}
+    with_boxes = set().union(*(labelled[task.name] for task in data.tasks if task.is_detection))
+    edits = {}
+    for task in data.tasks:
+        taught = with_boxes if cross_task and task.is_detection else labelled[task.name]
+        unlabelled = ",".join(str(number) for number, name in enumerate(task.names) if key(name) not in taught)
+        edits |= {layer: {"unlabelled": unlabelled or None} for layer in graph.outputs[task.name]}
+    return graph.edited(edits)
+
+
+def _learnt_classes(model: Darknet, tasks: Collection[str]) -> list[str]:
+    """Return the names of these tasks' classes, without those that `mark_unlabelled` listed."""
+    names = []
+    for task in tasks:
+        section = model.graph.output(task)
+        unlabelled = set(section.numbers("unlabelled")) if "unlabelled" in section.options else ()
+        names += [name for number, name in enumerate(model.class_names[task]) if number not in unlabelled]
+    return names
+
+
+def _lost_classes(model: Darknet, source: Darknet, task: str, kept: Collection[str]) -> list[str]:
+    """Return the classes that `source` has learnt, and that training this task's head would erase.
+
+    A head that goes on training is given all its classes to keep. A new head is given those that its dataset names
+    and no kept head has.
+    """
+    key = class_keys(*source.class_names.values(), *model.class_names.values())
+    if task in source.tasks:
+        given = _learnt_classes(source, [task])
+    else:
+        known = set(map(key, _learnt_classes(source, source.tasks))) - set(map(key, _learnt_classes(model, kept)))
+        given = [
+            name for number, name in enumerate(model.class_names[task]) if key(name) in known and name != str(number)
+        ]
+    taught = set(map(key, _learnt_classes(model, [task])))
+    return [name for name in given if key(name) not in taught]
+
+
+def _lost_message(task: str, lost: Sequence[str], is_old_head: bool, is_base: bool) -> str:
+    names = ", ".join([*lost[:MAX_NAMED_CLASSES], *(["..."] if len(lost) > MAX_NAMED_CLASSES else [])])
+    problem = f"Task {task} would forget {len(lost)} of the weights' classes, which no training image labels: {names}."
+    keeping = "give the dataset a new name with --data NEW_NAME=DATASET" if is_old_head else "add --keep-base NAME"
+    return f"{problem} To keep them in a frozen head, {keeping}." + (
+        "" if is_base else " To let them go, add --forget."
+    )
+
+
+# ---- New heads beside kept ones ----
+
+
+def early_fork(graph: Graph) -> int | None:
+    """Return the trunk's last layer at up to FORK_STRIDE, or its [backbone]. None if the trunk ends no later."""
+    if graph.stages:
+        return 0
+    coarse = (index for index in sorted(graph.trunk) if graph.nodes[index].layout.shape.stride > FORK_STRIDE)
+    return next((index - 1 for index in coarse if index), None)
+
+
+def log_cost(model: Darknet, new_tasks: Collection[str]) -> None:
+    """Print where each new head branches, and what it adds to the FLOPs of the model without the new heads."""
+    graph, flops = model.graph, {part.task: part.flops for part in describe_parts(model.eval())}
+    before = max(sum(count for task, count in flops.items() if task not in new_tasks), 1)
+    for task in filter(new_tasks.__contains__, graph.tasks):
+        fork = graph.reference(max(graph.paths[task] & graph.trunk, default=0))
+        share = 100 * flops[task] / before
+        log.info("%s branches at layer %s, and adds %.0f%% to the FLOPs. See --branch-at.", task, fork, share)
