@@ -4,21 +4,25 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
 from models.errors import UserError
+from utils.deep_images import has_deep_colour, read_deep_colour, to_eight_bits
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".jfif", ".ppm", ".pgm", ".gif", ".avif")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".j2k", ".jpf", ".jpx", ".heic", ".heif", ".hif", ".avif"),
+    *(".png", ".apng", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"),
+)
 MAX_PIXELS = 150_000_000
 # Converting makes several copies, so a larger image is converted in strips.
 STRIP_PIXELS = 4_000_000
 
 # Pillow goes by content, and would hand a mislabelled PostScript file to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "AVIF")
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "AVIF", "JPEG2000", "TGA")
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _ORIENTATION_TAG = 0x0112
 
@@ -41,16 +45,27 @@ def is_image(path: str | Path) -> bool:
 
 
 def read_image(path: str | Path) -> np.ndarray:
-    """Read an image file as an upright (height, width, 3) uint8 RGB array."""
-    with _opened(path) as image:
-        image.load()
+    """Read an image file as an upright (height, width, 3) uint8 RGB array. Of several frames, it reads the first."""
+    with open_image(path) as image:
+        return decode_image(image)
+
+
+def decode_image(image: Image.Image) -> np.ndarray:
+    """Decode the current frame of a file from `open_image` as an upright (height, width, 3) uint8 RGB array."""
+    if has_deep_colour(image):
+        colours = read_deep_colour(image)
+        if image.mode == "RGBA":
+            colours.putalpha(ImageOps.exif_transpose(image).getchannel("A"))
+        return to_rgb(colours)
+    image.load()
+    if not getattr(image, "is_animated", False):  # A later frame may be drawn over this one as it is stored.
         ImageOps.exif_transpose(image, in_place=True)  # So that only the upright copy is held.
-        return to_rgb(image)
+    return to_rgb(image)
 
 
 def probe_image(path: str | Path) -> ImageInfo:
     """Check a file cheaply and return its size. It is decoded only if it does not end the way its format should."""
-    with _opened(path) as image:
+    with open_image(path) as image:
         with open(path, "rb") as file:
             file.seek(max(os.fstat(file.fileno()).st_size - 8, 0))
             if not file.read().endswith(_ENDINGS.get(image.format or "", b"no known ending")):
@@ -92,21 +107,13 @@ def swap_channels(image: np.ndarray) -> np.ndarray:
     return image
 
 
-def to_eight_bits(values: np.ndarray) -> np.ndarray:
-    """Scale values to uint8 by the bit depth in use, so that 12-bit data in a 16-bit file does not come out black."""
-    values = np.nan_to_num(values.astype(np.float32))
-    low, high = min(float(values.min()), 0), float(values.max())
-    full = next((top for top in (1, 255, 1023, 4095, 16383, 65535) if high - low <= top), high - low)
-    return np.rint((values - low) * (255 / full)).astype(np.uint8)
-
-
 @contextmanager
-def _opened(path: str | Path) -> Iterator[Image.Image]:
+def open_image(path: str | Path) -> Iterator[Image.Image]:
     """Open an image with Pillow, and turn any failure within the block into an UnreadableImageError."""
     too_large = f"{path}: the image is past the limit of {MAX_PIXELS:,} pixels."
     try:
         # From a file object, since given a path Pillow maps a rotated TIFF into memory with the wrong shape.
-        with open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:
+        with open(path, "rb") as file, _identify(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UnreadableImageError(too_large)
             yield image
@@ -118,3 +125,14 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
         raise UnreadableImageError(f"{path}: not an image, or damaged.") from error
     except Exception as error:  # Pillow's decoders raise many kinds.
         raise UnreadableImageError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _identify(file: BinaryIO) -> Image.Image:
+    """Open a file by its content. The HEIF plugin is loaded only for one that Pillow itself does not know."""
+    try:
+        return Image.open(file, formats=_FORMATS)
+    except Image.UnidentifiedImageError:
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener()
+        return Image.open(file, formats=["HEIF"])

@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image
 
 from models.errors import UserError
-from utils.images import read_image, to_eight_bits, to_rgb
+from utils.deep_images import to_eight_bits
+from utils.images import read_image, to_rgb
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,7 +21,7 @@ Picture: TypeAlias = Union[str, os.PathLike[str], np.ndarray, Image.Image, "Tens
 
 # Resizing a float image in 0..1 overshoots a little. Normalising one overshoots by far more.
 MAX_OVERSHOOT = 0.5
-# An array of floats that goes beyond this holds a sensor's own values, which are scaled by their range.
+# An array of floats that goes beyond this holds levels up to 255, or a sensor's own values.
 MAX_NORMALISED = 8
 
 
@@ -45,7 +46,7 @@ def as_rgb(image: object, bgr: bool) -> np.ndarray:
     ):
         actual = f"an array of shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
         raise UserError(f"An image is a path, a PIL image, a tensor or a (height, width, 3) array, not {actual}.")
-    if image.dtype.kind == "f" and np.nanmax(np.abs(image)) < MAX_NORMALISED:
+    if image.dtype.kind == "f" and not _holds_sensor_values(image):
         image = _from_floats(np.nan_to_num(image), "An array")
     pixels = np.atleast_3d(image if image.dtype == np.uint8 else to_eight_bits(image))
     if pixels.shape[2] == 1:
@@ -53,6 +54,12 @@ def as_rgb(image: object, bgr: bool) -> np.ndarray:
     if bgr:
         pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
     return to_rgb(Image.fromarray(pixels)) if pixels.shape[2] == 4 else np.ascontiguousarray(pixels)
+
+
+def _holds_sensor_values(floats: np.ndarray) -> bool:
+    """Whether floats lie outside both 0..1 and 0..255 by more than normalising would put them."""
+    low, high = float(np.nanmin(floats)), float(np.nanmax(floats))
+    return max(-low, high) >= MAX_NORMALISED and (low < -MAX_OVERSHOOT or high > 255 + MAX_OVERSHOOT)
 
 
 def _channels_last(image: "Tensor") -> np.ndarray:
