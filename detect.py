@@ -8,15 +8,23 @@ from collections.abc import Sequence
 from functools import partial
 from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from models.errors import UserError
 from utils.cli import add_class_flags, add_inference_flags, open_detector, run_command
 from utils.folders import make_output_folder
+from utils.inference.urls import hide_secrets
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors do not repeat the secrets of a misplaced URL."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(" ".join(map(hide_secrets, message.split(" "))))
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     inputs = parser.add_mutually_exclusive_group(required=True)
     inputs.add_argument("--source", nargs="+", help="images, folders, globs, videos, a camera's index or a URL")
     about = "copy datasets, adding the labels that each lacks"

@@ -4,6 +4,7 @@ import io
 import resource
 import time
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import cv2
@@ -17,22 +18,30 @@ from tests.servers import serve
 from utils.images import read_image
 from utils.inference.detector import Detector
 from utils.inference.pipeline import detect_sources
-from utils.inference.sources import Frame, Source
+from utils.inference.sources import Frame, Source, find_sources
 from utils.inference.video import capture
 from utils.inference.video.encoding import H264Writer
 
 PICTURE = read_image(FIXTURES / "shapes.png")
 
 
-def write_video(path, rate=25, ticks=range(30), image=PICTURE, rotation=0, codec="libx264", shape=1, **options):
+def write_video(
+    path, rate=25, ticks=range(30), image=PICTURE, rotation=0, codec="libx264", shape=1, matrix=None, **options
+):
+    """`image` is shown in every frame, or is a stack with one for each."""
+    images = np.broadcast_to(image, (len(ticks), *image.shape[-3:]))
     with av.open(path, "w", **options) as container:
         stream = container.add_stream(codec, Fraction(rate))
-        stream.height, stream.width, stream.pix_fmt = *image.shape[:2], "yuv444p" if codec == "libx264" else "yuv420p"
+        stream.height, stream.width = images.shape[1:3]
+        stream.pix_fmt = {"libx264": "yuv444p", "mjpeg": "yuvj420p"}.get(codec, "yuv420p")
         stream.codec_context.sample_aspect_ratio = Fraction(shape)
+        stream.gop_size = 20
         if rotation:
             stream.set_display_rotation(rotation)
-        for tick in ticks:
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), "rgb24")
+        if matrix:
+            stream.set_display_matrix(matrix)
+        for tick, pixels in zip(ticks, images, strict=True):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
             frame.pts = tick
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
@@ -68,6 +77,7 @@ def test_a_variable_rate_keeps_each_frames_time(tmp_path):
     assert [frame.time for frame in describe(tmp_path / "out/in.mp4")[1]] == pytest.approx(
         [tick / 25 for tick in ticks]
     )
+    assert [line["frame"] for line in read_jsonl(tmp_path / "out")] == list(range(8))
 
 
 def test_a_rotated_video_comes_out_upright(tmp_path):
@@ -78,6 +88,72 @@ def test_a_rotated_video_comes_out_upright(tmp_path):
     np.testing.assert_allclose(
         sorted(row["box"] for row in detections), sorted(detection.box for detection in expected), atol=2
     )
+
+
+@pytest.mark.parametrize("signs", [(1, 1), (1, -1), (-1, 1), (-1, -1)])
+@pytest.mark.parametrize("axes", [[[1, 0], [0, 1]], [[0, 1], [1, 0]]])
+def test_every_display_matrix_is_applied(axes, signs):
+    """The MP4 standard shows the stored point (x, y) at (x, y) times the matrix."""
+    turn = np.multiply(axes, signs)
+    (a, b), (c, d) = (turn * 65536).tolist()
+    stored = np.zeros((32, 48, 3), np.uint8)
+    stored[:8, :8] = 255
+    write_video("in.mp4", ticks=range(3), image=stored, matrix=[a, b, 0, c, d, 0, 0, 0, 1 << 30])
+    size = abs((48, 32) @ turn)
+    x, y = (4 - 24, 4 - 16) @ turn + size // 2
+    frames = [frame.bgr for frame in find_sources(["in.mp4"])[0].frames()]
+    assert [(frame.shape[1::-1], frame[y, x, 0] > 200) for frame in frames] == [(tuple(size), True)] * 3
+
+
+@pytest.mark.parametrize(("name", "codec", "rate"), [("in.h264", "libx264", 10), ("in.m2v", "mpeg2video", 50)])
+def test_a_stream_without_a_container_has_the_rate_of_its_own_headers(tmp_path, name, codec, rate):
+    assert run(write_video(name, rate, range(5), codec=codec)) == 0
+    assert [line["time"] for line in read_jsonl(tmp_path / "out")] == pytest.approx(np.arange(5) / rate)
+    assert describe(tmp_path / "out/in.mp4")[2] == pytest.approx(5 / rate)
+
+
+def test_a_thermal_video_keeps_its_contrast():
+    counts = np.full((32, 48), 7300, np.uint16)
+    counts[8:16, 8:16] = 7500
+    with av.open("in.mkv", "w") as container:
+        stream = container.add_stream("ffv1", 9, width=48, height=32, pix_fmt="gray16le")
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(counts, "gray16le")), *stream.encode()])
+    (frame,) = find_sources(["in.mkv"])[0].frames()
+    assert (frame.bgr[0, 0].tolist(), frame.bgr[12, 12].tolist()) == ([0] * 3, [255] * 3)
+
+
+def numbered_frames(count):
+    """Frames of noise, whose top shows their number in eight bars, lowest bit first."""
+    frames = np.random.default_rng(0).integers(0, 256, (count, 32, 64, 3), np.uint8)
+    frames[:, :16] = 255 * (np.arange(count)[:, None] >> np.arange(64) // 8 & 1)[:, None, :, None]
+    return frames
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "ticks", "zeroed"),
+    [
+        ("in.mp4", "libx264", range(200), (80, 120)),
+        ("in.mp4", "mpeg4", [*range(100), *range(200, 500, 3)], (80, 120)),
+        ("in.mp4", "mpeg4", range(200), (0, 40)),
+        ("in.mp4", "mpeg4", range(200), (160, 199)),
+        ("in.mkv", "libx264", range(200), (80, 120)),
+        ("in.ts", "libx264", range(200), (80, 120)),
+        ("in.avi", "mjpeg", range(200), (80, 120)),
+    ],
+)
+def test_frames_keep_their_numbers_and_times_around_a_damaged_part(caplog, name, codec, ticks, zeroed):
+    data = bytearray(write_video(Path(name), ticks=ticks, image=numbered_frames(200), codec=codec).read_bytes())
+    with av.open(name) as container:
+        start, end = np.take([packet.pos for packet in container.demux() if packet.size], zeroed)
+    data[start:end] = bytes(int(end - start))
+    frames = list(find_sources([str(write(Path(name), bytes(data)))])[0].frames())
+    expected = [number for number in range(200) if not zeroed[0] - 5 < number < zeroed[1] + 20]
+    intact = [frame for frame in frames if frame.number in expected]
+    shown = [int((frame.bgr[8, 4::8, 1] > 128) @ 2 ** np.arange(8)) for frame in intact]
+    assert shown == [frame.number for frame in intact] == expected
+    assert [frame.seconds for frame in intact] == pytest.approx([ticks[number] / 25 for number in shown])
+    (message,) = caplog.messages
+    assert f"{name} is damaged, and {200 - len(frames)} frames are missing" in message
 
 
 def test_a_writer_that_cannot_open_is_an_error(tmp_path):
@@ -201,11 +277,11 @@ def test_only_a_few_frames_are_read_ahead():
 
 
 def mjpeg_stream(connections, frames=60):
-    """An MJPEG stream that sends its frames and drops, twice; after that it refuses. Frame n has brightness 4 n."""
+    """An MJPEG stream that sends its frames and drops, three times, and then refuses. Frame n has level 4 n."""
 
     def respond(request):
         connections.append(request)
-        if len(connections) > 2:
+        if len(connections) > 3:
             request.send_error(404)
             return
         request.send_response(200)
@@ -230,7 +306,7 @@ def quick_retries(monkeypatch):
 def test_a_dropped_stream_is_retried_a_few_times_and_its_password_never_shown(tmp_path, capfd, quick_retries):
     with serve(mjpeg_stream(connections := [])) as address:
         assert run(f"http://me:hunter2@{address}/live?token=hunter2") == 0
-        assert len(connections) == 4
+        assert len(connections) == 5  # One asks whether it is live, and three are retries.
         assert run(f"http://me:hunter2@{address}/live", "refused") == 2
     lines = read_jsonl(tmp_path / "out")
     assert len(lines) == len(describe(tmp_path / "out/stream.mp4")[1]) > 0

@@ -46,7 +46,9 @@ def make_output_folder(out: Path | None, command: str, files: Iterable[str | Pat
     """Create and return `out`, which must hold none of `files` yet, or a new runs/COMMAND-N if `out` is None."""
     try:
         if out is not None:
-            refuse_existing(*(out / file for file in files))
+            # A path such as new/../photos leads nowhere until it has been made.
+            existing = Path(os.path.realpath(out)) if ".." in out.parts else out
+            refuse_existing(*(existing / file for file in files))
             out.mkdir(parents=True, exist_ok=True)
             return out
         Path("runs").mkdir(exist_ok=True)

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from itertools import count
 from queue import Empty, Queue
@@ -11,7 +11,8 @@ from queue import Empty, Queue
 import numpy as np
 
 from utils.images import UnreadableImageError
-from utils.inference.video.decoders import CameraDecoder, Display, VideoDecoder, hide_secrets
+from utils.inference.urls import hide_secrets
+from utils.inference.video.decoders import CameraDecoder, Display, VideoDecoder, downloaded
 
 log = logging.getLogger("multiyolo")
 
@@ -20,6 +21,7 @@ RETRY_SECONDS = (0.5, 1, 2)
 STEADY_SECONDS = 10
 # A file may end this early without a warning: headers round their durations, and may count a frame of no length.
 MAX_FRAMES_SHORT = 3
+MAX_GAPS_LISTED = 10
 
 # A frame's number, its seconds from the start, and its upright BGR image.
 CapturedFrame = tuple[int, float, np.ndarray]
@@ -28,29 +30,51 @@ DisplayCallback = Callable[[Display], object]
 
 
 def recorded_frames(location: str, fps: float, on_display: DisplayCallback = lambda _: None) -> Iterator[CapturedFrame]:
-    """Yield every frame of a video file at its own timestamp, and warn if the file ends before its header says.
+    """Yield every frame of a video file at its own timestamp, and warn of any that are lost.
 
     A frame whose timestamp does not advance is put 1 / `fps` seconds after the one before it.
     """
-    number = -1
+    name = hide_secrets(location)
+    frames = yield from _timed_frames(location, name, fps, on_display)
+    if not frames and location.lower().startswith(("http://", "https://")):
+        # An MP4 usually has its index at the end, and many servers cannot seek back from there.
+        with downloaded(location) as path:
+            frames = yield from _timed_frames(path, name, fps, on_display)
+    if not frames:
+        raise UnreadableImageError(f"{name}: the video has no frame that can be read.")
+
+
+def _timed_frames(
+    location: str, name: str, fps: float, on_display: DisplayCallback
+) -> Generator[CapturedFrame, None, int]:
+    """Yield a file's frames, and return how many there were. `name` is for warnings."""
+    frames = 0
     seconds = -1 / fps
-    start = None
     with closing(VideoDecoder(location)) as decoder:
-        for number, (timestamp, image) in enumerate(decoder.frames()):
-            start = timestamp if start is None else start
-            seconds = timestamp - start if timestamp - start > seconds else seconds + 1 / fps
+        for number, timestamp, image in decoder.frames():
+            elapsed = timestamp - decoder.numbers.start
+            seconds = elapsed if elapsed > seconds else seconds + 1 / fps
+            frames += 1
             on_display(decoder.display)
             yield number, seconds, image
-    if number < 0:
-        raise UnreadableImageError(f"{hide_secrets(location)}: the video has no frame that can be read.")
-    if decoder.seconds_read + MAX_FRAMES_SHORT / fps < 0.99 * decoder.duration:
+    if frames:
+        _warn_of_lost_frames(name, decoder, frames, fps)
+    return frames
+
+
+def _warn_of_lost_frames(name: str, decoder: VideoDecoder, frames: int, fps: float) -> None:
+    if gaps := decoder.numbers.gaps:
+        listed = [f"{gap[0]} to {gap[-1]}" if len(gap) > 1 else str(gap[0]) for gap in gaps[:MAX_GAPS_LISTED]]
         log.warning(
-            "%s ended early, after %d frames and %.1f of %.1f seconds. It may be cut short or damaged.",
-            hide_secrets(location),
-            number + 1,
-            decoder.seconds_read,
-            decoder.duration,
+            "%s is damaged, and %d frames are missing: %s. Those after a gap keep their numbers, and may be garbled "
+            "up to the next key frame.",
+            name,
+            sum(map(len, gaps)),
+            ", ".join(listed) + (" and more" if len(gaps) > MAX_GAPS_LISTED else ""),
         )
+    if decoder.seconds_read + MAX_FRAMES_SHORT / fps < 0.99 * decoder.duration:
+        message = "%s ended early, after %d frames and %.1f of %.1f seconds. It may be cut short or damaged."
+        log.warning(message, name, frames, decoder.seconds_read, decoder.duration)
 
 
 def live_frames(location: str | int, on_display: DisplayCallback = lambda _: None) -> Iterator[CapturedFrame]:
@@ -91,7 +115,7 @@ def _read_live(
         if decoder:
             connected = time.monotonic()
             with closing(decoder):
-                for _, image in decoder.frames():
+                for _, _, image in decoder.frames():
                     if done.is_set():
                         return
                     on_display(decoder.display)

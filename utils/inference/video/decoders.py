@@ -4,22 +4,36 @@ PyAV is imported where it is used, so that a run on still images does not pay fo
 """
 
 import os
-import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from fractions import Fraction
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, NamedTuple
 
 import cv2
 import numpy as np
 
+from utils.deep_images import to_eight_bits
 from utils.hardware import cpu_count
 from utils.images import UnreadableImageError
+from utils.inference.urls import hide_secrets
+from utils.inference.video.numbering import FrameNumbers
 
 if TYPE_CHECKING:
-    from av import VideoFrame
+    from av import Packet, VideoFrame
+    from av.container import InputContainer
 
 TIMEOUT_SECONDS = 10
+
+# `sortdts` reads an AVI file by its index, so that damage does not shift the later timestamps.
+_OPTIONS = {"rtsp_flags": "prefer_tcp", "fflags": "+sortdts"}
+# The size that a server gives for these is a playlist's, or made up.
+_UNSIZED_FORMATS = ("hls", "dash", "sdp", "mpjpeg")
+_HEIF_BRANDS = ("heic", "heix", "mif1", "avif")
+# Thermal and depth cameras record in these, and use few of the 16 bits.
+_DEEP_GREY_FORMATS = ("gray16le", "gray16be")
 
 # FFmpeg's codes for colour matrices. Its converter refuses those that are not listed, such as YCgCo.
 _RGB_MATRIX = 0
@@ -37,11 +51,35 @@ class Display(NamedTuple):
     color_range: int = 0
 
 
+class _Orientation(NamedTuple):
+    """How a stored frame is shown: its axes may be swapped, and then each runs forwards (1) or backwards (-1)."""
+
+    is_transposed: bool = False
+    across: int = 1
+    down: int = 1
+
+    @classmethod
+    def of(cls, frame: "VideoFrame") -> "_Orientation":
+        """Read a frame's display matrix, to the nearest quarter turn."""
+        side_data = frame.side_data.get("DISPLAYMATRIX")
+        if side_data is None:
+            return cls()
+        matrix = np.frombuffer(bytes(side_data), np.int32).reshape(3, 3)[:2, :2]
+        is_transposed = bool(abs(matrix[0, 1]) > abs(matrix[0, 0]))
+        across, down = np.where((matrix[::-1] if is_transposed else matrix).diagonal() < 0, -1, 1).tolist()
+        return cls(is_transposed, across, down)
+
+    def upright(self, image: np.ndarray) -> np.ndarray:
+        image = image.swapaxes(0, 1) if self.is_transposed else image
+        return np.ascontiguousarray(image[:: self.down, :: self.across])
+
+
 class VideoDecoder:
     """Decodes a video file or a network stream. Raises UnreadableImageError if it cannot be opened or has no video.
 
     Attributes:
         fps, length, duration: the header's frame rate, frame count and seconds; 0 where it gives none.
+        numbers: the numbering of its frames, with any gaps.
         seconds_read: how far into the file the packets have been read.
         display: the pixel aspect ratio and colour tags of the latest frame.
     """
@@ -49,18 +87,15 @@ class VideoDecoder:
     def __init__(self, location: str) -> None:
         import av
 
-        # FFmpeg would take a relative file name up to a colon for a protocol.
-        url = os.path.abspath(location) if os.path.exists(location) else location
-        try:
-            self._container = av.open(
-                url, container_options={"rtsp_flags": "prefer_tcp"}, timeout=TIMEOUT_SECONDS, metadata_errors="ignore"
-            )
-        except (av.FFmpegError, ValueError):
-            raise _cannot_open(hide_secrets(location)) from None  # FFmpeg's message has the URL, password and all.
+        name = hide_secrets(location)
+        self._container = _open(location)
         stream = self._container.streams.best("video")
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             self.close()
-            raise _cannot_open(hide_secrets(location))
+            raise _cannot_open(name)
+        if self._container.metadata.get("major_brand") in _HEIF_BRANDS and len(self._container.streams.video) > 1:
+            self.close()  # FFmpeg would give one of its tiles.
+            raise UnreadableImageError(f"{name}: this is a HEIF photo. Save it as a .heic file, and pass that.")
         self._stream = stream
         self._threads = max(cpu_count() // 4, 1)  # Decoding threads only pay where the model leaves cores free.
         stream.codec_context.thread_count = self._threads
@@ -68,53 +103,82 @@ class VideoDecoder:
 
         self.display = Display()
         self.seconds_read = 0.0
-        self.fps = float(stream.average_rate or stream.guessed_rate or 0)
+        # The average rate of a stream without a container is FFmpeg's default, whatever its own headers say.
+        is_raw = self._container.format.flags & av.format.Flags.no_timestamps.value  # type: ignore[operator]
+        self.fps = float((None if is_raw else stream.average_rate) or stream.guessed_rate or 0)
         self.duration = (self._container.duration or 0) / av.time_base
         if self._container.format.name == "avi" and self.fps:  # FFmpeg shortens its duration to the file's size.
             self.duration = stream.frames / self.fps
         self.length = float(stream.frames or round(self.duration * self.fps))
+        self.numbers = FrameNumbers(stream, self.fps, self.duration)
 
-    def frames(self) -> Iterator[tuple[float, np.ndarray]]:
-        """Yield each frame's timestamp in seconds and its upright BGR image. Damaged frames are skipped."""
+    @property
+    def is_file(self) -> bool:
+        """Whether it has a size or a duration, unlike a live stream."""
+        format_name = self._container.format.name
+        if (self._container.size or 0) > 0 and format_name not in _UNSIZED_FORMATS:
+            return True
+        is_fragmented = "mp4" in format_name and not self._stream.frames  # Its duration is that of the first fragments.
+        return self.duration > 0 and not is_fragmented
+
+    def frames(self) -> Iterator[tuple[int, float, np.ndarray]]:
+        """Yield each frame's number, its timestamp in seconds and its upright BGR image. Lost frames are left out."""
         from av.video.reformatter import VideoReformatter
 
         converter = VideoReformatter()
         stored_shape = self._stream.sample_aspect_ratio or Fraction(1)
+        rotation = None
         for frame in self._decode():
+            if (number := self.numbers.number(frame)) is None:
+                continue
             if frame.colorspace not in _CONVERTIBLE_MATRICES:
                 frame.colorspace = _UNSPECIFIED
-            turns = round(frame.rotation / 90) % 4
-            shape = 1 / stored_shape if turns % 2 else stored_shape
+            if frame.rotation != rotation:  # Reading a frame's side data keeps it until garbage is next collected.
+                rotation = frame.rotation
+                orientation = _Orientation.of(frame)
+            shape = 1 / stored_shape if orientation.is_transposed else stored_shape
             if frame.colorspace == _RGB_MATRIX:  # The tags of an RGB video would not suit the YUV that is written.
                 self.display = Display(shape)
             else:
                 self.display = Display(
                     shape, frame.colorspace, frame.color_primaries, frame.color_trc, frame.color_range
                 )
-            image = converter.reformat(frame, format="bgr24", threads=self._threads).to_ndarray()
-            yield frame.time or 0.0, np.ascontiguousarray(np.rot90(image, turns) if turns else image)
+            if frame.format.name in _DEEP_GREY_FORMATS:
+                image = cv2.cvtColor(to_eight_bits(frame.to_ndarray()), cv2.COLOR_GRAY2BGR)
+            else:
+                image = converter.reformat(frame, format="bgr24", threads=self._threads).to_ndarray()
+            yield number, frame.time or 0.0, orientation.upright(image)
+        self.numbers.finish()
 
     def close(self) -> None:
         self._container.close()
 
     def _decode(self) -> Iterator["VideoFrame"]:
-        """Yield FFmpeg's frames, and keep `seconds_read` up to date."""
+        """Yield FFmpeg's frames, and keep `seconds_read` and `numbers` up to date."""
         import av
 
-        # Sound counts towards the time read, as it does towards the duration.
-        streams = [self._stream, *self._container.streams.audio]
         start = min((self._container.start_time or 0) / av.time_base, 0)
         with suppress(av.FFmpegError):
-            for packet in self._container.demux(streams):
+            for packet in self._container.demux():
+                self.numbers.note_packet(packet)
                 tick = packet.dts if packet.pts is None else packet.pts
-                if tick is not None and packet.time_base:
+                # Sound counts towards the time read, as it does towards the duration.
+                if tick is not None and packet.time_base and packet.stream.type in ("video", "audio"):
                     end = float((tick + (packet.duration or 0)) * packet.time_base)
                     self.seconds_read = max(self.seconds_read, end - start)
                 if packet.stream is self._stream and packet.size:
-                    with suppress(av.FFmpegError):
-                        yield from self._stream.decode(packet)
-        with suppress(av.FFmpegError):
-            yield from self._stream.decode(None)
+                    yield from self._decode_packet(packet)
+        yield from self._decode_packet(None)
+
+    def _decode_packet(self, packet: "Packet | None") -> list["VideoFrame"]:
+        """Return the frames that are ready after a packet. None flushes the decoder."""
+        import av
+
+        try:
+            return self._stream.decode(packet)
+        except av.FFmpegError:
+            self.numbers.note_damage()
+            return []
 
 
 class CameraDecoder:
@@ -132,22 +196,44 @@ class CameraDecoder:
         is_sideways = capture.get(cv2.CAP_PROP_ORIENTATION_META) % 180 == 90
         self.display = Display(1 / shape if is_sideways else shape)
 
-    def frames(self) -> Iterator[tuple[float, np.ndarray]]:
-        """Yield each frame's timestamp in seconds and its upright BGR image, until a read fails."""
-        while True:
+    def frames(self) -> Iterator[tuple[int, float, np.ndarray]]:
+        """Yield each frame's number, its timestamp in seconds and its upright BGR image, until a read fails."""
+        for number in count():
             is_read, image = self._capture.read()
             if not is_read:
                 return
-            yield self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, image
+            yield number, self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, image
 
     def close(self) -> None:
         self._capture.release()
 
 
-def hide_secrets(location: str | int) -> str:
-    """Return a URL with its credentials, and any token or key in its query, replaced by ***."""
-    text = re.sub(r"(?<=://).*@", "***@", str(location))
-    return re.sub(r"(?i)((?:pass|pwd|token|key|secret|auth|sig)\w*=)[^&;]*", r"\1***", text)
+@contextmanager
+def downloaded(url: str) -> Iterator[str]:
+    """Copy what a URL serves to a temporary file, and yield its path."""
+    import av
+
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "download")
+        try:
+            with _open(url, "data") as container, path.open("wb") as file, suppress(av.FFmpegError):
+                file.writelines(map(bytes, container.demux()))  # The decoder reports a download that broke off.
+        except OSError as error:
+            raise UnreadableImageError(f"{hide_secrets(url)}: cannot be saved in {folder}: {error.strerror}.") from None
+        yield str(path)
+
+
+def _open(location: str, format_name: str | None = None) -> "InputContainer":
+    import av
+
+    # FFmpeg would take a relative file name up to a colon for a protocol.
+    url = os.path.abspath(location) if os.path.exists(location) else location
+    try:
+        return av.open(
+            url, "r", format_name, container_options=_OPTIONS, timeout=TIMEOUT_SECONDS, metadata_errors="ignore"
+        )
+    except (av.FFmpegError, ValueError):
+        raise _cannot_open(hide_secrets(location)) from None  # FFmpeg's message has the URL, password and all.
 
 
 def _cannot_open(name: str) -> UnreadableImageError:

@@ -25,7 +25,7 @@ class H264Writer:
     """Writes RGB frames to an MP4 file, each at its own timestamp.
 
     The video has the size of `image`, with an odd side grown by a pixel, since 4:2:0 colour needs even sides.
-    `fps` is the nominal rate, which gives the last frame its duration.
+    `fps` is the nominal rate, which gives the last frame its duration unless that has its own.
     """
 
     def __init__(self, path: Path, image: np.ndarray, fps: float, display: Display = UNTAGGED) -> None:
@@ -37,16 +37,17 @@ class H264Writer:
         self._display = display
         self._converter = VideoReformatter()
         self._last_tick = -1
-        self._frame_ticks = round(TICKS_PER_SECOND / fps)
+        self._frame_seconds = 1 / fps
         try:
             self._open(path, fps)
         except (av.FFmpegError, ValueError) as error:
             raise UserError(f"{path}: the video writer could not be opened: {error}") from error
 
-    def write(self, image: np.ndarray, seconds: float) -> None:
-        """Add a (height, width, 3) uint8 RGB frame, to be shown at `seconds` from the start."""
+    def write(self, image: np.ndarray, seconds: float, duration: float | None = None) -> None:
+        """Add a (height, width, 3) uint8 RGB frame, to be shown at `seconds` from the start for `duration` seconds."""
         import av
 
+        self._frame_seconds = duration or self._frame_seconds
         frame = av.VideoFrame.from_ndarray(_fit(image, self._size), "rgb24")
         frame.colorspace = self._display.colorspace  # The conversion takes its matrix from here.
         frame = self._converter.reformat(frame, format="yuv420p", dst_color_range=self._display.color_range)
@@ -56,8 +57,8 @@ class H264Writer:
         self._encode(frame)
 
     def close(self) -> None:
-        self._encode(None)
-        self._container.close()
+        with self._container:
+            self._encode(None)
 
     def _open(self, path: Path, fps: float) -> None:
         import av
@@ -81,7 +82,8 @@ class H264Writer:
     def _encode(self, frame: "VideoFrame | None") -> None:
         """Encode a frame and write the packets that are ready. None flushes the encoder."""
         for packet in self._stream.encode(frame):
-            packet.duration = self._frame_ticks  # Only the last one counts: the others end where the next starts.
+            # Only the last duration counts: the other frames end where the next starts.
+            packet.duration = round(self._frame_seconds * TICKS_PER_SECOND)
             self._container.mux(packet)
 
 

@@ -20,6 +20,7 @@ from utils.inference.tracking.counting import Counter
 from utils.inference.tracking.regions import Place
 from utils.inference.video.encoding import H264Writer
 from utils.inference.writers.count_drawing import draw_counts
+from utils.inference.writers.files import LineFile, create_file, writing
 from utils.inference.writers.tables import CSV_NAME, MOT_FOLDER, CountWriter, CsvWriter, MotWriter, count_file_names
 from utils.yolo_text import format_objects
 
@@ -106,15 +107,15 @@ class Outputs(NamedTuple):
 
 
 class JsonWriter:
+    """Writes detections.jsonl, with a line for each image or frame."""
+
     def __init__(self, folder: Path) -> None:
-        self._file = (folder / JSON_NAME).open("x", encoding="utf-8", errors="backslashreplace")
+        self._file = LineFile(folder / JSON_NAME)
 
     def write(self, frame: Frame, result: Result) -> None:
         time = {"time": round(frame.seconds, 6)} if frame.source.is_video else {}
         line = {"source": frame.source.name, "frame": frame.number, **time, **result.to_json()}
-        self._file.write(json.dumps(line, ensure_ascii=False, default=lambda array: array.tolist()) + "\n")
-        if frame.source.is_live:
-            self._file.flush()
+        self._file.add(json.dumps(line, ensure_ascii=False, default=lambda array: array.tolist()) + "\n")
 
     def close(self) -> None:
         self._file.close()
@@ -138,8 +139,7 @@ class TxtWriter:
             objects = result.objects(task).scaled((1 / size[0], 1 / size[1]))
             for index, (field, text) in enumerate(format_objects(objects, size, self._scores).items()):
                 path = (folder.with_suffix(f".{field}") if index else folder) / f"{_stem(frame)}.txt"
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(text)
+                create_file(path, text.encode())
 
     def close(self) -> None:
         """Every file is complete once written."""
@@ -161,10 +161,13 @@ class CropWriter:
 
 
 class DrawingWriter:
+    """Writes each source with its results drawn on it: as an image, a video, or a folder with an image of each page."""
+
     def __init__(self, folder: Path, counter: Counter | None = None) -> None:
         self._folder, self._counter = folder, counter
         self._source: Source | None = None
         self._video: H264Writer | None = None
+        self._path = folder
 
     def write(self, frame: Frame, result: Result) -> None:
         source = frame.source
@@ -174,19 +177,24 @@ class DrawingWriter:
             image = _drawn(frame, result, self._counter)
         if source is not self._source:
             self.close()
-            self._source, path = source, self._folder / drawn_name(source)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if source.is_video:
-                self._video = H264Writer(path, image, source.fps / source.stride, source.display)
-            else:
-                _save_image(path, swap_channels(image))
-        if self._video:
-            self._video.write(image, frame.seconds)
+            self._source = source
+            self._path = self._folder / drawn_name(source)
+        if source.has_pages:
+            _save_image(self._folder / f"{_stem(frame)}.png", swap_channels(image))
+        elif not source.is_video:
+            _save_image(self._path, swap_channels(image))
+        else:
+            if not self._video:
+                create_file(self._path)
+                self._video = H264Writer(self._path, image, source.fps / source.stride, source.display)
+            with writing(self._path):
+                self._video.write(image, frame.seconds, frame.duration)
 
     def close(self) -> None:
         video, self._video = self._video, None
         if video:
-            video.close()
+            with writing(self._path):
+                video.close()
 
 
 class Window:
@@ -212,6 +220,9 @@ class Window:
 
 
 def drawn_name(source: Source) -> str:
+    """Return the path of a source's drawn image, video or folder of pages, within the output folder."""
+    if source.has_pages:
+        return str(source.stem)
     if source.is_video:
         return f"{source.stem}.mp4"
     suffix = os.path.splitext(source.name)[1]
@@ -235,5 +246,4 @@ def _save_image(path: Path, bgr: np.ndarray) -> None:
     is_encoded, encoded = cv2.imencode(path.suffix, bgr, options)
     if not is_encoded:
         raise UserError(f"{path}: an image of {bgr.shape[1]} x {len(bgr)} pixels cannot be written in this format.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(encoded.data)
+    create_file(path, encoded.data)

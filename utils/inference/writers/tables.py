@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from utils.folders import safe_filename
 from utils.inference.results import Result
 from utils.inference.sources import Frame, Source
 from utils.inference.tracking.counting import Counter, Crossing, Visit
+from utils.inference.writers.files import LineFile
 from utils.tables import format_csv, format_table
 
 log = logging.getLogger("multiyolo")
@@ -28,13 +28,11 @@ COUNT_COLUMNS = {
 
 class _Table:
     def __init__(self, path: Path, columns: str) -> None:
-        self._file = path.open("x", encoding="utf-8", errors="backslashreplace", newline="")
+        self._file = LineFile(path)
         self.add([columns.split()])
 
     def add(self, rows: Iterable[Sequence[object]]) -> None:
-        if text := format_csv(rows):
-            self._file.write(text)
-            self._file.flush()  # A live run is read while it goes on.
+        self._file.add(format_csv(rows))
 
     def close(self) -> None:
         self._file.close()
@@ -63,26 +61,25 @@ class CsvWriter:
 
 
 class MotWriter:
-    """Writes mot/TASK/STEM.txt for each video, with frames counted from 1."""
+    """Writes mot/TASK/STEM.txt for each video, with frames and pixels counted from 1."""
 
     def __init__(self, folder: Path, tasks: Iterable[str]) -> None:
         self._folders = {task: folder / MOT_FOLDER / safe_filename(task) for task in tasks}
         self._source: Source | None = None
-        self._files: dict[str, TextIO] = {}
+        self._files: dict[str, LineFile] = {}
 
     def write(self, frame: Frame, result: Result) -> None:
         if frame.source.is_video and frame.source is not self._source:
             self.close()
             self._source = frame.source
             for task, folder in self._folders.items():
-                (path := folder / f"{frame.source.stem}.txt").parent.mkdir(parents=True, exist_ok=True)
-                self._files[task] = path.open("x", buffering=1 if frame.source.is_live else -1)
+                self._files[task] = LineFile(folder / f"{frame.source.stem}.txt")
         for detection in result.detections:
             if detection.track is not None:
                 x1, y1, x2, y2 = detection.box
-                box = f"{x1:.2f},{y1:.2f},{x2 - x1:.2f},{y2 - y1:.2f}"
+                box = f"{x1 + 1:.2f},{y1 + 1:.2f},{x2 - x1:.2f},{y2 - y1:.2f}"
                 row = f"{frame.number + 1},{detection.track},{box},{detection.score:.5f},-1,-1,-1\n"
-                self._files[detection.task].write(row)
+                self._files[detection.task].add(row)
 
     def close(self) -> None:
         while self._files:
@@ -111,14 +108,16 @@ class CountWriter:
             self._tables["occupancy.csv"].add((frame.source.name, *key, *when, now[key]) for key in changed)
 
     def close(self) -> None:
-        self._end_source()
-        for table in self._tables.values():
-            table.close()
+        try:
+            self._end_source()
+        finally:
+            for table in self._tables.values():
+                table.close()
 
     def _write_events(self, events: Iterable[Crossing | Visit]) -> None:
         for event in events:
-            name, more = ("visits.csv", [event.seconds]) if isinstance(event, Visit) else ("crossings.csv", [])
-            values = (round(value, 6) if isinstance(value, float) else value for value in (*event, *more))
+            name, extra = ("visits.csv", [event.seconds]) if isinstance(event, Visit) else ("crossings.csv", [])
+            values = (round(value, 6) if isinstance(value, float) else value for value in (*event, *extra))
             self._tables[name].add([(self._source.name, *values)])
 
     def _end_source(self) -> None:

@@ -1,0 +1,92 @@
+"""Numbering a video's frames, so that those after a damaged part keep their numbers."""
+
+import heapq
+import math
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from av import Packet, VideoFrame, VideoStream
+
+# Decoders hold frames back, so a gap shows up to this many packets after the damage that caused it.
+MAX_PACKETS_HELD = 64
+# These demuxers step over damage without an error. Their own headers between two packets are shorter than this.
+_SKIPPING_FORMATS = ("matroska,webm", "flv")
+_MAX_HEADER_BYTES = 256
+
+
+class FrameNumbers:
+    """Numbers the frames of a video stream from 0, leaving out the numbers of those that were lost to damage.
+
+    A jump in time with no damage before it is a variable frame rate, and loses no numbers. `fps` and
+    `duration` in seconds are the header's, and 0 where it gives none.
+
+    Attributes:
+        gaps: the numbers of the lost frames so far.
+        start: the timestamp of frame 0 in seconds, once a frame has been numbered.
+    """
+
+    def __init__(self, stream: "VideoStream", fps: float, duration: float) -> None:
+        self.gaps: list[range] = []
+        self.start = 0.0
+        self._stream = stream
+        self._fps = fps
+        self._duration = duration or math.inf
+        self._has_index = stream.frames > 0  # Then every frame has a packet, even a lost one.
+        self._skips_damage = stream.container.format.name in _SKIPPING_FORMATS
+        self._awaited: list[float] = []  # A heap of the times of packets whose frames have not come yet.
+        self._suspect_packets = 0
+        self._bytes_read = 0
+        self._number = -1
+        self._time = 0.0
+        self._gap_times = (0.0, 0.0)
+
+    def note_packet(self, packet: "Packet") -> None:
+        """Take the file's next packet, of any stream."""
+        if self._skips_damage and packet.pos is not None:
+            if self._bytes_read and packet.pos > self._bytes_read + _MAX_HEADER_BYTES:
+                self.note_damage()
+            self._bytes_read = packet.pos + packet.size
+        if packet.stream is not self._stream or not packet.size:
+            return
+        self._suspect_packets = max(self._suspect_packets - 1, 0)
+        if packet.is_corrupt:
+            self.note_damage()
+        tick = packet.dts if packet.pts is None else packet.pts
+        if self._has_index and tick is not None and packet.time_base and not packet.is_discard:
+            heapq.heappush(self._awaited, tick * packet.time_base.numerator / packet.time_base.denominator)
+
+    def note_damage(self) -> None:
+        self._suspect_packets = MAX_PACKETS_HELD
+
+    def number(self, frame: "VideoFrame") -> int | None:
+        """Return the next decoded frame's number, or None if it comes too late, from within a gap."""
+        time = frame.time or 0.0
+        if self._suspect_packets and self._gap_times[0] < time < self._gap_times[1]:
+            return None
+        due = []
+        while self._awaited and self._awaited[0] < time + 1e-6:
+            due.append(heapq.heappop(self._awaited))
+        lost = 0
+        if self._suspect_packets and self._has_index:
+            lost = len(due) - 1
+        elif self._suspect_packets and self._number >= 0:
+            if not self._time < time <= self.start + self._duration:  # The timestamp itself is damaged.
+                time = self._time + 1 / (self._fps or math.inf)
+            lost = round((time - self._time) * self._fps) - 1
+        if self._number < 0:
+            self.start = due[0] if lost > 0 else time
+        if lost > 0:
+            self._skip(lost)
+            self._gap_times = self._time, time
+        self._number += 1
+        self._time = time
+        return self._number
+
+    def finish(self) -> None:
+        """Record the frames that were lost at the end of the file."""
+        if self._suspect_packets and self._awaited:
+            self._skip(len(self._awaited))
+
+    def _skip(self, count: int) -> None:
+        self.gaps.append(range(self._number + 1, self._number + 1 + count))
+        self._number += count
