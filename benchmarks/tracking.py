@@ -6,7 +6,7 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -29,7 +29,7 @@ PEERS = {"ByteTrack": trackers.ByteTrackTracker, "OC-SORT": trackers.OCSORTTrack
 
 
 def score(truth: np.ndarray, tracked: np.ndarray) -> tuple[float, float]:
-    """HOTA and IDF1 from rows of frame, id, left, top, width and height."""
+    """HOTA and IDF1 from MOTChallenge's rows of frame, id, left, top, width and height, which count from 1."""
     frames = range(1, int(truth[:, 0].max()) + 1)
     pairs = [(truth[truth[:, 0] == frame], tracked[tracked[:, 0] == frame]) for frame in frames]
     ids = [[pair[side][:, 1].astype(int) for pair in pairs] for side in (0, 1)]
@@ -38,20 +38,32 @@ def score(truth: np.ndarray, tracked: np.ndarray) -> tuple[float, float]:
     return 100 * float(hota["HOTA"]), 100 * float(identity["IDF1"])
 
 
-def count(rows: np.ndarray, video: Path) -> list[float]:
-    """Crossings of the picture's upright middle line, and visits and seconds in its right half."""
-    (source,) = find_sources([str(video)])
-    height, width = next(source.frames()).bgr.shape[:2]
+def middle_counter(video: Path) -> Counter:
+    """Make a counter for the picture's upright middle line and its right half."""
+    height, width = next(find_sources([str(video)])[0].frames()).bgr.shape[:2]
     line = [width / 2, 0, width / 2, height]
-    counter = Counter([line], [[*line, width, height, width, 0]])
-    for frame in np.unique(rows[:, 0]):
-        detections = [
-            Detection("", "", 1, (left, top, left + across, top + down), 0, track=track)
-            for _, track, left, top, across, down in rows[rows[:, 0] == frame, :6].tolist()
-        ]
-        counter.update(Result(width, height, detections, {}, time=frame / source.fps))
+    return Counter([line], [[*line, width, height, width, 0]])
+
+
+def count(results: Iterable[Result], video: Path) -> list[float]:
+    """Return the crossings, the visits and their seconds, as `middle_counter` counts them."""
+    counter = middle_counter(video)
+    for result in results:
+        counter.update(result)
     counter.finish()
     return [counter.crossings.total(), counter.visits.total(), round(sum(counter.dwell.values()))]
+
+
+def labelled_results(rows: np.ndarray, video: Path) -> Iterator[Result]:
+    """Turn a video's MOTChallenge rows into a tracked result for each frame."""
+    (source,) = find_sources([str(video)])
+    height, width = next(source.frames()).bgr.shape[:2]
+    for frame in np.unique(rows[:, 0]):
+        detections = [
+            Detection("", "", 1, (left - 1, top - 1, left - 1 + across, top - 1 + down), 0, track=track)
+            for _, track, left, top, across, down in rows[rows[:, 0] == frame, :6].tolist()
+        ]
+        yield Result(width, height, detections, {}, time=frame / source.fps)
 
 
 def peer_tracks(detector: Detector, video: Path) -> Iterator[tuple[str, np.ndarray]]:
@@ -61,7 +73,7 @@ def peer_tracks(detector: Detector, video: Path) -> Iterator[tuple[str, np.ndarr
         for frame, detections in enumerate(map(tracker.update, frames), start=1):
             for (x1, y1, x2, y2), track in zip(detections.xyxy, np.asarray(detections.tracker_id), strict=True):
                 if track >= 0:
-                    rows.append((frame, track, x1, y1, x2 - x1, y2 - y1))
+                    rows.append((frame, track, x1 + 1, y1 + 1, x2 - x1, y2 - y1))
         yield name, np.array(rows)
 
 
@@ -69,14 +81,16 @@ def accuracy(arguments: argparse.Namespace) -> str:
     sequences, scores = sorted((arguments.data / "tracking").iterdir()), defaultdict(list)
     counts = defaultdict(list)
     options = {"names": arguments.names, "classes": "person", "backend": arguments.backend, "frames": 10_000}
-    detector, low = Detector(arguments.weights, **options), Detector(arguments.weights, conf_thres=0.1, **options)
+    detector = Detector(arguments.weights, track=True, **options)
+    low = Detector(arguments.weights, conf_thres=0.1, **options)
     for sequence in sequences:
         truth = np.loadtxt(sequence / "gt.txt", delimiter=",")
         with TemporaryDirectory() as out:
             (file,) = detector.save(sequence / "video.mp4", out, save_mot=True, no_draw=True).glob("mot/*/*.txt")
             tracks = {"--track": np.loadtxt(file, delimiter=",")} | dict(peer_tracks(low, sequence / "video.mp4"))
-        for name, tracked in (("labels", truth[truth[:, 6] != 0]), ("--track", tracks["--track"])):
-            counts[name].append(" / ".join(map(str, count(tracked, sequence / "video.mp4"))))
+        labelled = labelled_results(truth[truth[:, 6] != 0], sequence / "video.mp4")
+        for name, results in (("labels", labelled), ("--track", detector.stream(sequence / "video.mp4"))):
+            counts[name].append(" / ".join(map(str, count(results, sequence / "video.mp4"))))
         for name, tracked in tracks.items():
             scores[name].append(score(truth[truth[:, 6] != 0], tracked))
     rows = [

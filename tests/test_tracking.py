@@ -27,14 +27,19 @@ def detector():
 
 
 def follow(tracker, time, *objects, tasks=("round",)):
-    """Each object is (left, score, colour) or also has a class. Returns the tracks of those that are shown."""
+    """Return the tracks of those objects that are shown."""
+    return [detection.track for detection in tracked_result(tracker, time, *objects, tasks=tasks).detections]
+
+
+def tracked_result(tracker, time, *objects, tasks=("round",)):
+    """Track a frame in which each object is (left, score, colour), or also has a class."""
     image, rows = np.full((100, 400, 3), 128, np.uint8), []
     for left, score_, colour, *label in objects:
         image[20:80, int(left) : int(left) + 30] = colour
         rows.append((left, 20, left + 30, 80, score_, *(label or [0])))
     found = Instances.from_rows(np.array(rows, np.float32).reshape(-1, 6))
     predictions = {task: found if task in tasks else found[:0] for task in ("round", "angular")}
-    return [one.track for one in tracker.follow(predictions, image, time).detections]
+    return tracker.follow(predictions, image, time)
 
 
 def test_low_scores_carry_a_track_without_being_shown(detector):
@@ -146,6 +151,34 @@ def test_zones_give_occupancy_and_dwell_time():
     assert (late.track, late.seconds, counter.dwell[key], counter.visits[key], counter.finish()) == (2, 2, 3.5, 2, [])
 
 
+@pytest.mark.parametrize(
+    ("lost", "turns_up", "visits"),
+    [
+        ([60, 66, 72, 78], [100, 106, 112, 118], [(0, 4.5)]),
+        ([60, 60, 60, 60], [65, 65, 65, 65], [(0, 4.5)]),
+        ([60, 66, 72, 78], [100, 20, 20, 20], [(0, 3)]),
+        ([60, 60, 60, 60], [160, 160, 160, 160], [(0, 1.5), (3, 4.5)]),
+        ([60, 60, 60, 60], [30, 60, 60, 60], [(0, 1.5), (3.5, 4.5)]),
+        ([140, 158, 176, 194], [194, 180, 170, 160], [(0, 1.5), (3, 4.5)]),
+    ],
+    ids=["walks on", "stands", "leaves at once", "far away", "another walks in", "has left the picture"],
+)
+def test_someone_lost_and_found_again_in_a_zone_is_one_visit(lost, turns_up, visits):
+    counter = Counter(zones="50,0,200,0,200,200,50,200")
+    paths = [*lost, *[None] * 6], [*[None] * 6, *turns_up]
+    events = walk(counter, *([x and (x, 70) for x in path] for path in paths), step=0.5) + counter.finish()
+    assert [(visit.entered, visit.left) for visit in events] == visits
+
+
+@pytest.mark.parametrize(("colour", "visits"), [(RED, 1), (BLUE, 2)])
+def test_only_someone_who_looks_the_same_continues_a_visit(detector, colour, visits):
+    tracker, counter = Tracker(detector, fps=5), Counter(zones="0,0,400,0,400,100,0,100")
+    for frame in [*range(10), *range(30, 40)]:
+        result = tracked_result(tracker, frame / 5, (100, 0.9, RED if frame < 10 else colour))
+        counter.update(result)
+    assert (result.detections[0].track, len(counter.finish())) == (2, visits)
+
+
 def test_a_stray_box_is_no_visit_but_a_quick_pass_is():
     counter = Counter(zones="50,50,100,50,100,100,50,100")
     events = walk(counter, [(70, 70)] * 3, [(20, 70), (70, 70), (130, 70)], step=0.04) + counter.finish()
@@ -186,7 +219,7 @@ def test_detect_tracks_and_counts_each_video_anew(tmp_path, detector):
     assert lines[0]["detections"][0]["track"] == 1 and "track" not in lines[-1]["detections"][0]
     (mot,) = Path("out/mot", best.task).rglob("a.txt")
     tracked = [
-        (line["frame"] + 1, one["track"], *one["box"][:2])
+        (line["frame"] + 1, one["track"], one["box"][0] + 1, one["box"][1] + 1)
         for line in lines[:7]
         for one in line["detections"]
         if "track" in one

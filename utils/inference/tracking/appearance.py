@@ -62,10 +62,11 @@ class AppearanceIoU:
         self._by_predicted_box: dict[bytes, np.ndarray] = {}
         self._by_detected_box = {box.tobytes(): histogram for box, histogram in zip(boxes, histograms, strict=True)}
 
-    def remember(self, track: int, histogram: np.ndarray) -> None:
-        """Blend a matched detection's histogram into its track's moving average."""
+    def remember(self, track: int, histogram: np.ndarray) -> np.ndarray:
+        """Blend a matched detection's histogram into its track's moving average, and return that."""
         mixed = MOMENTUM * self._remembered.get(track, histogram) + (1 - MOMENTUM) * histogram
         self._remembered[track] = mixed / np.sqrt(mixed @ mixed)
+        return self._remembered[track]
 
     def compute(self, predicted: np.ndarray, detected: np.ndarray) -> np.ndarray:
         """Return the (tracks, detections) similarities of tracks' predicted xyxy boxes and detected ones."""

@@ -1,13 +1,17 @@
 """Counting tracks: their crossings of lines, and their visits to zones. An object is where its box's centre is."""
 
 import collections
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from models.errors import UserError
 from models.structures.instances import Detection
 from utils.inference.results import Result
+from utils.inference.tracking.appearance import USUAL_SIMILARITY
 from utils.inference.tracking.regions import Line, Place, Point, Zone, several
 
 # A centre must pass a line, or leave a zone, by this share of its box. So one that trembles there counts once.
@@ -16,6 +20,8 @@ CLEARANCE = 0.15
 FORGET_SECONDS = 10.0
 # A briefer track that was never seen outside a zone is a stray box, and no visit.
 MIN_TRACK_SECONDS = 1.0
+# A track's velocity is averaged over about this long.
+VELOCITY_SECONDS = 1.0
 
 
 class Crossing(NamedTuple):
@@ -31,7 +37,10 @@ class Crossing(NamedTuple):
 
 
 class Visit(NamedTuple):
-    """A track's stay in a zone, from the first time to the last that it was seen there, in seconds."""
+    """An object's stay in a zone, from the first time to the last that it was seen there, in seconds.
+
+    If it was lost and found again under another number, `track` is the last.
+    """
 
     zone: str
     task: str
@@ -54,20 +63,70 @@ class _Passage:
 
 
 @dataclass
+class _Stay:
+    """A visit that is still going on.
+
+    Attributes:
+        found_at: where the track turned up inside the zone, until it is settled whether it continues a lost one.
+    """
+
+    entered: float
+    left: float
+    found_at: Point | None
+
+
+@dataclass
 class _TrackState:
+    """What the counter knows of a track. `size` is its box's longer side, and `velocity` is in pixels a second."""
+
     task: str
     track: int
     centre: Point
-    first_seen: float
-    last_seen: float = 0.0
+    last_seen: float
+    size: float = 0.0
+    velocity: Point = (0.0, 0.0)
+    appearance: np.ndarray | None = None
     votes: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     passages: dict[str, _Passage] = field(default_factory=lambda: collections.defaultdict(_Passage))
-    stays: dict[str, tuple[float, float]] = field(default_factory=dict)
+    stays: dict[str, _Stay] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
         """The class with the highest sum of scores so far."""
         return max(self.votes, key=self.votes.__getitem__)
+
+    def move(self, centre: Point, size: float, time: float) -> None:
+        if (seconds := time - self.last_seen) > 0:
+            kept = math.exp(-seconds / VELOCITY_SECONDS)
+            self.velocity = (
+                kept * self.velocity[0] + (1 - kept) * (centre[0] - self.centre[0]) / seconds,
+                kept * self.velocity[1] + (1 - kept) * (centre[1] - self.centre[1]) / seconds,
+            )
+        self.centre = centre
+        self.size = size
+        self.last_seen = time
+
+    def looks_like(self, other: "_TrackState") -> bool:
+        """Whether two tracks have the same task and class, and similar colours where those are known."""
+        if (self.task, self.label) != (other.task, other.label):
+            return False
+        if self.appearance is None or other.appearance is None:
+            return True
+        return bool(self.appearance @ other.appearance >= USUAL_SIMILARITY)
+
+    def distance_to(self, point: Point, time: float, picture: tuple[int, int]) -> float:
+        """Return a point's distance in pixels from the path that this lost track may have taken by `time`.
+
+        It may have stopped anywhere on its course. The distance is infinite if that course leaves the picture,
+        whose (width, height) is given.
+        """
+        course = np.multiply(self.velocity, time - self.last_seen)
+        end = self.centre + course
+        if (end < 0).any() or (end > picture).any():
+            return math.inf
+        offset = np.subtract(point, self.centre)
+        share = np.clip(offset @ course / max(course @ course, 1e-9), 0, 1)
+        return float(np.linalg.norm(offset - share * course))
 
 
 class Counter:
@@ -112,9 +171,10 @@ class Counter:
                 key = detection.task, detection.track
                 state = self._states.setdefault(key, _TrackState(*key, centre, result.time))
                 state.votes[detection.label] += detection.score
+                state.appearance = result.appearances.get(detection.track)
                 events += filter(None, (self._cross(state, line, centre, detection, result) for line in self.lines))
-                events += filter(None, (self._stay(state, zone, centre, detection, result.time) for zone in self.zones))
-                state.centre, state.last_seen = centre, result.time
+                events += filter(None, (self._stay(state, zone, centre, detection, result) for zone in self.zones))
+                state.move(centre, max(x2 - x1, y2 - y1), result.time)
         self.most |= self.occupancy
         lost = [key for key, state in self._states.items() if result.time - state.last_seen > FORGET_SECONDS]
         return events + self._forget(lost)
@@ -140,18 +200,49 @@ class Counter:
         self.crossings[line.name, state.task, state.label, direction] += 1
         return Crossing(line.name, state.task, state.label, state.track, direction, result.frame, result.time)
 
-    def _stay(self, state: _TrackState, zone: Zone, centre: Point, detection: Detection, time: float) -> Visit | None:
-        (x1, y1, x2, y2), depth = detection.box, zone.depth(centre)
+    def _stay(
+        self, state: _TrackState, zone: Zone, centre: Point, detection: Detection, result: Result
+    ) -> Visit | None:
+        x1, y1, x2, y2 = detection.box
+        depth = zone.depth(centre)
+        stay = state.stays.get(zone.name)
+        if stay is None:
+            if depth < 0:
+                return None
+            walked_in = zone.depth(state.centre) < 0
+            stay = state.stays[zone.name] = _Stay(result.time, result.time, None if walked_in else centre)
         if depth >= 0:
-            state.stays[zone.name] = state.stays.get(zone.name, (time,))[0], time
-        elif zone.name in state.stays and depth < -CLEARANCE * min(x2 - x1, y2 - y1):
+            stay.left = result.time
+        has_left = depth < -CLEARANCE * min(x2 - x1, y2 - y1)
+        if has_left or result.time - stay.entered >= MIN_TRACK_SECONDS:
+            self._resume_lost_stay(state, zone.name, (result.width, result.height))
+        if has_left:
             return self._leave(state, zone.name)
-        if zone.name in state.stays:
-            self.occupancy[zone.name, state.task, state.label] += 1
+        self.occupancy[zone.name, state.task, state.label] += 1
         return None
 
+    def _resume_lost_stay(self, state: _TrackState, zone: str, picture: tuple[int, int]) -> None:
+        """Let a track that turned up inside a zone take over the stay of the nearest that was lost there.
+
+        It must look like the lost one, and have turned up within a box's length of its path.
+        """
+        stay = state.stays[zone]
+        if stay.found_at is None:
+            return
+        candidates = [
+            (distance, key)
+            for key, lost in self._states.items()
+            if zone in lost.stays and lost.last_seen < stay.entered and lost.stays[zone].found_at is None
+            if lost.looks_like(state)
+            if (distance := lost.distance_to(stay.found_at, stay.entered, picture)) <= lost.size
+        ]
+        if candidates:
+            stay.entered = self._states[min(candidates)[1]].stays.pop(zone).entered
+        stay.found_at = None
+
     def _leave(self, state: _TrackState, zone: str) -> Visit:
-        visit = Visit(zone, state.task, state.label, state.track, *state.stays.pop(zone))
+        stay = state.stays.pop(zone)
+        visit = Visit(zone, state.task, state.label, state.track, stay.entered, stay.left)
         self.visits[visit[:3]] += 1
         self.dwell[visit[:3]] += visit.seconds
         return visit
@@ -161,5 +252,5 @@ class Counter:
             self._leave(state, zone)
             for state in map(self._states.pop, keys)
             for zone, stay in list(state.stays.items())
-            if stay != (state.first_seen, state.last_seen) or state.last_seen - state.first_seen >= MIN_TRACK_SECONDS
+            if stay.found_at is None
         ]

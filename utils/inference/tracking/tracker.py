@@ -41,6 +41,7 @@ class FrameDetector(Protocol):
 @dataclass
 class _Track:
     number: int
+    appearance: np.ndarray
     times: deque[float] = field(default_factory=deque)
     centres: deque[tuple[int, int]] = field(default_factory=deque)
 
@@ -95,10 +96,11 @@ class Tracker:
         tracked = {task: self._match(task, cast(Instances, predictions[task]), image, time) for task in self._matchers}
         result = self._detector.result_of(predictions | tracked, (image.shape[1], image.shape[0]))
         shown = {detection.track for detection in result.detections}
-        tracks = (track for by_key in self._tracks.values() for track in by_key.values() if track.number in shown)
+        tracks = [track for by_key in self._tracks.values() for track in by_key.values() if track.number in shown]
         self._time, self._frames = time, self._frames + 1
         result.frame, result.time = self._frames - 1, time
         result.trails = {track.number: tuple(track.centres) for track in tracks}
+        result.appearances = {track.number: track.appearance for track in tracks}
         return result
 
     def _match(self, task: str, objects: Instances, image: np.ndarray, time: float) -> Instances:
@@ -117,9 +119,9 @@ class Tracker:
             if key >= 0:
                 if key not in tracks:
                     self._track_count += 1
-                    tracks[key] = _Track(self._track_count)
+                    tracks[key] = _Track(self._track_count, histograms[index])
                 if scores[index] >= SURE_SCORE:  # A doubtful box is often half hidden by something else.
-                    matcher.iou.remember(key, histograms[index])
+                    tracks[key].appearance = matcher.iou.remember(key, histograms[index])
                 tracks[key].extend(time, tuple(centres[index]))
                 numbers[rows[index]] = tracks[key].number
         for key in tracks.keys() - {alive.tracker_id for alive in matcher.tracks}:
