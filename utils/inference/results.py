@@ -42,6 +42,7 @@ class Result:
         source, frame, time: from `Detector.stream`: the source's name, the frame's number from 0, and its seconds.
         image: from `Detector.stream` on request, the RGB frame.
         trails: in a tracked result, the latest centres of each track.
+        appearances: in a tracked result, the mean colour histogram of each track.
     """
 
     width: int
@@ -56,6 +57,7 @@ class Result:
     time: float = field(default=0.0, compare=False, repr=False)
     image: np.ndarray | None = field(default=None, compare=False, repr=False)
     trails: Mapping[int, Sequence[tuple[int, int]]] | None = field(default=None, compare=False, repr=False)
+    appearances: Mapping[int, np.ndarray] = field(default_factory=dict, compare=False, repr=False)
     _origin: Origin = field(default_factory=Origin, compare=False, repr=False)
 
     @classmethod
