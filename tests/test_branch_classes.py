@@ -13,6 +13,7 @@ import heads
 import multiyolo
 from tests.helpers import BRANCHES, TRUNK, build, call, read_jsonl, write
 from tests.wedges import wedges, write_rich
+from utils.training.setup.model import ModelChoice, load_base, prepare_model
 
 FIELDS = {"masks": "segmentation", "keypoints": "keypoints"}
 CFG = TRUNK.replace("[net]", "[net]\nletter_box=1") + "[anchor_free]\nclasses=auto\ntowers=8x1\n"
@@ -40,6 +41,11 @@ def fields_by_class(model, **options):
     for detection in detections:
         fields[detection.label].update(detection.fields)
     return {(label, *sorted(names)) for label, names in fields.items()}
+
+
+def start_of_run(weights, data):
+    choice = ModelChoice(weights=str(weights))
+    return prepare_model(choice, load_base(choice).read_data([f"pets={data}"]), multiyolo.Settings()).model
 
 
 @pytest.fixture(scope="module")
@@ -78,15 +84,15 @@ def test_no_writer_gives_such_a_class_any(partly):
 
 def test_a_later_run_adds_the_classes_that_it_labels_by_name(partly):
     later = dataset("later", ["hen", "dog", "cow", "cat"], masks=["cow"], keypoints=[])
-    run = multiyolo.train(partly[0], {"pets": later}, epochs=1, device="cpu")
-    assert fields_by_class(run.last) == {("hen",), ("cow", "masks"), ("cat", "masks"), ("dog", "keypoints")}
+    model = start_of_run(partly[0], later)
+    assert fields_by_class(model) == {("hen",), ("cow", "masks"), ("cat", "masks"), ("dog", "keypoints")}
 
 
 def test_a_branch_that_serves_none_of_the_new_classes_is_left_out(partly):
     others = dataset("others", ["hen", "cat"], masks=[], keypoints=[])
-    run = multiyolo.train(partly[0], {"pets": others}, epochs=1, forget=True, device="cpu")
-    assert list(run.model.graph.branches) == ["pets/masks"]
-    assert fields_by_class(run.last) == {("hen",), ("cat", "masks")}
+    model = start_of_run(partly[0], others)
+    assert list(model.graph.branches) == ["pets/masks"]
+    assert fields_by_class(model) == {("hen",), ("cat", "masks")}
 
 
 @pytest.mark.parametrize(

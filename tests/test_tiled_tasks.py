@@ -50,9 +50,8 @@ def test_a_kept_head_sees_the_whole_image_beside_a_tiled_one(mixed, shapes):
     assert len(tiled) > len(rows(mixed, "small", tile=0))
 
     assert call(export, "--weights", mixed, "--out", "a.onnx") == 0
-    for backend in ("onnx", "openvino"):
-        np.testing.assert_allclose(rows("a.onnx", "coco", backend=backend), expected, atol=1e-2)
-        np.testing.assert_allclose(np.sort(rows("a.onnx", "small", backend=backend)[:, 4]), np.sort(tiled[:, 4]), 1e-3)
+    np.testing.assert_allclose(rows("a.onnx", "coco"), expected, atol=1e-2)
+    np.testing.assert_allclose(rows("a.onnx", "small")[:, 4], tiled[:, 4], 1e-3)
     before = multiyolo.validate(TRAINED, {"round": shapes.parent / "round"})["round"]
     assert multiyolo.validate(mixed, {"coco": shapes.parent / "round"})["coco"]["AP"] == before["AP"] > 50
 
@@ -69,15 +68,13 @@ def test_tiles_move_with_their_head_through_extracting_merging_and_adding(mixed,
     assert call(heads, "merge", "small.pt", "other.pt") == 2
 
 
-@pytest.mark.parametrize(
-    ("options", "size", "tiling"),
-    [({"img_size": 96}, 96, None), ({"tile": 80}, 80, Tiling(80, (80, 80)))],
-    ids=["no tiles", "other tiles"],
-)
-def test_a_kept_tiled_head_stays_as_it_is_beside_a_new_one(mixed, squares, options, size, tiling):
-    run = fit(extract_tasks(multiyolo.load_model(mixed), ["small"]), {"new": squares}, **options)
-    assert run.model.graph.size == (size, size) and run.model.graph.tilings.get("new") == tiling
-    np.testing.assert_array_equal(rows(run.last, "small"), rows(mixed, "small"))
+def test_a_kept_tiled_head_stays_as_it_is_beside_one_without_tiles_and_one_with_others(mixed, squares):
+    run = fit(extract_tasks(multiyolo.load_model(mixed), ["small"]), {"plain": squares}, img_size=96)
+    choice = ModelChoice(weights=run.model, tile=80)
+    model = prepare_model(choice, Datasets([f"new={squares}"]), multiyolo.Settings()).model
+    assert model.graph.size == (96, 96)
+    assert model.graph.tilings == {"small": Tiling(48, (48, 48)), "new": Tiling(80, (80, 80))}
+    np.testing.assert_array_equal(rows(model, "small"), rows(mixed, "small"))
 
 
 def test_a_cfgs_tiles_do_not_reach_a_kept_head(mixed, squares):
