@@ -115,3 +115,24 @@ def test_augmented_boxes_cover_exactly_the_objects_pixels(parts, letterbox):
             inner[y1 + 1 : y2 - 1, x1 + 1 : x2 - 1] = outer[max(y1 - 1, 0) : y2 + 1, max(x1 - 1, 0) : x2 + 1] = True
         assert (canvas[inner] > 200).all()
         assert ((canvas[..., 0] > 200) & ~outer).sum() <= 64  # A sliver under a pixel wide has no box.
+
+
+def test_a_crowded_image_gives_its_branch_a_bounded_choice_of_objects():
+    def collated(*seeds):
+        corners = [np.random.default_rng(seed).uniform(0, 50, (3000 if seed else 5, 2)) for seed in seeds]
+        objects = [
+            Instances(
+                np.hstack([start, start + 9]),
+                np.zeros(len(start), int),
+                tasks=np.zeros(len(start), int),
+                masks=np.fromiter([np.full((2, 2), 255, np.uint8)] * len(start), object),
+            )
+            for start in corners
+        ]
+        samples = [Sample("", (64, 64), np.zeros((0, 7)), (0,), {})] * len(seeds)
+        targets = Targets.from_samples(samples, objects, [Task("a", ["cell"], fields={"masks": None})], (64, 64))
+        return targets, targets.fields["a/masks"].rows
+
+    targets, rows = collated(0, 1, 2)
+    assert (len(targets.boxes), targets.image[rows].bincount().tolist()) == (6005, [5, 128, 128])
+    assert (rows[5:133] - 5).tolist() == collated(1)[1].tolist() != (rows[133:] - 3005).tolist()

@@ -43,9 +43,9 @@ def fields_by_class(model, **options):
     return {(label, *sorted(names)) for label, names in fields.items()}
 
 
-def start_of_run(weights, data):
+def start_of_run(weights, data, forget=False):
     choice = ModelChoice(weights=str(weights))
-    return prepare_model(choice, load_base(choice).read_data([f"pets={data}"]), multiyolo.Settings()).model
+    return prepare_model(choice, load_base(choice).read_data([f"pets={data}"]), multiyolo.Settings(forget=forget)).model
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +90,7 @@ def test_a_later_run_adds_the_classes_that_it_labels_by_name(partly):
 
 def test_a_branch_that_serves_none_of_the_new_classes_is_left_out(partly):
     others = dataset("others", ["hen", "cat"], masks=[], keypoints=[])
-    model = start_of_run(partly[0], others)
+    model = start_of_run(partly[0], others, forget=True)
     assert list(model.graph.branches) == ["pets/masks"]
     assert fields_by_class(model) == {("hen",), ("cat", "masks")}
 

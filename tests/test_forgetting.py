@@ -11,7 +11,20 @@ import multiyolo
 import train
 from models import UserError, load_model, save_checkpoint
 from models.surgery.costs import describe_parts
-from tests.helpers import BRANCHES, TRAINED, TRUNK, build, call, head, pictures, same_outputs, write
+from tests.helpers import (
+    BRANCHES,
+    TRAINED,
+    TRUNK,
+    TWO_HEADS,
+    build,
+    call,
+    head,
+    pictures,
+    same_outputs,
+    same_weights,
+    saved,
+    write,
+)
 from utils.training.run.state import start_run
 from utils.training.settings import Settings
 from utils.training.setup.model import ModelChoice
@@ -158,3 +171,28 @@ def test_models_of_different_sizes_merge_only_at_a_stated_size(capsys, side, siz
     assert "inputs of 64 x 64 and 96 x 32" in capsys.readouterr().err
     assert call(heads, "merge", "a.pt", "b.pt", "--img-size", side, "--out", "both.pt") == 0
     assert load_model("both.pt").graph.size == size
+
+
+def test_a_cfg_that_says_nothing_of_pixels_takes_the_weights(shapes):
+    weights = build(TWO_HEADS.replace("[net]", "[net]\nchannel_order=bgr\npixel_max=255"))
+    choice = ModelChoice(cfg=str(write(Path("plain.cfg"), TWO_HEADS)), weights=weights)
+    model = start_run(choice, [f"round={shapes.parent / 'round'}"], Settings(), None).model
+    assert same_outputs(model, weights, "angular")
+
+
+def test_layers_that_the_caller_froze_are_not_trained_unasked(shapes):
+    model = load_model(TRAINED)
+    model.layers[0].requires_grad_(False)
+    with pytest.raises(UserError, match="requires_grad flags are not used"):
+        fit(model, shapes)
+    assert torch.equal(fit(model, shapes, freeze="trunk").model.layers[0].conv.weight, model.layers[0].conv.weight)
+
+
+def test_a_run_of_an_earlier_format_goes_on_training_the_layers_that_it_trained(shapes):
+    run = fit(TRAINED, {"round": shapes.parent / "round"}, freeze="none")
+    contents = saved(run.last) | {"format_version": 2}
+    del contents["training"]["frozen"]
+    contents["training"]["settings"]["freeze"] = ()
+    torch.save(contents, write(Path("old/last.pt"), ""))
+    resumed = [multiyolo.train(resume=folder, epochs=2, device="cpu").last for folder in (run.folder, "old")]
+    assert same_weights(*resumed)

@@ -11,6 +11,7 @@ import train
 import val
 from tests.helpers import TRAINED, call, write, write_image
 from utils.datasets.dataset import Datasets
+from utils.training.setup.background import add_background
 
 
 @pytest.fixture
@@ -104,3 +105,11 @@ def test_val_py_needs_no_readable_training_split(dataset):
     for file in dataset.glob("labels/train/*"):
         file.write_text("not a label")
     assert multiyolo.validate(TRAINED, dataset)["round"]["AP50"] > 80
+
+
+def test_a_copy_of_a_validation_image_is_no_background(dataset):
+    image = sorted(dataset.glob("images/val/*"))[0]
+    shutil.copy(image, write_image(Path("empty/scene.png")).with_name(f"renamed{image.suffix}"))
+    data = Datasets([dataset]).checked()
+    add_background(data, ["empty"])
+    assert names(data.train[12:]) == ["scene.png"]

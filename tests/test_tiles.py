@@ -132,10 +132,12 @@ def write_large(folder, count=3, size=(256, 192), side=20):
         for left, top in np.mgrid[: size[0] - 47 : 48, : size[1] - 47 : 48].reshape(2, -1).T + rng.integers(0, 24, 2):
             image[top : top + side, left : left + side] = 255
             rows += f"0 {(left + side / 2) / size[0]} {(top + side / 2) / size[1]} {side / size[0]} {side / size[1]}\n"
-        write(folder / f"labels/{number}.txt", rows)
-        (folder / "images").mkdir(exist_ok=True)
-        Image.fromarray(image).save(folder / f"images/{number}.png")
-    return write(folder / "data.yaml", "train: images\nval: images\nnames: [square]\n")
+        for root, corner in ((folder, 0), (folder / "val", 1)):  # An exact copy of a training image is not scored.
+            image[-1, -1] = corner
+            write(root / f"labels/{number}.txt", rows)
+            (root / "images").mkdir(exist_ok=True)
+            Image.fromarray(image).save(root / f"images/{number}.png")
+    return write(folder / "data.yaml", "train: images\nval: val/images\nnames: [square]\n")
 
 
 def tile_batches(data, **augmentation):

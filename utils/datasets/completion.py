@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -14,7 +13,7 @@ from tqdm import tqdm
 
 from models.class_names import class_keys
 from models.errors import UserError
-from models.files import write_text
+from models.files import atomic_write, read_bytes, write_text
 from models.structures.boxes import pairwise_iou
 from models.structures.fields import FIELDS, Metadata
 from models.structures.instances import Instances
@@ -108,7 +107,8 @@ def complete_labels(detector: Labeller, data: Data, folder: Path, test: Data | N
             labels = _labels(source, sample, class_id, metadata)
             covered = {class_id(label) for task in sample.labelled for label in task_classes[source.tasks[task].name]}
             objects, added = _completed(labels, _detected(result, sample, class_id, metadata), covered)
-            shutil.copyfile(sample.path, folder / "images" / split / name)
+            with atomic_write(folder / "images" / split / name) as file:
+                file.write(read_bytes(sample.path))
             splits[split].append(Completed(name, sample.size, objects, added, _image_labels(source, sample)))
     write_labels(splits, names, metadata, folder)
     if classes := {task.name: list(task_classes[task.name]) for task in tasks if not task.is_detection}:

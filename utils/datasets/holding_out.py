@@ -3,7 +3,8 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from contextlib import suppress
 from functools import cache
 
 from models.file_watch import note_file
@@ -23,7 +24,7 @@ class Holdout:
         self, readings: Sequence[Reading], reports: Mapping[str, Report], real_path: Callable[[str], str]
     ) -> None:
         self._readings, self._reports, self._real_path = readings, reports, real_path
-        self._keys = [cache(key) for key in (_size, _middle, _digest)]
+        self._keys = [cache(key) for key in FILE_KEYS]
 
     def discard_copied_splits(self) -> None:
         """Treat a validation split that has nothing but its task's training images as missing."""
@@ -71,7 +72,7 @@ class Holdout:
         """Return, for each scored image that has the bytes of a training image, that training image."""
         scored = {path for reading in readings for path in self._names(reading.val)}
         trained = {path for reading in readings for path in self._names(reading.train)}
-        return {path: path for path in scored & trained} | _equal_files(scored - trained, trained, self._keys)
+        return find_copies(scored, trained, self._keys)
 
     def _names(self, records: Iterable[Record] | None) -> dict[str, str]:
         """Return the images' file names by their real paths."""
@@ -102,24 +103,6 @@ def choose_held_out(unsplit: Iterable[Mapping[str, str]], trained: Set[str], val
     return held
 
 
-def _equal_files(
-    wanted: Collection[str], others: Collection[str], keys: Iterable[Callable[[str], object]]
-) -> dict[str, str]:
-    """Return, for each `wanted` file, one of the `others` that agrees with it in all `keys`, the cheapest first."""
-    groups = [sorted({*wanted, *others})] if wanted else []
-    for key in keys:
-        alike = defaultdict(list)
-        numbered = [(number, path) for number, group in enumerate(groups) for path in group]
-        for number, path in progress(numbered, "Looking for copies of training images"):
-            try:
-                alike[number, key(path)].append(path)
-            except OSError:
-                continue  # Reported where the image is opened.
-        groups = [group for group in alike.values() if len({path in wanted for path in group}) == 2]
-    originals = [next(path for path in group if path not in wanted) for group in groups]
-    return {path: first for group, first in zip(groups, originals, strict=True) for path in group if path in wanted}
-
-
 def _size(path: str) -> int:
     note_file(path)
     return os.path.getsize(path)
@@ -134,3 +117,26 @@ def _middle(path: str) -> int:
 def _digest(path: str) -> bytes:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
+
+
+# What two equal files agree in, the cheapest first.
+FILE_KEYS = _size, _middle, _digest
+
+
+def find_copies(
+    files: Set[str], originals: Set[str], keys: Iterable[Callable[[str], object]] = FILE_KEYS
+) -> dict[str, str]:
+    """Return, for each of the `files` that is or equals one of the `originals`, that original. All are real paths."""
+    groups = [sorted(files | originals)] if files - originals else []
+    for key in keys:
+        alike = defaultdict(list)
+        numbered = [(number, path) for number, group in enumerate(groups) for path in group]
+        for number, path in progress(numbered, "Looking for copies of images"):
+            with suppress(OSError):  # Reported where the image is opened.
+                alike[number, key(path)].append(path)
+        groups = [group for group in alike.values() if len({path in originals for path in group}) == 2]
+    copies = {path: path for path in files & originals}
+    for group in groups:
+        original = next(path for path in group if path in originals)
+        copies |= {path: original for path in group if path not in originals}
+    return copies

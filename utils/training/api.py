@@ -1,6 +1,5 @@
 """`multiyolo.train`: training from Python."""
 
-import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
@@ -24,8 +23,6 @@ from utils.training.distributed.rank_calls import call_on_ranks
 from utils.training.request import Request, TrainedRun, train_on_rank
 from utils.training.settings import Settings, checked_settings, read_hyp
 from utils.training.setup.model import ModelChoice
-
-log = logging.getLogger("multiyolo")
 
 File = str | os.PathLike[str]
 
@@ -75,7 +72,8 @@ def train(
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) and not isinstance(callbacks, str) else [callbacks]
     # A misnamed one is refused before any rank starts. Each rank loads the files for itself.
     Callbacks(callback for callback in callbacks if not isinstance(callback, str | os.PathLike))
-    start = _starting_point(weights if model is None else model, weights_cfg, names)
+    given = _given_settings(hyp, settings)
+    start = _starting_point(weights if model is None else model, weights_cfg, names, "freeze" in given)
     request = Request(
         ModelChoice(
             _text(cfg),
@@ -88,7 +86,7 @@ def train(
             tile=tile,
         ),
         None if data is None else as_arguments(data),
-        _given_settings(hyp, settings),
+        given,
         out=Path(out).expanduser() if out else None,
         resume=Path(resume).expanduser() if resume else None,
         check=check,
@@ -103,13 +101,16 @@ def train(
     return cast(TrainedRun, run)
 
 
-def _starting_point(weights: object, cfg: File | None, names: File | None) -> str | Darknet | None:
+def _starting_point(weights: object, cfg: File | None, names: File | None, states_freeze: bool) -> str | Darknet | None:
     if weights is None or isinstance(weights, str | os.PathLike):
         return _text(weights)
     model = copy_to_cpu(weights, cfg, names)
     require_as_in_cfg(model)
-    if len({parameter.requires_grad for parameter in model.parameters()}) > 1:
-        log.warning("The model's own requires_grad flags are not used. `freeze` says what stays fixed.")
+    if not states_freeze and len({parameter.requires_grad for parameter in model.parameters()}) > 1:
+        raise UserError(
+            "The model's requires_grad flags are not used, so its frozen layers would train. "
+            'Say what stays fixed, as with freeze="trunk" or freeze="none".'
+        )
     return model
 
 

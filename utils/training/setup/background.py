@@ -14,9 +14,11 @@ from models.cache import Lease, cache_folder, entry_files, entry_path, file_dige
 from models.errors import UserError, did_you_mean
 from models.files import atomic_write
 from utils.datasets.arguments import split_argument
+from utils.datasets.holding_out import find_copies
 from utils.datasets.records import NO_OBJECTS, Data, Sample, pack_objects
 from utils.images import UnreadableImageError, probe_image
 from utils.inference.sources import Source, find_sources
+from utils.inference.urls import hide_secrets
 
 log = logging.getLogger("multiyolo")
 
@@ -39,11 +41,11 @@ def add_background(data: Data, arguments: Sequence[str]) -> None:
                 if (image, task) in labelled and len(labelled[image, task].objects_of(task)):
                     raise UserError(f"{image} has boxes of task {data.tasks[task].name}.")
         except UserError as error:
-            raise UserError(f"--background {argument}: {error}") from error
-        if left_out := validated & images.keys():
+            raise UserError(f"--background {hide_secrets(argument)}: {error}") from error
+        if left_out := find_copies(images.keys(), validated):
             log.warning("--background %s: %d validation images are left out.", argument, len(left_out))
         for task in tasks:
-            new = [image for image in images if image not in validated and (image, task) not in labelled]
+            new = [image for image in images if image not in left_out and (image, task) not in labelled]
             for image in new:
                 labelled[image, task] = Sample(image, images[image], pack_objects(NO_OBJECTS), (task,), {})
                 data.train.append(labelled[image, task])

@@ -168,7 +168,9 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
 
 
 def _for_weights(graph: Graph, trained: Graph) -> Graph:
-    """Return the user's graph under its weights' licence, and warn if it preprocesses pixels differently."""
+    """Return the user's graph under its weights' licence. If it does not say how to scale pixels, theirs does."""
+    if graph.channels == trained.channels and not graph.net.options.keys() & PIXEL_KEYS:
+        graph = graph.edited({}, **{key: trained.net.options.get(key) for key in PIXEL_KEYS})
     if graph.pixels != trained.pixels:
         keys = (f"{key}={value}" for key, value in trained.net.options.items() if key in PIXEL_KEYS)
         log.warning(
