@@ -8,6 +8,7 @@ from utils.datasets.dataset import Datasets
 from utils.datasets.loading.augmentation import Augmentation, augment
 from utils.datasets.loading.batches import StepBatches
 from utils.datasets.loading.sampler import TaskSampler
+from utils.datasets.loading.targets import Targets
 from utils.datasets.records import Sample
 from utils.labels.label_type import Task
 from utils.training.builders import task_weights
