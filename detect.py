@@ -29,7 +29,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     inputs.add_argument("--source", nargs="+", help="images, folders, globs, videos, a camera's index or a URL")
     about = "copy datasets, adding the labels that each lacks"
     inputs.add_argument("--complete", nargs="+", metavar="DATA", help=about)
-    add_inference_flags(parser, score=0.25, iou=0.45)
+    add_inference_flags(parser, score=0.25)
     parser.add_argument("--tasks", nargs="+", metavar="TASK", help="run only these heads")
     add_class_flags(parser)
     parser.add_argument("--frame-stride", type=int, default=1, metavar="N", help="run every Nth frame of a video")

@@ -28,7 +28,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--data", nargs="+", help="for --int8: as for train.py")
     parser.add_argument("--nms", action="store_true", help="take an image of any size and give boxes, all in the graph")
     nms = parser.add_argument_group("for --nms")
-    add_threshold_flags(nms, score=0.25, iou=0.45)
+    add_threshold_flags(nms, score=0.25)
     add_class_flags(nms)
     parser.set_defaults(**dict.fromkeys(NMS_FLAGS))
     parser.add_argument("--out", type=Path, metavar="FILE", help="a file or a folder; default: a new folder in runs/")

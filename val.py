@@ -11,7 +11,7 @@ from utils.cli import add_inference_flags, detector_options, run_command
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", nargs="+", required=True, help="a yaml of tasks, one dataset, or NAME=DATASET ...")
-    add_inference_flags(parser, score=0.001, iou=0.5, several=True)
+    add_inference_flags(parser, score=0.001, several=True)
     parser.add_argument("--split", choices=("val", "test", "train"), default="val", help="the one to score")
     parser.add_argument("--save-json", action="store_true", help="write COCO results, with the dataset's own ids")
     return parser.parse_args(argv)

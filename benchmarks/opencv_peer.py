@@ -12,7 +12,7 @@ def time_pipeline(cfg: str, weights: str, video: str) -> None:
     model.setInputParams(1 / 255, (320, 320), swapRB=True)
     capture, frames, started = cv2.VideoCapture(video), 0, time.perf_counter()
     while (frame := capture.read()[1]) is not None:
-        model.detect(frame, 0.25, 0.45)
+        model.detect(frame, 0.25, 0.5)
         frames += 1
     print(f"{frames} frames, {frames / (time.perf_counter() - started):.1f} frames/s")
 

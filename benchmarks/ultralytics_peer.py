@@ -23,7 +23,7 @@ FILES = {"torch": f"{NETWORK}.pt", "onnx": f"{NETWORK}.onnx", "openvino": f"{NET
 CANDIDATES_PER_FRAME = 30
 # From one small frame, batch norm's statistics are so narrow that any other input overflows.
 LEAST_FRAMES = 23
-SCORE, IOU = 0.25, 0.45
+SCORE, IOU = 0.25, 0.5
 
 
 def import_offline(folder: Path) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
-CONTENTS = ("models/**/*.py", "utils/**/*.py", "models/**/*.pyi", "utils/**/*.pyi", "utils/**/*.html", "cfg/*.cfg")
+CONTENTS = ("models/**/*.py", "utils/**/*.py", "models/**/*.pyi", "utils/**/*.pyi", "utils/**/templates/*", "cfg/*.cfg")
 
 
 class Requirements(MetadataHookInterface):

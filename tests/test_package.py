@@ -26,7 +26,8 @@ def test_an_installed_copy_runs_the_main_job_beside_a_users_own_utils_and_models
         tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
         assert tops == {"multiyolo", "multiyolo-0.1.0.dist-info"}
         install(tmp_path / "site", wheel)
-        assert (tmp_path / "site/multiyolo/utils/evaluation/report/templates/report.html").is_file()
+        templates = "utils/evaluation/report/templates"
+        assert set(os.listdir(tmp_path / "site/multiyolo" / templates)) == set(os.listdir(ROOT / templates))
     else:
         install(tmp_path / "site", "-e", ROOT)
         write(tmp_path / "site/sitecustomize.py", f"import site; site.addsitedir(r'{tmp_path / 'site'}')")

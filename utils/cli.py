@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from models.defaults import NMS_IOU
 from models.errors import UserError
 from models.plugins import load_plugins
 from models.weights import zoo
@@ -60,9 +61,10 @@ def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> N
     add_plugins_flag(parser)
 
 
-def add_threshold_flags(parser: "argparse._ActionsContainer", score: float, iou: float) -> None:
+def add_threshold_flags(parser: "argparse._ActionsContainer", score: float) -> None:
     parser.add_argument("--conf-thres", type=float, default=score, metavar="X", help=f"lowest score (default: {score})")
-    parser.add_argument("--iou-thres", type=float, default=iou, metavar="X", help=f"NMS overlap (default: {iou})")
+    about = f"NMS overlap (default: {NMS_IOU})"
+    parser.add_argument("--iou-thres", type=float, default=NMS_IOU, metavar="X", help=about)
     about = "the most that one task keeps in one image (default: 300)"
     parser.add_argument("--max-detections", type=int, default=300, metavar="N", help=about)
 
@@ -72,9 +74,9 @@ def add_class_flags(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument("--thresholds", metavar="FILE", help="a lowest score for each class, as val.py writes them")
 
 
-def add_inference_flags(parser: argparse.ArgumentParser, score: float, iou: float, several: bool = False) -> None:
+def add_inference_flags(parser: argparse.ArgumentParser, score: float, several: bool = False) -> None:
     add_model_flags(parser, several)
-    add_threshold_flags(parser, score, iou)
+    add_threshold_flags(parser, score)
     about = "cut larger images into overlapping tiles of this side; 0 does not (default: as the model was trained)"
     parser.add_argument("--tile", type=int, metavar="PIXELS", help=about)
     parser.add_argument("--device", help="cpu, mps, 0, or 0,1 (default: CUDA if there is one)")

@@ -17,13 +17,16 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str
 
 def format_csv(rows: Iterable[Sequence[object]]) -> str:
     """Format rows as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    text = io.StringIO()
-    for row in rows:
-        csv.writer(text, lineterminator="\n").writerow(
-            f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
-            for value in row
-        )
-    return text.getvalue()
+    return "".join(map(_csv_line, rows))
+
+
+def _csv_line(row: Sequence[object]) -> str:
+    line = io.StringIO()
+    # The writer's own CRLF makes it quote a lone CR too, which would start a new row in a spreadsheet.
+    csv.writer(line).writerow(
+        f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value for value in row
+    )
+    return line.getvalue().removesuffix("\r\n") + "\n"
 
 
 def _cell(value: object) -> str:

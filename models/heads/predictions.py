@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from models.defaults import NMS_IOU
 from models.errors import UserError
 
 # A detection head's `Instances`, best first. Other heads return what their label type takes, usually an array.
@@ -22,7 +23,7 @@ class Thresholds:
     """
 
     score: float = 0.25
-    iou: float = 0.45
+    iou: float = NMS_IOU
     detections: int = 300
 
     def __post_init__(self) -> None:

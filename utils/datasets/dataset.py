@@ -35,6 +35,7 @@ from utils.datasets.records import IGNORE, NO_OBJECTS, Data, Record, Sample, pac
 from utils.datasets.report import Report, progress
 from utils.images import ImageInfo, UnreadableImageError
 from utils.labels.label_type import LABEL_TYPES, Annotation, Task
+from utils.short_paths import dataset_folders, short_paths
 
 UNREADABLE = "unreadable image skipped"
 IMAGES_WORTH_AN_INDEX = 2000
@@ -92,6 +93,7 @@ class Datasets:
                 self.spec: DataSpec = parse_data_arguments(arguments, finder)
                 self.reports = {spec.name: Report() for spec in self.spec.tasks}
                 self.field_readers = _field_readers(self.reports, asked, shows_fields)
+                self._arguments = [path for _, path in sources]
                 self._read(heads, known, finder)
                 self._save(index, watch)
         del self._prober
@@ -174,6 +176,9 @@ class Datasets:
         if task.is_detection:
             self.field_readers[spec.name].describe(spec.name, reading.listings, spec.descriptions)
             task.fields = dict(self.field_readers[spec.name].fields)
+        folders = dataset_folders(self._arguments, spec.train + spec.val + spec.test)
+        names = short_paths((record.image for record in reading.val or []), folders)
+        task.image_names = {self._real_path(image): name for image, name in names.items()}
         counts: Counter[str] = Counter()
         for split, records in (("train", reading.train), ("val", reading.val or [])):
             for record in progress(records, f"Checking the images of {spec.name}"):

@@ -18,7 +18,7 @@ from utils.evaluation.class_matching import score_detector
 from utils.evaluation.comparison import COLUMNS, Difference, compare_evaluations, format_comparison
 from utils.evaluation.contact_sheets import draw_predictions
 from utils.evaluation.plots import plot_scores, score_plot_names
-from utils.evaluation.report.page import write_comparison, write_report
+from utils.evaluation.report.page import SUSPECTS_FILE, write_comparison, write_report
 from utils.evaluation.score_files import coco_results_name, write_coco_results, write_scores
 from utils.evaluation.task_evaluation import TaskEvaluation, thresholds_by_head
 from utils.evaluation.validation import VALIDATION, format_scores, warn_of_crowds
@@ -26,6 +26,7 @@ from utils.folders import make_output_folder
 from utils.inference.class_filter import format_thresholds
 from utils.inference.detector import Detector
 from utils.metrics.scores import Scores
+from utils.short_paths import short_paths
 from utils.tables import format_csv
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def validate(
     folder = make_output_folder(Path(out) if out else None, "val", files) if out or save or save_json else None
     evaluations = _evaluate(detector, dataset)
     if folder:
-        _write(evaluations, folder, _name(weights), _conditions(detector, split), save_json)
+        _write(evaluations, folder, _shared_names([_name(weights)])[0], _conditions(detector, split), save_json)
         log.info("\nResults are in %s. Open report.html to see what goes wrong.", folder)
     return {evaluation.task.name: evaluation.scores for evaluation in evaluations}
 
@@ -86,9 +87,10 @@ def compare(
     """
     if not isinstance(models, list | tuple) or len(models) < 2:
         raise UserError("`compare` takes a list of two models or more.")
-    names = list(map(_name, models))
-    names = [f"{name} ({number})" if names.count(name) > 1 else name for number, name in enumerate(names, start=1)]
-    folders = {name: f"model-{number}" for number, name in enumerate(names, start=1)}
+    given = list(map(_name, models))
+    names = _numbered(given)
+    titles = dict(zip(names, _numbered(_shared_names(given)), strict=True))
+    folders = {title: f"model-{number}" for number, title in enumerate(titles.values(), start=1)}
     # All are opened first, so that a mistyped name does not cost the others' scoring.
     detectors = [_open(model, **options) for model in models]
     datasets = [_read(data, detector, split, is_shown=detector is detectors[0]) for detector in detectors]
@@ -103,13 +105,15 @@ def compare(
         evaluations[name] = _evaluate(detector, dataset)
         log.info("")
         if folder:
-            _write(evaluations[name], folder / folders[name], name, _conditions(detector, split), save_json)
+            title = titles[name]
+            _write(evaluations[name], folder / folders[title], title, _conditions(detector, split), save_json)
     rows = compare_evaluations(evaluations)
     log.info(format_comparison(rows))
     if folder:
-        cells = [[*row[:3], *("" if math.isnan(x) else round(x, 4) for x in row[3:]), row.verdict] for row in rows]
+        shared = [row._replace(model=titles[row.model]) for row in rows]
+        cells = [[*row[:3], *("" if math.isnan(x) else round(x, 4) for x in row[3:]), row.verdict] for row in shared]
         write_text(folder / "comparison.csv", format_csv([COLUMNS, *cells]))
-        write_comparison(rows, folders, f"On the {split} split.", folder / "report.html")
+        write_comparison(shared, folders, f"On the {split} split.", folder / "report.html")
         log.info("\nResults are in %s", folder)
     return rows
 
@@ -161,7 +165,7 @@ def _write(evaluations: list[TaskEvaluation], folder: Path, name: str, about: st
 
 
 def _file_names(tasks: Sequence[str]) -> list[str]:
-    files = ["metrics.csv", "predictions.jpg", "thresholds.yaml", "report.html"]
+    files = ["metrics.csv", "predictions.jpg", "thresholds.yaml", "report.html", SUSPECTS_FILE]
     return [*files, *score_plot_names(tasks), *map(coco_results_name, tasks)]
 
 
@@ -169,10 +173,20 @@ def _name(weights: object) -> str:
     return str(weights) if isinstance(weights, str | os.PathLike) else "a model in memory"
 
 
+def _shared_names(names: list[str]) -> list[str]:
+    """Name models for the files that are written, which must not tell where they lie."""
+    short = short_paths(names, [Path.cwd()])
+    return [short[name] for name in names]
+
+
+def _numbered(names: list[str]) -> list[str]:
+    return [f"{name} ({number})" if names.count(name) > 1 else name for number, name in enumerate(names, start=1)]
+
+
 def _conditions(detector: Detector, split: str) -> str:
     preprocessing, thresholds = detector.preprocessing, detector.thresholds
     tiles = "".join(f", {task} in tiles of {tiling.tile} pixels" for task, tiling in preprocessing.tilings.items())
     return (
         f"On the {split} split, at an input of {preprocessing.size[0]} x {preprocessing.size[1]}{tiles}. "
-        f"Detections above {thresholds.score:g}, after NMS at {thresholds.iou:g}. Scores run from 0 to 100."
+        f"Detections above {thresholds.score:g}, after NMS at {thresholds.iou:g}."
     )

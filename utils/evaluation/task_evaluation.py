@@ -1,6 +1,7 @@
 """One task's labels, predictions and scores, from which the report, thresholds and comparisons are made."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -71,7 +72,7 @@ class TaskEvaluation:
 
     @cached_property
     def operating_points(self) -> OperatingPoints:
-        return best_thresholds(self.ranking, len(self.task.names))
+        return best_thresholds(self.ranking, len(self.task.names), self.thresholds.score)
 
     def scores_at_best(self) -> Scores:
         """Return the scores with each class's best threshold, and the confusion matrix at those thresholds."""
@@ -79,6 +80,17 @@ class TaskEvaluation:
             return self.scores
         confusion = count_confusions(self.labels, self.predictions, self.operating_points.floors)
         return replace(self.scores, confusion=confusion, thresholds=self.operating_points.thresholds)
+
+    def image_name(self, sample: Sample) -> str:
+        """Return an image's path within its dataset: this task's, or else that of another task that labels it."""
+        names = (task.image_names.get(sample.path) for task in (self.task, *self.data.tasks))
+        return next(filter(None, names), os.path.basename(sample.path))
+
+    def head_classes(self) -> Iterator[tuple[str, str, int]]:
+        """Yield each of the model's classes that predicts for this task: its head, its name, and the task's class."""
+        for head, labels in self.sources:
+            names = self.description.class_names[head]
+            yield from ((head, name, label) for name, label in zip(names, labels.tolist(), strict=True) if label >= 0)
 
     def foreign_objects(self, sample: Sample) -> Instances:
         """Return other tasks' objects in this image whose class names this task lacks, in pixels."""
@@ -94,17 +106,16 @@ class TaskEvaluation:
         return {name for task in self.data.tasks for name in task.names if class_key(name) not in keys}
 
 
-def thresholds_by_head(evaluations: list[TaskEvaluation]) -> dict[str, dict[str, float]]:
+def thresholds_by_head(evaluations: Sequence[TaskEvaluation]) -> dict[str, dict[str, float]]:
     """Return the best thresholds by head and class. The dataset with the most labels of a class decides."""
     by_head: dict[str, dict[str, float]] = {}
     label_counts: dict[tuple[str, str], int] = {}
     for evaluation in evaluations:
         if not evaluation.task.is_detection:
             continue
-        for head, labels in evaluation.sources:
-            for name, label in zip(evaluation.description.class_names[head], labels.tolist(), strict=True):
-                threshold, count = evaluation.operating_points.thresholds[label], evaluation.scores.counts[label]
-                if label >= 0 and not np.isnan(threshold) and count > label_counts.get((head, name), 0):
-                    by_head.setdefault(head, {})[name] = float(threshold)
-                    label_counts[head, name] = count
+        for head, name, label in evaluation.head_classes():
+            threshold, count = evaluation.operating_points.thresholds[label], evaluation.scores.counts[label]
+            if not np.isnan(threshold) and count > label_counts.get((head, name), 0):
+                by_head.setdefault(head, {})[name] = float(threshold)
+                label_counts[head, name] = count
     return by_head

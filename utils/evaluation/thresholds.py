@@ -26,14 +26,15 @@ class OperatingPoints(NamedTuple):
         return np.nan_to_num(self.thresholds, nan=Thresholds.score)
 
 
-def best_thresholds(ranking: Ranking, classes: int) -> OperatingPoints:
+def best_thresholds(ranking: Ranking, classes: int, lowest: float = 0) -> OperatingPoints:
+    """Fit each class's threshold. None is under `lowest`, the score below which detections were not ranked."""
     points, counts = np.full((classes, 4), np.nan), ranking.counts(classes)
     for label, rows in enumerate(rows_by(ranking.detections.classes, classes)):
         rows = rows[ranking.outcomes[rows, 0] != IGNORED]
         scores = np.asarray(ranking.detections.scores)[rows]
         hits = (ranking.outcomes[rows, 0] == TRUE_POSITIVE).cumsum()
         if hits.any():
-            below, kept = np.append(scores[1:], 0), np.arange(1, len(rows) + 1)
+            below, kept = np.append(scores[1:], lowest), np.arange(1, len(rows) + 1)
             f1 = 2 * hits / (kept + counts[label])
             best = np.argmax(f1 * (scores > below))  # No threshold separates equal scores.
             rates = 100 * np.array([hits[best] / kept[best], hits[best] / counts[label], f1[best]])

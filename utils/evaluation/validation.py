@@ -25,7 +25,7 @@ from utils.tables import format_table
 
 log = logging.getLogger("multiyolo")
 
-VALIDATION = Thresholds(score=0.001, iou=0.5, detections=300)
+VALIDATION = Thresholds(score=0.001)
 BATCH_SIZE = 8
 
 

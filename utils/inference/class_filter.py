@@ -54,7 +54,9 @@ class ClassFilter:
 
 def format_thresholds(thresholds: Mapping[str, Mapping[str, float]]) -> str:
     """Format thresholds by task and class as the YAML that `--thresholds` reads."""
-    about = "# By task and class, the score above which F1 is best. For detect.py --thresholds.\n"
+    about = (
+        "# By the model's task and class, the score from 0 to 1 above which F1 is best. For detect.py --thresholds.\n"
+    )
     return about + yaml.safe_dump(dict(thresholds), allow_unicode=True, sort_keys=False)
 
 

@@ -30,6 +30,7 @@ class Task:
         formats: the readers of its splits.
         fields: the registered fields that were read for its objects, each with its `Metadata` or None.
         metadata: whatever its label type's `prepare` noted about the whole dataset.
+        image_names: by path, each validation image's path within the dataset, for results that are shared.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Task:
     formats: tuple[str, ...] = ()
     fields: dict[str, Any] = field(default_factory=dict)
     metadata: Any = None
+    image_names: dict[str, str] = field(default_factory=dict)
 
     @property
     def label_type(self) -> "LabelType":

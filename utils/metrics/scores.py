@@ -98,7 +98,7 @@ def count_confusions(
     nothing = len(thresholds)
     confusion = np.zeros((nothing + 1, nothing + 1), int)
     for objects, detected in zip(labels, detections, strict=True):
-        detected = detected[detected.scores >= thresholds[detected.classes]]
+        detected = detected[detected.scores > thresholds[detected.classes]]
         is_free, is_ignored = np.ones(len(objects), bool), objects.ignored
         for predicted, overlaps in zip(detected.classes, pairwise_iou(detected.boxes, objects.boxes), strict=True):
             best = int((overlaps * is_free).argmax()) if len(objects) else 0

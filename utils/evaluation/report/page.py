@@ -1,55 +1,55 @@
-"""Building the report's tables from evaluations, and rendering its pages."""
+"""Writing the report's pages, and its list of likely labelling mistakes."""
 
-import math
-import os
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 import numpy as np
 
-from models.files import atomic_write
+from models.cfg.task_names import DEFAULT_TASK
+from models.files import atomic_write, write_text
+from models.heads.predictions import Thresholds
 from models.heads.targets import Labels
 from utils.evaluation.comparison import DRAWS, Difference, comparison_cells
-from utils.evaluation.error_analysis import NO_ERROR, Cause, error_costs
-from utils.evaluation.report.gallery import suspect_cards, worst_cards
+from utils.evaluation.error_analysis import Cause, error_costs
+from utils.evaluation.report.filters import ANY, exact_filters
+from utils.evaluation.report.gallery import Gallery, suspect_gallery, worst_gallery
 from utils.evaluation.report.mistakes import SUSPECT_SCORE, BoxMistakes, Case, class_cases
-from utils.evaluation.task_evaluation import TaskEvaluation
-from utils.metrics.average_precision import box_overlaps, precision_by_class, precision_by_size
+from utils.evaluation.report.tables import cell, class_table, score_table
+from utils.evaluation.task_evaluation import TaskEvaluation, thresholds_by_head
 from utils.metrics.scores import mean
+from utils.tables import format_csv
 
+SUSPECTS_FILE = "likely_mistakes.csv"
 # Past this many over all tasks, the classes with the fewest labels are left to metrics.csv.
 MAX_CLASSES = 3000
 
 
-class Table(NamedTuple):
-    """A table of the report. Each row is a name and its cells."""
-
-    columns: list[str]
-    rows: list[tuple[str, list[str]]]
-
-
 def write_report(evaluations: Sequence[TaskEvaluation], title: str, about: str, path: Path) -> None:
-    sections, cases, suspects = [], [], []
+    """Write the page of one model's scores and errors, and SUSPECTS_FILE beside it."""
+    sections: list[dict[str, Any]] = []
+    cases: list[Case] = []
+    suspects: list[Case] = []
+    written = thresholds_by_head(evaluations)
     for evaluation in evaluations:
         classes = _listed_classes(evaluation, MAX_CLASSES // len(evaluations))
-        section: dict[str, Any] = {"evaluation": evaluation, "classes": classes}
+        section = {"evaluation": evaluation, "classes": classes, "table": score_table(evaluation, classes)}
         if evaluation.task.is_detection:
             mistakes = BoxMistakes(evaluation)
             other_images = list(mistakes.on_other_tasks_images())
-            cases += mistakes.cases + [case for case in other_images if case.errors]
+            cases += [*mistakes.cases(), *(case for case in other_images if case.errors)]
             suspects += mistakes.suspects()
             section |= _describe_errors(mistakes, other_images, classes)
+            section["overruled"] = _overruled_thresholds(evaluation, written)
         elif evaluation.task.labels == Labels.CLASS:
             cases += class_cases(evaluation)
-        columns = _box_columns(evaluation) if evaluation.task.is_detection else evaluation.scores.by_class
-        sections.append(section | {"table": _table(evaluation, columns, classes, evaluation.scores.overall)})
-    worst, likely = worst_cards(cases), suspect_cards(suspects)
-    filed = sorted({(card.case.task, label) for card in worst + likely for label, _ in card.case.kinds})
-    galleries = {"cards": worst, "wrong": len(cases), "suspects": likely, "suspected": len(suspects)}
-    _render("report.html", path, title=title, about=about, sections=sections, filed=filed, **galleries)
+        sections.append(section)
+    worst, likely = worst_gallery(cases), suspect_gallery(suspects)
+    tasks = [evaluation.task for evaluation in evaluations]
+    _write_suspects(likely.cases, [task.name for task in tasks], path.with_name(SUSPECTS_FILE))
+    galleries = {"worst": worst, "suspects": likely, "filter_classes": _filter_classes([worst, likely])}
+    _render("report.html", path, title=title, about=about, sections=sections, tasks=tasks, **galleries)
 
 
 def write_comparison(rows: Sequence[Difference], folders: Mapping[str, str], about: str, path: Path) -> None:
@@ -58,15 +58,13 @@ def write_comparison(rows: Sequence[Difference], folders: Mapping[str, str], abo
     _render("comparison.html", path, title="Models side by side", about=about, **content)
 
 
-def _box_columns(evaluation: TaskEvaluation) -> dict[str, np.ndarray]:
-    ranking, scores, points = evaluation.ranking, evaluation.scores, evaluation.operating_points
-    columns = {"AP": scores.by_class["AP"], "AP50": scores.by_class["AP50"]}
-    columns["AP75"] = precision_by_class(ranking.detections.classes, ranking.outcomes[:, 5:6], scores.counts)[:, 0]
-    overlaps = list(map(box_overlaps, evaluation.labels, evaluation.predictions))
-    by_size = precision_by_size(overlaps, evaluation.limit, len(scores.names))
-    columns |= {f"AP {size}": values for size, values in by_size.items()}
-    columns |= {"threshold": points.thresholds, "precision": points.precision, "recall": points.recall, "F1": points.f1}
-    return columns | scores.by_class
+def _write_suspects(suspects: Iterable[Case], tasks: Sequence[str], path: Path) -> None:
+    rows: list[Sequence[object]] = [("task", "image", "class", "score", "x1", "y1", "x2", "y2")]
+    for case in suspects:
+        (mark,) = case.predictions
+        corners = (round(edge, 1) for edge in mark.box)
+        rows.append((tasks[case.task], case.name, mark.name, round(mark.score or 0, 4), *corners))
+    write_text(path, format_csv(rows))
 
 
 def _describe_errors(mistakes: BoxMistakes, other_images: list[Case], classes: list[int]) -> dict[str, Any]:
@@ -74,10 +72,19 @@ def _describe_errors(mistakes: BoxMistakes, other_images: list[Case], classes: l
     costs = error_costs(evaluation.ranking, mistakes.errors, len(evaluation.task.names))
     return {
         "causes": list(zip(Cause, mistakes.counts().tolist(), map(mean, costs), strict=True)),
-        "costs": _table(evaluation, {cause.words: costs[cause] for cause in Cause}, classes, {}),
+        "costs": class_table(evaluation, {cause.words: costs[cause] for cause in Cause}, classes, {}),
         "other_images": len(other_images),
         "fired": sum(bool(case.predictions) for case in other_images),
         "on_objects": sum(len(case.errors) for case in other_images),
+    }
+
+
+def _overruled_thresholds(evaluation: TaskEvaluation, written: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """Return the `written` thresholds of this task's classes that another dataset decided, by class name."""
+    return {
+        name: written[head][name]
+        for head, name, label in evaluation.head_classes()
+        if name in written.get(head, {}) and written[head][name] != evaluation.operating_points.thresholds[label]
     }
 
 
@@ -86,25 +93,13 @@ def _listed_classes(evaluation: TaskEvaluation, limit: int) -> list[int]:
     return sorted(label for label in np.argsort(-counts, kind="stable")[:limit].tolist() if counts[label])
 
 
-def _table(
-    evaluation: TaskEvaluation, columns: Mapping[str, np.ndarray], classes: list[int], overall: Mapping[str, float]
-) -> Table:
-    """Build a table with a row for each class, below one with their means and the head's own scores."""
-    counts, overall_only = evaluation.scores.counts, [name for name in overall if name not in columns]
-    means = ["" if name == "threshold" else _cell(overall.get(name, mean(values))) for name, values in columns.items()]
-    rows = [("all", [str(counts.sum()), *means, *(f"{overall[name]:.4g}" for name in overall_only)])]
-    for label in classes if columns else ():
-        cells = [_cell(values[label], ".3g" if name == "threshold" else ".1f") for name, values in columns.items()]
-        rows.append((evaluation.task.names[label], [str(counts[label]), *cells, *[""] * len(overall_only)]))
-    return Table(["labels", *columns, *overall_only], rows)
-
-
-def _cell(value: float, spec: str = ".1f") -> str:
-    return "-" if math.isnan(value) else f"{value:z{spec}}"
-
-
-def _tally(case: Case) -> list[tuple[Cause, int]]:
-    return sorted(Counter(Cause(mark.cause) for mark in case.errors).items())
+def _filter_classes(galleries: Iterable[Gallery]) -> set[tuple[int, int]]:
+    """Return the (task, class) pairs that the page can be filtered by: the MAX_CLASSES with the most errors."""
+    totals = sorted(
+        (pair for gallery in galleries for pair in gallery.totals.items()), key=lambda pair: -pair[1].errors
+    )
+    classes = dict.fromkeys((key.task, key.label) for key, _ in totals if key.label != ANY)
+    return set(list(classes)[:MAX_CLASSES])
 
 
 def _render(template: str, path: Path, **content: Any) -> None:
@@ -115,7 +110,8 @@ def _render(template: str, path: Path, **content: Any) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = {"Cause": Cause, "NO_ERROR": NO_ERROR, "SUSPECT_SCORE": SUSPECT_SCORE, "tally": _tally, "cell": _cell}
-    page = environment.get_template(template).render(basename=os.path.basename, **helpers, **content)
+    environment.globals.update(DEFAULT_SCORE=Thresholds.score, Cause=Cause, cell=cell, exact_filters=exact_filters)
+    environment.globals.update(DEFAULT_TASK=DEFAULT_TASK, SUSPECT_SCORE=SUSPECT_SCORE, SUSPECTS_FILE=SUSPECTS_FILE)
+    page = environment.get_template(template).render(**content)
     with atomic_write(path) as file:
         file.write(page.encode(errors="replace"))
