@@ -9,6 +9,8 @@
 # The signal saves the run before the time is up. Submitting the job again goes on from there.
 #SBATCH --signal=TERM@120
 set -euo pipefail
+# torchrun would kill the ranks 30 s after the signal, which a slow disk may need for the save.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=110
 
 run=runs/coco
 if [ -e "$run/last.pt" ]; then
@@ -18,6 +20,7 @@ else
 fi
 
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-srun torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node 4 \
+# Some versions of Slurm do not pass --cpus-per-task on to srun, and would give each machine's ranks one core.
+srun --cpus-per-task "$SLURM_CPUS_PER_TASK" torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node 4 \
     --rdzv-backend c10d --rdzv-endpoint "$first:29500" --rdzv-id "$SLURM_JOB_ID" \
     train.py "${flags[@]}"

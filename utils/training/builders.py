@@ -128,7 +128,7 @@ def _plain_images(run: Run) -> torch.Tensor:
 
 def default_workers(ranks: Ranks) -> int:
     """Return how many loader workers a rank gets: few on a CPU, where they would take cores from the model."""
-    cores = cpu_count() // ranks.count
+    cores = cpu_count() // ranks.local_count
     return cores // 8 if ranks.device.type == "cpu" else min(max(cores - 1, 1), 8 * len(ranks.devices))
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -22,6 +23,7 @@ from models.structures.instances import Instances
 from utils.datasets.loading.augmentation import Augmentation, Example, augment, mix
 from utils.datasets.loading.mirroring import Mirror
 from utils.datasets.loading.sampler import POOL_BYTES, TaskSampler
+from utils.datasets.loading.shared_memory import require_room_for_locks, share_batches
 from utils.datasets.loading.targets import Targets
 from utils.datasets.loading.tiles import cut_tile
 from utils.datasets.records import Data, Sample
@@ -97,6 +99,7 @@ class StepBatches(Dataset[list[Batch]]):
         return sum(image.nbytes for image in self._cached.values())
 
     def load(self, steps: range, workers: int, pin_memory: bool) -> Iterator[list[Batch]]:
+        """Return an iterator of these steps' batches. `workers` processes load them ahead; 0 loads each on demand."""
         # Without workers, threads use the idle cores. The tiles' image pool and plugins are not thread-safe.
         is_plain = not (workers or self.preprocessing.tilings or self.augmentation.augmentations)
         self.threads = torch.get_num_threads() if is_plain else 1
@@ -104,15 +107,18 @@ class StepBatches(Dataset[list[Batch]]):
         pixels = (math.prod(sample.size) for sample in self.data.train)
         self._keeps_images = is_plain and self.mosaic > 0 and 3 * sum(pixels) <= POOL_BYTES
         # Spawned ranks would spawn their workers too, and send each a copy of the data.
-        is_forked = os.path.exists("/proc/self")
+        is_forked = workers > 0 and platform.system() == "Linux"
+        if is_forked:
+            require_room_for_locks()
         loader = DataLoader(
             self,
             batch_size=None,
             sampler=steps,
             num_workers=workers,
+            collate_fn=share_batches if is_forked else None,
             pin_memory=pin_memory,
             worker_init_fn=partial(_start_worker, Extensions.capture() if workers and not is_forked else None),
-            multiprocessing_context="fork" if workers and is_forked else None,
+            multiprocessing_context="fork" if is_forked else None,
             generator=torch.Generator(),
         )
         return iter(loader)

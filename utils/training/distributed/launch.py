@@ -217,7 +217,8 @@ def _join(store: dist.Store, rank: int, count: int, local_rank: int, devices: li
     try:
         if not dist.is_initialized():
             dist.init_process_group(choose_backend(devices), store=store, rank=rank, world_size=count, timeout=timeout)
-        return Ranks([devices[local_rank]], rank, count, dist.new_group(backend="gloo", timeout=timeout))
+        host_group = dist.new_group(backend="gloo", timeout=timeout)
+        return Ranks([devices[local_rank]], rank, count, host_group, local_count=len(devices))
     except RuntimeError as error:
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "")
         raise UserError(

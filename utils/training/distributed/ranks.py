@@ -17,12 +17,14 @@ class Ranks:
     Attributes:
         devices: what this process computes on. More than one means DataParallel.
         host_group: a gloo group, through which CPU tensors and objects pass without stalling a GPU.
+        local_count: how many of the ranks are on this machine.
     """
 
     devices: list[torch.device] = field(default_factory=lambda: [torch.device("cpu")])
     rank: int = 0
     count: int = 1
     host_group: Any = None
+    local_count: int = 1
 
     @property
     def device(self) -> torch.device:

@@ -2,15 +2,19 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 
 from utils.training.distributed.ranks import Ranks
 
+T = TypeVar("T")
+
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+# How long work that may be dropped can go on after a stop signal. Most ends in that time, and so ends cleanly.
+SECONDS_TO_FINISH = 2
 
 
 def stop_signals() -> list[int]:
@@ -30,6 +34,10 @@ def handling(handler: Any, *numbers: int) -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL if before is None else before)
 
 
+class _Interrupted(BaseException):
+    """Raised in work that outlasts a stop signal. No `except Exception` in that work can catch it."""
+
+
 class StopRequest:
     """A context in which a stop signal is only noted, so that the loop can save and stop between steps.
 
@@ -45,6 +53,7 @@ class StopRequest:
         self.signal = 0
         self.fault: Exception | None = None
         self._stack = ExitStack()
+        self._may_interrupt = False
 
     def __enter__(self) -> Self:
         self._stack.enter_context(handling(self._note, *stop_signals()))
@@ -52,6 +61,21 @@ class StopRequest:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    def unless_signalled(self, work: Callable[[], T]) -> T | None:
+        """Return the result of `work`, or None if a stop signal comes before it or it does not end soon after one.
+
+        That leaves the time for a save: Docker kills a process 10 s after SIGTERM, and torchrun after 30 s.
+        The work must use no collective.
+        """
+        try:
+            try:
+                self._may_interrupt = True
+                return None if self.signal else work()
+            finally:
+                self._may_interrupt = False
+        except _Interrupted:
+            return None
 
     def agreed(self) -> bool:
         """Whether any rank has been asked to stop. All ranks must ask together."""
@@ -66,4 +90,13 @@ class StopRequest:
     def _note(self, number: int, _: object) -> None:
         if number == signal.SIGINT and self.signal and self.ranks.count == 1:
             raise KeyboardInterrupt
+        if self._may_interrupt and not self.signal and hasattr(signal, "SIGALRM"):
+            self._stack.enter_context(handling(self._interrupt, signal.SIGALRM))
+            self._stack.callback(signal.alarm, 0)
+            signal.alarm(SECONDS_TO_FINISH)
         self.signal = self.signal or number
+
+    def _interrupt(self, *_: object) -> None:
+        if self._may_interrupt:
+            self._may_interrupt = False
+            raise _Interrupted
