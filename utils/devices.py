@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import torch
@@ -31,12 +32,21 @@ def default_device() -> torch.device:
     return torch.device("cuda", 0) if torch.cuda.is_available() and not problem else torch.device("cpu")
 
 
+def using(device: torch.device) -> AbstractContextManager[object]:
+    """Make a CUDA device the thread's current one for a block. Other devices need nothing.
+
+    Streams and pinned memory touch the current device, which is 0 in every new thread, and so take memory on it.
+    """
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
 def upload(images: Tensor, device: torch.device) -> Tensor:
     """Copy images to a device. On CUDA the copy has its own stream, so it overlaps the kernels already queued."""
     if device.type != "cuda":
         return images.to(device)
-    copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
-    with torch.cuda.stream(copying):
+    copying = _copy_stream(device)
+    computing = torch.cuda.current_stream(device)
+    with using(device), torch.cuda.stream(copying):
         images = images.pin_memory().to(device, non_blocking=True)
     computing.wait_stream(copying)
     images.record_stream(computing)

@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing, nullcontext
+from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
@@ -139,7 +140,7 @@ class Trainer:
     def _next_batches(self) -> list[Batch]:
         """Return a step's batches, or none if the run is to stop. A loading error is raised after the run is saved."""
         try:
-            return [] if self.stop.signal else self.loader.next_step()
+            return self.stop.unless_signalled(self.loader.next_step) or []
         except Exception as error:
             self.stop.fault = error
             return []
@@ -177,8 +178,9 @@ class Trainer:
                 return None
             predictions = dict(pair for part in ranks.gather(shard) for pair in part.items())
             kinds = {task: model.graph.kind(task) for task in self.tasks}
-            scores = score_tasks(data, predictions, (), kinds, self.run.thresholds) if ranks.is_first else None
-            return Validation(ranks.broadcast(scores), predictions)
+            score = partial(score_tasks, data, predictions, (), kinds, self.run.thresholds)
+            scores = ranks.broadcast(self.stop.unless_signalled(score) if ranks.is_first else None)
+            return None if scores is None else Validation(scores, predictions)
         except Exception:
             self._save_last("Stopped")  # An error in a head's decoding or scoring must not cost the epoch.
             raise
@@ -186,7 +188,7 @@ class Trainer:
     def _record(self, epoch: int, validation: Validation | None, seconds: float) -> None:
         """Log a finished epoch, add it to the history, save its checkpoints and tell the callbacks."""
         scores = validation.scores if validation else {}
-        row = self._metrics_row(epoch, scores)
+        row = self._metrics_row(epoch, scores) | self.learner.clipping.end_epoch()
         loss = sum(row[f"{task}/loss"] for task in self.tasks)
         log.info("Epoch %d/%d  %.0f s  loss %.3f  %s", epoch, self.settings.epochs, seconds, loss, _headline(scores))
         self.progress.end_epoch(row)

@@ -23,7 +23,19 @@ def _adamw(groups: Groups, settings: Settings) -> Optimizer:
 
 
 def _sgd(groups: Groups, settings: Settings) -> Optimizer:
-    return torch.optim.SGD(groups, lr=settings.lr, momentum=settings.momentum, nesterov=settings.momentum > 0)
+    # Only a fused optimizer can skip a step that overflowed float16 without making the host wait.
+    optimizer = torch.optim.SGD(groups, settings.lr, settings.momentum, nesterov=settings.momentum > 0, fused=True)
+    _prepare_fused_sgd(optimizer)
+    optimizer.register_load_state_dict_post_hook(_prepare_fused_sgd)  # A stored run may not have been fused.
+    return optimizer
+
+
+def _prepare_fused_sgd(optimizer: Optimizer) -> None:
+    """Start every momentum at zero. The fused step cannot do so for a head that joins late, nor in a skipped step."""
+    for group in optimizer.param_groups:
+        group["fused"] = True
+        for parameter in group["params"]:
+            optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
 
 OPTIMIZERS: Registry[Any] = Registry("optimizer", __name__, {"adamw": _adamw, "sgd": _sgd})

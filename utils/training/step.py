@@ -8,20 +8,20 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from models.darknet import Darknet
 from models.errors import UserError
 from utils.datasets.loading.batches import Batch
 from utils.devices import upload
-from utils.hardware import warn_if_bfloat16_is_emulated
 from utils.training.balancers import BALANCERS
 from utils.training.callbacks import Callbacks
+from utils.training.clipping import Clipping
 from utils.training.criterion import Criterion, Losses
 from utils.training.distributed.ranks import Ranks
 from utils.training.distributed.replicas import Replicas
 from utils.training.optimizer import ModelEma, build_optimizer
-from utils.training.settings import Settings
+from utils.training.precision import build_scaler, mixed_precision_type
 
 
 class Learner:
@@ -31,6 +31,7 @@ class Learner:
         loss: the `Criterion`.
         average: the EMA of the weights. Its `model` is what is validated and saved.
         callbacks: those that the step calls.
+        clipping: clips the gradient, and counts the steps that were clipped or skipped.
     """
 
     def __init__(
@@ -46,8 +47,9 @@ class Learner:
             model, pretrained, self.settings, [*loss.parameters(), *self.balancer.parameters()]
         )
         self.average = ModelEma(model, self.settings.ema)
-        self._amp_type = mixed_precision_type(self.settings, ranks.device)
-        self._scaler = torch.amp.GradScaler("cuda", enabled=self._amp_type == torch.float16)
+        self._amp_type = mixed_precision_type(self.settings, ranks)
+        self._scaler = build_scaler(self._amp_type)
+        self.clipping = Clipping(self.settings.clip_norm, ranks.device, self._scaler.is_enabled())
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._parameters += [*loss.parameters(), *self.balancer.parameters()]
 
@@ -75,8 +77,7 @@ class Learner:
         self._scaler.unscale_(self.optimizer)
         self.callbacks.call("on_gradients")
 
-        if self.settings.clip_norm:
-            nn.utils.clip_grad_norm_(self._parameters, self.settings.clip_norm, foreach=self.ranks.device.type != "mps")
+        self.clipping.clip(self._parameters)
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["factor"]
         self._scaler.step(self.optimizer)
@@ -118,6 +119,7 @@ class Learner:
             "weights": {name: tensor.cpu().contiguous() for name, tensor in self.model.state_dict().items()},
             "optimizer": self.optimizer.state_dict(),
             "scaler": self._scaler.state_dict(),
+            "step_counts": self.clipping.state(),
             "loss": {name: module.state_dict() for name, module in self.loss.modules().items()},
             "balancer": self.balancer.state_dict(),
         }
@@ -135,13 +137,4 @@ class Learner:
             raise UserError(f"{problem}: {error}") from error
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
-
-
-def mixed_precision_type(settings: Settings, device: torch.device) -> torch.dtype | None:
-    """Return the type that autocast computes in, or None for full precision."""
-    if device.type == "cuda" and settings.amp:
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    if device.type == "cpu" and settings.bfloat16:
-        warn_if_bfloat16_is_emulated()
-        return torch.bfloat16
-    return None
+        self.clipping.restore(state.get("step_counts", {}))

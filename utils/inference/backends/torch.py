@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from models.darknet import Darknet, DataParallel
 from models.heads.branch import branch_name, with_field
 from models.heads.predictions import Thresholds
-from utils.devices import upload
+from utils.devices import upload, using
 from utils.inference.backends.backend import Backend, Predictions, checked
 
 
@@ -51,7 +51,11 @@ class TorchBackend(Backend):
         batch = upload(torch.from_numpy(images), self.device).permute(0, 3, 1, 2) / 255
         may_compile = not self.needs_main_thread or threading.current_thread() is threading.main_thread()
         network = self._compiled if self._compiled is not None and may_compile else self.network
-        with torch.autocast("cuda", torch.float16, self.half), torch.autocast("cpu", torch.bfloat16, self.bfloat16):
+        with (
+            using(self.device),
+            torch.autocast("cuda", torch.float16, self.half),
+            torch.autocast("cpu", torch.bfloat16, self.bfloat16),
+        ):
             outputs = network(batch, list(tasks))
         by_task = {}
         for task in (task for task in outputs if task in self.description.class_names):

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from models.errors import UserError
 from models.plugins import pickled_for_ranks
 from utils.console import USER_ERROR
+from utils.devices import using
 from utils.training.distributed.launch import choose_devices, configure, is_under_torchrun, spawn, torchrun_rendezvous
 from utils.training.distributed.ranks import Ranks
 
@@ -84,12 +85,12 @@ def _main_hidden() -> Iterator[None]:
 
 @contextmanager
 def _torch_restored(devices: list[torch.device]) -> Iterator[None]:
-    """Restore torch's random state, thread count, denormal flushing and cuDNN benchmarking on exit."""
+    """Restore torch's random state, thread count, current card, denormal flushing and cuDNN benchmarking on exit."""
     threads = torch.get_num_threads()
     benchmark = torch.backends.cudnn.benchmark
     was_flushing = not torch.tensor(1e-30) * 1e-10  # torch has no getter for it.
     try:
-        with torch.random.fork_rng([device.index for device in devices if device.type == "cuda"]):
+        with torch.random.fork_rng([device.index for device in devices if device.type == "cuda"]), using(devices[0]):
             yield
     finally:
         torch.set_num_threads(threads)
