@@ -1,11 +1,7 @@
 """Awkward global batches, and what a learner makes of its share of each.
 
-As a script, `python -m tests.scenarios DEVICES FOLDER` runs them on real ranks and saves each rank's results.
+`work` runs them on a real rank and saves its results.
 """
-
-import sys
-from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,10 +12,10 @@ from utils.datasets.loading.batches import Batch
 from utils.training import Targets
 from utils.training.callbacks import Callbacks
 from utils.training.criterion import Criterion
-from utils.training.distributed.launch import launch
 from utils.training.distributed.sync_batch_norm import synchronise_batch_norm
 from utils.training.freezing import prepare_for_training
 from utils.training.matching import Routing
+from utils.training.run.logger import RunLogger
 from utils.training.settings import Settings
 from utils.training.step import Learner
 
@@ -37,7 +33,12 @@ SCENARIOS = {
 CASES = [(name, accumulate, cross) for name in SCENARIOS for accumulate in (1, 2) for cross in (True, False)]
 
 
-def example(word, seed, details=False):
+def skip_plots(patch):
+    """Leave out the plots at the end of a run, which take longer than a short run's steps."""
+    patch.setattr(RunLogger, "finish", lambda *_: None)
+
+
+def example(word, seed, with_fields=False):
     rng, labels = np.random.default_rng(seed), {}
     for letter, task in (("r", "round"), ("a", "angular")):
         count = rng.integers(1, 4) * (letter in word)
@@ -45,24 +46,24 @@ def example(word, seed, details=False):
         if letter in word.lower():
             boxes, classes = np.hstack([corners, corners + sides]), rng.integers(0, 2, count)
             labels[task] = {"boxes": torch.tensor(boxes), "labels": classes, "iscrowd": np.arange(count) == 2}
-        if letter in word and details:
-            own = np.random.default_rng(seed)
+        if letter in word and with_fields:
+            field_rng = np.random.default_rng(seed)
             if task == "round":
-                labels[task]["masks"] = own.random((count, 64, 96)) > np.arange(count)[:, None, None] * 0.6 + 0.5
+                labels[task]["masks"] = field_rng.random((count, 64, 96)) > np.arange(count)[:, None, None] * 0.6 + 0.5
             else:
-                places = corners[:, None] + sides[:, None] * own.random((count, 3, 2))
-                labels[task]["keypoints"] = np.dstack([places, own.integers(0, 3, (count, 3))])
+                points = corners[:, None] + sides[:, None] * field_rng.random((count, 3, 2))
+                labels[task]["keypoints"] = np.dstack([points, field_rng.integers(0, 3, (count, 3))])
     labels |= {"light": int(rng.integers(3))} if "l" in word else {}
     return rng.integers(0, 256, (64, 96 if "+" in word else 64, 3), np.uint8), labels
 
 
-def share(words, accumulate, ranks, details=False):
+def share(words, accumulate, ranks, with_fields=False):
     """This rank's batches. Images of another size need a batch of their own, which on some ranks is empty."""
-    examples = [example(word, seed, details) for seed, word in enumerate(words.split())]
-    own = np.array_split(np.arange(len(examples)), ranks.count)[ranks.rank]
+    examples = [example(word, seed, with_fields) for seed, word in enumerate(words.split())]
+    indices = np.array_split(np.arange(len(examples)), ranks.count)[ranks.rank]
     widths = sorted({image.shape[1] for image, _ in examples}, reverse=ranks.rank % 2 == 1)
     batches = []
-    for part in np.array_split(own, accumulate):
+    for part in np.array_split(indices, accumulate):
         for width in widths:
             chosen = [examples[index] for index in part if examples[index][0].shape[1] == width]
             images = torch.tensor(np.array([image for image, _ in chosen], np.uint8).reshape(-1, 64, width, 3))
@@ -70,8 +71,8 @@ def share(words, accumulate, ranks, details=False):
     return batches
 
 
-def make_learner(ranks, cross_task=True, freeze=("bn",), sync_bn=False, text=WITH_CLASSIFIER):
-    model, settings = build(text).double().to(ranks.device), Settings(freeze=freeze, amp=False)
+def make_learner(ranks, cross_task=True, freeze=("bn",), sync_bn=False, text=WITH_CLASSIFIER, **changes):
+    model, settings = build(text).double().to(ranks.device), Settings(freeze=freeze, amp=False, **changes)
     if sync_bn:
         synchronise_batch_norm(model)
     prepare_for_training(model, model.tasks, settings)
@@ -80,15 +81,15 @@ def make_learner(ranks, cross_task=True, freeze=("bn",), sync_bn=False, text=WIT
 
 def unclipped_gradients(learner, batches):
     """By parameter, as a callback sees them. Those of the model have their names, and the others numbers."""
-    found, others = {}, [*learner.loss.parameters(), *learner.balancer.parameters()]
+    by_parameter, others = {}, [*learner.loss.parameters(), *learner.balancer.parameters()]
 
     def on_gradients(trainer):
         parameters = [*learner.model.named_parameters(), *enumerate(others)]
-        found.update({key: value.grad.cpu().clone() for key, value in parameters if value.grad is not None})
+        by_parameter.update({key: value.grad.clone() for key, value in parameters if value.grad is not None})
 
     learner.callbacks = Callbacks([on_gradients], is_first_rank=learner.ranks.is_first)
     learner.step(batches, 0, 0)
-    return found
+    return {key: gradient.cpu() for key, gradient in by_parameter.items()}
 
 
 def gradients(ranks, name, accumulate, cross_task, **options):
@@ -96,10 +97,10 @@ def gradients(ranks, name, accumulate, cross_task, **options):
     return unclipped_gradients(learner, share(SCENARIOS[name], accumulate, ranks, bool(learner.model.graph.branches)))
 
 
-def relative_gap(found, expected):
-    assert list(found) == list(expected)
-    ours, theirs = (torch.cat([tensor.flatten() for tensor in side.values()]) for side in (found, expected))
-    return float((ours - theirs).norm() / theirs.norm())
+def relative_gap(actual, expected):
+    assert list(actual) == list(expected)
+    values, reference = (torch.cat([tensor.flatten() for tensor in side.values()]) for side in (actual, expected))
+    return float((values - reference).norm() / reference.norm())
 
 
 def snapshot(learner):
@@ -110,20 +111,20 @@ def snapshot(learner):
 
 def states(ranks, **options):
     """With batch norm learning: the state after a step with both detection tasks, then after one without `angular`."""
-    learner, found = make_learner(ranks, cross_task=False, freeze=(), **options), []
+    learner, snapshots = make_learner(ranks, cross_task=False, freeze=(), **options), []
     for step, words in enumerate(["r a r a r a", "r r r r r r"]):
         learner.step(share(words, 1, ranks), step, 1e-2)
-        found.append(snapshot(learner))
-    return found
+        snapshots.append(snapshot(learner))
+    return snapshots
 
 
 def branch_states(ranks):
     """After a step with masks and keypoints, then after one in which both heads learn from boxes alone."""
-    learner, found = make_learner(ranks, freeze=(), text=BRANCHES), []
-    for step, details in enumerate([True, False]):
-        learner.step(share("r a r a r a", 1, ranks, details), step, 1e-2)
-        found.append(snapshot(learner))
-    return found
+    learner, snapshots = make_learner(ranks, freeze=(), text=BRANCHES), []
+    for step, with_fields in enumerate([True, False]):
+        learner.step(share("r a r a r a", 1, ranks, with_fields), step, 1e-2)
+        snapshots.append(snapshot(learner))
+    return snapshots
 
 
 def grids_under_stock_ddp(ranks):
@@ -158,11 +159,5 @@ def work(folder, ranks):
     results["branches"] = {name: gradients(ranks, name, 2, True, text=BRANCHES) for name in SCENARIOS}
     results["branch states"] = branch_states(ranks)
     results["plugins"] = {name: gradients_with_plugins(ranks, name, 2) for name in SCENARIOS}
-    if ranks.device.type == "cuda":
-        results["synced"] = gradients(ranks, "a task on one rank", 1, False, freeze=(), sync_bn=True)
     torch.save(results | {"grid": grids_under_stock_ddp(ranks)}, folder / f"{ranks.rank}.pt")
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(launch(partial(work, Path(sys.argv[2])), sys.argv[1]))

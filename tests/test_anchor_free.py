@@ -12,7 +12,6 @@ import torchvision.ops
 import multiyolo
 import train
 from models import Darknet, UserError
-from models.darknet import DataParallel
 from models.heads.detection.anchor_free.box_forms import box_form
 from models.heads.detection.iou import to_corners
 from models.surgery.adding import Head, arrange_heads
@@ -33,7 +32,6 @@ from tests.helpers import (
     voting_tasks,
     write,
 )
-from tests.simulated_devices import simulate_devices
 from utils.datasets.generated import write_datasets
 from utils.inference.detector import Detector
 from utils.training import Targets, build_targets
@@ -214,21 +212,6 @@ def test_the_loss_reads_no_value_back():
     ).tasks
     sum(losses.values()).backward()
     assert model.layers[0].conv.weight.grad.shape == (8, 3, 3, 3)
-
-
-def test_grids_are_lazy_unsaved_and_built_on_the_master(monkeypatch):
-    model = build(ANCHOR_FREE)
-    scales = model.layers[model.graph.outputs["round"][0]].scales
-    assert [scale.grid.numel() for scale in scales] == [0, 0]
-    simulate_devices(monkeypatch)
-    wrapped = DataParallel(model, [torch.device("cpu")] * 2)
-    outputs = wrapped(pictures(3, 96, 32))
-    assert [tuple(scale.grid.shape) for scale in scales] == [(8, 24, 2), (4, 12, 2)]
-    assert not any("grid" in name for name in model.state_dict())
-    found = build_targets(
-        wrapped, outputs, Targets.from_dicts([{}, {}, {"round": labels([8.0, 4.0, 30.0, 30.0])}], TASKS)
-    )
-    assert found["round"][0].positive.any(1).tolist() == [False, False, True]
 
 
 def test_heads_of_both_kinds_are_extracted_and_merged_with_their_outputs():

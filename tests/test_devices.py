@@ -1,5 +1,8 @@
 """What other devices and systems need, as far as a CPU under Linux can show it."""
 
+import os
+import subprocess
+import sys
 import threading
 from pathlib import PureWindowsPath
 
@@ -7,40 +10,20 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.run import parse_args
 from torch.nn.modules._functions import SyncBatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from models import UserError
-from models.darknet import DataParallel, require_as_in_cfg
-from tests.helpers import TRAINED, build, head, pictures, write_clip
+from models.darknet import require_as_in_cfg
+from tests.helpers import EXAMPLES, TRAINED, build, head, pictures, write, write_clip
 from tests.scenarios import gradients
-from tests.simulated_devices import simulate_devices
 from utils import devices
 from utils.inference.detector import Detector
 from utils.inference.sources import result_stems
 from utils.training.distributed.launch import choose_backend
 from utils.training.distributed.ranks import Ranks
 from utils.training.distributed.sync_batch_norm import synchronise_batch_norm
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, None])
-def test_replicas_compute_in_the_callers_precision(monkeypatch, dtype):
-    simulate_devices(monkeypatch)
-    model, seen = build(), []
-    model.layers[0].conv.register_forward_hook(lambda _, __, output: seen.append((output.dtype, threading.get_ident())))
-    with torch.autocast("cpu", dtype, enabled=dtype is not None):
-        DataParallel(model, [0, 1])(pictures())
-    assert [found for found, thread in seen if thread != threading.get_ident()] == [dtype or torch.float32] * 2
-
-
-def test_only_what_the_loss_reaches_gets_a_gradient_under_data_parallel(monkeypatch):
-    simulate_devices(monkeypatch)
-    alone, shared = build(), build()
-    for network in (alone, DataParallel(shared, [0, 1])):
-        network(pictures())["round"][0].sum().backward()
-    ours, theirs = ([parameter.grad is None for parameter in model.parameters()] for model in (shared, alone))
-    assert ours == theirs
-    assert any(ours)
 
 
 def test_sync_bn_keeps_the_activations_in_timms_batch_norms():
@@ -64,8 +47,8 @@ def test_sync_bn_refuses_a_batch_norm_that_does_more():
 def test_a_rank_without_images_sends_float32_statistics_under_mixed_precision(monkeypatch):
     """torch's function runs as far as its collective, after which it needs CUDA."""
 
-    def all_gather(_, own, *others, **options):
-        raise LookupError(own.dtype)
+    def all_gather(_, statistics, *others, **options):
+        raise LookupError(statistics.dtype)
 
     class Gloo:
         def _get_backend_name(self):
@@ -87,10 +70,10 @@ def test_matching_scatters_no_integers_since_mps_cannot():
             self.types |= {arguments[0].dtype} if "scatter_reduce" in str(operation) else set()
             return operation(*arguments, **options or {})
 
-    with Scatters() as seen:
+    with Scatters() as scatters:
         gradients(Ranks(), "mixed", 1, True)
-    assert seen.types
-    assert all(dtype.is_floating_point for dtype in seen.types)
+    assert scatters.types
+    assert all(dtype.is_floating_point for dtype in scatters.types)
 
 
 def test_a_backend_with_cuda_graphs_runs_them_on_the_main_thread_alone(tmp_path):
@@ -116,8 +99,8 @@ def test_falling_to_the_cpu_beside_a_card_is_explained(monkeypatch, caplog, is_a
     monkeypatch.setattr(devices, "has_nvidia_driver", lambda: True)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     card = {"is_available": is_available, "get_device_capability": capability, "get_arch_list": ["sm_75", "sm_120"]}
-    for question, answer in card.items():
-        monkeypatch.setattr(torch.cuda, question, lambda *_, answer=answer: answer)
+    for name, value in card.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     assert devices.parse_devices(None)[0].type == ("cpu" if message else "cuda")
     assert message in caplog.text if message else not caplog.text
 
@@ -131,3 +114,17 @@ def test_cards_use_gloo_where_torch_has_no_nccl(monkeypatch, has_nccl, expected)
 def test_sources_may_lie_on_two_drives():
     files = map(PureWindowsPath, ["C:/set/day/a.jpg", "D:/other/b.1.mp4", "c:/Set/night/a.jpg", "//nas/share/c.png"])
     assert [stem.as_posix() for stem in result_stems(list(files))] == ["day/a", "b.1", "night/a", "c"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="runs a bash script")
+def test_the_slurm_job_gives_its_ranks_all_its_cores_and_the_time_to_save(tmp_path):
+    write(tmp_path / "bin/scontrol", "#!/bin/sh\necho first; echo second\n").chmod(0o755)
+    write(tmp_path / "bin/srun", '#!/bin/sh\necho "$TORCH_ELASTIC_SHUTDOWN_TIMEOUT" "$@"\n').chmod(0o755)
+    job = {"SLURM_JOB_NODELIST": "x", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "48"}
+    environment = job | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
+    output = subprocess.check_output(["bash", EXAMPLES / "coco.sbatch", "COCO"], env=environment, text=True)
+    seconds_to_save, *words = output.split()
+    assert words[: words.index("torchrun")] == ["--cpus-per-task", "48"]
+    assert 30 < int(seconds_to_save) < 120
+    torchrun = parse_args(words[words.index("torchrun") + 1 :])
+    assert (torchrun.nnodes, torchrun.rdzv_endpoint, torchrun.training_script) == ("2", "first:29500", "train.py")

@@ -1,19 +1,12 @@
-"""Lazy grids, in one process and under DataParallel. test_ranks.py has the cases that need several."""
+"""Lazy grids in one process. test_cuda.py has the cases under DataParallel, and test_ranks.py those under DDP."""
 
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 
-from models import YOLOLayer, load_checkpoint, save_checkpoint, unwrap
-from models.darknet import DataParallel
-from tests.helpers import TRAINED, build, pictures
-from tests.simulated_devices import simulate_devices
-from utils.datasets.generated import KINDS, paint, random_shapes
-from utils.inference.backends.torch import TorchBackend
-from utils.inference.detector import Detector
-from utils.training import Targets, build_targets
+from models import YOLOLayer, save_checkpoint, unwrap
+from tests.helpers import build, pictures
 from utils.training.optimizer import ModelEma
 
 
@@ -89,45 +82,9 @@ def test_checkpoints_and_the_average_hold_no_grid_and_exact_anchors(tmp_path):
     assert (layer.grid.numel(), layer.anchors.tolist()) == (0, [[12, 12], [22, 22]])
 
 
-@pytest.mark.parametrize("batch", [1, 2, 5])
-def test_replicas_carry_the_masters_grid_and_build_none(monkeypatch, batch):
-    replicas, builders, original = simulate_devices(monkeypatch), [], YOLOLayer._build_grid
-    monkeypatch.setattr(YOLOLayer, "_build_grid", lambda self, *size: builders.append(self) or original(self, *size))
-    model = build()
-    for images in (pictures(batch), pictures(batch, 96, 32)):
-        gathered = DataParallel(model, [0, 1, 2])(images, ["angular"])
-        master, copy = (network.layers[-1].grid for network in (model, replicas[-1][-1]))
-        assert master.shape[:2] == (images.shape[2] // 8, images.shape[3] // 8)
-        assert torch.equal(copy, master)
-        torch.testing.assert_close(gathered, model(images, ["angular"]))
-    assert set(builders) == {model.layers[7], model.layers[11]}
-
-
-def test_build_targets_takes_sizes_from_predictions_under_stock_data_parallel(monkeypatch):
-    simulate_devices(monkeypatch)
-    model = build()
-    model(pictures(1, 32, 32))
-    wrapped = torch.nn.DataParallel(model, [0, 1])
-    box = {"boxes": torch.tensor([[70.0, 10, 90, 30]]), "labels": torch.tensor([1])}
-    matches = build_targets(wrapped, wrapped(pictures(2, 96, 32)), Targets.from_dicts([{}, {"round": box}], ["round"]))
-    assert matches["round"][0].positive.nonzero().tolist() == [[1, 0, 2, 10], [1, 1, 2, 10]]
-
-
 def test_a_wrapped_model_saves_the_same_keys(tmp_path):
     model = build()
     wrapped = torch.nn.DataParallel(torch.nn.DataParallel(model))
     save_checkpoint(tmp_path / "a.pt", wrapped)
     assert unwrap(wrapped) is model
     assert list(torch.load(tmp_path / "a.pt", weights_only=True)["weights"]) == list(model.state_dict())
-
-
-def test_the_detector_splits_a_list_of_different_sizes_among_devices(monkeypatch):
-    rng = np.random.default_rng(0)
-    images = [paint(random_shapes(rng, side, KINDS), side, rng)[:, : side - 4] for side in (64, 100, 80)]
-    detector = Detector(TRAINED, device="cpu")
-    alone, replicas = [detector(image) for image in images], simulate_devices(monkeypatch)
-    detector.backend = TorchBackend(load_checkpoint(TRAINED).model, [torch.device("cpu")] * 2)
-    for result, expected in zip(detector(images), alone, strict=True):
-        assert expected.detections
-        np.testing.assert_allclose([d.box for d in result.detections], [d.box for d in expected.detections], atol=1e-3)
-    assert [len(group) for group in replicas] == [2]

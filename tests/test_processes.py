@@ -12,19 +12,29 @@ import pytest
 import torch
 
 import train
-from models import load_checkpoint
+from models import UserError, load_checkpoint
 from tests.helpers import ROOT, TRAINED, TWO_HEADS, call, python, write
+from tests.scenarios import skip_plots
 from tests.servers import free_port
+from utils.training.distributed.launch import launch
 from utils.training.distributed.stopping import StopRequest
 from utils.training.step import Learner
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds a process's children through /proc")
 
 
-@pytest.fixture
-def flags(shapes, tmp_path):
-    cfg = write(tmp_path / "a.cfg", TWO_HEADS.replace("name=top", "").replace("[dropout]", "[dropout]\nname=top"))
-    hyp = write(tmp_path / "hyp.yaml", "dropout: on\nmosaic: 0.5\n")
+@pytest.fixture(scope="module", autouse=True)
+def without_plots():
+    with pytest.MonkeyPatch.context() as patch:
+        skip_plots(patch)
+        yield
+
+
+@pytest.fixture(scope="module")
+def flags(shapes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("settings")
+    cfg = write(folder / "a.cfg", TWO_HEADS.replace("name=top", "").replace("[dropout]", "[dropout]\nname=top"))
+    hyp = write(folder / "hyp.yaml", "dropout: on\nmosaic: 0.5\n")
     return ["--cfg", cfg, "--data", shapes, "--batch-size", 4, "--hyp", hyp, "--multi-scale"]
 
 
@@ -75,9 +85,15 @@ def epochs_done(folder):
     return len(load_checkpoint(folder / "last.pt").training["progress"]["history"])
 
 
+@pytest.fixture(scope="module")
+def unbroken(flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    assert call(train, *flags, "--epochs", 4, "--device", "cpu", "--out", folder) == 0
+    return folder
+
+
 @pytest.mark.parametrize("step", [12, 15], ids=["after two epochs", "within the third"])
-def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(flags, tmp_path, monkeypatch, step):
-    assert call(train, *flags, "--epochs", 4, "--device", "cpu", "--out", "whole") == 0
+def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(flags, unbroken, tmp_path, monkeypatch, step):
     with monkeypatch.context() as patch:
         original = StopRequest.agreed
         patch.setattr(Learner, "step", counting(Learner.step, taken := []))
@@ -91,8 +107,8 @@ def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(flags, tmp_
         assert call(train, *flags, "--epochs", 4, "--device", "cpu", "--out", "broken") == 143
     assert load_checkpoint(tmp_path / "broken/last.pt").training["progress"]["step"] == step
     assert call(train, "--resume", "broken", "--device", "cpu") == 0
-    torch.testing.assert_close(weights(tmp_path / "broken"), weights(tmp_path / "whole"), rtol=0, atol=0)
-    assert (tmp_path / "broken/metrics.csv").read_text() == (tmp_path / "whole/metrics.csv").read_text()
+    torch.testing.assert_close(weights(tmp_path / "broken"), weights(unbroken), rtol=0, atol=0)
+    assert (tmp_path / "broken/metrics.csv").read_text() == (unbroken / "metrics.csv").read_text()
 
 
 def counting(function, calls):
@@ -108,7 +124,7 @@ def test_a_signal_saves_and_ends_every_rank_and_the_run_resumes_on_one(flags, st
     family = descendants(process.pid)
     (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
     output, errors = process.communicate(timeout=30)
-    assert (process.returncode, output.count("and saved"), "Traceback" in errors) == (128 + number, 1, False)
+    assert (process.returncode, output.count("and saved"), "Traceback" in errors) == (128 + number, 1, False), errors
     wait_until(lambda: not any(map(is_alive, family)), 30)
     epochs = epochs_done(tmp_path / "run") + 1
     assert call(train, "--resume", "run", "--epochs", epochs, "--device", "cpu") == 0
@@ -133,15 +149,15 @@ def test_a_run_with_workers_saves_and_says_why_it_stopped(flags, start, tmp_path
 
 
 def test_a_closed_terminal_saves_unless_the_run_is_under_nohup(flags, start, tmp_path):
-    terminal, own_end = os.openpty()
+    terminal, child_end = os.openpty()
     common = ["train.py", *flags, "--device", "cpu", "--epochs", 500, "--out"]
-    plain = start(*common, tmp_path / "plain", stdout=own_end, stderr=own_end)
+    plain = start(*common, tmp_path / "plain", stdout=child_end, stderr=child_end)
     nohup = start(*common, tmp_path / "nohup", preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
     wait_until(lambda: all((tmp_path / name / "last.pt").exists() for name in ("plain", "nohup")))
     before = epochs_done(tmp_path / "nohup")
     for process in (plain, nohup):
         process.send_signal(signal.SIGHUP)
-    os.close(terminal), os.close(own_end)
+    os.close(terminal), os.close(child_end)
     assert plain.wait(30) == 128 + signal.SIGHUP
     wait_until(lambda: epochs_done(tmp_path / "nohup") > before + 2, 30)
 
@@ -155,11 +171,12 @@ def test_a_live_run_keeps_its_folder_and_a_killed_one_frees_it(flags, start, tmp
     assert call(train, "--resume", "run", "--epochs", epochs_done(tmp_path / "run") + 1, "--workers", 0) == 0
 
 
-def test_a_wrong_network_interface_is_named(flags, tmp_path):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "nosuch0"}
-    finished = python("train.py", *flags, "--device", "cpu,cpu", "--out", tmp_path / "run", env=environment)
-    assert (finished.returncode, finished.stderr.count("GLOO_SOCKET_IFNAME, which is 'nosuch0'")) == (2, 1)
-    assert "Unable to find address" in finished.stderr
+def test_a_wrong_network_interface_is_named(flags, monkeypatch, capfd):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nosuch0")
+    status = call(train, *flags, "--device", "cpu,cpu", "--out", "run")
+    errors = capfd.readouterr().err
+    assert (status, errors.count("GLOO_SOCKET_IFNAME, which is 'nosuch0'")) == (2, 1)
+    assert "Unable to find address" in errors
 
 
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
@@ -175,46 +192,29 @@ def test_when_one_process_is_killed_all_end(flags, start, tmp_path, victim):
     assert epochs_done(tmp_path / "run") >= 1
 
 
-def test_an_exception_on_one_rank_is_shown_once(start, tmp_path):
-    script = """
-import sys, time
-sys.path.insert(0, ".")
-from utils.training.distributed.launch import launch
-def work(ranks):
+def fail_on_the_second_rank(ranks):
     if ranks.rank == 1:
         raise ZeroDivisionError("the " + "cause")
     ranks.gather(0) if ranks.rank else time.sleep(600)
-if __name__ == "__main__":
-    sys.exit(launch(work, "cpu,cpu,cpu"))
-"""
-    process = start(write(tmp_path / "fail.py", script))
-    errors = process.communicate(timeout=90)[1]
-    assert (process.returncode, errors.count("the cause"), errors.count("Traceback")) == (1, 1, 1)
 
 
-def test_a_mistake_that_all_ranks_meet_is_shown_once(tmp_path):
-    script = """
-import os, sys, time
-sys.path.insert(0, ".")
-from models import UserError
-from utils.training.distributed.launch import launch
-def work(ranks):
+def test_an_exception_on_one_rank_is_shown_once(capfd):
+    status = launch(fail_on_the_second_rank, "cpu,cpu,cpu")
+    errors = capfd.readouterr().err
+    assert (status, errors.count("the cause"), errors.count("Traceback")) == (1, 1, 1)
+
+
+def make_a_mistake(ranks):
     leave = os._exit
     os._exit = lambda status: time.sleep(1) or leave(status)  # So that no rank is ended before it could speak.
     ranks.gather(0)
     raise UserError("the mistake")
-if __name__ == "__main__":
-    sys.exit(launch(work, "cpu,cpu"))
-"""
-    finished = python(write(tmp_path / "fail.py", script))
-    assert (finished.returncode, finished.stderr.count("the mistake"), "Traceback" in finished.stderr) == (2, 1, False)
 
 
-def test_a_run_on_two_ranks_ends_without_a_python_warning(flags, tmp_path):
-    finished = python("train.py", *flags, "--device", "cpu,cpu", "--epochs", 1, "--out", tmp_path / "run")
-    assert finished.returncode == 0
-    assert "Warning" not in finished.stderr
-    assert finished.stdout.count("Training on cpu (") == 1
+def test_a_mistake_that_all_ranks_meet_is_shown_once(capfd):
+    status = launch(make_a_mistake, "cpu,cpu")
+    errors = capfd.readouterr().err
+    assert (status, errors.count("the mistake"), "Traceback" in errors) == (2, 1, False)
 
 
 def test_two_runs_at_once_validate_alike_on_one_two_and_three_ranks_and_stop_early(shapes, start, tmp_path):
@@ -223,7 +223,8 @@ def test_two_runs_at_once_validate_alike_on_one_two_and_three_ranks_and_stop_ear
     assert call(train, "--device", "cpu", *still, "1") == 0
     for process in processes:
         output, errors = process.communicate(timeout=180)
-        assert (process.returncode, output.count("Stopped early")) == (0, 1), errors
+        assert (process.returncode, output.count("Training on cpu ("), output.count("Stopped early")) == (0, 1, 1)
+        assert "Warning" not in errors
     histories = [load_checkpoint(tmp_path / f"{n}/last.pt").training["progress"]["history"] for n in (1, 2, 3)]
     scores = [[{key: value for key, value in row.items() if "AP" in key} for row in rows] for rows in histories]
     assert scores[0] == scores[1] == scores[2]
@@ -235,7 +236,9 @@ def test_two_torchrun_agents_train_the_weights_of_one_process(cfg, shapes, start
     port = free_port()
     common = ["--cfg", cfg, "--data", shapes, "--epochs", 1, "--freeze", "bn", "--device", "cpu", "--out"]
     torchrun = ["-m", "torch.distributed.run", "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port]
-    agents = [start(*torchrun, "--node-rank", node, "train.py", *common, tmp_path / "nodes") for node in (0, 1)]
+    check = "def on_gradients(trainer):\n    assert (trainer.ranks.count, trainer.ranks.local_count) == (2, 1)\n"
+    command = ["train.py", "--callbacks", write(tmp_path / "check.py", check), *common, tmp_path / "nodes"]
+    agents = [start(*torchrun, "--node-rank", node, *command) for node in (0, 1)]
     assert call(train, *common, "one") == 0
     for agent in agents:
         errors = agent.communicate(timeout=180)[1]

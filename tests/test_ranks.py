@@ -1,11 +1,12 @@
-"""One global batch gives the same answer however it is split."""
+"""One global batch gives the same gradient however it is split. test_cuda.py has DataParallel's cases."""
+
+from functools import partial
 
 import pytest
 import torch
 
-from tests.helpers import ANCHOR_FREE, BRANCHES, python
+from tests.helpers import ANCHOR_FREE, BRANCHES
 from tests.scenarios import (
-    CASES,
     SCENARIOS,
     branch_states,
     gradients,
@@ -13,60 +14,53 @@ from tests.scenarios import (
     make_learner,
     relative_gap,
     share,
-    snapshot,
     states,
+    work,
 )
-from tests.simulated_devices import simulate_devices
+from utils.training.distributed.launch import launch
 from utils.training.distributed.ranks import Ranks
 
 
 @pytest.fixture(scope="module")
 def expected():
-    return {(name, cross): gradients(Ranks(), name, 1, cross) for name, _, cross in CASES}
+    return {(name, cross): gradients(Ranks(), name, 1, cross) for name in SCENARIOS for cross in (True, False)}
 
 
 @pytest.fixture(scope="module", params=[2, 3])
 def by_rank(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    finished = python("-m", "tests.scenarios", ",".join(["cpu"] * request.param), folder, timeout=120)
-    assert finished.returncode == 0, finished.stderr
+    assert launch(partial(work, folder), ",".join(["cpu"] * request.param)) == 0
     return [torch.load(folder / f"{rank}.pt") for rank in range(request.param)]
 
 
 def test_gradients_agree_on_any_number_of_ranks(by_rank, expected):
     for results in by_rank:
-        for (name, accumulate, cross), found in results["gradients"].items():
-            assert relative_gap(found, expected[name, cross]) < 1e-9, (name, accumulate, cross)
+        for (name, accumulate, cross), by_parameter in results["gradients"].items():
+            assert relative_gap(by_parameter, expected[name, cross]) < 1e-9, (name, accumulate, cross)
 
 
 def test_gradients_of_a_plugins_head_and_of_a_loss_terms_parameters_agree(by_rank):
     for name in SCENARIOS:
         expected = gradients_with_plugins(Ranks(), name, 1)
-        own = [value for value in expected.values() if value.shape == (2,)]
-        assert any(value.any() for value in own)
+        of_the_term = [value for value in expected.values() if value.shape == (2,)]
+        assert any(value.any() for value in of_the_term)
         for results in by_rank:
             assert relative_gap(results["plugins"][name], expected) < 1e-9, name
 
 
-@pytest.mark.parametrize("devices", [1, 2, 3])
-def test_gradients_agree_under_data_parallel_and_accumulation(monkeypatch, expected, devices):
-    replicas = simulate_devices(monkeypatch)
-    for name, accumulate, cross in CASES:
-        found = gradients(Ranks([torch.device("cpu")] * devices), name, accumulate, cross)
-        assert relative_gap(found, expected[name, cross]) < 1e-9, (name, accumulate, cross)
-    assert max(map(len, replicas), default=1) == devices
+def test_gradients_agree_under_accumulation(expected):
+    for name, cross in expected:
+        assert relative_gap(gradients(Ranks(), name, 2, cross), expected[name, cross]) < 1e-9, (name, cross)
 
 
 @pytest.mark.parametrize(
     ("kind", "text"), [("anchor-free", ANCHOR_FREE), ("branches", BRANCHES)], ids=["free", "branches"]
 )
-def test_other_kinds_gradients_agree_on_ranks_and_under_data_parallel(by_rank, monkeypatch, kind, text):
-    simulate_devices(monkeypatch)
+def test_other_kinds_gradients_agree_on_any_number_of_ranks(by_rank, kind, text):
     for name in SCENARIOS:
         expected = gradients(Ranks(), name, 1, True, text=text)
-        replicated = gradients(Ranks([torch.device("cpu")] * len(by_rank)), name, 1, True, text=text)
-        for found in (replicated, *(results[kind][name] for results in by_rank)):
-            assert relative_gap(found, expected) < 1e-9, name
+        for results in by_rank:
+            assert relative_gap(results[kind][name], expected) < 1e-9, name
 
 
 def test_an_idle_anchor_free_head_stands_still(by_rank):
@@ -77,11 +71,11 @@ def test_an_idle_anchor_free_head_stands_still(by_rank):
 
 
 def test_branches_learn_from_their_own_labels_and_stand_still_without_them(by_rank):
-    def taught(name):
-        found = gradients(Ranks(), name, 1, True, text=BRANCHES)
-        return {key.split(".")[1] for key, value in found.items() if value.any()} & {"10", "11"}
+    def trained_branches(name):
+        by_parameter = gradients(Ranks(), name, 1, True, text=BRANCHES)
+        return {key.split(".")[1] for key, value in by_parameter.items() if value.any()} & {"10", "11"}
 
-    assert (taught("mixed"), taught("a task on none")) == ({"10", "11"}, {"10"})
+    assert (trained_branches("mixed"), trained_branches("a task on none")) == ({"10", "11"}, {"10"})
     for before, after in [branch_states(Ranks()), *(results["branch states"] for results in by_rank)]:
         moved = {name.split(".")[1] for name in before if not torch.equal(before[name], after[name])}
         assert moved == {"0", "1", "2", "5", "6", "8"}
@@ -100,16 +94,15 @@ def test_a_head_without_signal_keeps_weights_statistics_and_optimizer_state(by_r
         assert_only_the_idle_head_stands_still(*pair)
 
 
-def test_a_head_without_signal_stands_still_under_data_parallel(monkeypatch):
-    simulate_devices(monkeypatch)
-    learner, found = make_learner(Ranks([torch.device("cpu")] * 2), cross_task=False, freeze=()), []
-    for step, words in enumerate(["r a r a r a", "r r r r r r"]):
-        learner.step(share(words, 1, Ranks()), step, 1e-2)
-        found.append(snapshot(learner))
-    idle = [name for name in found[0] if name.startswith(("layers.9.", "layers.10."))]
-    assert any("exp_avg" in name for name in idle)
-    assert all(torch.equal(found[0][name], found[1][name]) for name in idle)
-    assert not torch.equal(found[0]["layers.5.conv.weight"], found[1]["layers.5.conv.weight"])
+@pytest.mark.parametrize("momentum", [0.9, 0])
+def test_sgd_moves_a_head_that_joins_late_as_torchs_plain_sgd_does(momentum):
+    fused, plain = (make_learner(Ranks(), cross_task=False, optimizer="sgd", momentum=momentum) for _ in range(2))
+    groups = [group | {"fused": False} for group in plain.optimizer.param_groups]
+    plain.optimizer = torch.optim.SGD(groups)
+    for step, words in enumerate(["r r", "r a", "a l"]):
+        for learner in (fused, plain):
+            learner.step(share(words, 1, Ranks()), step, 1e-2)
+    torch.testing.assert_close(fused.model.state_dict(), plain.model.state_dict(), rtol=1e-9, atol=1e-12)
 
 
 def test_statistics_reflect_all_ranks(by_rank):
