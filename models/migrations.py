@@ -26,9 +26,8 @@ def migrate_checkpoint(contents: dict[str, Any]) -> dict[str, Any]:
         contents = {"extensions": {}} | contents | {"format_version": 2, "training": training and _training_2(training)}
     if contents["format_version"] == 2:
         # Its cfg means what it did: `tile` in [net] tiles every head, and a branch without `for_classes` serves all.
-        # A run goes on training the layers that it trained, also under a kept head.
         training = contents.get("training")
-        contents = contents | {"format_version": 3, "training": training and training | {"frozen": []}}
+        contents = contents | {"format_version": 3, "training": training and _training_3(training)}
     return contents
 
 
@@ -95,3 +94,9 @@ def _training_2(state: dict[str, Any]) -> dict[str, Any]:
             "sums_from": 0 if sums else progress["step"],
         },
     }
+
+
+def _training_3(state: dict[str, Any]) -> dict[str, Any]:
+    """Convert the training state of format 2. The run goes on training the layers that it trained, kept or not."""
+    step_counts = {"steps": 0, "clipped": 0, "skipped": 0}
+    return state | {"frozen": [], "learner": state["learner"] | {"step_counts": step_counts}}

@@ -83,9 +83,17 @@ def test_no_writer_gives_such_a_class_any(partly):
 
 
 def test_a_later_run_adds_the_classes_that_it_labels_by_name(partly):
-    later = dataset("later", ["hen", "dog", "cow", "cat"], masks=["cow"], keypoints=[])
+    later = dataset("later", ["hen", "dog", "cow", "cat"], masks=["cow", "cat"], keypoints=[])
     model = start_of_run(partly[0], later)
     assert fields_by_class(model) == {("hen",), ("cow", "masks"), ("cat", "masks"), ("dog", "keypoints")}
+
+
+@pytest.mark.parametrize(("field", "name"), [("masks", "cat"), ("keypoints", "dog")])
+def test_a_branch_is_not_trained_away_from_a_class_unasked(partly, field, name):
+    later = dataset("later", ["dog", "cow", "cat"], **{"masks": [], "keypoints": [], field: ["cow"]})
+    with pytest.raises(multiyolo.UserError, match=f"forget the {field} of 1 .*: {name}\\..*--forget"):
+        start_of_run(partly[0], later)
+    assert {("cow", field), (name,)} < fields_by_class(start_of_run(partly[0], later, forget=True))
 
 
 def test_a_branch_that_serves_none_of_the_new_classes_is_left_out(partly):

@@ -67,7 +67,7 @@ def stopped_run(name):
     return write(Path("stopped/last.pt"), (FIXTURES / f"{name}.pt").read_bytes()).parent
 
 
-@pytest.mark.parametrize("name", ["format-1-first-run", "format-1-run", "format-2-run"])
+@pytest.mark.parametrize("name", ["format-1-first-run", "format-1-run", "format-2-run", "format-3-run"])
 def test_a_run_stored_in_any_format_ends_as_an_unbroken_one(shapes, name, capsys):
     resumed = multiyolo.train(resume=stopped_run(name), data=shapes, device="cpu")
     assert "have changed" not in capsys.readouterr().err

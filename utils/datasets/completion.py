@@ -148,7 +148,8 @@ def _metadata_by_class(
         for field, task, label in dict.fromkeys(with_fields):
             name = data.tasks[task].names[label]
             stated: Any = data.tasks[task].fields.get(field)
-            if stated and by_class[field].setdefault(class_id(name), stated).order_in(stated) is None:
+            earlier: Any = stated and by_class[field].setdefault(class_id(name), stated)
+            if stated and earlier.order_in(stated) is None:
                 problem = f"Task '{data.tasks[task].name}' gives the class '{name}' other {field} than another dataset"
                 raise UserError(f"{problem}, and one copy cannot hold both. Complete each dataset on its own.")
     for head, names in detector.detection_classes.items():

@@ -82,8 +82,8 @@ class Datasets:
         asked = {field: sorted(tasks) for field, tasks in (fields or {}).items()}
         # Heads that read a dataset as it would be read anyway are left out, so that other models share its index.
         special = {task: head[0] not in DEFAULT_SECTIONS and head for task, head in heads.items()}
-        options = training, any(special.values()) and special, split, sorted(kept_apart(*known)), asked, shows_fields
-        options += (self._for_scores,)
+        reading = training, split, self._for_scores, shows_fields
+        options = reading, any(special.values()) and special, sorted(kept_apart(*known)), asked
         sources = [(name, path.absolute()) for name, path in map(split_argument, arguments)]
         index = index_path((sources, os.getcwd(), options, sorted([*READERS.added, *FIELDS.added]), __file__))
         with first_process_first(index), gc_paused(), closing(self._prober), watching(watch):

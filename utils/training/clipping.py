@@ -45,5 +45,5 @@ class Clipping:
         return dict(zip(COUNTS, self._counts.tolist(), strict=True))
 
     def restore(self, counts: Mapping[str, int]) -> None:
-        """Go on from the counts of `state`. One that is missing starts at zero."""
-        self._counts.copy_(torch.tensor([counts.get(name, 0) for name in COUNTS]))
+        """Go on from the counts of `state`."""
+        self._counts.copy_(torch.tensor([counts[name] for name in COUNTS]))

@@ -137,4 +137,4 @@ class Learner:
             raise UserError(f"{problem}: {error}") from error
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
-        self.clipping.restore(state.get("step_counts", {}))
+        self.clipping.restore(state["step_counts"])

@@ -67,8 +67,8 @@ def fit_branches(
 ) -> Graph:
     """Add the branches that were asked for, and fit every branch to its dataset.
 
-    A branch serves the classes that have such labels, and those that it served in the `trained` model. A cfg that
-    `is_written` by the user is refused if it does not suit its datasets.
+    A branch serves the classes that have such labels. If none has, it serves those that it did in the `trained` model.
+    A cfg that `is_written` by the user is refused if it does not suit its datasets.
     """
     labelled = labelled_tasks(data)
     adopt_column_orders(graph, data)
@@ -85,7 +85,7 @@ def fit_branches(
             raise section.error(
                 f"the training images of task '{task.name}' have no {field}. {FIELDS[field].source_hint}"
             )
-        classes = _classes_with_field(data, index, field) | _classes_served(trained, task, field)
+        classes = _classes_with_field(data, index, field) or _classes_served(trained, task, field)
         if not classes:
             log.info("%s is left out: none of the task's classes has had such labels.", name)
             graph = remove_branch(graph, task.name, field)

@@ -1,8 +1,8 @@
 """The rule against forgetting: what a run is given to keep, or has no labels for, keeps its score.
 
 A head or an instance branch without labels is kept by freezing every layer that it reads, unless `--freeze none` is
-given. A class without labels shares its head with classes that train, so freezing cannot keep it. The run is refused,
-unless `--forget` is given.
+given. A class without labels shares its head or branch with classes that train, so freezing cannot keep it. The run is
+refused, unless `--forget` is given.
 """
 
 import logging
@@ -44,8 +44,13 @@ def keep(
 
     for task in trained:
         may_forget = task not in known or settings.forget or settings.fresh_classes
-        if (task == base or not may_forget) and (lost := _lost_classes(model, source, task, kept)):
-            raise UserError(_lost_message(task, lost, task in source.tasks, task == base))
+        if may_forget and task != base:
+            continue
+        if lost := _lost_classes(model, source, task, kept):
+            raise UserError(_lost_message(task, "", lost, task in source.tasks, task == base))
+        for field in source.description.branches.get(task, ()):
+            if lost := _classes_that_lose(field, model, source, task):
+                raise UserError(_lost_message(task, field, lost, True, task == base))
 
     labelled = labelled_tasks(data)
     branches = [
@@ -86,7 +91,7 @@ def mark_unlabelled(graph: Graph, data: Data, cross_task: bool) -> Graph:
         counts = dict(task.label_type.summary_rows(task_labels(data, data.train, index), task.names))
         labelled[task.name] = {key(name) for name in task.names if counts.get(name) != 0}
     with_boxes = set().union(*(labelled[task.name] for task in data.tasks if task.is_detection))
-    edits = {}
+    edits: dict[int, dict[str, str | None]] = {}
     for task in data.tasks:
         taught = with_boxes if cross_task and task.is_detection else labelled[task.name]
         unlabelled = ",".join(str(number) for number, name in enumerate(task.names) if key(name) not in taught)
@@ -122,9 +127,24 @@ def _lost_classes(model: Darknet, source: Darknet, task: str, kept: Collection[s
     return [name for name in given if key(name) not in taught]
 
 
-def _lost_message(task: str, lost: Sequence[str], is_old_head: bool, is_base: bool) -> str:
+def _classes_that_lose(field: str, model: Darknet, source: Darknet, task: str) -> list[str]:
+    """Return the task's classes that get this field from `source`, and would not from the branch that goes on."""
+
+    def served(network: Darknet) -> list[str]:
+        ids = network.description.branches[task][field]["classes"]
+        return [name for number, name in enumerate(network.class_names[task]) if number in ids or not ids]
+
+    if field not in model.graph.branches_of(task):
+        return []
+    key = class_keys(source.class_names[task], model.class_names[task])
+    lost = set(map(key, _learnt_classes(source, [task]))) - set(map(key, served(model)))
+    return [name for name in served(source) if key(name) in lost]
+
+
+def _lost_message(task: str, field: str, lost: Sequence[str], is_old_head: bool, is_base: bool) -> str:
     names = ", ".join([*lost[:MAX_NAMED_CLASSES], *(["..."] if len(lost) > MAX_NAMED_CLASSES else [])])
-    problem = f"Task {task} would forget {len(lost)} of the weights' classes, which no training image labels: {names}."
+    what = f"the {field} of {len(lost)}" if field else len(lost)
+    problem = f"Task {task} would forget {what} of the weights' classes, which no training image labels: {names}."
     keeping = "give the dataset a new name with --data NEW_NAME=DATASET" if is_old_head else "add --keep-base NAME"
     return f"{problem} To keep them in a frozen head, {keeping}." + (
         "" if is_base else " To let them go, add --forget."
