@@ -19,7 +19,7 @@ else
     flags=(--cfg timm-anchor-free --data "coco=$1" --hyp examples/coco.yaml --out "$run")
 fi
 
-first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 # Some versions of Slurm do not pass --cpus-per-task on to srun, and would give each machine's ranks one core.
 srun --cpus-per-task "$SLURM_CPUS_PER_TASK" torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node 4 \
     --rdzv-backend c10d --rdzv-endpoint "$first:29500" --rdzv-id "$SLURM_JOB_ID" \

@@ -118,18 +118,11 @@ def test_an_image_that_two_datasets_name_is_one_sample(export, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("splits", "is_shared", "is_nested"),
-    [
-        ("train: train\nval: valid", False, False),
-        ("train: train\nval: train/images", True, False),
-        ("train: .\nval: valid", True, True),
-        ("train: .", False, True),
-    ],
+    ("splits", "is_nested"), [("train: train\nval: valid", False), ("train: .\nval: valid", True), ("train: .", True)]
 )
-def test_training_on_validation_images_is_pointed_out(export, splits, is_shared, is_nested):
-    write_image(export / "valid/images/other.jpg")
+def test_a_folder_that_holds_other_splits_is_pointed_out(export, splits, is_nested):
     summary = summarise(Datasets([write(export / "data.yaml", f"{splits}\nnames: [cat, dog]")]))
-    assert ("also in the training split" in summary, "all read as one split" in summary) == (is_shared, is_nested)
+    assert ("all read as one split" in summary) == is_nested
 
 
 def test_a_dataset_of_one_split_gets_the_same_held_out_images_wherever_it_lies(tmp_path):

@@ -215,7 +215,9 @@ def test_validation_points_out_more_objects_than_it_counts(tmp_path, capsys):
         write(tmp_path / "set/a.txt", format_objects(found.scaled((1 / 256, 1 / 256)), (256, 256))["boxes"]),
         write(tmp_path / "set/classes.txt", "a\nb"),
     )
-    options = {"conf_thres": 0, "img_size": 256}
+    with pytest.raises(UserError, match="--split train scores all"):
+        multiyolo.validate(model, tmp_path / "set")
+    options = {"conf_thres": 0, "img_size": 256, "split": "train"}
     assert multiyolo.validate(model, tmp_path / "set", **options)["set"]["AP50"] < 80
     assert "has 400 objects, past the cap" in capsys.readouterr().err
     assert multiyolo.validate(model, tmp_path / "set", max_detections=400, **options)["set"]["AP50"] > 99

@@ -148,7 +148,7 @@ def test_the_coco_recipe_trains_and_its_job_script_starts_and_resumes(shapes, tm
     launcher += f'"{sys.executable}" "{ROOT}/train.py" "$@" {shorter}'
     write(tmp_path / "bin/srun", launcher).chmod(0o755)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    slurm = {"SLURM_JOB_NODELIST": "a", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_ID": "1"}
+    slurm = {"SLURM_JOB_NODELIST": "a", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_ID": "1", "SLURM_CPUS_PER_TASK": "2"}
     environment = os.environ | slurm | {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
     for expected in ("Epoch 1/1", "Resuming"):
         command = ["bash", "examples/coco.sbatch", shapes.parent / "round"]

@@ -106,8 +106,8 @@ def test_the_command_writes_a_cfg_with_named_parts_that_takes_the_weights_back(n
     assert same_outputs(grown, model, "default")
 
 
-def test_a_cfg_that_lacks_the_weights_preprocessing_gets_a_warning(nano, imported, shapes, capsys):
-    write(Path("plain.cfg"), imported.graph.edited({}, channel_order=None, pixel_max=None).to_text())
+def test_a_cfg_that_contradicts_the_weights_preprocessing_gets_a_warning(nano, imported, shapes, capsys):
+    write(Path("plain.cfg"), imported.graph.edited({}, channel_order="rgb", pixel_max=None).to_text())
     assert call(train, "--weights", nano, "--cfg", "plain.cfg", "--data", shapes, "--check") == 0
     assert "has channel_order=bgr, pixel_max=255" in "".join(capsys.readouterr())
 

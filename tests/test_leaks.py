@@ -45,6 +45,14 @@ def test_without_a_validation_split_val_py_scores_what_training_held_out(dataset
     assert len(Datasets([data], for_scores=True).data.train) == 10
 
 
+def test_a_validation_folder_within_the_training_folder_is_scored_and_not_trained_on(dataset):
+    data = write(dataset / "data.yaml", "train: images\nval: images/val\nnames: [circle, ring]")
+    run = Datasets([data], for_scores=True).checked()
+    folders = [[Path(sample.path).parent.name for sample in split] for split in (run.train, run.val)]
+    assert folders == [["train"] * 12, ["val"] * 10]
+    assert scored(data) == [names(run.val)] * 2
+
+
 def test_val_py_gives_the_runs_own_score_and_can_score_everything(dataset):
     data = {"round": dataset / "images/train"}
     run = multiyolo.train(TRAINED, data, epochs=1, device="cpu")

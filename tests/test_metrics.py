@@ -75,10 +75,9 @@ def test_val_writes_results_with_the_datasets_own_ids_that_pycocotools_scores_al
         "annotations": as_coco([flagged_rows(label_of(sample, 0)) for sample in samples], "iscrowd", **ids),
     }
     assert (
-        call(val, "--weights", TRAINED, "--data", write(tmp_path / "mine.json", truth), "--save-json", "--out", "v")
-        == 0
+        call(val, "--weights", TRAINED, "--data", write(tmp_path / "val.json", truth), "--save-json", "--out", "v") == 0
     )
-    theirs = reference(truth, json.loads((tmp_path / "v/coco_results_mine.json").read_text())).stats[:2] * 100
+    theirs = reference(truth, json.loads((tmp_path / "v/coco_results_val.json").read_text())).stats[:2] * 100
     ap50, ap = map(float, (tmp_path / "v/metrics.csv").read_text().splitlines()[1].split(",")[3:])
     assert [ap, ap50] == pytest.approx(theirs, abs=1e-3)
     assert ap50 > 50

@@ -107,7 +107,7 @@ def test_darknet_weights_start_a_run_with_a_layer_that_they_cannot_hold_but_do_n
         write_darknet_weights(build(cfg.read_text()), file)
     with pytest.raises(UserError, match=r"\[mix\] has weights, which a.weights cannot hold"):
         multiyolo.Detector("a.weights")
-    multiyolo.train("a.weights", shapes, epochs=1, device="cpu")
+    multiyolo.train("a.weights", shapes, forget=True, epochs=1, device="cpu")
     assert "new: 3." in capsys.readouterr().out
 
 

@@ -225,7 +225,7 @@ def test_a_missing_label_is_pointed_out_and_so_is_firing_on_another_tasks_object
     renamed = [{"id": n, "name": name} for n, name in enumerate(NAMES["angular"])]
     multiyolo.validate(
         TRAINED,
-        {"round": part("a.json", range(7), [0, 1]), "angular": part("b.json", range(7, 10), (), renamed)},
+        {"round": part("a_val.json", range(7), [0, 1]), "angular": part("b_val.json", range(7, 10), (), renamed)},
         out="out",
     )
     page = BeautifulSoup(Path("out/report.html").read_text(), "html.parser")

@@ -162,8 +162,11 @@ def test_hostile_names_stay_text_inside_the_output_folder(tmp_path):
 def test_check_lists_every_problem_and_finds_shared_images(cfg, tmp_path, capsys):
     data = write_datasets(tmp_path / "data", train=9, val=2, side=64)
     write(data.parent / "round/images/val/copy.jpg", (data.parent / "round/images/train/00008.jpg").read_bytes())
+    same_pixels = (data.parent / "round/images/train/00007.jpg").read_bytes() + b"\0"
+    write(data.parent / "round/images/val/padded.jpg", same_pixels)
     assert call(train, "--check", "--cfg", cfg, "--data", data, "--out", "good") == 0
-    assert "1 x image shared by train and val" in capsys.readouterr().out
+    report = capsys.readouterr().out
+    assert "1 x image not scored" in report and "1 x image shared by train and val" in report
     assert {"labels_round.png", "samples.jpg", "report.txt"} <= {path.name for path in (tmp_path / "good").iterdir()}
 
     for task in ("round", "angular"):

@@ -162,7 +162,10 @@ class Datasets:
         for reading in () if self._training else readings:
             reading.train = _training_records(reading, known)
         if self.split == "val":
-            holdout.discard_copied_splits()
+            holdout.settle_overlapping_splits()
+            for reading in readings:
+                if reading.val is None and not self._training:
+                    self.reports[reading.spec.name].note("only held-out images are scored; --split train scores all")
             holdout.hold_out()
         holdout.leave_out_copies()
         for reading in () if self._training else readings:

@@ -26,10 +26,19 @@ class Holdout:
         self._readings, self._reports, self._real_path = readings, reports, real_path
         self._keys = [cache(key) for key in FILE_KEYS]
 
-    def discard_copied_splits(self) -> None:
-        """Treat a validation split that has nothing but its task's training images as missing."""
+    def settle_overlapping_splits(self) -> None:
+        """Settle each validation split that has nothing but its task's training images.
+
+        One that names up to half of those very files, as a folder within the training folder does, is taken out of
+        the training split. Any other is treated as missing.
+        """
         for reading in self._readings:
-            if reading.val and self._names(reading.val).keys() == self._originals([reading]).keys():
+            scored, trained = self._names(reading.val).keys(), self._names(reading.train).keys()
+            if scored and scored <= trained and 2 * len(scored) <= len(trained):
+                reading.train = [record for record in reading.train if self._real_path(record.image) not in scored]
+                for path in scored:
+                    self._reports[reading.spec.name].note("validation image taken out of the training split", path)
+            if scored and scored == self._originals([reading]).keys():
                 reading.val = None
 
     def hold_out(self, keeps_labels: bool = False) -> None:

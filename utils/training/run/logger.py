@@ -99,7 +99,7 @@ class RunLogger:
     def _write_metrics(self) -> None:
         history = self.run.progress.history
         columns = list(dict.fromkeys(column for row in history for column in row))
-        columns.sort(key=lambda name: name.endswith("_loss"))
+        columns.sort(key=lambda name: (name.endswith("_share"), name.endswith("_loss")))
         rows = [[_rounded(row.get(column, math.nan)) for column in columns] for row in history]
         with _warning_on_error():
             write_text(self.folder / "metrics.csv", format_csv([columns, *rows]))
