@@ -165,3 +165,10 @@ def test_no_output_or_message_holds_a_urls_secrets(tmp_path, capfd, no_proxy):
     assert "ended early" in printed and "hunter2" not in printed
     for path in tmp_path.glob("out/**/*.*"):
         assert b"hunter2" not in bytes(path) + path.read_bytes()
+
+
+def test_a_servers_refusal_is_named_without_the_password(capfd, no_proxy):
+    with serve(lambda handler: handler.send_error(401)) as address:
+        assert run(f"http://me:hunter2@{address}/a.mp4?pw=hunter2") == 2
+    printed = "".join(capfd.readouterr())
+    assert "401 Unauthorized" in printed and "hunter2" not in printed

@@ -4,6 +4,7 @@ import io
 import resource
 import time
 from fractions import Fraction
+from itertools import islice
 from pathlib import Path
 
 import av
@@ -340,3 +341,22 @@ def test_a_camera_is_read_by_its_number_until_it_is_unplugged(tmp_path, monkeypa
     assert len(describe(tmp_path / "out/camera3.mp4")[1]) == len(lines)
     assert run(3, "unplugged") == 2
     assert "camera 3: cannot be opened" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["in.mp4", "in.ts"])
+def test_frames_that_come_late_from_a_damaged_part_shift_no_numbers(shared, name):
+    """Real footage has B-frames, which a decoder gives out of order after a gap."""
+    with av.open(shared / "data/video/people.mp4") as source:
+        images = [frame.reformat(192, 108) for frame in islice(source.decode(video=0), 100, 220)]
+    with av.open(name, "w") as container:
+        stream = container.add_stream("libx264", 25, {"g": "20", "preset": "veryfast"}, width=192, height=108)
+        for image in images:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(image.to_ndarray(format="rgb24"))))
+        container.mux(stream.encode())
+    whole = Path(name).read_bytes()
+    for percent in range(20, 75, 3):
+        start, end = len(whole) * percent // 100, len(whole) * (percent + 10) // 100
+        write(Path(name), whole[:start] + bytes(end - start) + whole[end:])
+        frames = list(find_sources([name])[0].frames())
+        assert [frame.number for frame in frames] == pytest.approx([25 * frame.seconds for frame in frames])
+        assert frames[-1].number == 119

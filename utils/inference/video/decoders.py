@@ -232,6 +232,8 @@ def _open(location: str, format_name: str | None = None) -> "InputContainer":
         return av.open(
             url, "r", format_name, container_options=_OPTIONS, timeout=TIMEOUT_SECONDS, metadata_errors="ignore"
         )
+    except (av.HTTPClientError, av.HTTPServerError) as error:
+        raise UnreadableImageError(f"{hide_secrets(location)}: cannot be opened: {error.strerror}.") from None
     except (av.FFmpegError, ValueError):
         raise _cannot_open(hide_secrets(location)) from None  # FFmpeg's message has the URL, password and all.
 

@@ -9,9 +9,10 @@ if TYPE_CHECKING:
 
 # Decoders hold frames back, so a gap shows up to this many packets after the damage that caused it.
 MAX_PACKETS_HELD = 64
-# These demuxers step over damage without an error. Their own headers between two packets are shorter than this.
-_SKIPPING_FORMATS = ("matroska,webm", "flv")
-_MAX_HEADER_BYTES = 256
+# These demuxers may step over damage without an error. Their own headers between two packets have fewer bytes.
+_MAX_HEADER_BYTES = {"matroska,webm": 256, "flv": 256, "mpegts": 1024}
+# MPEG-TS also spends 4 of every 188 bytes, or 8 of 192, on headers within a packet.
+_MAX_OVERHEAD = {"mpegts": 1.05}
 
 
 class FrameNumbers:
@@ -32,20 +33,23 @@ class FrameNumbers:
         self._fps = fps
         self._duration = duration or math.inf
         self._has_index = stream.frames > 0  # Then every frame has a packet, even a lost one.
-        self._skips_damage = stream.container.format.name in _SKIPPING_FORMATS
+        self._is_steady = stream.average_rate == stream.base_rate
+        self._header_bytes = _MAX_HEADER_BYTES.get(stream.container.format.name, math.inf)
+        self._overhead = _MAX_OVERHEAD.get(stream.container.format.name, 1)
         self._awaited: list[float] = []  # A heap of the times of packets whose frames have not come yet.
         self._suspect_packets = 0
-        self._bytes_read = 0
+        self._bytes_read = 0.0
         self._number = -1
         self._time = 0.0
-        self._gap_times = (0.0, 0.0)
+        self._gap_times: list[tuple[float, float]] = []
 
     def note_packet(self, packet: "Packet") -> None:
         """Take the file's next packet, of any stream."""
-        if self._skips_damage and packet.pos is not None:
-            if self._bytes_read and packet.pos > self._bytes_read + _MAX_HEADER_BYTES:
+        if packet.pos is not None:
+            if self._bytes_read and packet.pos > self._bytes_read + self._header_bytes:
                 self.note_damage()
-            self._bytes_read = packet.pos + packet.size
+            self._bytes_read = packet.pos
+        self._bytes_read += packet.size * self._overhead
         if packet.stream is not self._stream or not packet.size:
             return
         self._suspect_packets = max(self._suspect_packets - 1, 0)
@@ -61,13 +65,16 @@ class FrameNumbers:
     def number(self, frame: "VideoFrame") -> int | None:
         """Return the next decoded frame's number, or None if it comes too late, from within a gap."""
         time = frame.time or 0.0
-        if self._suspect_packets and self._gap_times[0] < time < self._gap_times[1]:
+        if not self._suspect_packets:
+            self._gap_times.clear()
+        if any(start < time < end for start, end in self._gap_times):
             return None
         due = []
         while self._awaited and self._awaited[0] < time + 1e-6:
             due.append(heapq.heappop(self._awaited))
         lost = 0
-        if self._suspect_packets and self._has_index:
+        # After damage, a frame may come before the packets of earlier ones. So a steady rate is the surer guide.
+        if self._suspect_packets and self._has_index and not (self._is_steady and self._number >= 0):
             lost = len(due) - 1
         elif self._suspect_packets and self._number >= 0:
             if not self._time < time <= self.start + self._duration:  # The timestamp itself is damaged.
@@ -77,7 +84,7 @@ class FrameNumbers:
             self.start = due[0] if lost > 0 else time
         if lost > 0:
             self._skip(lost)
-            self._gap_times = self._time, time
+            self._gap_times.append((self._time, time))
         self._number += 1
         self._time = time
         return self._number
