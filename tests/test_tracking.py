@@ -181,7 +181,8 @@ def test_only_someone_who_looks_the_same_continues_a_visit(detector, colour, vis
 
 def test_a_stray_box_is_no_visit_but_a_quick_pass_is():
     counter = Counter(zones="50,50,100,50,100,100,50,100")
-    events = walk(counter, [(70, 70)] * 3, [(20, 70), (70, 70), (130, 70)], step=0.04) + counter.finish()
+    paths = [(70, 70)] * 3, [(20, 70), (70, 70), (130, 70)], [(49, 70), (51, 70), (51, 70)]
+    events = walk(counter, *paths, step=0.04) + counter.finish()
     assert [visit.track for visit in events] == [2]
 
 

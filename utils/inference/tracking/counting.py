@@ -11,17 +11,18 @@ import numpy as np
 from models.errors import UserError
 from models.structures.instances import Detection
 from utils.inference.results import Result
-from utils.inference.tracking.appearance import USUAL_SIMILARITY
 from utils.inference.tracking.regions import Line, Place, Point, Zone, several
 
 # A centre must pass a line, or leave a zone, by this share of its box. So one that trembles there counts once.
 CLEARANCE = 0.15
 # A track may live on unseen, in boxes that score too low to be shown.
 FORGET_SECONDS = 10.0
-# A briefer track that was never seen outside a zone is a stray box, and no visit.
+# A briefer track that was never clearly outside a zone is a stray box, and no visit.
 MIN_TRACK_SECONDS = 1.0
 # A track's velocity is averaged over about this long.
 VELOCITY_SECONDS = 1.0
+# After 3 s, a track's colours are less like its own than this as often as another track's are more so.
+MIN_SIMILARITY = 0.78
 
 
 class Crossing(NamedTuple):
@@ -89,6 +90,7 @@ class _TrackState:
     votes: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     passages: dict[str, _Passage] = field(default_factory=lambda: collections.defaultdict(_Passage))
     stays: dict[str, _Stay] = field(default_factory=dict)
+    was_outside: set[str] = field(default_factory=set)
 
     @property
     def label(self) -> str:
@@ -112,7 +114,7 @@ class _TrackState:
             return False
         if self.appearance is None or other.appearance is None:
             return True
-        return bool(self.appearance @ other.appearance >= USUAL_SIMILARITY)
+        return bool(self.appearance @ other.appearance >= MIN_SIMILARITY)
 
     def distance_to(self, point: Point, time: float, picture: tuple[int, int]) -> float:
         """Return a point's distance in pixels from the path that this lost track may have taken by `time`.
@@ -206,17 +208,19 @@ class Counter:
         x1, y1, x2, y2 = detection.box
         depth = zone.depth(centre)
         stay = state.stays.get(zone.name)
+        is_outside = depth < -CLEARANCE * min(x2 - x1, y2 - y1)
+        if is_outside:
+            state.was_outside.add(zone.name)
         if stay is None:
             if depth < 0:
                 return None
-            walked_in = zone.depth(state.centre) < 0
+            walked_in = zone.name in state.was_outside
             stay = state.stays[zone.name] = _Stay(result.time, result.time, None if walked_in else centre)
         if depth >= 0:
             stay.left = result.time
-        has_left = depth < -CLEARANCE * min(x2 - x1, y2 - y1)
-        if has_left or result.time - stay.entered >= MIN_TRACK_SECONDS:
+        if is_outside or result.time - stay.entered >= MIN_TRACK_SECONDS:
             self._resume_lost_stay(state, zone.name, (result.width, result.height))
-        if has_left:
+        if is_outside:
             return self._leave(state, zone.name)
         self.occupancy[zone.name, state.task, state.label] += 1
         return None
