@@ -1,6 +1,7 @@
 """`--complete` keeps every label of its datasets, though the model has only boxes."""
 
 import csv
+import json
 from pathlib import Path
 
 import numpy as np
@@ -131,3 +132,21 @@ def test_two_datasets_points_are_matched_by_name_or_refused(capsys):
     objects = read_objects("done", split="train")[1]
     first, second = (objects[name].keypoints[0].round().tolist() for name in ("a.jpg", "a-1.jpg"))
     assert first == second[::-1] == [[20, 15, 2], [30, 20, 1]]
+
+
+def test_an_objects_area_in_the_copy_is_its_masks_or_else_its_boxs():
+    crowd = {"segmentation": {"size": [50, 100], "counts": [510, 10, 40, 5, 4435]}, "iscrowd": 1}
+    triangle = {"segmentation": [[50, 10, 90, 10, 50, 40]]}
+    assert complete(write_beside_image("x.json", coco_document(crowd, triangle, {"bbox": [50, 5, 9, 9]}))) == 0
+    annotations = json.loads(next(Path("done/annotations").glob("*train*")).read_text())["annotations"]
+    assert [annotation["area"] for annotation in annotations] == pytest.approx([15, 600, 81], rel=0.01)
+
+
+def test_splits_that_list_their_points_in_other_orders_are_matched_by_name():
+    for split, names in (("train", ["p", "q"]), ("val", ["q", "p"])):
+        document = coco_document(BBOX | {"keypoints": [20, 15, 2, 30, 20, 1]}, keypoints=names)
+        write_beside_image("x.json", document, f"set/{split}")
+    assert complete("set") == 0
+    assert described("done")[0]["points"] == {"p": [20, 15, 2], "q": [30, 20, 1]}
+    (objects,) = read_objects("done")[1].values()
+    assert objects.keypoints[0].round().tolist() == [[30, 20, 1], [20, 15, 2]]

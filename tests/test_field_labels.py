@@ -116,6 +116,7 @@ def test_every_way_to_write_a_mask_gives_one_object_with_its_pixels(way):
     (sample,) = read(WAYS[way]()).val
     (mask,) = masks_of(sample)
     assert np.array_equal(mask, L_PIXELS)
+    assert sample.objects.scaled(sample.size).boxes[0] == pytest.approx([10, 10, 40, 40])
 
 
 def test_cvats_runs_go_along_the_rows_and_its_ellipses_turn():

@@ -68,7 +68,8 @@ class Keypoints(Field):
         """Return the label files' skeleton, with whatever the yamls state in its place."""
         named = [skeleton for skeleton in stated if skeleton.names]
         if len({skeleton.points for skeleton in stated}) > 1 or len({skeleton.names for skeleton in named}) > 1:
-            raise UserError(f"The splits of task '{task}' name different keypoints. Give each the same list.")
+            lists = "; ".join(", ".join(skeleton.names) or f"{skeleton.points} without names" for skeleton in stated)
+            raise UserError(f"The splits of task '{task}' name different keypoints: {lists}. Give each the same list.")
         skeleton = next(iter(named or stated), None)
         for key in YAML_KEYS:
             if skeleton and (entries := next((entries for entries in yamls if entries.get(key)), None)):

@@ -44,7 +44,7 @@ def read(split: Split) -> Listing:
         raise UserError(f"{document.path}: COCO json needs the lists `images`, `annotations` and `categories`.")
     categories = _read_categories(document)
     records = _read_images(document, split)
-    keypoints = CocoKeypoints(document.path, categories.values())
+    keypoints = CocoKeypoints(document.path, categories.values(), split)
     used_names = read_annotations(document, records, categories, keypoints, split.report)
     category_ids = _category_ids(categories, used_names, split.report)
     listing = Listing(list(records.values()), list(category_ids), category_ids)

@@ -10,7 +10,9 @@ from models.errors import UserError
 from models.heads.keypoints.skeleton import Skeleton
 from models.parsing import parse_number
 from models.structures.shapes import to_floats
+from utils.datasets.discovery.split import Split
 from utils.datasets.formats.coco_document import Entry
+from utils.datasets.formats.whole_task import in_first_order
 
 
 class CocoKeypoints:
@@ -19,11 +21,11 @@ class CocoKeypoints:
     The list holds every name that any category has. In an object, the points of other categories are not labelled.
     """
 
-    def __init__(self, path: Path, categories: Iterable[Entry]) -> None:
+    def __init__(self, path: Path, categories: Iterable[Entry], split: Split) -> None:
         self._path = path
         self._categories = [category for category in categories if isinstance(category.get("keypoints"), list)]
         keys = dict.fromkeys(key for category in self._categories for key in _point_keys(category))
-        self._index_of = {key: index for index, key in enumerate(keys)}
+        self._index_of = {key: index for index, key in enumerate(in_first_order(split, keys))}
         self._unnamed_count = 0
 
     def __bool__(self) -> bool:

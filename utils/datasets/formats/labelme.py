@@ -111,8 +111,8 @@ def _box(label: str, kind: str, entry: dict[str, Any]) -> RawBox:
         return RawBox.turned(label, values)
     left, top, right, bottom = corners = around_points(values)
     if kind == "mask":  # Its points are its first and last pixels.
-        pixels = Pixels(partial(_read_png, entry), (left, top, right + 1, bottom + 1))
-        return RawBox(label, corners, fields={"masks": [pixels]})
+        corners = left, top, right + 1, bottom + 1
+        return RawBox(label, corners, fields={"masks": [Pixels(partial(_read_png, entry), corners)]})
     return RawBox(label, corners, fields={"masks": [values]} if kind == "polygon" else {})
 
 

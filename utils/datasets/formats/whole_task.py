@@ -27,6 +27,12 @@ def gather(split: Split, find: Callable[[Split], Iterable[Item]]) -> list[Item]:
     return gathered[find]
 
 
+def in_first_order(split: Split, items: Iterable[Item]) -> list[Item]:
+    """Return these items in the order that an earlier split of the task gave them, if one had the same items."""
+    listed = list(items)
+    return _GATHERED.setdefault(split.report, {}).setdefault(frozenset(listed), listed)
+
+
 def _in_every_split(split: Split, find: Callable[[Split], Iterable[Item]]) -> Iterator[Item]:
     for path in dict.fromkeys([*split.task.train, *split.task.val, *split.task.test, split.path]):
         with suppress(UserError):

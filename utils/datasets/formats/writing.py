@@ -11,7 +11,9 @@ import numpy as np
 from models.files import format_names, write_text
 from models.heads.keypoints.field import label_areas
 from models.heads.keypoints.skeleton import Skeleton
+from models.heads.masks.mask import Mask, coco_masks
 from models.heads.masks.outlines import Outline
+from models.structures.boxes import box_areas
 from models.structures.fields import FIELDS
 from models.structures.instances import Instances
 from models.structures.shapes import turned_corners
@@ -184,6 +186,16 @@ def _as_coco(
     return {"images": entries, "annotations": annotations, "categories": categories}
 
 
+def _area(instance: Instances, size: tuple[int, int], has_keypoints: bool) -> float:
+    """Return an object's area in pixels: as its label stated it, or that of its mask, or else what scoring takes."""
+    box = tuple(instance.boxes[0].tolist())
+    is_stated = instance.areas is not None and instance.areas[0] > 0
+    mask = None if instance.masks is None else instance.masks[0]
+    if not is_stated and mask is not None:
+        return float(coco_masks().area(mask.to_rle(size)) if isinstance(mask, Outline) else Mask(mask, box, size).area)
+    return float((label_areas(instance, size) if is_stated or has_keypoints else box_areas(instance.boxes))[0])
+
+
 def _annotation(instance: Instances, size: tuple[int, int], skeleton: Skeleton | None) -> dict[str, Any]:
     """Return one object, in pixels, as a COCO annotation without its ids."""
     x1, y1, x2, y2 = box = tuple(instance.boxes[0].tolist())
@@ -192,7 +204,7 @@ def _annotation(instance: Instances, size: tuple[int, int], skeleton: Skeleton |
         annotation |= {"category_id": 1, "any_class": True}
     annotation["bbox"] = [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)]
     annotation |= {"segmentation": [], "num_keypoints": 0}
-    annotation["area"] = round(float(label_areas(instance, size)[0]), 3)
+    annotation["area"] = round(_area(instance, size, bool(skeleton)), 3)
     for name, values in instance.replace(keypoints=None).registered().items():
         field = FIELDS[name]
         if field.present(values)[0]:
