@@ -37,6 +37,9 @@ class Darknet(nn.Module):
         cfg: a cfg file, or its graph.
         class_names: each task's classes. They resolve `classes=auto`; a task without them gets "0", "1", ...
         pretrained: whether a [backbone] fetches its weights.
+
+    Attributes:
+        trained_on: a hash of each image that multiyolo has trained these weights on. No score counts such an image.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class Darknet(nn.Module):
         self.class_names = {
             task: list(class_names.get(task) or map(str, range(graph.classes(task)))) for task in graph.tasks
         }
+        self.trained_on: frozenset[bytes] = frozenset()
         self.pixels = PixelValues(graph.pixels)
         self.layers = nn.ModuleList(node.spec.build(**node.layout.arguments) for node in graph.nodes)
         for node in graph.nodes:
@@ -73,7 +77,7 @@ class Darknet(nn.Module):
 
     @property
     def description(self) -> Description:
-        return Description.of(self.graph, self.class_names)
+        return Description.of(self.graph, self.class_names, self.trained_on)
 
     def forward(
         self, images: Tensor, tasks: Iterable[str] | None = None, branches: Iterable[str] | None = None

@@ -27,7 +27,7 @@ def migrate_checkpoint(contents: dict[str, Any]) -> dict[str, Any]:
     if contents["format_version"] == 2:
         # Its cfg means what it did: `tile` in [net] tiles every head, and a branch without `for_classes` serves all.
         training = contents.get("training")
-        contents = contents | {"format_version": 3, "training": training and _training_3(training)}
+        contents = contents | {"format_version": 3, "trained_on": "", "training": training and _training_3(training)}
     return contents
 
 
@@ -62,6 +62,7 @@ def _metadata_3(metadata: dict[str, str]) -> dict[str, str]:
         "format_version": "3",
         "preprocessing": json.dumps(preprocessing),
         "riders": json.dumps(branches),
+        "trained_on": json.dumps(""),
     }
 
 

@@ -113,3 +113,21 @@ def test_an_export_of_boxes_alone_has_to_be_asked_for(capsys, form):
     assert "task round would lose its masks" in capsys.readouterr().err
     assert call(export, *flags, "--boxes-only") == 0
     assert fields_by_class(form[-1].replace(".cfg", ".weights")) == {("circle",), ("ring",)}
+
+
+def test_a_branch_is_not_given_other_points_unasked(partly):
+    later = dataset("later", ["cow", "cat", "dog"], masks=["cat"], keypoints=["dog"])
+    for file in Path("later").glob("*.json"):
+        document = json.loads(file.read_text())
+        for category in document["categories"]:
+            category["keypoints"] = ["ear", "paw", "tail"]
+        write(file, document)
+    with pytest.raises(multiyolo.UserError, match=r"other keypoints in its dataset.*--forget"):
+        start_of_run(partly[0], later)
+    assert start_of_run(partly[0], later, forget=True).description.fields("pets")["keypoints"].names[0] == "ear"
+
+
+def test_the_pixels_of_a_kept_branch_are_not_changed(partly):
+    boxes = dataset("boxes", ["cow", "cat", "dog"], masks=[], keypoints=[])
+    with pytest.raises(multiyolo.UserError, match="would change the input of pets/masks, pets/keypoints"):
+        multiyolo.train(partly[0], {"pets": boxes}, stretch=True, device="cpu")

@@ -196,3 +196,16 @@ def test_a_run_of_an_earlier_format_goes_on_training_the_layers_that_it_trained(
     torch.save(contents, write(Path("old/last.pt"), ""))
     resumed = [multiyolo.train(resume=folder, epochs=2, device="cpu").last for folder in (run.folder, "old")]
     assert same_weights(*resumed)
+
+
+def test_leave_to_forget_does_not_pass_to_a_run_that_reuses_the_settings(renamed):
+    data = {"round": renamed("disc", "hoop")}
+    first = fit(TRAINED, data, forget=True)
+    with pytest.raises(UserError, match="--forget"):
+        fit(TRAINED, data, hyp=first.folder / "settings.yaml")
+
+
+def test_a_head_of_the_weights_that_the_cfg_lacks_is_named(shapes, capsys):
+    assert call(heads, "extract", TRAINED, "--tasks", "round", "--out", "one.pt") == 0
+    fit(TRAINED, {"round": shapes.parent / "round"}, cfg="one.cfg")
+    assert "This model has no angular." in capsys.readouterr().out

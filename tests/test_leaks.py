@@ -3,15 +3,23 @@
 import json
 import shutil
 from pathlib import Path
+from tempfile import mkdtemp
 
 import pytest
+from PIL import Image
 
+import export
+import heads
 import multiyolo
 import train
 import val
 from tests.helpers import TRAINED, call, write, write_image
 from utils.datasets.dataset import Datasets
+from utils.datasets.image_hashes import image_hash
+from utils.training.run.state import start_run
+from utils.training.settings import Settings
 from utils.training.setup.background import add_background
+from utils.training.setup.model import ModelChoice
 
 
 @pytest.fixture
@@ -121,3 +129,56 @@ def test_a_copy_of_a_validation_image_is_no_background(dataset):
     data = Datasets([dataset]).checked()
     add_background(data, ["empty"])
     assert names(data.train[12:]) == ["scene.png"]
+
+
+@pytest.fixture(scope="module")
+def trained(shapes, tmp_path_factory):
+    """A checkpoint that was trained on the round shapes' training split."""
+    out = tmp_path_factory.mktemp("trained")
+    return multiyolo.train(TRAINED, {"round": shapes.parent / "round"}, epochs=1, device="cpu", out=out).best
+
+
+def scored_by(model, images):
+    """The ids of the images that a model is scored on. Its threshold is so low that each has a detection."""
+    out = Path(mkdtemp(dir="."))
+    multiyolo.validate(model, {"round": images}, conf_thres=0, out=out, save_json=True, device="cpu")
+    return {result["image_id"] for result in json.loads((out / "coco_results_round.json").read_text())}
+
+
+def test_a_model_knows_its_training_images_under_any_name_and_after_any_surgery(trained, dataset):
+    for number, image in enumerate(sorted((dataset / "images/train").iterdir())[:3]):
+        copy_into(dataset, "val", image, f"copy{number}")
+    assert call(heads, "extract", trained, "--tasks", "round", "--out", "part.pt") == 0
+    assert call(heads, "extract", TRAINED, "--tasks", "other=angular", "--out", "other.pt") == 0
+    assert call(heads, "merge", "other.pt", "part.pt", "--out", "merged.pt") == 0
+    assert call(export, "--weights", "merged.pt", "--out", "merged.onnx") == 0
+    models = TRAINED, trained, "merged.pt", "merged.onnx"
+    assert [len(scored_by(model, dataset / "images/val")) for model in models] == [13, 10, 10, 10]
+
+
+def test_a_model_with_hashes_is_scored_on_all_other_images_of_an_unsplit_dataset(trained, dataset):
+    with pytest.raises(multiyolo.UserError, match="only images that the model was trained on"):
+        scored_by(trained, dataset / "images/train")
+    for kind in ("images", "labels"):
+        for file in (dataset / kind / "val").iterdir():
+            file.rename(dataset / kind / "train" / f"new{file.name}")
+    assert scored_by(trained, dataset / "images/train") == {f"new{number:05d}" for number in range(10)}
+
+
+def test_a_later_run_and_a_comparison_leave_out_what_an_earlier_model_was_trained_on(trained, dataset, capsys):
+    swapped = write(dataset / "data.yaml", "train: images/val\nval: images/train\nnames: [circle, ring]")
+    shutil.copy(dataset / "labels/train/00000.txt", dataset / "labels/train/new.txt")
+    write_image(dataset / "images/train/new.jpg", 64, 64)
+    run = start_run(ModelChoice(weights=str(trained)), [f"round={swapped}"], Settings(), None)
+    assert (names(run.data.val), len(run.model.trained_on)) == (["new.jpg"], 12 + 10)
+    capsys.readouterr()
+    multiyolo.compare([TRAINED, trained], {"round": swapped}, device="cpu")
+    assert "12 x image not scored, since the model was trained on it" in capsys.readouterr().out
+
+
+def test_uncompressed_images_that_differ_only_in_a_corner_have_different_hashes(tmp_path):
+    image = Image.new("RGB", (640, 640))
+    image.save(tmp_path / "plain.bmp")
+    image.putpixel((3, 3), (255, 0, 0))
+    image.save(tmp_path / "dot.bmp")
+    assert image_hash(str(tmp_path / "plain.bmp")) != image_hash(str(tmp_path / "dot.bmp"))

@@ -1,5 +1,6 @@
 """What a program must know to use a model, in a form that needs no torch."""
 
+import base64
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -16,6 +17,9 @@ from models.heads.kind import HeadKind, head_kind
 from models.heads.targets import Labels
 from models.migrations import FORMAT_VERSION, migrate_onnx_metadata
 from models.structures.fields import FIELDS
+
+# A new image has the hash of one among a million others with a chance of 4 in a billion.
+IMAGE_HASH_BYTES = 6
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,7 @@ class Description:
         kinds: the cfg section of each task's head.
         options: what each head's decoding must know of its cfg.
         branches: for each task that has instance branches, each branch's options, by its field.
+        trained_on: a hash of each image that multiyolo has trained the weights on.
     """
 
     preprocessing: Preprocessing
@@ -98,15 +103,16 @@ class Description:
     kinds: dict[str, str]
     options: dict[str, dict[str, Any]]
     branches: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
+    trained_on: frozenset[bytes] = field(default=frozenset(), repr=False)
 
     @classmethod
-    def of(cls, graph: Graph, class_names: dict[str, list[str]]) -> "Description":
+    def of(cls, graph: Graph, class_names: dict[str, list[str]], trained_on: frozenset[bytes]) -> "Description":
         kinds = {task: graph.output(task).kind for task in graph.tasks}
         options = {task: graph.options(task) for task in graph.tasks}
         branches: dict[str, dict[str, dict[str, Any]]] = {}
         for name, branch in graph.branches.items():
             branches.setdefault(branch.task, {})[branch.field] = graph.branch_options(name)
-        return cls(Preprocessing.of(graph), class_names, kinds, options, branches)
+        return cls(Preprocessing.of(graph), class_names, kinds, options, branches, trained_on)
 
     @property
     def tasks(self) -> list[str]:
@@ -149,6 +155,7 @@ class Description:
             "kinds": self.kinds,
             "options": self.options,
             "riders": self.branches,
+            "trained_on": pack_hashes(self.trained_on),
         }
         return {key: json.dumps(value) for key, value in values.items()}
 
@@ -162,5 +169,17 @@ class Description:
         preprocessing["tilings"] = {
             task: Tiling(tiling["tile"], tuple(tiling["size"])) for task, tiling in preprocessing["tilings"].items()
         }
-        by_task = (json.loads(metadata[key]) for key in ("class_names", "kinds", "options", "riders"))
-        return cls(Preprocessing(**preprocessing), *by_task)
+        names, kinds, options, branches, trained_on = (
+            json.loads(metadata[key]) for key in ("class_names", "kinds", "options", "riders", "trained_on")
+        )
+        return cls(Preprocessing(**preprocessing), names, kinds, options, branches, unpack_hashes(trained_on))
+
+
+def pack_hashes(hashes: Iterable[bytes]) -> str:
+    """Join images' hashes in sorted order, as base64."""
+    return base64.b64encode(b"".join(sorted(hashes))).decode()
+
+
+def unpack_hashes(text: str) -> frozenset[bytes]:
+    joined = base64.b64decode(text)
+    return frozenset(joined[start : start + IMAGE_HASH_BYTES] for start in range(0, len(joined), IMAGE_HASH_BYTES))

@@ -66,6 +66,7 @@ class CfgBuilder:
         built = Darknet(self.graph(), class_names, pretrained=False)
         for model, placed in parts:
             require_as_in_cfg(model)
+            built.trained_on |= model.trained_on
             for index, position in placed.items():
                 built.layers[position].load_state_dict(model.layers[index].state_dict())
         return built.eval()

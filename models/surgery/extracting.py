@@ -24,6 +24,7 @@ def retile(model: Darknet, tile: int) -> Darknet:
     graph = model.graph.tiled(description.preprocessing.tiled(tile, description.detection_classes).tilings)
     retiled = Darknet(graph, model.class_names, pretrained=False)
     retiled.load_state_dict(model.state_dict())
+    retiled.trained_on = model.trained_on
     return retiled.eval()
 
 
@@ -35,4 +36,5 @@ def rename_tasks(model: Darknet, new_names: Mapping[str, str]) -> Darknet:
     edits = {index: {"task": names[task]} for task in names for index in model.graph.sections_of(task)}
     renamed = Darknet(model.graph.edited(edits), {names[task]: model.class_names[task] for task in names}, False)
     renamed.load_state_dict(model.state_dict())
+    renamed.trained_on = model.trained_on
     return renamed.eval()

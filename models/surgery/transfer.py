@@ -68,6 +68,7 @@ def transfer_weights(
             has_same_inputs = _reads_the_same(old_network, source_branch, new_network, index, pairs)
             if has_same_inputs and _transfer_branch(source, source_branch, target, index):
                 result.loaded.add(index)
+    target.trained_on |= source.trained_on
     result.new = new_network.weighted - result.loaded
     return result
 

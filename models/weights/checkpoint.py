@@ -14,6 +14,7 @@ from models.cfg.section import parse_cfg
 from models.darknet import Darknet, require_as_in_cfg, unwrap
 from models.errors import UserError
 from models.files import atomic_write, read_bytes, truncation_error
+from models.graph.description import pack_hashes, unpack_hashes
 from models.graph.graph import Graph
 from models.migrations import FORMAT_VERSION, migrate_checkpoint, refuse_newer
 from models.registry import require_registered
@@ -42,6 +43,7 @@ def save_checkpoint(path: str | Path, model: nn.Module, training: dict[str, Any]
         "class_names": darknet.class_names,
         "preprocessing": asdict(darknet.description.preprocessing),
         "weights": {name: tensor.cpu().contiguous() for name, tensor in darknet.state_dict().items()},
+        "trained_on": pack_hashes(darknet.trained_on),
         "training": training,
         "extensions": darknet.graph.extensions,
     }
@@ -77,7 +79,8 @@ def parse_checkpoint(data: bytes, source: str | Path) -> Checkpoint:
         graph = Graph(parse_cfg(contents["cfg"], str(source), is_stored=True))
         model = Darknet(graph, contents["class_names"], pretrained=False)
         model.load_state_dict(contents["weights"])
-    except (KeyError, TypeError, AttributeError, RuntimeError) as error:
+        model.trained_on = unpack_hashes(contents["trained_on"])
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         if contents.get("extensions") and isinstance(error, RuntimeError):
             raise UserError(f"{source} was saved with another version of its plugins. {str(error)[:400]}") from error
         raise UserError(f"{source} is damaged: its contents do not fit together ({str(error)[:200]}).") from error

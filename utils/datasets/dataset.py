@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,7 @@ from utils.datasets.discovery.paths import Finder, real_paths
 from utils.datasets.fields import FieldReader, branch_fields
 from utils.datasets.formats.readers import FORMATS, READERS
 from utils.datasets.holding_out import Holdout
+from utils.datasets.image_hashes import image_hash
 from utils.datasets.index.cache import first_process_first, gc_paused, index_path, load_index, save_index
 from utils.datasets.index.probing import Prober
 from utils.datasets.reading import SCORED_SPLITS, Reading, read_task
@@ -62,6 +63,8 @@ class Datasets:
         fields: Mapping[str, Collection[str]] | None = None,
         shows_fields: bool = False,
         for_scores: bool = False,
+        trained_on: Set[bytes] = frozenset(),
+        scores_whole: bool = False,
     ) -> None:
         """Read the datasets. Without `training`, only `split` is kept.
 
@@ -72,17 +75,20 @@ class Datasets:
             shows_fields: read the other tasks' fields too, and only note the malformed ones.
             for_scores: leave the training images, and copies of them, out of `split`. Of a dataset without a
                 validation split, that leaves the images that training holds out.
+            trained_on: hashes of the images that a model was trained on, which `for_scores` leaves out too.
+            scores_whole: score all the other images of a dataset without a validation split, and hold none out.
         """
         if split not in SCORED_SPLITS:
             raise UserError(f"The split is one of {', '.join(SCORED_SPLITS)}, not '{split}'.")
         self.split, self._training, self._for_scores = split, training, for_scores and split != "train"
+        self._scores_whole = scores_whole
         self._prober, watch = Prober(), Watch()
         known = list((class_names or {}).values())
         heads = dict(heads or {})
         asked = {field: sorted(tasks) for field, tasks in (fields or {}).items()}
         # Heads that read a dataset as it would be read anyway are left out, so that other models share its index.
         special = {task: head[0] not in DEFAULT_SECTIONS and head for task, head in heads.items()}
-        reading = training, split, self._for_scores, shows_fields
+        reading = training, split, self._for_scores, scores_whole, shows_fields
         options = reading, any(special.values()) and special, sorted(kept_apart(*known)), asked
         sources = [(name, path.absolute()) for name, path in map(split_argument, arguments)]
         index = index_path((sources, os.getcwd(), options, sorted([*READERS.added, *FIELDS.added]), __file__))
@@ -97,11 +103,14 @@ class Datasets:
                 self._read(heads, known, finder)
                 self._save(index, watch)
         del self._prober
+        if self._for_scores:
+            self._leave_out(trained_on)
 
     @classmethod
     def for_model(cls, arguments: Sequence[str | Path], model: Description, **options: Any) -> "Datasets":
         """Read the datasets with the label types, class names and fields that a model's heads need."""
         options.setdefault("fields", {field: () for branches in model.branches.values() for field in branches})
+        options.setdefault("trained_on", model.trained_on)
         return cls(arguments, heads=model.head_labels, class_names=model.class_names, **options)
 
     @property
@@ -150,6 +159,8 @@ class Datasets:
             with self.reports[reading.spec.name].gathering():
                 self._add_task(index, reading)
         train, val = (list(samples.values()) for samples in self._samples.values())
+        for sample in progress(train + val, "Hashing images") if self._for_scores else ():
+            sample.image_hash = image_hash(sample.path)
         self.data = Data([reading.task for reading in readings], train, val, self.spec.overlaps)
         del self._real_path, self._samples
 
@@ -164,12 +175,27 @@ class Datasets:
         if self.split == "val":
             holdout.settle_overlapping_splits()
             for reading in readings:
-                if reading.val is None and not self._training:
+                if reading.val is None and self._scores_whole:
+                    reading.train, reading.val = [], reading.train
+                elif reading.val is None and not self._training:
                     self.reports[reading.spec.name].note("only held-out images are scored; --split train scores all")
             holdout.hold_out()
         holdout.leave_out_copies()
         for reading in () if self._training else readings:
             reading.train = []
+
+    def _leave_out(self, trained_on: Set[bytes]) -> None:
+        """Drop the scored images that have these hashes. This is no part of the index, which other models share."""
+        seen = [sample for sample in self.data.val if sample.image_hash in trained_on]
+        self.data.val = [sample for sample in self.data.val if sample.image_hash not in trained_on]
+        for index, task in enumerate(self.data.tasks):
+            report, paths = self.reports[task.name], [sample.path for sample in seen if sample.is_labelled(index)]
+            for path in paths:
+                report.note("image not scored, since the model was trained on it", path)
+            if paths and not self._training and not any(sample.is_labelled(index) for sample in self.data.val):
+                report.errors.append(
+                    f"Task '{task.name}' has only images that the model was trained on. --split train scores those."
+                )
 
     def _add_task(self, index: int, reading: Reading) -> None:
         spec, task = reading.spec, reading.task

@@ -104,6 +104,7 @@ class Sample:
         image_labels: for each image-level task that labels it, the label that the task's label type read.
         cell: for one tile of the image, where and how large it is cut.
         lost_size: what the size of a lost image was, so that its tiles keep their indices in an epoch.
+        image_hash: tells the file from others, whatever its name. It is empty where no model is trained or scored.
     """
 
     path: str
@@ -114,6 +115,7 @@ class Sample:
     fields: dict[str, np.ndarray] | None = None
     cell: Cell | None = None
     lost_size: tuple[int, int] = (0, 0)
+    image_hash: bytes = b""
 
     @property
     def known_size(self) -> tuple[int, int]:

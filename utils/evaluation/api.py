@@ -60,7 +60,7 @@ def validate(
     if isinstance(weights, list | tuple):
         raise UserError("`validate` scores one model. `compare` takes several.")
     detector = _open(weights, conf_thres=conf_thres, iou_thres=iou_thres, **options)
-    dataset = _read(data, detector, split)
+    dataset = _read(data, detector, split, [detector])
     files = _file_names([task.name for task in dataset.tasks])
     folder = make_output_folder(Path(out) if out else None, "val", files) if out or save or save_json else None
     evaluations = _evaluate(detector, dataset)
@@ -93,7 +93,7 @@ def compare(
     folders = {title: f"model-{number}" for number, title in enumerate(titles.values(), start=1)}
     # All are opened first, so that a mistyped name does not cost the others' scoring.
     detectors = [_open(model, **options) for model in models]
-    datasets = [_read(data, detector, split, is_shown=detector is detectors[0]) for detector in detectors]
+    datasets = [_read(data, detector, split, detectors) for detector in detectors]
     if len({tuple((task.name, *task.names) for task in dataset.tasks) for dataset in datasets}) > 1:
         raise UserError("These models tell the datasets' classes apart differently, so they cannot be compared.")
     files = ["comparison.csv", "report.html", *folders.values()]
@@ -129,11 +129,20 @@ def _open(
     return Detector(weights, conf_thres=conf_thres, iou_thres=iou_thres, **options)
 
 
-def _read(data: DataArgument, detector: Detector, split: str, is_shown: bool = True) -> Data:
-    description = detector.backend.description
-    datasets = Datasets.for_model(as_arguments(data), description, training=False, split=split, for_scores=True)
+def _read(data: DataArgument, detector: Detector, split: str, compared: Sequence[Detector]) -> Data:
+    """Read the datasets for one model, without the images that any of the `compared` ones was trained on."""
+    records = [other.backend.description.trained_on for other in compared]
+    datasets = Datasets.for_model(
+        as_arguments(data),
+        detector.backend.description,
+        training=False,
+        split=split,
+        for_scores=True,
+        trained_on=frozenset().union(*records),
+        scores_whole=all(records),
+    )
     dataset = datasets.checked()
-    if is_shown:
+    if detector is compared[0]:
         log.info(summarise(datasets))
         warn_of_crowds(dataset, detector.thresholds)
     return dataset

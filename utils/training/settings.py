@@ -110,9 +110,10 @@ class Settings:
         return dict(map(_name_and_gain, self.loss_terms))
 
     def to_yaml(self) -> str:
-        """Text that `--hyp` reads back."""
+        """Text that `--hyp` reads back. `forget` is left out, since it was allowed for one model only."""
         about = {setting.name: setting.metadata["about"] for setting in fields(self)}
-        return "".join(f"{f'{name}: {show(value)}':<24} # {about[name]}\n" for name, value in asdict(self).items())
+        values = {name: value for name, value in asdict(self).items() if name != "forget"}
+        return "".join(f"{f'{name}: {show(value)}':<24} # {about[name]}\n" for name, value in values.items())
 
 
 def show(value: object) -> str:

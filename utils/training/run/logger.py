@@ -32,7 +32,7 @@ log = logging.getLogger("multiyolo")
 
 CHECKPOINTS = ("last.pt", "best.pt")
 START_FILES = ("model.cfg", "settings.yaml", "run.json")
-RESULT_FILES = ("metrics.csv", "curves.png", "predictions.jpg")
+RESULT_FILES = ("metrics.csv", "curves.png", "predictions.jpg", "train_batch.jpg")
 LOCK_NAME = ".lock"
 
 

@@ -175,6 +175,7 @@ def start_run(
         data = _overfit_subset(data, settings.overfit)
         log.info("Training and scoring on the same %d images, without augmentation.", len(data.train))
     warn_of_unscored(data)
+    _note_training_images(model, data)
     run = Run(
         model, data, _absolute(arguments), settings, pretrained, out, background=_absolute(background), frozen=frozen
     )
@@ -184,6 +185,10 @@ def start_run(
         tiles = len(run.examples.train) - images
         log.info("An epoch has %d tiles, and the %d whole images.", tiles, images)
     return run
+
+
+def _note_training_images(model: Darknet, data: Data) -> None:
+    model.trained_on |= {sample.image_hash for sample in data.train if sample.image_hash}
 
 
 def _absolute(arguments: Sequence[str]) -> list[str]:
@@ -230,6 +235,7 @@ def resume_run(
         )
     drop_unused_fields(model.graph, data)
     adopt_column_orders(model.graph, data)
+    _note_training_images(model, data)
     progress = Progress(**state["progress"])
     log.info("Resuming %s after %d epochs, at step %d.", path.parent, len(progress.history), progress.step)
     run = Run(

@@ -15,6 +15,7 @@ from models.errors import UserError, did_you_mean
 from models.files import atomic_write
 from utils.datasets.arguments import split_argument
 from utils.datasets.holding_out import find_copies
+from utils.datasets.image_hashes import image_hash
 from utils.datasets.records import NO_OBJECTS, Data, Sample, pack_objects
 from utils.images import UnreadableImageError, probe_image
 from utils.inference.sources import Source, find_sources
@@ -47,8 +48,9 @@ def add_background(data: Data, arguments: Sequence[str]) -> None:
         for task in tasks:
             new = [image for image in images if image not in left_out and (image, task) not in labelled]
             for image in new:
-                labelled[image, task] = Sample(image, images[image], pack_objects(NO_OBJECTS), (task,), {})
-                data.train.append(labelled[image, task])
+                labelled[image, task] = sample = Sample(image, images[image], pack_objects(NO_OBJECTS), (task,), {})
+                sample.image_hash = image_hash(image)
+                data.train.append(sample)
             log.info("Task %s: %d background images from %s.", data.tasks[task].name, len(new), path)
     trim_cache()
 

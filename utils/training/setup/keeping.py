@@ -8,9 +8,11 @@ refused, unless `--forget` is given.
 import logging
 from collections.abc import Collection, Sequence
 
+from models.cfg.task_names import DEFAULT_TASK
 from models.class_names import class_keys
 from models.darknet import Darknet
 from models.errors import UserError
+from models.graph.description import Preprocessing
 from models.graph.graph import Graph
 from models.surgery.costs import describe_parts
 from models.surgery.transfer import format_ranges
@@ -40,7 +42,8 @@ def keep(
     kept = [task for task in known if task not in trained]
     for task in (task for task in graph.tasks if task not in trained and task not in kept):
         log.warning("%s: no dataset in this run and no trained outputs, so this head will be of no use.", task)
-    _check_input(graph, source.graph, kept)
+    if absent := _absent_outputs(graph, source.graph):
+        log.info("This model has no %s. The weights' own file keeps that.", ", ".join(absent))
 
     for task in trained:
         may_forget = task not in known or settings.forget or settings.fresh_classes
@@ -48,7 +51,11 @@ def keep(
             continue
         if lost := _lost_classes(model, source, task, kept):
             raise UserError(_lost_message(task, "", lost, task in source.tasks, task == base))
-        for field in source.description.branches.get(task, ()):
+        for field, before in source.description.fields(task).items():
+            now = model.description.fields(task).get(field)
+            if before and now and before.order_in(now) is None:
+                problem = f"Task {task} has other {field} in its dataset than in the weights, which it would forget."
+                raise UserError(f"{problem} {_remedies(True, task == base)}")
             if lost := _classes_that_lose(field, model, source, task):
                 raise UserError(_lost_message(task, field, lost, True, task == base))
 
@@ -58,6 +65,7 @@ def keep(
         for name, (task, field, layer) in graph.branches.items()
         if task in trained and task not in labelled[field] and layer in loaded
     ]
+    _check_input(graph, source.graph, [*kept, *([] if "none" in settings.freeze else branches)])
     frozen = (graph.needed_by(kept) | graph.run_for(branches)) & graph.needed_by(trained)
     names = ", ".join([*kept, *branches])
     if frozen and "none" in settings.freeze:
@@ -68,17 +76,28 @@ def keep(
     return set(frozen)
 
 
+def _absent_outputs(graph: Graph, source: Graph) -> list[str]:
+    """Return the named heads and instance branches of `source` that `graph` lacks."""
+    heads = [task for task in source.tasks if task not in (*graph.tasks, DEFAULT_TASK)]
+    branches = [name for name, branch in source.branches.items() if branch.task in graph.tasks]
+    return [*heads, *(name for name in branches if name not in graph.branches)]
+
+
 def _check_input(graph: Graph, source: Graph, kept: Sequence[str]) -> None:
-    """Refuse a cfg that changes the kept heads' pixels. Their input's size changes only where the user states one."""
+    """Refuse to change the pixels of kept heads and branches. Their size changes only where the user states one."""
     if kept and any(getattr(graph, name) != getattr(source, name) for name in ("pixels", "letterbox", "margin")):
         keys = ", ".join(map("=".join, source.net.options.items()))
         raise UserError(
-            f"{graph.net.source} would change the input of {', '.join(kept)}, which this run keeps as it is. "
-            f"Give its [net] the keys of the weights' cfg: {keys}."
+            f"This run would change the input of {', '.join(kept)}, which it keeps as it is. "
+            f"Leave out --stretch, and give [net] the keys of the weights' cfg: {keys}."
         )
-    for task in (task for task in kept if task not in graph.tilings and graph.size != source.size):
-        size = " x ".join(map(str, source.size))
-        log.warning("%s: the input size changes for this head too. Its old results need %s.", task, size)
+    for name in kept:
+        task = graph.branches[name].task if name in graph.branches else name
+        now, before = (Preprocessing.of(each).for_task(task) for each in (graph, source))
+        if (now.size, now.tilings) != (before.size, before.tilings):
+            size = " x ".join(map(str, before.size))
+            tiles = f", in tiles of {before.tilings[task].tile} pixels" if before.tilings else ", without tiles"
+            log.warning("%s: the input size changes for this too. Its old results need %s%s.", name, size, tiles)
 
 
 # ---- Classes ----
@@ -145,10 +164,12 @@ def _lost_message(task: str, field: str, lost: Sequence[str], is_old_head: bool,
     names = ", ".join([*lost[:MAX_NAMED_CLASSES], *(["..."] if len(lost) > MAX_NAMED_CLASSES else [])])
     what = f"the {field} of {len(lost)}" if field else len(lost)
     problem = f"Task {task} would forget {what} of the weights' classes, which no training image labels: {names}."
+    return f"{problem} {_remedies(is_old_head, is_base)}"
+
+
+def _remedies(is_old_head: bool, is_base: bool) -> str:
     keeping = "give the dataset a new name with --data NEW_NAME=DATASET" if is_old_head else "add --keep-base NAME"
-    return f"{problem} To keep them in a frozen head, {keeping}." + (
-        "" if is_base else " To let them go, add --forget."
-    )
+    return f"To keep them in a frozen head, {keeping}." + ("" if is_base else " To let them go, add --forget.")
 
 
 # ---- New heads beside kept ones ----

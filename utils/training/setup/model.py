@@ -81,6 +81,7 @@ class Base(NamedTuple):
     def read_data(self, arguments: Sequence[str], **options: Any) -> Datasets:
         class_names = self.source.model.class_names if self.source else None
         fields = {**self.asked, **{branch.field: () for branch in self.graph.branches.values()}}
+        options["trained_on"] = self.source.model.trained_on if self.source else frozenset()
         return Datasets(arguments, heads=self.graph.head_labels, class_names=class_names, fields=fields, **options)
 
 
