@@ -54,7 +54,7 @@ print(count, time.perf_counter() - started, {PEAK_MEMORY} - before)
 def write_coco(folder: Path, share: float) -> Path:
     """Laid out as COCO is, with its numbers of images, boxes and polygon points.
 
-    Every image has the same pixels, and after them bytes that make each file different.
+    Every image has the same pixels, and a JPEG comment that makes its file differ from the others.
     """
     picture, rng = io.BytesIO(), np.random.default_rng(0)
     Image.new("RGB", SIZE).save(picture, "JPEG")
@@ -63,7 +63,9 @@ def write_coco(folder: Path, share: float) -> Path:
         (folder / split).mkdir()
         names = [f"{split[0]}{number:011}.jpg" for number in range(max(round(count * share), 16))]
         for name in names:
-            (folder / split / name).write_bytes(picture.getvalue() + name.encode() + bytes(rng.integers(1000)))
+            comment = name.encode() + bytes(rng.integers(1000))
+            segment = b"\xff\xfe" + (len(comment) + 2).to_bytes(2) + comment
+            (folder / split / name).write_bytes(picture.getvalue()[:2] + segment + picture.getvalue()[2:])
         about = {"width": SIZE[0], "height": SIZE[1], "license": 1, "date_captured": "2013-11-14 11:18:45"}
         start = {
             "images": [{"id": number, "file_name": name, **about} for number, name in enumerate(names)],

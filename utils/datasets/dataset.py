@@ -28,7 +28,6 @@ from utils.datasets.discovery.paths import Finder, real_paths
 from utils.datasets.fields import FieldReader, branch_fields
 from utils.datasets.formats.readers import FORMATS, READERS
 from utils.datasets.holding_out import Holdout
-from utils.datasets.image_hashes import image_hash
 from utils.datasets.index.cache import first_process_first, gc_paused, index_path, load_index, save_index
 from utils.datasets.index.probing import Prober
 from utils.datasets.reading import SCORED_SPLITS, Reading, read_task
@@ -154,19 +153,19 @@ class Datasets:
                 head = heads.get(spec.name, heads.get(DEFAULT_TASK))
                 readings.append(read_task(spec, None if self._training else self.split, head, known, finder, report))
         finder.expect(record.image for reading in readings for record in reading.train + (reading.val or []))
-        self._hold_out(readings, known)
+        holdout = Holdout(readings, self.reports, self._real_path)
+        self._hold_out(holdout, readings, known)
         for index, reading in enumerate(readings):
             with self.reports[reading.spec.name].gathering():
                 self._add_task(index, reading)
         train, val = (list(samples.values()) for samples in self._samples.values())
         for sample in progress(train + val, "Hashing images") if self._for_scores else ():
-            sample.image_hash = image_hash(sample.path)
+            sample.image_hash = holdout.image_hash(sample.path)
         self.data = Data([reading.task for reading in readings], train, val, self.spec.overlaps)
         del self._real_path, self._samples
 
-    def _hold_out(self, readings: list[Reading], known: Collection[Sequence[str]]) -> None:
+    def _hold_out(self, holdout: Holdout, readings: list[Reading], known: Collection[Sequence[str]]) -> None:
         """Give every task a split to score."""
-        holdout = Holdout(readings, self.reports, self._real_path)
         if not self._for_scores:
             holdout.hold_out(keeps_labels=True)
             return

@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 from models.file_watch import note_file
+from utils.datasets.image_hashes import image_hash
 from utils.datasets.reading import Reading
 from utils.datasets.records import Record
 from utils.datasets.report import Report, progress
 
 HELD_OUT_SHARE = 0.15
-# Files of one size are compared by this many bytes from their middle, before any is read whole.
-SAMPLED_BYTES = 1024
 
 
 class Holdout:
@@ -24,7 +24,11 @@ class Holdout:
         self, readings: Sequence[Reading], reports: Mapping[str, Report], real_path: Callable[[str], str]
     ) -> None:
         self._readings, self._reports, self._real_path = readings, reports, real_path
-        self._keys = [cache(key) for key in FILE_KEYS]
+        self._keys = {key: cache(key) for key in FILE_KEYS}
+
+    def image_hash(self, path: str) -> bytes:
+        """Return a file's hash, which the search for copies may have found already."""
+        return self._keys[image_hash](path)
 
     def settle_overlapping_splits(self) -> None:
         """Settle each validation split that has nothing but its task's training images.
@@ -81,7 +85,7 @@ class Holdout:
         """Return, for each scored image that has the bytes of a training image, that training image."""
         scored = {path for reading in readings for path in self._names(reading.val)}
         trained = {path for reading in readings for path in self._names(reading.train)}
-        return find_copies(scored, trained, self._keys)
+        return find_copies(scored, trained, self._keys.values())
 
     def _names(self, records: Iterable[Record] | None) -> dict[str, str]:
         """Return the images' file names by their real paths."""
@@ -117,19 +121,13 @@ def _size(path: str) -> int:
     return os.path.getsize(path)
 
 
-def _middle(path: str) -> int:
-    with open(path, "rb", buffering=0) as file:
-        file.seek(os.fstat(file.fileno()).st_size // 2)
-        return hash(file.read(SAMPLED_BYTES))
-
-
 def _digest(path: str) -> bytes:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
 
 
 # What two equal files agree in, the cheapest first.
-FILE_KEYS = _size, _middle, _digest
+FILE_KEYS: tuple[Callable[[str], Any], ...] = _size, image_hash, _digest
 
 
 def find_copies(
