@@ -97,7 +97,7 @@ def _check_input(graph: Graph, source: Graph, kept: Sequence[str]) -> None:
         if (now.size, now.tilings) != (before.size, before.tilings):
             size = " x ".join(map(str, before.size))
             tiles = f", in tiles of {before.tilings[task].tile} pixels" if before.tilings else ", without tiles"
-            log.warning("%s: the input size changes for this too. Its old results need %s%s.", name, size, tiles)
+            log.warning("%s: its input changes too. Its old results need %s%s.", name, size, tiles)
 
 
 # ---- Classes ----
