@@ -14,7 +14,7 @@ from models.errors import UserError
 from models.onnx_runtime import import_onnxruntime
 from models.weights.onnx_export import export_onnx
 from models.weights.quantisation import quantise
-from tests.helpers import FIXTURES, TRAINED, call, same_weights
+from tests.helpers import FIXTURES, TRAINED, call, python, same_weights
 from utils.geometry import as_input
 from utils.images import read_image
 from utils.inference.backends.onnx import openvino_has_bfloat16, to_network_input
@@ -139,3 +139,21 @@ def test_a_card_is_used_where_its_provider_is_installed(installed, device, tenso
 def test_a_device_that_the_back_end_cannot_use_is_refused(backend, device, message):
     with pytest.raises(UserError, match=message):
         Detector(TRAINED, backend=backend, device=device)
+
+
+FIRST_FRAMES_AT_ONCE = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np
+from models.heads.predictions import Thresholds
+from utils.inference.backends.onnx import OpenVinoBackend
+sys.setswitchinterval(1e-6)
+backend, images = OpenVinoBackend(sys.argv[1], 4), np.zeros((4, 1, 64, 64, 3), np.uint8)
+print(len(list(ThreadPoolExecutor(4).map(lambda one: backend.predict(one, [], Thresholds()), images))))
+"""
+
+
+def test_openvino_takes_its_first_frames_from_several_threads_at_once():
+    """The race is at a process's first frame, and is lost about every other time."""
+    for _ in range(4):
+        assert python("-c", FIRST_FRAMES_AT_ONCE, FIXTURES / "format-2-tiled.onnx", timeout=60).stdout == "4\n"

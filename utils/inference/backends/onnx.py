@@ -113,6 +113,8 @@ class OpenVinoBackend(Backend):
             raise UserError("OpenVINO has no bfloat16 on this CPU. Leave out --bfloat16, or run a checkpoint in torch.")
         self._openvino = _import_openvino()
         self._core, self.bfloat16 = self._openvino.Core(), bfloat16
+        # OpenVINO's bindings load NumPy's interface on first use, and deadlock if two threads do that at once.
+        _ = self._openvino.Tensor(self._openvino.Type.u8, [1]).data
         try:
             self._model = self._core.read_model(path)
         except RuntimeError as error:
