@@ -122,7 +122,7 @@ def test_a_branch_is_not_given_other_points_unasked(partly):
         for category in document["categories"]:
             category["keypoints"] = ["ear", "paw", "tail"]
         write(file, document)
-    with pytest.raises(multiyolo.UserError, match=r"other keypoints in its dataset.*--forget"):
+    with pytest.raises(multiyolo.UserError, match=r"would forget keypoints.*--forget"):
         start_of_run(partly[0], later)
     assert start_of_run(partly[0], later, forget=True).description.fields("pets")["keypoints"].names[0] == "ear"
 
@@ -131,3 +131,16 @@ def test_the_pixels_of_a_kept_branch_are_not_changed(partly):
     boxes = dataset("boxes", ["cow", "cat", "dog"], masks=[], keypoints=[])
     with pytest.raises(multiyolo.UserError, match="would change the input of pets/masks, pets/keypoints"):
         multiyolo.train(partly[0], {"pets": boxes}, stretch=True, device="cpu")
+
+
+def test_a_point_without_labels_is_refused_only_if_it_had_some(partly):
+    later = dataset("later", ["cow", "cat", "dog"], masks=["cat"], keypoints=["dog"])
+    for file in Path("later").glob("*.json"):
+        document = json.loads(file.read_text())
+        for annotation in filter(lambda annotation: annotation["keypoints"], document["annotations"]):
+            annotation["keypoints"][3:6] = 0, 0, 0
+        write(file, document)
+    with pytest.raises(multiyolo.UserError, match=r"would forget keypoints.*--forget"):
+        start_of_run(partly[0], later)
+    multiyolo.save_checkpoint("fewer.pt", start_of_run(partly[0], later, forget=True))
+    assert "unlabelled=1\n" in start_of_run("fewer.pt", later).graph.to_text()

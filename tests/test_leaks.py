@@ -182,3 +182,15 @@ def test_uncompressed_images_that_differ_only_in_a_corner_have_different_hashes(
     image.putpixel((3, 3), (255, 0, 0))
     image.save(tmp_path / "dot.bmp")
     assert image_hash(str(tmp_path / "plain.bmp")) != image_hash(str(tmp_path / "dot.bmp"))
+
+
+def test_a_later_run_holds_out_what_the_weights_have_not_seen_whatever_the_names(dataset):
+    data = {"round": dataset / "images/train"}
+    first = multiyolo.train(TRAINED, data, epochs=1, device="cpu")
+    held_out = scored_by(first.best, data["round"])
+    for file in [*dataset.glob("*/train/*")]:
+        file.rename(file.with_name(f"x{file.name}"))
+    second = multiyolo.train(first.best, data, epochs=1, device="cpu")
+    resumed = multiyolo.train(resume=second.folder, epochs=2, device="cpu")
+    assert len(held_out) == 2
+    assert scored_by(resumed.last, data["round"]) == {f"x{int(name):05d}" for name in held_out}

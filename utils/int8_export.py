@@ -58,7 +58,7 @@ def export_int8(
         for task, scores in before.items()
         for name, value in scores.overall.items()
     ]
-    log.info(format_table(["", "float32", "int8", "lost"], rows))
+    log.info(format_table([f"{frames} validation images", "float32", "int8", "lost"], rows))
     covered = {source.head for task_sources in sources.values() for source in task_sources}
     if without_data := [task for task in tasks if task not in covered]:
         log.warning(

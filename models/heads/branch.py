@@ -39,7 +39,16 @@ class BranchKind(LayerKind):
     source_key = "layers"
 
     def accepted_keys(self) -> list[str]:
-        return ["task", "per_cell", "towers", "maps", "activation", "for_classes", *super().accepted_keys()]
+        return [
+            "task",
+            "per_cell",
+            "towers",
+            "maps",
+            "activation",
+            "for_classes",
+            "unlabelled",
+            *super().accepted_keys(),
+        ]
 
     def reads_previous(self, section: Section) -> bool:
         return False

@@ -74,14 +74,14 @@ class Datasets:
             shows_fields: read the other tasks' fields too, and only note the malformed ones.
             for_scores: leave the training images, and copies of them, out of `split`. Of a dataset without a
                 validation split, that leaves the images that training holds out.
-            trained_on: hashes of the images that a model was trained on, which `for_scores` leaves out too.
+            trained_on: hashes of the images that a model was trained on, which `for_scores` leaves out too. A run
+                holds out other images, as far as there are any.
             scores_whole: score all the other images of a dataset without a validation split, and hold none out.
         """
         if split not in SCORED_SPLITS:
             raise UserError(f"The split is one of {', '.join(SCORED_SPLITS)}, not '{split}'.")
         self.split, self._training, self._for_scores = split, training, for_scores and split != "train"
         self._scores_whole = scores_whole
-        self._prober, watch = Prober(), Watch()
         known = list((class_names or {}).values())
         heads = dict(heads or {})
         asked = {field: sorted(tasks) for field, tasks in (fields or {}).items()}
@@ -90,18 +90,26 @@ class Datasets:
         reading = training, split, self._for_scores, scores_whole, shows_fields
         options = reading, any(special.values()) and special, sorted(kept_apart(*known)), asked
         sources = [(name, path.absolute()) for name, path in map(split_argument, arguments)]
-        index = index_path((sources, os.getcwd(), options, sorted([*READERS.added, *FIELDS.added]), __file__))
-        with first_process_first(index), gc_paused(), closing(self._prober), watching(watch):
-            if not self._load(index):
-                self._real_path = real_paths()
-                finder = Finder(lambda images: self._prober.expect(map(self._real_path, images)))
-                self.spec: DataSpec = parse_data_arguments(arguments, finder)
-                self.reports = {spec.name: Report() for spec in self.spec.tasks}
-                self.field_readers = _field_readers(self.reports, asked, shows_fields)
-                self._arguments = [path for _, path in sources]
-                self._read(heads, known, finder)
-                self._save(index, watch)
-        del self._prober
+        self._arguments = [path for _, path in sources]
+        key = sources, os.getcwd(), options, sorted([*READERS.added, *FIELDS.added])
+
+        def read(avoided: Set[bytes]) -> None:
+            index, self._prober, watch = index_path((key, sorted(avoided), __file__)), Prober(), Watch()
+            with first_process_first(index), gc_paused(), closing(self._prober), watching(watch):
+                if not self._load(index):
+                    self._real_path = real_paths()
+                    finder = Finder(lambda images: self._prober.expect(map(self._real_path, images)))
+                    self.spec: DataSpec = parse_data_arguments(arguments, finder)
+                    self.reports: dict[str, Report] = {spec.name: Report() for spec in self.spec.tasks}
+                    self.field_readers = _field_readers(self.reports, asked, shows_fields)
+                    self._read(heads, known, finder, avoided)
+                    self._save(index, watch)
+            del self._prober
+
+        # The first reading does not depend on the model, so that its index serves a resumed run too.
+        read(frozenset())
+        if training and self._for_scores and not trained_on.isdisjoint(self._held_out):
+            read(trained_on)
         if self._for_scores:
             self._leave_out(trained_on)
 
@@ -128,7 +136,7 @@ class Datasets:
         contents = load_index(index)
         if contents is None or any(isinstance(self._prober.probe(path), ImageInfo) for path in contents[0]):
             return False
-        _, self.spec, self.reports, self.field_readers, self.data = contents
+        _, self.spec, self.reports, self.field_readers, self.data, self._held_out = contents
         return True
 
     def _save(self, index: Path, watch: Watch) -> None:
@@ -143,9 +151,15 @@ class Datasets:
         for source in [*(path for package in packages for path in package.rglob("*.py")), *helpers]:
             note_file(source)
         unreadable = [path for path, image in self._prober.found.items() if not isinstance(image, ImageInfo)]
-        save_index(index, watch, (unreadable, self.spec, self.reports, self.field_readers, self.data))
+        save_index(index, watch, (unreadable, self.spec, self.reports, self.field_readers, self.data, self._held_out))
 
-    def _read(self, heads: Mapping[str, tuple[str, int]], known: Collection[Sequence[str]], finder: Finder) -> None:
+    def _read(
+        self,
+        heads: Mapping[str, tuple[str, int]],
+        known: Collection[Sequence[str]],
+        finder: Finder,
+        avoided: Set[bytes],
+    ) -> None:
         readings = []
         self._samples: dict[str, dict[str, Sample]] = {"train": {}, "val": {}}
         for spec in self.spec.tasks:
@@ -153,7 +167,7 @@ class Datasets:
                 head = heads.get(spec.name, heads.get(DEFAULT_TASK))
                 readings.append(read_task(spec, None if self._training else self.split, head, known, finder, report))
         finder.expect(record.image for reading in readings for record in reading.train + (reading.val or []))
-        holdout = Holdout(readings, self.reports, self._real_path)
+        holdout = Holdout(readings, self.reports, self._real_path, avoided)
         self._hold_out(holdout, readings, known)
         for index, reading in enumerate(readings):
             with self.reports[reading.spec.name].gathering():
@@ -161,6 +175,7 @@ class Datasets:
         train, val = (list(samples.values()) for samples in self._samples.values())
         for sample in progress(train + val, "Hashing images") if self._for_scores else ():
             sample.image_hash = holdout.image_hash(sample.path)
+        self._held_out = {sample.image_hash for sample in val if sample.path in holdout.held}
         self.data = Data([reading.task for reading in readings], train, val, self.spec.overlaps)
         del self._real_path, self._samples
 

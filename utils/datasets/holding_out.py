@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from models.file_watch import note_file
@@ -18,11 +19,25 @@ HELD_OUT_SHARE = 0.15
 
 
 class Holdout:
-    """Gives each task's `Reading` a `val` of images that no task trains on. `reports` are by task."""
+    """Gives each task's `Reading` a `val` of images that no task trains on.
+
+    Args:
+        reports: by task.
+        avoided: the hashes of images that are held out only if there are too few others.
+
+    Attributes:
+        held: after `hold_out`, the real paths that it took for the tasks without a validation split.
+    """
 
     def __init__(
-        self, readings: Sequence[Reading], reports: Mapping[str, Report], real_path: Callable[[str], str]
+        self,
+        readings: Sequence[Reading],
+        reports: Mapping[str, Report],
+        real_path: Callable[[str], str],
+        avoided: Set[bytes],
     ) -> None:
+        self.held: set[str] = set()
+        self._avoided = avoided
         self._readings, self._reports, self._real_path = readings, reports, real_path
         self._keys = {key: cache(key) for key in FILE_KEYS}
 
@@ -54,7 +69,9 @@ class Holdout:
         trained = {path for reading in split for path in self._names(reading.train)}
         validated = {path for reading in split for path in self._names(reading.val)}
         unsplit = [self._names(reading.train) for reading in self._readings if reading.val is None]
-        held = choose_held_out(unsplit, trained, validated)
+        avoided = {path for path in chain(*unsplit) if self._avoided and self.image_hash(path) in self._avoided}
+        held = choose_held_out(unsplit, trained, validated, avoided)
+        self.held = held.intersection(chain(*unsplit))
         for reading in self._readings:
             report = self._reports[reading.spec.name]
             leaving = held if reading.val is None else held - validated
@@ -92,7 +109,9 @@ class Holdout:
         return {self._real_path(record.image): os.path.basename(record.image) for record in records or ()}
 
 
-def choose_held_out(unsplit: Iterable[Mapping[str, str]], trained: Set[str], validated: Set[str]) -> set[str]:
+def choose_held_out(
+    unsplit: Iterable[Mapping[str, str]], trained: Set[str], validated: Set[str], avoided: Set[str]
+) -> set[str]:
     """Return the real paths of the images that no task trains on. An image is held out for every task or for none.
 
     They are chosen by a hash of each file's name, so moving a dataset keeps the choice.
@@ -100,6 +119,7 @@ def choose_held_out(unsplit: Iterable[Mapping[str, str]], trained: Set[str], val
     Args:
         unsplit: for each task without a validation split, its images' names by their real paths.
         trained, validated: the real paths in the other tasks' splits.
+        avoided: the real paths that are chosen last.
     """
     held, decided = set(validated), set(trained | validated)
     for names in sorted(unsplit, key=len):  # A small task chooses first, or a large one might leave it none.
@@ -107,6 +127,7 @@ def choose_held_out(unsplit: Iterable[Mapping[str, str]], trained: Set[str], val
         for path, name in names.items():
             by_hash[hashlib.sha256(os.fsencode(name)).digest()].add(path)
         ranked = [by_hash[key] for key in sorted(by_hash)]
+        ranked.sort(key=lambda paths: not paths.isdisjoint(avoided))
         wanted = min(max(round(len(ranked) * HELD_OUT_SHARE), 1), len(ranked) - 1)
         present = sum(not paths.isdisjoint(held) for paths in ranked)
         free = [paths for paths in ranked if paths.isdisjoint(decided)]

@@ -1,7 +1,7 @@
 """Building a run's learner, sampler and batches."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
 
 import numpy as np
@@ -46,7 +46,7 @@ def build_learner(run: Run, ranks: Ranks) -> Learner:
     routing = Routing(model.class_names, run.data.overlaps, settings.cross_task)
     weights = task_weights(run.data.tasks, build_sampler(run), settings.weigh_by_size)
     learner = Learner(model, Criterion(model, routing, settings, weights), ranks, run.pretrained, list(weights))
-    _log_rates(learner, run.pretrained - run.frozen)
+    _log_rates(learner, run.pretrained, run.frozen)
     if run.learner_state:
         learner.restore(run.learner_state)
     return learner
@@ -71,11 +71,11 @@ def task_weights(tasks: Sequence[Task], sampler: TaskSampler, by_size: bool) -> 
     return weights
 
 
-def _log_rates(learner: Learner, pretrained: Collection[int]) -> None:
+def _log_rates(learner: Learner, pretrained: set[int], frozen: set[int]) -> None:
     """Print the learning rates and the tasks' weights that follow from the settings."""
     settings, graph = learner.settings, learner.model.graph
     rates = [f"{settings.lr:g}"]
-    if graph.trunk & set(pretrained) and "trunk" not in settings.freeze:
+    if graph.trunk & (pretrained - frozen) and "trunk" not in settings.freeze:
         rates.append(f"{settings.lr * settings.trunk_lr_factor:g} for the pretrained trunk")
     if any(branch.layer not in pretrained for branch in graph.branches.values()):
         rates.append(f"{settings.lr * settings.rider_lr_factor:g} for new instance branches")

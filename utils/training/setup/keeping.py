@@ -8,12 +8,14 @@ refused, unless `--forget` is given.
 import logging
 from collections.abc import Collection, Sequence
 
+from models.cfg.section import Section
 from models.cfg.task_names import DEFAULT_TASK
 from models.class_names import class_keys
 from models.darknet import Darknet
 from models.errors import UserError
 from models.graph.description import Preprocessing
 from models.graph.graph import Graph
+from models.structures.fields import FIELDS
 from models.surgery.costs import describe_parts
 from models.surgery.transfer import format_ranges
 from utils.datasets.records import Data
@@ -53,8 +55,8 @@ def keep(
             raise UserError(_lost_message(task, "", lost, task in source.tasks, task == base))
         for field, before in source.description.fields(task).items():
             now = model.description.fields(task).get(field)
-            if before and now and before.order_in(now) is None:
-                problem = f"Task {task} has other {field} in its dataset than in the weights, which it would forget."
+            if before and now and _loses_columns(source.graph, graph, task, field, before.order_in(now)):
+                problem = f"Task {task} would forget {field} of the weights that its dataset does not label."
                 raise UserError(f"{problem} {_remedies(True, task == base)}")
             if lost := _classes_that_lose(field, model, source, task):
                 raise UserError(_lost_message(task, field, lost, True, task == base))
@@ -104,7 +106,10 @@ def _check_input(graph: Graph, source: Graph, kept: Sequence[str]) -> None:
 
 
 def mark_unlabelled(graph: Graph, data: Data, cross_task: bool) -> Graph:
-    """List in each trained head's sections the classes that no training image labels, as `unlabelled`."""
+    """List in each trained head's sections the classes that no training image labels, as `unlabelled`.
+
+    A trained instance branch lists its columns in the same way, such as the points that no object has.
+    """
     key, labelled = class_keys(*(task.names for task in data.tasks)), {}
     for index, task in enumerate(data.tasks):
         counts = dict(task.label_type.summary_rows(task_labels(data, data.train, index), task.names))
@@ -115,15 +120,41 @@ def mark_unlabelled(graph: Graph, data: Data, cross_task: bool) -> Graph:
         taught = with_boxes if cross_task and task.is_detection else labelled[task.name]
         unlabelled = ",".join(str(number) for number, name in enumerate(task.names) if key(name) not in taught)
         edits |= {layer: {"unlabelled": unlabelled or None} for layer in graph.outputs[task.name]}
+    for index, task in enumerate(data.tasks):
+        for field, layer in graph.branches_of(task.name).items():
+            if task.fields.get(field) and (columns := _labelled_columns(data, index, field)):
+                unlabelled = ",".join(str(column) for column in range(len(task.fields[field])) if column not in columns)
+                edits[layer] = {"unlabelled": unlabelled or None}
     return graph.edited(edits)
+
+
+def _labelled_columns(data: Data, task: int, field: str) -> set[int]:
+    """Return the columns of a field that any of the task's training objects has."""
+    count, labelled = len(data.tasks[task].fields[field]), set[int]()
+    for sample in data.train:
+        if len(labelled) < count and field in (sample.fields or ()):
+            values = sample.objects_of(task).fields()[field]
+            labelled |= {
+                column for column in range(count) if FIELDS[field].present(values[:, column : column + 1]).any()
+            }
+    return labelled
+
+
+def _unlabelled(section: Section) -> set[int]:
+    return set(map(int, section.numbers("unlabelled"))) if "unlabelled" in section.options else set()
+
+
+def _loses_columns(source: Graph, graph: Graph, task: str, field: str, order: Sequence[int] | None) -> bool:
+    """Whether a branch would lose a column that it has learnt. `order` has each old column's new index, if all do."""
+    before, now = (_unlabelled(each.nodes[each.branches_of(task)[field]].section) for each in (source, graph))
+    return order is None or any(new in now for old, new in enumerate(order) if old not in before)
 
 
 def _learnt_classes(model: Darknet, tasks: Collection[str]) -> list[str]:
     """Return the names of these tasks' classes, without those that `mark_unlabelled` listed."""
     names = []
     for task in tasks:
-        section = model.graph.output(task)
-        unlabelled = set(section.numbers("unlabelled")) if "unlabelled" in section.options else ()
+        unlabelled = _unlabelled(model.graph.output(task))
         names += [name for number, name in enumerate(model.class_names[task]) if number not in unlabelled]
     return names
 
