@@ -235,10 +235,10 @@ def test_a_head_without_a_dataset_that_will_not_work_as_it_did_gets_a_warning(sh
     multiyolo.save_checkpoint("round.pt", extract_tasks(build(ANCHOR_FREE), ["round"]))
     cfg = write(Path("both.cfg"), ANCHOR_FREE.partition("[classify]")[0])
     flags = ["--weights", "round.pt", "--cfg", cfg, "--check", "--data"]
-    for task, size, warnings in (("angular", 64, []), ("angular", 96, ["size changes"]), ("round", 64, ["no use"])):
+    for task, size, warnings in (("angular", 64, []), ("angular", 96, ["input changes"]), ("round", 64, ["no use"])):
         assert call(train, *flags, f"{task}={shapes.parent / task}", "--img-size", size) == 0
         said = "".join(capsys.readouterr())
-        assert [words for words in ("size changes", "no use") if words in said] == warnings
+        assert [words for words in ("input changes", "no use") if words in said] == warnings
 
 
 def test_models_that_prepare_their_input_differently_do_not_merge():

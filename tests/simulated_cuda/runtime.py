@@ -1,5 +1,6 @@
 """The simulated driver: the cards, each thread's current card and streams, and host waits."""
 
+import atexit
 import ctypes
 import threading
 from importlib import import_module
@@ -163,4 +164,6 @@ def _claim_primary_contexts():
     header_bytes = HEADER_WORDS * ctypes.sizeof(ctypes.c_void_p)
     ctypes.memmove(_method_table, table_pointer.value - header_bytes, ctypes.sizeof(_method_table))
     _method_table[HEADER_WORDS + HAS_PRIMARY_CONTEXT] = ctypes.cast(_return_true, ctypes.c_void_p)
+    # C++ calls the destructor after Python has freed our table.
+    atexit.register(setattr, table_pointer, "value", table_pointer.value)
     table_pointer.value = ctypes.addressof(_method_table) + header_bytes

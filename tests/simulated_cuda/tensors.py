@@ -1,5 +1,6 @@
 """Tensors on a simulated card, and running torch's operations on them."""
 
+import atexit
 import threading
 
 import torch
@@ -161,20 +162,21 @@ def _mapped(change, value):
     return change(value) if isinstance(value, torch.Tensor) else value
 
 
-def _intercept_this_thread():
+def _interception_for_this_thread():
     torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor(..., device=card)` then copies from the host.
     torch.autograd.set_multithreading_enabled(False)  # Backward passes stay in the thread.
-    Interception().__enter__()
+    return Interception()
 
 
 def install():
     # `Module.to` would otherwise assign to a parameter's `data`, which cannot change its class.
     torch.__future__.set_swap_module_params_on_conversion(True)
-    _intercept_this_thread()
+    atexit.register(_interception_for_this_thread().__enter__().__exit__, None, None, None)
     bootstrap = threading.Thread._bootstrap_inner
 
     def bootstrap_intercepted(thread):
-        _intercept_this_thread()
-        bootstrap(thread)
+        # A mode that outlives its thread is freed after the join. If Python is exiting by then, the process aborts.
+        with _interception_for_this_thread():
+            bootstrap(thread)
 
     threading.Thread._bootstrap_inner = bootstrap_intercepted

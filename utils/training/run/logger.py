@@ -31,8 +31,8 @@ from utils.training.step import Learner
 log = logging.getLogger("multiyolo")
 
 CHECKPOINTS = ("last.pt", "best.pt")
-START_FILES = ("model.cfg", "settings.yaml", "run.json")
-RESULT_FILES = ("metrics.csv", "curves.png", "predictions.jpg", "train_batch.jpg")
+START_FILES = ("model.cfg", "settings.yaml", "run.json", "train_batch.jpg")
+RESULT_FILES = ("metrics.csv", "curves.png", "predictions.jpg")
 LOCK_NAME = ".lock"
 
 
