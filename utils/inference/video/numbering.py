@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import deque
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -34,14 +35,17 @@ class FrameNumbers:
         self._duration = duration or math.inf
         self._has_index = stream.frames > 0  # Then every frame has a packet, even a lost one.
         self._is_steady = stream.average_rate == stream.base_rate
-        self._header_bytes = _MAX_HEADER_BYTES.get(stream.container.format.name, math.inf)
-        self._overhead = _MAX_OVERHEAD.get(stream.container.format.name, 1)
+        container = stream.container
+        self._header_bytes = _MAX_HEADER_BYTES.get(container.format.name, math.inf)
+        self._overhead = _MAX_OVERHEAD.get(container.format.name, 1)
+        if container.format.name == "mpegts" and len(container.streams) > 1:
+            self._header_bytes = math.inf  # Its streams' packets are interleaved, and do not come in the file's order.
         self._awaited: list[float] = []  # A heap of the times of packets whose frames have not come yet.
         self._suspect_packets = 0
         self._bytes_read = 0.0
         self._number = -1
         self._time = 0.0
-        self._gap_times: list[tuple[float, float]] = []
+        self._gap_times: deque[tuple[float, float]] = deque(maxlen=MAX_PACKETS_HELD)
 
     def note_packet(self, packet: "Packet") -> None:
         """Take the file's next packet, of any stream."""
