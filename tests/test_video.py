@@ -362,15 +362,17 @@ def test_frames_that_come_late_from_a_damaged_part_shift_no_numbers(shared, name
         assert frames[-1].number == 119
 
 
-def test_an_intact_transport_stream_with_sound_and_a_variable_rate_loses_no_numbers(caplog):
+@pytest.mark.parametrize(("has_sound", "options"), [(True, {}), (False, {"muxrate": "2000000"})])
+def test_an_intact_transport_stream_with_a_variable_rate_loses_no_numbers(caplog, has_sound, options):
     rng, samples = np.random.default_rng(0), 0
-    with av.open("in.ts", "w") as container:
-        video, sound = container.add_stream("libx264", 25, width=192, height=108), container.add_stream("aac", 44100)
+    with av.open("in.ts", "w", options=options) as container:
+        video = container.add_stream("libx264", 25, width=192, height=108)
+        sound = container.add_stream("aac", 44100) if has_sound else None
         for tick in [*range(50), *range(50, 200, 3)]:
             frame = av.VideoFrame.from_ndarray(rng.integers(0, 60, (108, 192, 3), np.uint8))
             frame.pts = tick
             container.mux(video.encode(frame))
-            while samples < tick * 44100 / 25:
+            while sound and samples < tick * 44100 / 25:
                 noise = av.AudioFrame.from_ndarray(rng.random((2, 1024), np.float32), "fltp", "stereo")
                 noise.sample_rate, noise.pts = 44100, samples
                 container.mux(sound.encode(noise))

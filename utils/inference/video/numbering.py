@@ -14,6 +14,8 @@ MAX_PACKETS_HELD = 64
 _MAX_HEADER_BYTES = {"matroska,webm": 256, "flv": 256, "mpegts": 1024}
 # MPEG-TS also spends 4 of every 188 bytes, or 8 of 192, on headers within a packet.
 _MAX_OVERHEAD = {"mpegts": 1.05}
+# After more skips than this that lost no frame, a file is taken to be padded, as to a constant bit rate.
+_MAX_HARMLESS_SKIPS = 8
 
 
 class FrameNumbers:
@@ -43,6 +45,7 @@ class FrameNumbers:
         self._awaited: list[float] = []  # A heap of the times of packets whose frames have not come yet.
         self._suspect_packets = 0
         self._bytes_read = 0.0
+        self._skips = 0
         self._number = -1
         self._time = 0.0
         self._gap_times: deque[tuple[float, float]] = deque(maxlen=MAX_PACKETS_HELD)
@@ -51,7 +54,7 @@ class FrameNumbers:
         """Take the file's next packet, of any stream."""
         if packet.pos is not None:
             if self._bytes_read and packet.pos > self._bytes_read + self._header_bytes:
-                self.note_damage()
+                self._note_skipped_bytes()
             self._bytes_read = packet.pos
         self._bytes_read += packet.size * self._overhead
         if packet.stream is not self._stream or not packet.size:
@@ -97,6 +100,13 @@ class FrameNumbers:
         """Record the frames that were lost at the end of the file."""
         if self._suspect_packets and self._awaited:
             self._skip(len(self._awaited))
+
+    def _note_skipped_bytes(self) -> None:
+        self._skips += 1
+        if self._skips - len(self.gaps) > _MAX_HARMLESS_SKIPS:
+            self._header_bytes, self._suspect_packets = math.inf, 0
+        else:
+            self.note_damage()
 
     def _skip(self, count: int) -> None:
         self.gaps.append(range(self._number + 1, self._number + 1 + count))
