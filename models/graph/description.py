@@ -135,6 +135,11 @@ class Description:
         """Return the fields that the task's instance branches predict, each with its `Metadata` or None."""
         return {name: FIELDS[name].from_options(options) for name, options in self.branches.get(task, {}).items()}
 
+    def branch_classes(self, task: str, field: str) -> list[str]:
+        """Return the names of the task's classes that get this field from its instance branch."""
+        ids = self.branches[task][field]["classes"]
+        return [name for index, name in enumerate(self.class_names[task]) if index in ids or not ids]
+
     def output_names(self, tasks: Iterable[str]) -> list[str]:
         """Return the names of an ONNX file's outputs for these tasks: each head's, followed by its branches'."""
         names = []

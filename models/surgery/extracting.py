@@ -1,9 +1,10 @@
 """Copies a model with fewer tasks, or with other names for them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from models.darknet import Darknet
 from models.errors import UserError
+from models.graph.graph import Graph
 from models.surgery.cfg_builder import CfgBuilder
 
 
@@ -22,10 +23,7 @@ def retile(model: Darknet, tile: int) -> Darknet:
     """A copy of the model whose detection heads all see tiles of this longer side, or none for 0."""
     description = model.description
     graph = model.graph.tiled(description.preprocessing.tiled(tile, description.detection_classes).tilings)
-    retiled = Darknet(graph, model.class_names, pretrained=False)
-    retiled.load_state_dict(model.state_dict())
-    retiled.trained_on = model.trained_on
-    return retiled.eval()
+    return _with_graph(model, graph, model.class_names)
 
 
 def rename_tasks(model: Darknet, new_names: Mapping[str, str]) -> Darknet:
@@ -34,7 +32,12 @@ def rename_tasks(model: Darknet, new_names: Mapping[str, str]) -> Darknet:
     if len(set(names.values())) < len(names):
         raise UserError(f"Two tasks cannot have the same name: {', '.join(names.values())}.")
     edits = {index: {"task": names[task]} for task in names for index in model.graph.sections_of(task)}
-    renamed = Darknet(model.graph.edited(edits), {names[task]: model.class_names[task] for task in names}, False)
-    renamed.load_state_dict(model.state_dict())
-    renamed.trained_on = model.trained_on
-    return renamed.eval()
+    return _with_graph(model, model.graph.edited(edits), {names[task]: model.class_names[task] for task in names})
+
+
+def _with_graph(model: Darknet, graph: Graph, class_names: Mapping[str, Sequence[str]]) -> Darknet:
+    """A copy of the model, built from a graph that has the same layers."""
+    copy = Darknet(graph, class_names, pretrained=False)
+    copy.load_state_dict(model.state_dict())
+    copy.trained_on = model.trained_on
+    return copy.eval()

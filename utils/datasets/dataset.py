@@ -4,7 +4,7 @@ import inspect
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence, Set
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,11 +23,10 @@ from models.structures.fields import FIELDS
 from models.structures.instances import Instances
 from utils.datasets.arguments import DataSpec, parse_data_arguments, split_argument
 from utils.datasets.cleaning import ClassIndex, clean_rows
-from utils.datasets.discovery.naming import is_image_folder, is_split
 from utils.datasets.discovery.paths import Finder, real_paths
 from utils.datasets.fields import FieldReader, branch_fields
 from utils.datasets.formats.readers import FORMATS, READERS
-from utils.datasets.holding_out import Holdout
+from utils.datasets.holding_out import Holdout, leave_out_trained
 from utils.datasets.index.cache import first_process_first, gc_paused, index_path, load_index, save_index
 from utils.datasets.index.probing import Prober
 from utils.datasets.reading import SCORED_SPLITS, Reading, read_task
@@ -111,7 +110,7 @@ class Datasets:
         if training and self._for_scores and not trained_on.isdisjoint(self._held_out):
             read(trained_on)
         if self._for_scores:
-            self._leave_out(trained_on)
+            leave_out_trained(self.data, trained_on, self.reports, needs_scores=not training)
 
     @classmethod
     def for_model(cls, arguments: Sequence[str | Path], model: Description, **options: Any) -> "Datasets":
@@ -168,7 +167,12 @@ class Datasets:
                 readings.append(read_task(spec, None if self._training else self.split, head, known, finder, report))
         finder.expect(record.image for reading in readings for record in reading.train + (reading.val or []))
         holdout = Holdout(readings, self.reports, self._real_path, avoided)
-        self._hold_out(holdout, readings, known)
+        if not self._for_scores:
+            holdout.hold_out(keeps_labels=True)
+        elif self._training:
+            holdout.split_for_training()
+        else:
+            holdout.split_for_scoring(self.split, known, self._scores_whole)
         for index, reading in enumerate(readings):
             with self.reports[reading.spec.name].gathering():
                 self._add_task(index, reading)
@@ -178,38 +182,6 @@ class Datasets:
         self._held_out = {sample.image_hash for sample in val if sample.path in holdout.held}
         self.data = Data([reading.task for reading in readings], train, val, self.spec.overlaps)
         del self._real_path, self._samples
-
-    def _hold_out(self, holdout: Holdout, readings: list[Reading], known: Collection[Sequence[str]]) -> None:
-        """Give every task a split to score."""
-        if not self._for_scores:
-            holdout.hold_out(keeps_labels=True)
-            return
-        for reading in () if self._training else readings:
-            reading.train = _training_records(reading, known)
-        if self.split == "val":
-            holdout.settle_overlapping_splits()
-            for reading in readings:
-                if reading.val is None and self._scores_whole:
-                    reading.train, reading.val = [], reading.train
-                elif reading.val is None and not self._training:
-                    self.reports[reading.spec.name].note("only held-out images are scored; --split train scores all")
-            holdout.hold_out()
-        holdout.leave_out_copies()
-        for reading in () if self._training else readings:
-            reading.train = []
-
-    def _leave_out(self, trained_on: Set[bytes]) -> None:
-        """Drop the scored images that have these hashes. This is no part of the index, which other models share."""
-        seen = [sample for sample in self.data.val if sample.image_hash in trained_on]
-        self.data.val = [sample for sample in self.data.val if sample.image_hash not in trained_on]
-        for index, task in enumerate(self.data.tasks):
-            report, paths = self.reports[task.name], [sample.path for sample in seen if sample.is_labelled(index)]
-            for path in paths:
-                report.note("image not scored, since the model was trained on it", path)
-            if paths and not self._training and not any(sample.is_labelled(index) for sample in self.data.val):
-                report.errors.append(
-                    f"Task '{task.name}' has only images that the model was trained on. --split train scores those."
-                )
 
     def _add_task(self, index: int, reading: Reading) -> None:
         spec, task = reading.spec, reading.task
@@ -282,22 +254,6 @@ class Datasets:
         else:
             sample.labelled += (index,)
         return len(rows) - int(np.count_nonzero(rows[:, IGNORE]))
-
-
-def _training_records(reading: Reading, known: Collection[Sequence[str]]) -> list[Record]:
-    """Read the training split of a task that is only scored. It is empty if it is absent or cannot be read."""
-    spec = reading.spec
-    if not spec.val and all(map(_is_named_for_scoring, spec.train)):
-        return []
-    with suppress(UserError):
-        return read_task(spec, "train", None, known, Finder(), Report()).val or []
-    return []
-
-
-def _is_named_for_scoring(path: Path) -> bool:
-    """Whether a path is a validation or test split by its name, as `val.json` and `test/images` are."""
-    places = [path, path.parent] if path.is_file() or is_image_folder(path.name) else [path]
-    return any(is_split(place, split) for place in places for split in ("val", "test"))
 
 
 def _field_readers(

@@ -3,16 +3,20 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cache
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
+from models.errors import UserError
 from models.file_watch import note_file
+from utils.datasets.discovery.naming import is_image_folder, is_split
+from utils.datasets.discovery.paths import Finder
 from utils.datasets.image_hashes import image_hash
-from utils.datasets.reading import Reading
-from utils.datasets.records import Record
+from utils.datasets.reading import Reading, read_task
+from utils.datasets.records import Data, Record
 from utils.datasets.report import Report, progress
 
 HELD_OUT_SHARE = 0.15
@@ -45,7 +49,32 @@ class Holdout:
         """Return a file's hash, which the search for copies may have found already."""
         return self._keys[image_hash](path)
 
-    def settle_overlapping_splits(self) -> None:
+    def split_for_training(self) -> None:
+        """Give each task a validation split without training images or their copies."""
+        self._settle_overlapping_splits()
+        self.hold_out()
+        self._leave_out_copies()
+
+    def split_for_scoring(self, split: str, known: Collection[Sequence[str]], scores_whole: bool) -> None:
+        """Do the same for readings of `split` alone, whose training splits are read only for this.
+
+        With `scores_whole`, a task without a validation split holds nothing out. `known` is as for `read_task`.
+        """
+        for reading in self._readings:
+            reading.train = _training_records(reading, known)
+        if split == "val":
+            self._settle_overlapping_splits()
+            for reading in (reading for reading in self._readings if reading.val is None):
+                if scores_whole:
+                    reading.train, reading.val = [], reading.train
+                else:
+                    self._reports[reading.spec.name].note("only held-out images are scored; --split train scores all")
+            self.hold_out()
+        self._leave_out_copies()
+        for reading in self._readings:
+            reading.train = []
+
+    def _settle_overlapping_splits(self) -> None:
         """Settle each validation split that has nothing but its task's training images.
 
         One that names up to half of those very files, as a folder within the training folder does, is taken out of
@@ -89,7 +118,7 @@ class Holdout:
             elif tests := reading.spec.test:
                 report.note("test split not used; a data yaml can name it as `val:`", str(tests[0]))
 
-    def leave_out_copies(self) -> None:
+    def _leave_out_copies(self) -> None:
         """Drop each scored image whose file is, or equals, a training image of any task."""
         originals = self._originals(self._readings)
         for reading in self._readings:
@@ -107,6 +136,36 @@ class Holdout:
     def _names(self, records: Iterable[Record] | None) -> dict[str, str]:
         """Return the images' file names by their real paths."""
         return {self._real_path(record.image): os.path.basename(record.image) for record in records or ()}
+
+
+def leave_out_trained(data: Data, trained_on: Set[bytes], reports: Mapping[str, Report], needs_scores: bool) -> None:
+    """Drop the scored images that have these hashes. With `needs_scores`, a task that has none left is an error."""
+    seen = [sample for sample in data.val if sample.image_hash in trained_on]
+    data.val = [sample for sample in data.val if sample.image_hash not in trained_on]
+    for index, task in enumerate(data.tasks):
+        report, paths = reports[task.name], [sample.path for sample in seen if sample.is_labelled(index)]
+        for path in paths:
+            report.note("image not scored, since the model was trained on it", path)
+        if paths and needs_scores and not any(sample.is_labelled(index) for sample in data.val):
+            report.errors.append(
+                f"Task '{task.name}' has only images that the model was trained on. --split train scores those."
+            )
+
+
+def _training_records(reading: Reading, known: Collection[Sequence[str]]) -> list[Record]:
+    """Read the training split of a task that is only scored. It is empty if it is absent or cannot be read."""
+    spec = reading.spec
+    if not spec.val and all(map(_is_named_for_scoring, spec.train)):
+        return []
+    with suppress(UserError):
+        return read_task(spec, "train", None, known, Finder(), Report()).val or []
+    return []
+
+
+def _is_named_for_scoring(path: Path) -> bool:
+    """Whether a path is a validation or test split by its name, as `val.json` and `test/images` are."""
+    places = [path, path.parent] if path.is_file() or is_image_folder(path.name) else [path]
+    return any(is_split(place, split) for place in places for split in ("val", "test"))
 
 
 def choose_held_out(

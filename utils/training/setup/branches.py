@@ -131,7 +131,6 @@ def _classes_served(trained: Description | None, task: Task, field: str) -> set[
     """Return the task's classes that, by name, get this field from the trained model's task of the same name."""
     if trained is None or field not in trained.branches.get(task.name, ()):
         return set()
-    names, ids = trained.class_names[task.name], trained.branches[task.name][field]["classes"]
-    key = class_keys(names, task.names)
-    served = {key(name) for index, name in enumerate(names) if index in ids or not ids}
+    key = class_keys(trained.class_names[task.name], task.names)
+    served = set(map(key, trained.branch_classes(task.name, field)))
     return {index for index, name in enumerate(task.names) if key(name) in served}

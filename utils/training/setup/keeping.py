@@ -130,14 +130,13 @@ def mark_unlabelled(graph: Graph, data: Data, cross_task: bool) -> Graph:
 
 def _labelled_columns(data: Data, task: int, field: str) -> set[int]:
     """Return the columns of a field that any of the task's training objects has."""
-    count, labelled = len(data.tasks[task].fields[field]), set[int]()
+    columns = set(range(len(data.tasks[task].fields[field])))
+    unseen = set(columns)
     for sample in data.train:
-        if len(labelled) < count and field in (sample.fields or ()):
+        if unseen and field in (sample.fields or ()):
             values = sample.objects_of(task).fields()[field]
-            labelled |= {
-                column for column in range(count) if FIELDS[field].present(values[:, column : column + 1]).any()
-            }
-    return labelled
+            unseen = {column for column in unseen if not FIELDS[field].present(values[:, column : column + 1]).any()}
+    return columns - unseen
 
 
 def _unlabelled(section: Section) -> set[int]:
@@ -179,16 +178,12 @@ def _lost_classes(model: Darknet, source: Darknet, task: str, kept: Collection[s
 
 def _classes_that_lose(field: str, model: Darknet, source: Darknet, task: str) -> list[str]:
     """Return the task's classes that get this field from `source`, and would not from the branch that goes on."""
-
-    def served(network: Darknet) -> list[str]:
-        ids = network.description.branches[task][field]["classes"]
-        return [name for number, name in enumerate(network.class_names[task]) if number in ids or not ids]
-
     if field not in model.graph.branches_of(task):
         return []
     key = class_keys(source.class_names[task], model.class_names[task])
-    lost = set(map(key, _learnt_classes(source, [task]))) - set(map(key, served(model)))
-    return [name for name in served(source) if key(name) in lost]
+    before, now = (network.description.branch_classes(task, field) for network in (source, model))
+    lost = set(map(key, _learnt_classes(source, [task]))) - set(map(key, now))
+    return [name for name in before if key(name) in lost]
 
 
 def _lost_message(task: str, field: str, lost: Sequence[str], is_old_head: bool, is_base: bool) -> str:
