@@ -109,7 +109,7 @@ class Datasets:
         read(frozenset())
         if training and self._for_scores and not trained_on.isdisjoint(self._held_out):
             read(trained_on)
-        if self._for_scores:
+        if self._for_scores:  # After the index is saved, since other models share it.
             leave_out_trained(self.data, trained_on, self.reports, needs_scores=not training)
 
     @classmethod
