@@ -1,12 +1,13 @@
-"""Import a model, or list, add, extract and merge its heads. Inputs are never changed."""
+"""Import a model, or list, add, extract, merge and fuse heads. Inputs are never changed."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from models.defaults import FUSING_STEPS
 from models.errors import UserError
 from models.files import refuse_existing, write_text
 from models.onnx_import.conventions import PREPROCESSING
@@ -45,12 +46,40 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands["extract"].add_argument("--tasks", nargs="+", required=True, metavar="[NEW_NAME=]TASK")
     about = "the input's longer side, for models that differ in it"
     commands["merge"].add_argument("--img-size", type=int, metavar="N", help=about)
+    add_fuse_flags(subparsers.add_parser("fuse", help=fuse.__doc__, description=fuse.__doc__))
     arguments = parser.parse_args(argv)
     # In `--plugins mine.py best.pt`, argparse gives the flag both.
     models = [file for file in arguments.plugins if file.lower().endswith(MODEL_SUFFIXES) or file in zoo.MODELS]
     arguments.plugins = [file for file in arguments.plugins if file not in models]
-    arguments.weights += arguments.files + models
+    arguments.weights = [*arguments.weights, *arguments.files, *models]
     return arguments
+
+
+def add_fuse_flags(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(run=fuse)
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    about = "checkpoints, .onnx, .weights or zoo names; the fused model starts as the first"
+    command.add_argument("files", nargs="*", metavar="[NAME=]MODEL", help=about)
+    command.add_argument("--weights", **several, help="the same, as a flag")
+    about = "images or videos without labels; NAME= says whose scenes they show"
+    command.add_argument("--unlabelled", **several, required=True, metavar="[NAME=]FOLDER_OR_VIDEO", help=about)
+    about = "the model to write; the same command resumes a run that was stopped"
+    command.add_argument("--out", type=Path, required=True, metavar="FUSED.pt", help=about)
+    command.add_argument("--data", **several, metavar="NAME=DATASET", help="score on these, before and after")
+    command.add_argument("--steps", type=int, default=FUSING_STEPS, metavar="N", help=f"default: {FUSING_STEPS}")
+    command.add_argument(
+        "--img-size", type=int, metavar="N", help="the input's longer side; default: the first model's"
+    )
+    command.add_argument(
+        "--branch-at", metavar="LAYER", help="the last layer that heads share; default: the backbone's"
+    )
+    command.add_argument("--batch-size", type=int, metavar="N", help="images in a step, over all devices")
+    command.add_argument("--seed", type=int, metavar="N", help="seeds new weights, sample order and augmentation")
+    command.add_argument("--hyp", type=Path, metavar="YAML", help="other settings, as for train.py")
+    command.add_argument("--device", help="cpu, mps, 0, 0,1, or cpu,cpu (default: CUDA if there is one)")
+    command.add_argument("--cfg", **several, metavar="[NAME=]CFG", help="for Darknet .weights with none beside them")
+    command.add_argument("--names", **several, metavar="[NAME=]FILE", help=NAMES_HELP)
+    add_plugins_flag(command)
 
 
 def import_file(arguments: argparse.Namespace) -> None:
@@ -140,11 +169,21 @@ def merge(arguments: argparse.Namespace) -> None:
         if index is None:
             print(f"{file} has no layer that the models before it lack.")
         else:
-            advice = " Nothing is shared: train heads with --freeze trunk to share it." if index == 0 else ""
+            advice = " Nothing is shared: heads.py fuse gives them one trunk." if index == 0 else ""
             print(f"{file} first differs at layer {index}, a [{model.graph.nodes[index].kind}].{advice}")
         if model.graph.size != merged.graph.size and len(model.graph.tilings) < len(model.tasks):
             print(f"{file} has an input of {model.graph.size}; the merged model takes {merged.graph.size}.")
     save(merged, arguments.out)
+
+
+def fuse(arguments: argparse.Namespace) -> None:
+    """Train one model, with one trunk, to do what several do. It needs images but no labels."""
+    from utils.training import fusing
+
+    flags = ("data", "steps", "img_size", "branch_at", "batch_size", "seed", "hyp", "device", "cfg", "names")
+    fusing.fuse(
+        arguments.weights, arguments.unlabelled, arguments.out, **{flag: getattr(arguments, flag) for flag in flags}
+    )
 
 
 def load_one(arguments: argparse.Namespace) -> "Darknet":

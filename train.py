@@ -14,7 +14,7 @@ from utils.training.settings import add_flags, given_flags, read_hyp
 if TYPE_CHECKING:
     from utils.training.request import Request
 
-MODEL_FLAGS = ("cfg", "weights", "weights_cfg", "names", "branch_at", "keep_base", "tile")
+MODEL_FLAGS = ("cfg", "weights", "weights_cfg", "names", "branch_at", "keep_base", "tile", "add_classes")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -26,6 +26,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--names", metavar="FILE", help=NAMES_HELP)
     parser.add_argument("--branch-at", metavar="LAYER", help="the last layer that heads share, by name or number")
     parser.add_argument("--keep-base", metavar="NAME", help="keep the pretrained head as a task of this name")
+    parser.add_argument("--add-classes", action="store_true", help="give a head its dataset's classes beside its own")
+    about = "frozen models whose outputs the tasks learn; each is what --weights takes"
+    parser.add_argument("--teachers", nargs="+", action="extend", default=[], metavar="[TASK=]MODEL", help=about)
+    about = "images or videos without labels, on which teachers teach; TASK= says whose scenes they show"
+    parser.add_argument(
+        "--unlabelled", nargs="+", action="extend", default=[], metavar="[TASK=]FOLDER_OR_VIDEO", help=about
+    )
     add_branch_flags(parser)
     about = "train on crops of this side at the images' own resolution; 0 ends a head's tiling"
     parser.add_argument("--tile", type=int, metavar="PIXELS", help=about)
@@ -46,10 +53,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def request_of(arguments: argparse.Namespace) -> "Request":
+    from utils.training.api import named_models
     from utils.training.request import Request
     from utils.training.setup.model import ModelChoice
 
-    choice = ModelChoice(**{flag: getattr(arguments, flag) for flag in MODEL_FLAGS}, branches=asked_branches(arguments))
+    choice = ModelChoice(
+        **{flag: getattr(arguments, flag) for flag in MODEL_FLAGS},
+        branches=asked_branches(arguments),
+        teachers=named_models(arguments.teachers),
+        unlabelled=arguments.unlabelled,
+    )
     return Request(
         choice,
         arguments.data,

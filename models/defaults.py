@@ -2,3 +2,4 @@
 
 # Validation, detection and exports all suppress at this IoU, so a fitted threshold gives the detections it was fit to.
 NMS_IOU = 0.5
+FUSING_STEPS = 800

@@ -7,7 +7,7 @@ from typing import Any
 
 from models.errors import UserError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def refuse_newer(version: int, source: str | Path) -> None:
@@ -28,6 +28,9 @@ def migrate_checkpoint(contents: dict[str, Any]) -> dict[str, Any]:
         # Its cfg means what it did: `tile` in [net] tiles every head, and a branch without `for_classes` serves all.
         training = contents.get("training")
         contents = contents | {"format_version": 3, "trained_on": "", "training": training and _training_3(training)}
+    if contents["format_version"] == 3:
+        training = contents["training"]
+        contents = contents | {"format_version": 4, "training": training and _training_4(training)}
     return contents
 
 
@@ -35,7 +38,7 @@ def migrate_onnx_metadata(metadata: dict[str, str]) -> dict[str, str]:
     """Return an export's metadata in format FORMAT_VERSION. Formats 1 and 2 do not state their version."""
     if "format_version" not in metadata:
         metadata = _metadata_3(_metadata_2(metadata))
-    return metadata
+    return metadata  # Format 4 changed only the training state.
 
 
 def _metadata_2(metadata: dict[str, str]) -> dict[str, str]:
@@ -101,3 +104,11 @@ def _training_3(state: dict[str, Any]) -> dict[str, Any]:
     """Convert the training state of format 2. The run goes on training the layers that it trained, kept or not."""
     step_counts = {"steps": 0, "clipped": 0, "skipped": 0}
     return state | {"frozen": [], "learner": state["learner"] | {"step_counts": step_counts}}
+
+
+def _training_4(state: dict[str, Any]) -> dict[str, Any]:
+    """Convert the training state of format 3, which has no teachers. Each image gains an empty list of taught tasks."""
+    entries = (entry.split(";", 2) for entry in (state["image_list"] or "").split("/"))
+    image_list = state["image_list"] and "/".join(";".join([*tasks, "", name]) for *tasks, name in entries)
+    unlabelled = {"arguments": [], "left_out": "", "held_out": ""}
+    return state | {"teachers": [], "unlabelled": unlabelled, "image_list": image_list}

@@ -3,6 +3,8 @@
 `work` runs them on a real rank and saves its results.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -18,9 +20,11 @@ from utils.training.matching import Routing
 from utils.training.run.logger import RunLogger
 from utils.training.settings import Settings
 from utils.training.step import Learner
+from utils.training.teaching.soft_targets import Teachers
+from utils.training.teaching.teacher import FrozenModel, Teacher
 
 # A word is an image: r and a have boxes of that task, R is labelled for `round` but empty, l has an attribute,
-# and + makes the image wider.
+# t is taught by the teachers, and + makes the image wider.
 SCENARIOS = {
     "mixed": "r a rl a ra l",
     "a task on one rank": "r r r r r a",
@@ -30,6 +34,13 @@ SCENARIOS = {
     "fewer images than ranks": "a",
     "sizes differ": "r a r a r+ al+",
 }
+TAUGHT = {
+    "with labels": "rt t at ra rlt lt",
+    "taught on one rank": "r a r al r t",
+    "no labels, fewer images than ranks": "t",
+}
+# The teacher's cfg: on the student's grids, and with another input.
+TEACHERS = {"same": BRANCHES, "other": BRANCHES.replace("width=64", "width=96\nletter_box=1")}
 CASES = [(name, accumulate, cross) for name in SCENARIOS for accumulate in (1, 2) for cross in (True, False)]
 
 
@@ -59,15 +70,18 @@ def example(word, seed, with_fields=False):
 
 def share(words, accumulate, ranks, with_fields=False):
     """This rank's batches. Images of another size need a batch of their own, which on some ranks is empty."""
-    examples = [example(word, seed, with_fields) for seed, word in enumerate(words.split())]
+    words = words.split()
+    examples = [example(word, seed, with_fields) for seed, word in enumerate(words)]
     indices = np.array_split(np.arange(len(examples)), ranks.count)[ranks.rank]
     widths = sorted({image.shape[1] for image, _ in examples}, reverse=ranks.rank % 2 == 1)
     batches = []
     for part in np.array_split(indices, accumulate):
         for width in widths:
-            chosen = [examples[index] for index in part if examples[index][0].shape[1] == width]
+            rows = [index for index in part if examples[index][0].shape[1] == width]
+            chosen, taught = [examples[row] for row in rows], torch.tensor(["t" in words[row] for row in rows]).bool()
             images = torch.tensor(np.array([image for image, _ in chosen], np.uint8).reshape(-1, 64, width, 3))
-            batches.append(Batch(images, Targets.from_dicts([labels for _, labels in chosen], list(NAMES))))
+            targets = Targets.from_dicts([labels for _, labels in chosen], list(NAMES))
+            batches.append(Batch(images, replace(targets, taught=dict.fromkeys(NAMES, taught))))
     return batches
 
 
@@ -77,6 +91,32 @@ def make_learner(ranks, cross_task=True, freeze=("bn",), sync_bn=False, text=WIT
         synchronise_batch_norm(model)
     prepare_for_training(model, model.tasks, settings)
     return Learner(model, Criterion(model, Routing(NAMES, cross_task=cross_task), settings, {"angular": 2.0}), ranks)
+
+
+def confident(text=BRANCHES, names=NAMES, seed=1):
+    """A random model whose scores spread over the whole range, so that it finds objects in noise."""
+    model = build(text, names, seed)
+    with torch.no_grad():
+        for index in model.graph.sized_by_classes():
+            for module in model.layers[index].modules():
+                if isinstance(module, torch.nn.Conv2d) and module.bias is not None and module.out_channels < 32:
+                    module.bias.fill_(-0.5)
+    return model
+
+
+def taught_learner(ranks, student, teacher, unlabelled=(1,), **changes):
+    """Every task of the student is taught. The datasets label all classes but the `unlabelled`."""
+    model, settings = student.double().to(ranks.device), Settings(freeze=("bn",), amp=False, **changes)
+    prepare_for_training(model, model.tasks, settings)
+    frozen = FrozenModel.load(teacher)
+    teachers = [Teacher(task, frozen, task) for task in model.tasks]
+    teachers = Teachers(teachers, model, dict.fromkeys(model.tasks, unlabelled), ranks)
+    return Learner(model, Criterion(model, Routing(NAMES), settings, taught=model.tasks), ranks, teachers=teachers)
+
+
+def taught_gradients(ranks, name, grids, accumulate):
+    learner = taught_learner(ranks, build(BRANCHES), confident(TEACHERS[grids]))
+    return unclipped_gradients(learner, share(TAUGHT[name], accumulate, ranks, with_fields=True))
 
 
 def unclipped_gradients(learner, batches):
@@ -158,6 +198,9 @@ def work(folder, ranks):
     results["anchor-free states"] = states(ranks, text=ANCHOR_FREE)
     results["branches"] = {name: gradients(ranks, name, 2, True, text=BRANCHES) for name in SCENARIOS}
     results["branch states"] = branch_states(ranks)
+    results["taught"] = {
+        (name, grids): taught_gradients(ranks, name, grids, 2) for name in TAUGHT for grids in TEACHERS
+    }
     results["plugins"] = {name: gradients_with_plugins(ranks, name, 2) for name in SCENARIOS}
     torch.save(results | {"grid": grids_under_stock_ddp(ranks)}, folder / f"{ranks.rank}.pt")
     return 0

@@ -38,7 +38,17 @@ from tests.helpers import (
     write,
     write_clip,
 )
-from tests.scenarios import gradients, gradients_with_plugins, make_learner, relative_gap, share, skip_plots, states
+from tests.scenarios import (
+    TEACHERS,
+    gradients,
+    gradients_with_plugins,
+    make_learner,
+    relative_gap,
+    share,
+    skip_plots,
+    states,
+    taught_gradients,
+)
 from tests.simulated_cuda import runtime
 from tests.wedges import write_rich
 from utils.devices import upload
@@ -244,6 +254,13 @@ def test_every_assigner_gives_the_cpus_gradients(assignment):
     options = {"text": BRANCHES, "assignment": assignment, "focal_gamma": 1.5, "iou_loss": "ciou"}
     expected = cpu_gradients("mixed", 1, True, **options)
     assert relative_gap(gradients(Ranks([SECOND]), "mixed", 1, True, **options), expected) < 1e-9
+
+
+@pytest.mark.parametrize("grids", TEACHERS)
+def test_teachers_give_the_cpus_gradients_without_a_wait(grids):
+    with on_the_cpu():
+        expected = taught_gradients(Ranks(), "with labels", grids, 1)
+    assert relative_gap(taught_gradients(Ranks([SECOND, FIRST]), "with labels", grids, 1), expected) < 1e-9
 
 
 def test_a_plugins_head_and_loss_term_give_the_cpus_gradients():

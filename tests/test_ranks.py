@@ -8,6 +8,8 @@ import torch
 from tests.helpers import ANCHOR_FREE, BRANCHES
 from tests.scenarios import (
     SCENARIOS,
+    TAUGHT,
+    TEACHERS,
     branch_states,
     gradients,
     gradients_with_plugins,
@@ -15,6 +17,7 @@ from tests.scenarios import (
     relative_gap,
     share,
     states,
+    taught_gradients,
     work,
 )
 from utils.training.distributed.launch import launch
@@ -46,6 +49,15 @@ def test_gradients_of_a_plugins_head_and_of_a_loss_terms_parameters_agree(by_ran
         assert any(value.any() for value in of_the_term)
         for results in by_rank:
             assert relative_gap(results["plugins"][name], expected) < 1e-9, name
+
+
+@pytest.mark.parametrize("grids", TEACHERS)
+def test_gradients_from_teachers_agree_on_any_number_of_ranks(by_rank, grids):
+    for name in TAUGHT:
+        expected = taught_gradients(Ranks(), name, grids, 1)
+        assert {key.split(".")[1] for key, value in expected.items() if value.any()} >= {"0", "6", "8", "9", "10", "11"}
+        for results in by_rank:
+            assert relative_gap(results["taught"][name, grids], expected) < 1e-9, name
 
 
 def test_gradients_agree_under_accumulation(expected):

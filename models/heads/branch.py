@@ -5,7 +5,7 @@ A branch has no boxes, assigner or NMS of its own. Its module outputs two things
 - values: a vector for each of the head's predictions, in the same order, from a small tower at each scale;
 - maps, if it has any: feature maps of the whole image, which all objects share.
 
-In training, its loss reads the values of the head's positives (`BranchMatches` in branch_layers.py). In inference,
+In training, its loss reads the values of the head's positives (`BranchMatches` in targets.py). In inference,
 `decode` combines the values of the predictions that NMS kept with the maps, into one row of the field for each object.
 """
 
@@ -16,7 +16,8 @@ import numpy as np
 
 from models.cfg.section import Section
 from models.cfg.shapes import Layout, Shape
-from models.heads.targets import LossTerm
+from models.heads.distillation import TeacherOutput
+from models.heads.targets import BranchMatches, LossTerm
 from models.heads.towers import ADD, BranchScale, MapPlan, measure, read_map_tower, read_towers
 from models.layers.activations import activation_of
 from models.layers.kind import SECTIONS, LayerKind
@@ -100,6 +101,17 @@ class BranchKind(LayerKind):
     def loss_terms(self, settings: Any, options: Mapping[str, Any]) -> dict[str, LossTerm]:
         """Return the loss terms by name. Each takes the branch's outputs and `BranchMatches`."""
         raise NotImplementedError
+
+    def soft_labels(self, teacher: TeacherOutput, matches: BranchMatches, options: Mapping[str, Any]) -> Any:
+        """Return labels for those terms from a teacher's branch of this kind. Without it, the branch cannot be taught.
+
+        `matches` are in the teacher's batch, pixels and predictions. `options` are the student's.
+        """
+        raise NotImplementedError
+
+    @property
+    def can_be_taught(self) -> bool:
+        return type(self).soft_labels is not BranchKind.soft_labels
 
     def decode(self, objects: Instances, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
         """Return the field of n detections, from their (n, values) and their image's maps. Lengths are input pixels."""

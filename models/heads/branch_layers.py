@@ -1,14 +1,13 @@
 """The torch side of an instance branch: the towers for its values and maps, and its positives for the loss."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from models.heads.detection.assignment import TOP_K, Matches
+from models.heads.detection.assignment import TOP_K, Matches, join_matches
 from models.heads.grid import GridLayer
-from models.heads.targets import HeadTargets
+from models.heads.targets import BranchMatches, HeadTargets
 from models.heads.tower_layers import build_output, build_tower, by_cell
 from models.heads.towers import ADD, BranchScale, MapPlan, measure
 
@@ -45,34 +44,10 @@ class MapTower(nn.Module):
         return x
 
 
-class BranchMatches(NamedTuple):
-    """The positives of each object that has a label for an instance branch.
-
-    Attributes:
-        image: (objects,) its image in the batch.
-        boxes: (objects, 4) its corners in input pixels.
-        labels: (objects, ...) its label, as the field collated it.
-        predictions: (objects, slots) indices into its image's predictions.
-        is_matched: (objects, slots) 1 for its positives, and 0 for the padding that keeps the shape fixed.
-    """
-
-    image: Tensor
-    boxes: Tensor
-    labels: Tensor
-    predictions: Tensor
-    is_matched: Tensor
-
-    def values(self, output: Tensor) -> Tensor:
-        """Gather the positives' (objects, slots, values) from a branch's (batch, predictions, values)."""
-        indices = self.image[:, None] * output.shape[1] + self.predictions
-        # Unlike indexing, index_select adds up its gradient in a fixed order on a CPU.
-        return output.flatten(0, 1).index_select(0, indices.flatten()).unflatten(0, indices.shape)
-
-
 def match_branch(matches: Sequence[Matches], targets: HeadTargets, field: str) -> BranchMatches:
     """Gather, for each object with a label of this field, up to TOP_K of the positives that its head matched to it."""
     rows, labels = targets.fields[field]
-    index = torch.cat([section.index.flatten(1) for section in matches], dim=1)
+    index = join_matches(matches, "index")
     count = index.shape[1]
     # Sorting puts each object's positives side by side, so no table of objects by predictions is needed.
     objects, order = index.flatten().sort(stable=True)

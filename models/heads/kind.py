@@ -7,6 +7,7 @@ import numpy as np
 
 from models.cfg.section import Section
 from models.errors import UserError
+from models.heads.distillation import SoftTargets, TeacherOutput
 from models.heads.predictions import Prediction, Thresholds
 from models.heads.targets import HeadTargets, Labels, LossTerm
 from models.layers.kind import SECTIONS, GraphView, Kind, LayerKind, register_section
@@ -106,6 +107,20 @@ class HeadKind(LayerKind):
 
         Their loss terms must then return one sum for each image.
         """
+        return None
+
+    # ---- Learning from a teacher ----
+
+    def learns_from(self, teacher: "HeadKind") -> bool:
+        """Return whether `soft_targets` takes the outputs of a teacher of this kind."""
+        return False
+
+    def soft_targets(self, teacher: TeacherOutput) -> SoftTargets:
+        """Prepare a teacher's outputs for one batch as this head's targets."""
+        raise NotImplementedError
+
+    def grids(self, graph: GraphView, task: str) -> Hashable:
+        """Return a key that is equal for heads whose predictions lie alike on one input; None if that is not known."""
         return None
 
     # ---- Inference, export and validation ----

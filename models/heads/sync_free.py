@@ -13,13 +13,17 @@ def upload(values: Tensor, like: Tensor) -> Tensor:
     return values.to(dtype).to(like.device, non_blocking=like.is_cuda)
 
 
+def is_on_host(values: Tensor) -> bool:
+    return values.device.type in HOST_DEVICES
+
+
 def indices_of(flags: Tensor, limit: int | None = None) -> Tensor:
     """Return the indices at which flat bools are set. At most `limit` are.
 
     On a GPU, counting them would mean waiting. There the list is padded with other indices, which the caller must
     give no weight.
     """
-    if flags.device.type in HOST_DEVICES:
+    if is_on_host(flags):
         return flags.nonzero()[:, 0]
     if limit is None or limit >= len(flags):
         return torch.arange(len(flags), device=flags.device)

@@ -76,6 +76,32 @@ class HeadTargets:
         return self.labels
 
 
+class BranchMatches(NamedTuple):
+    """The positives of each object that has a label for an instance branch.
+
+    Attributes:
+        image: (objects,) its image in the batch.
+        boxes: (objects, 4) its corners in input pixels.
+        labels: (objects, ...) its label, as the field collated it.
+        predictions: (objects, slots) indices into its image's predictions.
+        is_matched: (objects, slots) 1 for its positives, and 0 for the padding that keeps the shape fixed.
+        is_soft: whether the labels are a teacher's. Each row is then one prediction, weighted by `is_matched`.
+    """
+
+    image: "Tensor"
+    boxes: "Tensor"
+    labels: "Tensor"
+    predictions: "Tensor"
+    is_matched: "Tensor"
+    is_soft: bool = False
+
+    def values(self, output: "Tensor") -> "Tensor":
+        """Gather the positives' (objects, slots, values) from a branch's (batch, predictions, values)."""
+        indices = self.image[:, None] * output.shape[1] + self.predictions
+        # Unlike indexing, index_select adds up its gradient in a fixed order on a CPU.
+        return output.flatten(0, 1).index_select(0, indices.flatten()).unflatten(0, indices.shape)
+
+
 class LossTerm(NamedTuple):
     """One named part of a head's loss.
 

@@ -1,12 +1,15 @@
 """The parameters and FLOPs of a model's trunk and heads."""
 
+import math
 from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from models.darknet import Darknet
+from models.errors import require
 
 
 class Part(NamedTuple):
@@ -51,10 +54,34 @@ def fork_costs(model: Darknet) -> dict[str, float]:
     }
 
 
-def _flops_by_layer(model: Darknet) -> list[int]:
+def count_flops(model: Darknet, size: tuple[int, int]) -> int:
+    """The FLOPs of a whole model for one input of (width, height)."""
+    return sum(_flops_by_layer(model, size))
+
+
+def count_export_flops(path: Path, size: tuple[int, int]) -> int:
+    """The FLOPs of the convolutions in an ONNX export, for one input of (width, height)."""
+    onnx = require("onnx", "Counting the FLOPs of an ONNX file")
+    model = onnx.load(path)
+    batch, _, height, width = model.graph.input[0].type.tensor_type.shape.dim
+    batch.dim_value, width.dim_value, height.dim_value = 1, *size
+    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    values = [*graph.value_info, *graph.output]
+    shapes = {value.name: [axis.dim_value for axis in value.type.tensor_type.shape.dim] for value in values}
+    shapes |= {tensor.name: tensor.dims for tensor in graph.initializer}
+    # A kernel is applied at each cell of a convolution's output, and of a transposed one's input.
+    cells = {"Conv": lambda node: node.output[0], "ConvTranspose": lambda node: node.input[0]}
+    convolutions = (node for node in graph.node if node.op_type in cells)
+    return sum(
+        2 * math.prod(shapes[node.input[1]]) * math.prod(shapes[cells[node.op_type](node)][2:]) for node in convolutions
+    )
+
+
+def _flops_by_layer(model: Darknet, size: tuple[int, int] | None = None) -> list[int]:
     graph = model.graph
+    width, height = size or graph.size
     counter = FlopCounterMode(display=False)
     with torch.no_grad(), counter:
-        model(torch.zeros(1, graph.channels, graph.size[1], graph.size[0]))
+        model(torch.zeros(1, graph.channels, height, width))
     by_module = counter.get_flop_counts()
     return [sum(by_module.get(f"Darknet.layers.{node.index}", {}).values()) for node in graph.nodes]

@@ -8,11 +8,17 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from itertools import groupby
+from statistics import fmean
 from typing import NamedTuple
+
+import torch.nn.functional as F
 
 from models.class_names import class_keys
 from models.darknet import Darknet
 from models.graph.graph import output_filters
+
+# The mean cosine of two trunks' filters. It is near 1 after fine-tuning, and near 0 after training from other weights.
+RELATED_FILTERS = 0.5
 
 
 @dataclass
@@ -71,6 +77,37 @@ def transfer_weights(
     target.trained_on |= source.trained_on
     result.new = new_network.weighted - result.loaded
     return result
+
+
+def transfer_head(source: Darknet, source_task: str, target: Darknet, task: str) -> set[int]:
+    """Copy a task's weights past the trunk from a model that was fine-tuned from a like trunk. Returns those layers.
+
+    Nothing is copied from another network, or from one whose filters are unrelated: it would read other features.
+    """
+    old_network, new_network = _Network.of(source), _Network.of(target)
+    pairs, graph = _pair_layers(old_network, source_task, new_network, task), target.graph
+    if pairs.keys() != _signatures(new_network, task).keys() or source.graph.classes(source_task) != graph.classes(
+        task
+    ):
+        return set()
+    similarities = [
+        F.cosine_similarity(old.flatten(1), new.flatten(1)).mean().item()
+        for index in pairs.keys() & graph.trunk
+        for old, new in zip(source.layers[pairs[index]].parameters(), target.layers[index].parameters(), strict=False)
+        if new.ndim > 1 and old.shape == new.shape
+    ]
+    if not similarities or fmean(similarities) < RELATED_FILTERS:
+        return set()
+    loaded = pairs.keys() - graph.trunk
+    for index in loaded:
+        target.layers[index].load_state_dict(source.layers[pairs[index]].state_dict(), strict=False)
+    for field_name, index in graph.branches_of(task).items():
+        old = source.graph.branches_of(source_task)[field_name]
+        if _reads_the_same(old_network, old, new_network, index, pairs) and _transfer_branch(
+            source, old, target, index
+        ):
+            loaded.add(index)
+    return loaded
 
 
 def format_ranges(indices: Iterable[int]) -> str:

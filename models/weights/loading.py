@@ -71,6 +71,16 @@ def import_model(files: ModelFiles, preprocessing: str | None = None) -> Darknet
     return import_onnx(files.weights, names, preprocessing, zoo.YOLOX_LICENCE if files.zoo_name else None)
 
 
+def lacks_class_names(files: ModelFiles) -> bool:
+    """Return whether neither a model's own file nor the user has named its classes."""
+    if files.is_foreign and not (files.names or files.zoo_name):
+        require("onnx", "Importing an ONNX model")
+        from models.onnx_import.file import metadata, read_onnx
+
+        return "names" not in metadata(read_onnx(files.weights))
+    return bool(files.cfg and files.names_guessed)
+
+
 def _class_names(graph: Graph, files: ModelFiles) -> dict[str, list[str]]:
     """Each task's class names, from a file that lists those of all tasks in cfg order. Without one they are numbers."""
     numbered = {task: [str(index) for index in range(graph.classes(task))] for task in graph.tasks}

@@ -105,6 +105,7 @@ class Sample:
         cell: for one tile of the image, where and how large it is cut.
         lost_size: what the size of a lost image was, so that its tiles keep their indices in an epoch.
         image_hash: tells the file from others, whatever its name. It is empty where no model is trained or scored.
+        taught: the tasks whose teachers teach on this image, as indices into `Data.taught`.
     """
 
     path: str
@@ -116,6 +117,7 @@ class Sample:
     cell: Cell | None = None
     lost_size: tuple[int, int] = (0, 0)
     image_hash: bytes = b""
+    taught: tuple[int, ...] = ()
 
     @property
     def known_size(self) -> tuple[int, int]:
@@ -166,12 +168,25 @@ NO_OBJECTS = unpack_objects(np.zeros((0, 7), np.float32))
 
 @dataclass
 class Data:
-    """All tasks of a run. `overlaps` holds the pairs of tasks that may give one object different names."""
+    """All tasks of a run.
+
+    Attributes:
+        tasks: those that have a dataset.
+        overlaps: the pairs of tasks that may give one object different names.
+        taught: those that have a teacher, with or without a dataset.
+    """
 
     tasks: list[Task]
     train: list[Sample]
     val: list[Sample]
     overlaps: set[frozenset[str]] = field(default_factory=set)
+    taught: list[Task] = field(default_factory=list)
+
+    @property
+    def trained(self) -> list[Task]:
+        """The tasks with a dataset, and then those that have only a teacher."""
+        with_labels = {task.name for task in self.tasks}
+        return [*self.tasks, *(task for task in self.taught if task.name not in with_labels)]
 
     def class_names_of(self, objects: Instances) -> list[str]:
         assert objects.tasks is not None

@@ -13,6 +13,7 @@ from utils.datasets.fields import any_with_field, count_with_field
 from utils.datasets.formats.readers import FORMATS
 from utils.datasets.records import Data, Sample, unpack_objects
 from utils.geometry import Fit
+from utils.labels.label_type import Task
 from utils.tables import format_table
 
 log = logging.getLogger("multiyolo")
@@ -41,6 +42,15 @@ def task_labels(data: Data, samples: list[Sample], task: int) -> list[Any]:
         return [sample.image_labels[task] for sample in samples if task in sample.image_labels]
     objects = _joined_boxes(samples)
     return [objects[objects.tasks == task]]
+
+
+def unlabelled_classes(data: Data, task: Task) -> set[int]:
+    """Return the ids of a task's classes that no training image of its own dataset labels: all, if it has none."""
+    index = next((index for index, other in enumerate(data.tasks) if other.name == task.name), None)
+    if index is None:
+        return set(range(len(task.names)))
+    counts = dict(task.label_type.summary_rows(task_labels(data, data.train, index), task.names))
+    return {number for number, name in enumerate(task.names) if counts.get(name) == 0}
 
 
 def box_sizes(

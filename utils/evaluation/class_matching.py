@@ -1,21 +1,21 @@
 """Scoring a saved model against datasets whose tasks and classes may be named or ordered differently."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from models.class_names import class_keys
 from models.errors import UserError, did_you_mean
-from models.graph.description import Description
+from models.graph.description import Description, Preprocessing
 from models.heads.predictions import Prediction, Thresholds
 from models.structures.fields import FIELDS
 from models.structures.instances import Instances
 from utils.datasets.fields import any_with_field
 from utils.datasets.records import Data
 from utils.evaluation.validation import VALIDATION, predict_samples, score_tasks
-from utils.inference.backends.backend import Predictions
+from utils.inference.backends.backend import Backend, Predictions
 from utils.inference.detector import Detector
 from utils.labels.label_type import Task
 from utils.metrics.scores import Scores
@@ -41,17 +41,29 @@ def score_detector(
     Returns the scores, the predictions in the datasets' tasks and classes, and the heads that predicted for each task.
     """
     description = detector.backend.description
-    tasks = [task for task in data.tasks if task.name not in skip]
-    sources = {task.name: find_sources(task, description) for task in tasks}
+    sources = {task.name: find_sources(task, description) for task in data.tasks if task.name not in skip}
+    return *score_sources(detector.backend, detector.preprocessing, data, sources, thresholds), sources
+
+
+def score_sources(
+    backend: Backend,
+    preprocessing: Preprocessing,
+    data: Data,
+    sources: Mapping[str, list[Source]],
+    thresholds: Thresholds = VALIDATION,
+) -> tuple[dict[str, Scores], dict[int, Predictions]]:
+    """Score the tasks in `sources` by those heads. Returns the scores, and the predictions in the tasks' classes."""
+    description, tasks = backend.description, [task for task in data.tasks if task.name in sources]
     heads = list(dict.fromkeys(source.head for task_sources in sources.values() for source in task_sources))
     orders = {task.name: _match_fields(data, task, sources[task.name], description) for task in tasks}
-    raw = predict_samples(detector.backend, data.val, heads, detector.preprocessing, thresholds)
+    raw = predict_samples(backend, data.val, heads, preprocessing, thresholds)
     predictions = {
         index: {task.name: _translate(by_head, task, sources[task.name], orders[task.name]) for task in tasks}
         for index, by_head in raw.items()
     }
     kinds = {task: description.kind(task_sources[0].head) for task, task_sources in sources.items()}
-    return score_tasks(data, predictions, skip, kinds, thresholds), predictions, sources
+    skip = [task.name for task in data.tasks if task.name not in sources]
+    return score_tasks(data, predictions, skip, kinds, thresholds), predictions
 
 
 def find_sources(task: Task, description: Description) -> list[Source]:

@@ -67,9 +67,9 @@ def draw_predictions(data: Data, predictions: Mapping[int, Mapping[str, Predicti
 
 def _some_images(samples: Sequence[Sample], indices: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
     """Yield up to MAX_TILES indices with their images: from each dataset in turn, spread over its images."""
-    groups: dict[tuple[int, ...], list[int]] = {}
+    groups: dict[object, list[int]] = {}
     for index in indices:
-        groups.setdefault(samples[index].labelled, []).append(index)
+        groups.setdefault((samples[index].labelled, samples[index].taught), []).append(index)
     spread = [group[:: max(len(group) * len(groups) // MAX_TILES, 1)] for group in groups.values()]
     for index in [index for turn in zip_longest(*spread) for index in turn if index is not None][:MAX_TILES]:
         with suppress(UnreadableImageError):  # It is reported where it is needed for more than a picture.
@@ -90,9 +90,9 @@ def _label_tile(image: np.ndarray, data: Data, objects: Instances, collated: Map
 def _tile(image: np.ndarray, data: Data, values: Mapping[str, Any], has_scores: bool) -> np.ndarray:
     """Draw each task's prediction, in the image's pixels. Boxes and text go on after resizing, so they stay legible."""
     fit = Fit.of((image.shape[1], image.shape[0]), TILE, letterbox=True)
-    result = Result(*TILE, [], {}, metadata={task.name: task.fields for task in data.tasks})
-    result.class_names = {task.name: task.names for task in data.tasks if task.is_detection}
-    for task in (task for task in data.tasks if task.name in values):
+    result = Result(*TILE, [], {}, metadata={task.name: task.fields for task in data.trained})
+    result.class_names = {task.name: task.names for task in data.trained if task.is_detection}
+    for task in (task for task in data.trained if task.name in values):
         if task.is_detection:
             objects = values[task.name].scaled(np.divide(fit.scaled, fit.source), fit.offset)
             bracketed = [f"({name})" for name in (*task.names, "any class")]  # ANY_CLASS is the last.

@@ -37,6 +37,7 @@ def predict_samples(
     thresholds: Thresholds = VALIDATION,
     shard: tuple[int, int] = (0, 1),
     cancelled: Callable[[], bool] = lambda: False,
+    title: str = "Validating",
 ) -> dict[int, Predictions]:
     """Return predictions by sample index, in the source's pixels. Unreadable images are logged and left out.
 
@@ -57,7 +58,7 @@ def predict_samples(
     is_tiled = any(task in preprocessing.tilings for task in tasks)
     starts = range(0, len(samples), 1 if is_tiled else BATCH_SIZE)[shard[0] :: shard[1]]
     with ThreadPoolExecutor(4) as pool:
-        for start in tqdm(starts, "Validating", leave=False, disable=True if shard[0] else None):
+        for start in tqdm(starts, title, leave=False, disable=True if shard[0] else None):
             if cancelled():
                 break
             if is_tiled:

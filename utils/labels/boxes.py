@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from models.heads.predictions import Thresholds
 from models.heads.targets import Labels
 from models.structures.fields import FIELDS
 from models.structures.instances import Instances
@@ -44,6 +45,10 @@ class Boxes(LabelType):
     def reorder(self, prediction: Instances, new_ids: np.ndarray, classes: int) -> Instances:
         renumbered = prediction.replace(classes=new_ids[prediction.classes])
         return renumbered[renumbered.classes >= 0]
+
+    def as_label(self, prediction: Instances) -> Instances:
+        objects = prediction[np.asarray(prediction.scores) > Thresholds.score]
+        return objects.replace(**{name: FIELDS[name].to_label(values) for name, values in objects.registered().items()})
 
     def evaluate(
         self,

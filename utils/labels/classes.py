@@ -39,6 +39,9 @@ class ImageClass(LabelType):
     def check(self, prediction: Any, names: Sequence[str]) -> np.ndarray:
         return check_vector(prediction, len(names))
 
+    def as_label(self, prediction: np.ndarray) -> int:
+        return int(prediction.argmax())
+
     def evaluate(
         self, labels: Sequence[int], predictions: Sequence[np.ndarray], task: Task, sizes: Sequence[Size], limit: int
     ) -> Scores:

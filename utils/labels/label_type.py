@@ -172,6 +172,10 @@ class LabelType:
         reordered[new_ids[new_ids >= 0]] = prediction[new_ids >= 0]
         return reordered
 
+    def as_label(self, prediction: Any) -> Any:
+        """Turn a teacher's prediction into a label, against which its student is scored."""
+        return prediction
+
     # ---- Scoring ----
 
     def score(self, labels: Sequence[Any], predictions: Sequence[Any], names: Sequence[str]) -> Mapping[str, float]:

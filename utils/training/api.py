@@ -1,7 +1,7 @@
 """`multiyolo.train`: training from Python."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
 from inspect import signature
@@ -16,7 +16,7 @@ from models.darknet import Darknet, copy_to_cpu, require_as_in_cfg
 from models.errors import UserError, did_you_mean
 from models.plugins import Plugin, load_plugins
 from utils.console import INTERRUPTED, shown_log
-from utils.datasets.arguments import DataArgument, as_arguments
+from utils.datasets.arguments import DataArgument, as_arguments, split_argument
 from utils.hardware import device_text
 from utils.training.callbacks import Callbacks
 from utils.training.distributed.rank_calls import call_on_ranks
@@ -25,6 +25,8 @@ from utils.training.settings import Settings, checked_settings, read_hyp
 from utils.training.setup.model import ModelChoice
 
 File = str | os.PathLike[str]
+Model = File | nn.Module
+Models = Model | Sequence[Model] | Mapping[str, Model]
 
 
 @shown_log()
@@ -42,6 +44,9 @@ def train(
     keypoints: bool | str | Sequence[str] = False,
     tile: int | None = None,
     background: DataArgument = (),
+    teachers: Models = (),
+    unlabelled: DataArgument = (),
+    add_classes: bool = False,
     device: str | int | Sequence[str | int] | None = None,
     parallel: Literal["ddp", "dp"] = "ddp",
     hyp: File | Mapping[str, Any] | None = None,
@@ -60,10 +65,11 @@ def train(
         weights, model: either may be a model in memory. A copy of it is trained, and the run's `model` is the result.
         data: a dataset or a yaml of tasks, a list of those, or a map from each task to its dataset.
         masks, keypoints: True for every task that has such labels, or some tasks' names.
-        background: a folder or video, a list of what `--background` takes, or a map from tasks to those.
+        background, unlabelled: a folder or video, a list of what the flag takes, or a map from tasks to those.
+        teachers: a model, a list of what `--teachers` takes, or a map from tasks to models. Any may be in memory.
         callbacks: each is a `Callback`, or what `--callbacks` takes.
     """
-    command = _as_call(locals())
+    command = as_call(train, locals())
     if model is not None and weights is not None:
         raise UserError("Give `model` or `weights`, not both.")
     if parallel not in ("ddp", "dp"):
@@ -72,7 +78,7 @@ def train(
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) and not isinstance(callbacks, str) else [callbacks]
     # A misnamed one is refused before any rank starts. Each rank loads the files for itself.
     Callbacks(callback for callback in callbacks if not isinstance(callback, str | os.PathLike))
-    given = _given_settings(hyp, settings)
+    given = given_settings(train, hyp, settings)
     start = _starting_point(weights if model is None else model, weights_cfg, names, "freeze" in given)
     request = Request(
         ModelChoice(
@@ -84,6 +90,9 @@ def train(
             _text(keep_base),
             branches=_branches(masks=masks, keypoints=keypoints),
             tile=tile,
+            teachers=named_models(teachers),
+            unlabelled=as_arguments(unlabelled or ()),
+            add_classes=add_classes,
         ),
         None if data is None else as_arguments(data),
         given,
@@ -101,6 +110,19 @@ def train(
     return cast(TrainedRun, run)
 
 
+def named_models(models: Models) -> list[tuple[str, str | Darknet]]:
+    """Return each of `[NAME=]MODEL ...` as its name, which may be empty, and its path or a copy of it."""
+    if isinstance(models, Mapping):
+        pairs: list[tuple[str, Any]] = list(models.items())
+    else:
+        listed = models if isinstance(models, list | tuple) else [models]
+        pairs = [split_argument(model) if isinstance(model, str) else ("", model) for model in listed]
+    return [
+        (str(name), os.fspath(model) if isinstance(model, str | os.PathLike) else copy_to_cpu(model))
+        for name, model in pairs
+    ]
+
+
 def _starting_point(weights: object, cfg: File | None, names: File | None, states_freeze: bool) -> str | Darknet | None:
     if weights is None or isinstance(weights, str | os.PathLike):
         return _text(weights)
@@ -114,11 +136,14 @@ def _starting_point(weights: object, cfg: File | None, names: File | None, state
     return model
 
 
-def _given_settings(hyp: File | Mapping[str, Any] | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    known = [*signature(train).parameters, *(setting.name for setting in fields(Settings))]
+def given_settings(
+    function: Callable[..., Any], hyp: File | Mapping[str, Any] | None, keywords: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the settings that a call of `function` gives by `hyp` and by its further keywords."""
+    known = [*signature(function).parameters, *(setting.name for setting in fields(Settings))]
     for name in keywords:
         if name not in known:
-            raise UserError(f"train() has no keyword '{name}'.{did_you_mean(name, known)}")
+            raise UserError(f"{function.__name__}() has no keyword '{name}'.{did_you_mean(name, known)}")
     from_hyp = hyp if isinstance(hyp, Mapping) else read_hyp(Path(hyp).expanduser()) if hyp else {}
     return checked_settings({**from_hyp, **{name: value for name, value in keywords.items() if value is not None}})
 
@@ -138,8 +163,8 @@ def _text(value: object) -> str | None:
     return None if value is None else os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
-def _as_call(arguments: dict[str, Any]) -> str:
-    """Return the call of `train` as text, without the arguments that were left at their defaults."""
+def as_call(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
+    """Return a call of `function` as text, without the arguments that were left at their defaults."""
 
     def plain(value: object) -> object:
         if isinstance(value, Mapping):
@@ -152,7 +177,7 @@ def _as_call(arguments: dict[str, Any]) -> str:
             return value
         return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
-    defaults = {name: parameter.default for name, parameter in signature(train).parameters.items()}
+    defaults = {name: parameter.default for name, parameter in signature(function).parameters.items()}
     given = {name: value for name, value in arguments.items() if name != "settings" and value is not defaults[name]}
     keywords = (f"{name}={plain(value)!r}" for name, value in (given | arguments["settings"]).items())
-    return f"multiyolo.train({', '.join(keywords)})"
+    return f"multiyolo.{function.__name__}({', '.join(keywords)})"

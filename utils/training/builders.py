@@ -23,6 +23,8 @@ from utils.training.freezing import prepare_for_training
 from utils.training.matching import Routing
 from utils.training.run.state import Run
 from utils.training.step import Learner
+from utils.training.teaching.agreement import taught_classes
+from utils.training.teaching.soft_targets import Teachers
 
 log = logging.getLogger("multiyolo")
 
@@ -40,12 +42,14 @@ def build_learner(run: Run, ranks: Ranks) -> Learner:
     if ranks.device.type != "cuda":
         keep_memory_in_huge_pages()  # Any earlier, the memory that parsing the datasets took would never be freed.
     model.to(ranks.device).to(memory_format=torch.channels_last)
-    prepare_for_training(model, [task.name for task in run.data.tasks], settings, run.frozen)
+    prepare_for_training(model, [task.name for task in run.data.trained], settings, run.frozen)
     if unmeasured(model):
         restore_batch_norm(model, _plain_images(run).to(ranks.device))
     routing = Routing(model.class_names, run.data.overlaps, settings.cross_task)
     weights = task_weights(run.data.tasks, build_sampler(run), settings.weigh_by_size)
-    learner = Learner(model, Criterion(model, routing, settings, weights), ranks, run.pretrained, list(weights))
+    criterion = Criterion(model, routing, settings, weights, [task.name for task in run.data.taught])
+    teachers = Teachers(run.teachers, model, taught_classes(run.teachers, run.data), ranks)
+    learner = Learner(model, criterion, ranks, run.pretrained, [task.name for task in run.data.trained], teachers)
     _log_rates(learner, run.pretrained, run.frozen)
     if run.learner_state:
         learner.restore(run.learner_state)
@@ -106,7 +110,7 @@ def build_batches(run: Run, ranks: Ranks) -> StepBatches:
         run.preprocessing,
         augmentation,
         mosaic=settings.mosaic,
-        mosaic_until=settings.mosaic_end * settings.epochs * sampler.steps_per_epoch,
+        mosaic_until=settings.mosaic_end * settings.epochs * (settings.epoch_steps or sampler.steps_per_epoch),
         multi_scale=settings.multi_scale,
         accumulate=settings.accumulate,
         rank=ranks.rank,

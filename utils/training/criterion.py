@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from models.darknet import unwrap
 from models.errors import UserError
 from models.graph.graph import Graph
-from models.heads.branch import branch_kind
+from models.heads.branch import branch_kind, branch_name
 from models.heads.branch_layers import match_branch
 from models.heads.detection.assignment import ASSIGNMENTS
 from models.heads.sync_free import upload
@@ -23,6 +23,7 @@ from models.registry import Registry, Thing
 from utils.datasets.loading.targets import Targets
 from utils.training.matching import Routing, build_targets, route
 from utils.training.settings import Settings
+from utils.training.teaching.soft_targets import Taught
 
 # For a head with more output values than this, copying them costs a CPU more than stacking saves.
 MAX_STACKED_ON_CPU = 2**22
@@ -46,6 +47,7 @@ class Criterion:
 
     Attributes:
         weights: each task's weight; 1 if it has none.
+        taught: the tasks that have a teacher.
         terms: the `LossTerm`s of each task and each branch, by name.
     """
 
@@ -53,6 +55,7 @@ class Criterion:
     routing: Routing
     settings: Settings = field(default_factory=Settings)
     weights: Mapping[str, float] = field(default_factory=dict)
+    taught: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.darknet = unwrap(self.model)
@@ -74,18 +77,27 @@ class Criterion:
         return torch.cat([counts, counts.new_tensor(objects)])
 
     def __call__(
-        self, predictions: Mapping[str, Sequence[Tensor]], targets: Targets, counts: Mapping[str, int]
+        self,
+        predictions: Mapping[str, Sequence[Tensor]],
+        targets: Targets,
+        counts: Mapping[str, int],
+        taught: Mapping[str, Taught] | None = None,
     ) -> Losses:
-        """Return the loss of each task in `predictions`. `counts` are those of `count`, summed over the whole step."""
+        """Return the loss of each task in `predictions`.
+
+        `counts` are those of `count`, summed over the whole step. `taught` has what the tasks' teachers say.
+        """
         targets, losses = targets.on_host(), Losses({}, {})
         # Under mixed precision a head may give 16 bits, which are too few for a loss.
         outputs = {name: [_at_least_float32(output) for output in predictions[name]] for name in predictions}
-        stacks = self._stacks({task: outputs[task] for task in outputs if task not in self.graph.branches})
+        stacks = self._stacks({task: outputs[task] for task in outputs if task in counts and task in self.graph.tasks})
         for name, tasks in stacks.items():
             if len(tasks) > 1:
                 outputs[name] = [torch.cat(section) for section in zip(*(outputs[task] for task in tasks), strict=True)]
 
         matches = build_targets(self.model, outputs, targets, self.routing, self.settings, stacks)
+        for task, from_teacher in (taught or {}).items():
+            outputs[task] = self._distil(losses, task, outputs, matches.get(task), from_teacher)
 
         for name, tasks in stacks.items():
             # For [yolo] and [anchor_free], the terms and their one `LossInput` are in models/heads/detection/loss.py.
@@ -104,16 +116,41 @@ class Criterion:
         """Group heads of one shape, which are matched and scored as one batch. Returns each group by its first task.
 
         That keeps the number of operations in a step almost flat in the number of heads. Users' loss terms and
-        assigners see one head at a time, and so does a head with branches.
+        assigners see one head at a time, and so does a head with branches or a teacher.
         """
         has_plugins = bool(self.settings.loss_terms) or self.settings.assignment in ASSIGNMENTS.added
         groups: dict[Hashable, list[str]] = {}
         for task, sections in outputs.items():
             key, shapes = self.graph.kind(task).stack_key(self.darknet, task), [section.shape for section in sections]
             is_large = sections[0].is_cpu and sum(shape.numel() for shape in shapes) > MAX_STACKED_ON_CPU
-            is_alone = key is None or has_plugins or is_large or self.graph.branches_of(task)
+            is_alone = key is None or has_plugins or is_large or self.graph.branches_of(task) or task in self.taught
             groups.setdefault(task if is_alone else (key, *self.terms[task].values(), *shapes), []).append(task)
         return {tasks[0]: tasks for tasks in groups.values()}
+
+    def _distil(
+        self,
+        losses: Losses,
+        task: str,
+        outputs: Mapping[str, list[Tensor]],
+        matches: Sequence[Any] | None,
+        taught: Taught,
+    ) -> list[Tensor]:
+        """Add a task's loss against its teacher. Returns the outputs as the loss against labels is to see them."""
+        # Zeros that depend on the outputs, so that a rank without a taught image has their gradients too.
+        total = sum(output[:0].sum() for name in (task, *self.branches([task])) for output in outputs.get(name, ()))
+        for_labels: Sequence[Tensor] = outputs[task]
+        if taught.targets:
+            loss, for_labels, branches = taught.targets.distil(
+                self.darknet, task, outputs[task], matches, self.settings
+            )
+            total = total + loss
+            for field_name, positives in branches.items():
+                name = branch_name(task, field_name)
+                terms = (term for key, term in self.terms[name].items() if key not in self.settings.loss_gains)
+                total = total + sum(term.gain * term.compute(outputs[name], positives).sum() for term in terms)
+        losses.tasks[task] = total * (self.settings.teacher_gain * self.weights.get(task, 1.0)) / taught.divisor
+        losses.terms[f"{task}/teacher_loss"] = losses.tasks[task].detach()
+        return list(for_labels)
 
     def _sum_terms(self, name: str, arguments: list[Any], by_section: list[Any], heads: int) -> Tensor:
         """Return the (heads, terms) sums. A kind's own terms take `arguments`, and users' take `by_section`."""
@@ -159,14 +196,15 @@ class Criterion:
         return [name for name, branch in self.graph.branches.items() if branch.task in tasks]
 
     def columns(self, tasks: Sequence[str]) -> list[str]:
-        """Return the names that these tasks' losses, and then their terms, are logged under."""
+        """Return the names that the losses of these and the taught tasks, and then their terms, are logged under."""
         terms = [
             f"{task}/{term}_loss"
             for task in tasks
             for name in (task, *self.branches([task]))
             for term in self.terms[name]
         ]
-        return [*(f"{task}/loss" for task in tasks), *terms]
+        totals = (f"{task}/loss" for task in dict.fromkeys([*tasks, *self.taught]))
+        return [*totals, *terms, *(f"{task}/teacher_loss" for task in self.taught)]
 
     def modules(self, tasks: Collection[str] | None = None) -> dict[str, nn.Module]:
         """Return the terms that may have parameters, by `TASK/NAME`. Without `tasks`, those of all."""

@@ -16,6 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from models.errors import UserError
+from models.weights.checkpoint import load_checkpoint
 from utils.datasets.loading.batches import Batch
 from utils.datasets.records import Data
 from utils.datasets.summary import scored_tasks
@@ -31,6 +32,7 @@ from utils.training.feeding import BatchLoader
 from utils.training.optimizer import learning_rate
 from utils.training.run.logger import RunLogger
 from utils.training.run.state import Run
+from utils.training.teaching.agreement import Agreement, agreement_name
 
 log = logging.getLogger("multiyolo")
 
@@ -58,22 +60,25 @@ class Trainer:
         progress: the `step`, the `history` of metrics, and the `best_epoch`.
         logbook: on the first rank, the `RunLogger`, with the run's `folder`.
         scores: on the first rank, the best epoch's by task, once the run has ended.
+        rare_classes: by task, those that its teacher hardly finds in the training images.
     """
 
     def __init__(self, run: Run, ranks: Ranks, callbacks: Iterable[object] = ()) -> None:
         self.run, self.ranks, self.settings, self.progress = run, ranks, run.settings, run.progress
-        self.tasks = [task.name for task in run.data.tasks]
+        self.tasks = [task.name for task in run.data.trained]
         self.learner = build_learner(run, ranks)
         self.callbacks = self.learner.callbacks = Callbacks(callbacks, self, ranks.is_first)
         self.batches = build_batches(run, ranks)
-        self.steps_per_epoch = self.batches.sampler.steps_per_epoch
+        self.steps_per_epoch = run.settings.epoch_steps or self.batches.sampler.steps_per_epoch
         self.total_steps = self.steps_per_epoch * run.settings.epochs
         self.progress.restart_epoch_if_length_changed(self.steps_per_epoch)
         self.loader = BatchLoader(self.batches)
         self.stop = StopRequest(ranks)
         self.scores: dict[str, Scores] = {}
-        self._columns = self.learner.loss.columns(self.tasks)
-        self._scored_tasks = scored_tasks(run.data)
+        self._columns = self.learner.loss.columns([task.name for task in run.data.tasks])
+        self._agreement = Agreement(run.teachers, run.model.description, run.data, ranks)
+        self.rare_classes = self._agreement.rare_classes(run.settings.forget)
+        self._scored_tasks = [*scored_tasks(run.data), *self._agreement.scored]
         self._asked_to_end = False
         self._saved_at = time.monotonic()
         self.logbook = RunLogger(run) if ranks.is_first else None
@@ -177,13 +182,25 @@ class Trainer:
             if self.stop.agreed():
                 return None
             predictions = dict(pair for part in ranks.gather(shard) for pair in part.items())
-            kinds = {task: model.graph.kind(task) for task in self.tasks}
-            score = partial(score_tasks, data, predictions, (), kinds, self.run.thresholds)
+            score = partial(self._score, predictions)
             scores = ranks.broadcast(self.stop.unless_signalled(score) if ranks.is_first else None)
             return None if scores is None else Validation(scores, predictions)
         except Exception:
             self._save_last("Stopped")  # An error in a head's decoding or scoring must not cost the epoch.
             raise
+
+    def _score(self, predictions: Mapping[int, Predictions]) -> dict[str, Scores]:
+        """Score the tasks against their labels, and then against their teachers."""
+        kinds, thresholds = {task: self.run.model.graph.kind(task) for task in self.tasks}, self.run.thresholds
+        against_labels = score_tasks(self.run.data, predictions, (), kinds, thresholds)
+        return against_labels | self._agreement.score(predictions, thresholds)
+
+    def _validate_best(self, logger: RunLogger) -> Validation:
+        """Score best.pt on the first rank alone, for a resumed run whose best epoch came before the break."""
+        model = load_checkpoint(logger.folder / "best.pt").model
+        backend, preprocessing = TorchBackend(model, [self.ranks.device]), model.description.preprocessing
+        predictions = predict_samples(backend, self.run.data.val, self.tasks, preprocessing, self.run.thresholds)
+        return Validation(self._score(predictions), predictions)
 
     def _record(self, epoch: int, validation: Validation | None, seconds: float) -> None:
         """Log a finished epoch, add it to the history, save its checkpoints and tell the callbacks."""
@@ -214,8 +231,8 @@ class Trainer:
         losses = self.progress.mean_losses(self.steps_per_epoch)
         for task in self.tasks:
             row[f"{task}/loss"] = losses.get(f"{task}/loss", math.nan)
-            if scores:
-                row |= {f"{task}/{name}": value for name, value in scores[task].overall.items()}
+            for key in filter(scores.__contains__, (task, agreement_name(task))):
+                row |= {f"{key}/{name}": value for name, value in scores[key].overall.items()}
         return row | losses
 
     def _update_best(self, epoch: int, validation: Validation) -> None:
@@ -232,7 +249,7 @@ class Trainer:
             progress.best_score, progress.best_epoch = -math.inf, 0
             self.logbook.save_best(self.learner)
         elif self.logbook and progress.best_epoch and self.run.is_best_stale and self._scored_tasks:
-            scores, predictions = self.logbook.validate_best(self.ranks.device)
+            scores, predictions = self._validate_best(self.logbook)
             scores = {task: scores[task] for task in self._scored_tasks}
             if not _why_not_best(self.run.data, scores, predictions):
                 log.info("Scored best.pt again: %s", _headline(scores))
@@ -274,7 +291,7 @@ class Trainer:
     def _finish(self, logger: RunLogger, best: Validation | None) -> None:
         if self._out_of_patience():
             log.info("Stopped early: no better score in %d epochs.", self.settings.patience)
-        self.scores, predictions = best or logger.validate_best(self.ranks.device)
+        self.scores, predictions = best or self._validate_best(logger)
         if self.progress.best_epoch:
             log.info("\nBest epoch: %d\n\n%s\n", self.progress.best_epoch, format_scores(self.scores))
         else:

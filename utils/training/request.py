@@ -31,7 +31,7 @@ log = logging.getLogger("multiyolo")
 class Request:
     """What to train. `given` has only the settings that the user set, and `command` is recorded with the run.
 
-    `hyp` is the file that some of those settings came from.
+    `hyp` is the file that some of those settings came from. `left_out` is as for `start_run`.
     """
 
     choice: ModelChoice
@@ -44,12 +44,14 @@ class Request:
     command: str = ""
     background: Sequence[str] = ()
     hyp: Path | None = None
+    left_out: frozenset[bytes] = frozenset()
 
     def __post_init__(self) -> None:
-        if not self.resume and not self.data:
-            raise UserError("Name the datasets with --data, or a run with --resume.")
+        if not self.resume and not self.data and (self.check or not self.choice.teachers):
+            raise UserError("Name the datasets with --data, models with --teachers, or a run with --resume.")
         flags = {flag.name: getattr(self.choice, flag.name) for flag in fields(ModelChoice)}
         flags |= dict.fromkeys(flags.pop("branches"), True)
+        del flags["teachers"], flags["unlabelled"]  # They may have moved.
         for flag, value in (flags | {"out": self.out, "check": self.check}).items():
             if self.resume and value and value != self.resume:
                 raise UserError(
@@ -63,6 +65,7 @@ class Request:
         files = [choice.cfg, choice.weights_cfg, choice.names, self.hyp]
         if isinstance(choice.weights, str):
             files += [choice.weights, os.path.splitext(choice.weights)[0] + ".cfg"]
+        files += [each[1] for each in choice.teachers if isinstance(each, tuple) and isinstance(each[1], str)]
         datasets = [path for _, path in map(split_argument, self.data or ())]
         return [Path(file).expanduser() for file in files if file] + datasets
 
@@ -75,12 +78,14 @@ class TrainedRun:
         scores: the best epoch's, by task: `scores["fish"]["AP50"]`.
         best_epoch: 0 if no epoch could be scored. best.pt then holds the last.
         history: the rows of metrics.csv.
+        rare_classes: by task, those that its teacher hardly found in the training images.
     """
 
     folder: Path
     scores: dict[str, Scores]
     best_epoch: int
     history: list[dict[str, float]] = field(repr=False)
+    rare_classes: dict[str, list[str]] = field(default_factory=dict, repr=False)
 
     @property
     def best(self) -> Path:
@@ -105,10 +110,11 @@ def train_on_rank(request: Request, ranks: Ranks) -> tuple[int, TrainedRun | Non
     resume, callbacks = request.resume, load_callbacks(request.callbacks)
     with locked(last_checkpoint(resume).parent) if resume and ranks.is_first else nullcontext():
         if resume:
-            run = resume_run(resume, request.data, request.given, ranks, request.background)
+            run = resume_run(resume, request.data, request.given, ranks, request.background, request.choice)
         else:
             given = OPTIMIZER_DEFAULTS.get(Settings(**request.given).optimizer, {}) | request.given
-            run = start_run(request.choice, request.data or (), Settings(**given), request.out, request.background)
+            data, settings = request.data or (), Settings(**given)
+            run = start_run(request.choice, data, settings, request.out, request.background, request.left_out)
         run.inputs = request.inputs
         _record_launch(run, request.command, callbacks, ranks)
         advice = "Lower --batch-size, with --accumulate to keep the step's size, or --img-size."
@@ -117,7 +123,7 @@ def train_on_rank(request: Request, ranks: Ranks) -> tuple[int, TrainedRun | Non
             if status := trainer.train():
                 return status, None
     folder, scores = ranks.broadcast((trainer.logbook.folder.absolute(), trainer.scores) if trainer.logbook else None)
-    return 0, TrainedRun(folder, scores, run.progress.best_epoch, run.progress.history)
+    return 0, TrainedRun(folder, scores, run.progress.best_epoch, run.progress.history, trainer.rare_classes)
 
 
 def exit_status(request: Request, ranks: Ranks) -> int:

@@ -98,6 +98,9 @@ class Settings:
     forget: bool = _setting(False, "let a head lose the classes that no dataset of the run labels", flag=True)
     max_detections: int = _setting(300, "the most detections of a task in a validation image", 1, flag=True)
 
+    teacher_gain: float = _setting(1.0, "weight of the loss against a teacher")
+    epoch_steps: int = _setting(0, "steps in an epoch; 0 makes it one pass over the training images", flag=True)
+
     def __post_init__(self) -> None:
         for setting in fields(self):
             object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))

@@ -1,9 +1,9 @@
-"""One training step: batch, forward, losses by task, balancer, backward, clip, optimizer, EMA.
+"""One training step: batch, teachers, forward, losses by task, balancer, backward, clip, optimizer, EMA.
 
 It gives the same gradient on one device, under DataParallel, and on any number of ranks.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -22,6 +22,7 @@ from utils.training.distributed.ranks import Ranks
 from utils.training.distributed.replicas import Replicas
 from utils.training.optimizer import ModelEma, build_optimizer
 from utils.training.precision import build_scaler, mixed_precision_type
+from utils.training.teaching.soft_targets import Teachers
 
 
 class Learner:
@@ -35,17 +36,23 @@ class Learner:
     """
 
     def __init__(
-        self, model: Darknet, loss: Criterion, ranks: Ranks, pretrained: Collection[int] = (), tasks: Sequence[str] = ()
+        self,
+        model: Darknet,
+        loss: Criterion,
+        ranks: Ranks,
+        pretrained: Collection[int] = (),
+        tasks: Sequence[str] = (),
+        teachers: Teachers | None = None,
     ) -> None:
-        """`pretrained` are the layers that start from trained weights. `tasks` have datasets; by default, all do."""
+        """`pretrained` are the layers that start from trained weights. `tasks` are trained; by default, all are."""
+        self.teachers = teachers or Teachers((), model, {}, ranks)
         self.model, self.loss, self.ranks, self.settings = model, loss, ranks, loss.settings
         self.balancer = BALANCERS.pick(self.settings.balancer)(tasks or model.tasks)
         self.callbacks = Callbacks()
         self.replicas = Replicas(model, ranks, [*loss.modules().values(), self.balancer])
         self.network = torch.compile(self.replicas.network) if self.settings.compile else self.replicas.network
-        self.optimizer = build_optimizer(
-            model, pretrained, self.settings, [*loss.parameters(), *self.balancer.parameters()]
-        )
+        others = [*loss.parameters(), *self.balancer.parameters()]
+        self.optimizer = build_optimizer(model, pretrained, self.settings, others, self.teachers.kept)
         self.average = ModelEma(model, self.settings.ema)
         self._amp_type = mixed_precision_type(self.settings, ranks)
         self._scaler = build_scaler(self._amp_type)
@@ -60,15 +67,17 @@ class Learner:
         """
         batches = [self.callbacks.on_batch(batch) for batch in batches]
         counts = self.count_labels(batches)
+        taught = self.teachers.teach(batches)
+        names = dict.fromkeys([*counts, *self.teachers.outputs_for(taught[0])])
         logged = torch.zeros(len(self.loss.columns(batches[0].targets.tasks)), device=self.ranks.device)
         self.optimizer.zero_grad()
-        if not counts:
+        if not names:
             return logged
 
         for index, batch in enumerate(batches):
             with self.replicas.syncing_gradients(index == len(batches) - 1):
-                predictions = self.forward(batch.images, counts)
-                losses = self.loss(predictions, batch.targets, counts)
+                predictions = self.forward(batch.images, names)
+                losses = self.loss(predictions, batch.targets, counts, taught[index])
                 total = self.balancer(losses.tasks, share=1 / (len(batches) * self.ranks.count))
                 # DistributedDataParallel averages the ranks' gradients, and these are to be summed.
                 self._scaler.scale(total * self.ranks.count).backward()
@@ -84,7 +93,7 @@ class Learner:
         self._scaler.update()
 
         # Batch norm's running statistics are the one thing that the ranks' models do not yet agree on.
-        self.replicas.average_statistics(counts, sum(len(batch.images) for batch in batches))
+        self.replicas.average_statistics(names, sum(len(batch.images) for batch in batches))
         self.average.update(step)
         return logged
 
@@ -95,14 +104,14 @@ class Learner:
         names = [*tasks, *self.loss.branches(tasks)]
         return {name: count for name, count in zip(names, totals.tolist(), strict=True) if count}
 
-    def forward(self, images: Tensor, counts: Mapping[str, int]) -> dict[str, list[Tensor]]:
-        """Run the heads and branches in `counts` on (batch, height, width, channels) uint8 images.
+    def forward(self, images: Tensor, names: Collection[str]) -> dict[str, list[Tensor]]:
+        """Run the heads and branches of these names on (batch, height, width, channels) uint8 images.
 
         Every rank runs the same ones, so their collectives match. The others do not run at all: their gradients stay
         None, and neither momentum, weight decay nor batch norm moves them.
         """
-        branches = [name for name in counts if name in self.model.graph.branches]
-        tasks = [name for name in counts if name not in branches]
+        branches = [name for name in names if name in self.model.graph.branches]
+        tasks = [name for name in names if name not in branches]
         images = upload(images, self.ranks.device).permute(0, 3, 1, 2)
         with torch.autocast(self.ranks.device.type, self._amp_type) if self._amp_type else nullcontext():
             return self.network(images.to(self._parameters[0].dtype, copy=True).div_(255), tasks, branches)

@@ -9,6 +9,7 @@ import numpy as np
 from models.cfg.section import Section
 from models.cfg.shapes import Layout, Shape
 from models.heads.classify.decode import SOFTMAX_GRAPH, softmax
+from models.heads.distillation import SoftTargets, TeacherOutput
 from models.heads.kind import HeadKind
 from models.heads.predictions import Thresholds
 from models.heads.targets import Labels, LossTerm
@@ -42,6 +43,14 @@ class ClassifyHead(HeadKind):
         from models.heads.classify.loss import class_loss
 
         return {"class": LossTerm(partial(class_loss, gamma=settings.focal_gamma))}
+
+    def learns_from(self, teacher: HeadKind) -> bool:
+        return isinstance(teacher, ClassifyHead)
+
+    def soft_targets(self, teacher: TeacherOutput) -> SoftTargets:
+        from models.heads.classify.loss import SoftClasses
+
+        return SoftClasses(teacher)
 
     def output_axes(self, classes: int) -> tuple[int | str, ...]:
         return (classes,)

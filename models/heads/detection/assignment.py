@@ -295,6 +295,11 @@ def join_scales(outputs: Sequence[Tensor]) -> Tensor:
     return torch.cat(flat, dim=1) if len(flat) > 1 else flat[0]
 
 
+def join_matches(matches: Sequence[Matches], name: str) -> Tensor:
+    """Join one attribute of the sections' matches into (batch, predictions, ...)."""
+    return torch.cat([getattr(section, name).flatten(1, section.positive.ndim - 1) for section in matches], dim=1)
+
+
 # ---- Users' assigners ----
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from models.heads.detection.assignment import Matches, join_scales
+from models.heads.detection.assignment import Matches, join_matches, join_scales
 from models.heads.detection.background_loss import GatherWithBackgroundLoss
 from models.heads.detection.iou import EPSILON, OVERLAPS, iou, to_corners
 from models.heads.sync_free import indices_of
@@ -64,8 +64,7 @@ class LossInput:
         box_error: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:
         def flat(name: str) -> Tensor:
-            parts = [getattr(section, name).flatten(1, section.positive.ndim - 1) for section in matches]
-            return torch.cat(parts, dim=1).flatten(0, 1)
+            return join_matches(matches, name).flatten(0, 1)
 
         self.classes, self.objectness, self.box_error = classes, objectness, box_error
         self.gamma, self.overlap = settings.focal_gamma, OVERLAPS[settings.iou_loss]

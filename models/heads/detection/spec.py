@@ -8,6 +8,7 @@ import numpy as np
 from models.cfg.section import Section
 from models.heads.detection.decode import SHARED_FIELDS, select_boxes, vote
 from models.heads.detection.decode_onnx import decoding_graph
+from models.heads.distillation import SoftTargets, TeacherOutput
 from models.heads.kind import Edits, HeadKind, ModelView
 from models.heads.predictions import Thresholds
 from models.heads.targets import HeadTargets, Labels, LossTerm
@@ -75,6 +76,14 @@ class DetectionHead(HeadKind):
         from models.heads.detection.loss import TERMS
 
         return {name: LossTerm(TERMS[name], getattr(settings, f"{name}_gain")) for name in self.terms}
+
+    def learns_from(self, teacher: HeadKind) -> bool:
+        return isinstance(teacher, DetectionHead)
+
+    def soft_targets(self, teacher: TeacherOutput) -> SoftTargets:
+        from models.heads.detection.distillation import SoftDetections
+
+        return SoftDetections(teacher)
 
     # ---- Inference and export ----
 

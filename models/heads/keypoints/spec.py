@@ -10,10 +10,11 @@ from models.cfg.section import Section
 from models.cfg.shapes import Layout
 from models.cfg.task_names import DEFAULT_TASK
 from models.heads.branch import BranchKind
+from models.heads.distillation import TeacherOutput
 from models.heads.keypoints import field  # noqa: F401  Registers the field that this branch predicts.
 from models.heads.keypoints.decode import decode_keypoints
 from models.heads.keypoints.skeleton import Skeleton, read_skeleton, write_skeleton
-from models.heads.targets import LossTerm
+from models.heads.targets import BranchMatches, LossTerm
 from models.heads.towers import MapPlan
 from models.layers.kind import built_in
 from models.structures.instances import Instances
@@ -44,6 +45,11 @@ class KeypointsKind(BranchKind):
         from models.heads.keypoints.loss import loss_terms
 
         return loss_terms(settings, options)
+
+    def soft_labels(self, teacher: TeacherOutput, matches: BranchMatches, options: Mapping[str, Any]) -> Any:
+        from models.heads.keypoints.loss import soft_labels
+
+        return soft_labels(teacher, matches, options["stride"])
 
     def decode(self, objects: Instances, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
         return decode_keypoints(objects.boxes, values, maps, options["stride"], options["offsets"])

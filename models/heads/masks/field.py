@@ -120,8 +120,10 @@ class Masks(Field):
         outlines = [None] * len(labels) if labels.masks is None else labels.masks
         whole_box = np.full((1, 1), 255, np.uint8)
         true_rles = [
-            outline.to_rle(size) if outline else Mask(whole_box, tuple(box), size).to_rle()
-            for outline, box in zip(outlines, labels.boxes.tolist(), strict=True)
+            row.to_rle(size)
+            if isinstance(row, Outline)
+            else Mask(whole_box if row is None else row, box, size).to_rle()
+            for row, box in zip(outlines, map(tuple, labels.boxes.tolist()), strict=True)
         ]
 
         def iou(rows: np.ndarray) -> np.ndarray:

@@ -8,9 +8,10 @@ import numpy as np
 
 from models.cfg.section import Section
 from models.heads.branch import BranchKind
+from models.heads.distillation import TeacherOutput
 from models.heads.masks import field  # noqa: F401  Registers the field that this branch predicts.
 from models.heads.masks.decode import decode_masks
-from models.heads.targets import LossTerm
+from models.heads.targets import BranchMatches, LossTerm
 from models.heads.towers import MapPlan
 from models.layers.kind import built_in
 from models.structures.instances import Instances
@@ -31,6 +32,11 @@ class MasksKind(BranchKind):
         from models.heads.masks.loss import mask_loss
 
         return {"mask": LossTerm(partial(mask_loss, stride=options["stride"]), settings.mask_gain)}
+
+    def soft_labels(self, teacher: TeacherOutput, matches: BranchMatches, options: Mapping[str, Any]) -> Any:
+        from models.heads.masks.loss import soft_labels
+
+        return soft_labels(teacher.branches["masks"], matches)
 
     def decode(self, objects: Instances, values: np.ndarray, maps: Any, options: Mapping[str, Any]) -> np.ndarray:
         return decode_masks(objects.boxes, values, maps, options["stride"])

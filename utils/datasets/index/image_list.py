@@ -10,7 +10,7 @@ from utils.datasets.records import Sample
 
 
 def write_image_list(samples: Sequence[Sample]) -> str:
-    """Return `detection tasks;image-level tasks;file name` for each sample, joined by slashes."""
+    """Return `detection tasks;image-level tasks;taught tasks;file name` for each sample, joined by slashes."""
     return "/".join(map(_entry, samples))
 
 
@@ -24,11 +24,11 @@ def follow_image_list(image_list: str, available: Sequence[Sample]) -> tuple[lis
 
 
 def _entry(sample: Sample) -> str:
-    tasks = (",".join(map(str, group)) for group in (sample.labelled, sample.image_labels))
+    tasks = (",".join(map(str, group)) for group in (sample.labelled, sample.image_labels, sample.taught))
     return ";".join([*tasks, os.path.basename(sample.path)])
 
 
 def _lost(entry: str) -> Sample:
-    *tasks, name = entry.split(";", 2)
-    labelled, image_level = (tuple(int(task) for task in group.split(",") if task) for group in tasks)
-    return Sample(name, (0, 0), np.zeros((0, 7), np.float32), labelled, dict.fromkeys(image_level, 0))
+    *tasks, name = entry.split(";", 3)
+    labelled, image_level, taught = (tuple(int(task) for task in group.split(",") if task) for group in tasks)
+    return Sample(name, (0, 0), np.zeros((0, 7), np.float32), labelled, dict.fromkeys(image_level, 0), taught=taught)

@@ -22,7 +22,7 @@ from models.structures.fields import load_fields
 from models.structures.instances import Instances
 from utils.datasets.loading.augmentation import Augmentation, Example, augment, mix
 from utils.datasets.loading.mirroring import Mirror
-from utils.datasets.loading.sampler import POOL_BYTES, TaskSampler
+from utils.datasets.loading.sampler import POOL_BYTES, Group, TaskSampler
 from utils.datasets.loading.shared_memory import require_room_for_locks, share_batches
 from utils.datasets.loading.targets import Targets
 from utils.datasets.loading.tiles import cut_tile
@@ -135,7 +135,7 @@ class StepBatches(Dataset[list[Batch]]):
         rng = np.random.default_rng([self.sampler.seed, step, position, 2])
         image, objects, sample = self._input(sample, size, step, rng)
         # Drawn only where it is on, so that other runs keep their random numbers.
-        if self.mixup and step < self.mosaic_until and sample.labelled and rng.random() < self.mixup:
+        if self.mixup and step < self.mosaic_until and _can_mix(sample) and rng.random() < self.mixup:
             partner = self.data.train[rng.choice(self._partners(sample, step))]
             image, objects = mix((image, objects), self._input(partner, size, step, rng)[:2], rng)
             sample = replace(sample, image_labels={})
@@ -144,7 +144,7 @@ class StepBatches(Dataset[list[Batch]]):
     def _input(self, sample: Sample, size: tuple[int, int], step: int, rng: np.random.Generator) -> LabelledInput:
         parts = [sample]
         # Partners have the same label set, or their objects would become background. Mosaics drop image labels.
-        if step < self.mosaic_until and rng.random() < self.mosaic and sample.labelled:
+        if step < self.mosaic_until and rng.random() < self.mosaic and _can_mix(sample):
             parts += [self.data.train[index] for index in rng.choice(self._partners(sample, step), 3)]
             sample = replace(sample, image_labels={})
         sources = [self._source(part, rng) for part in parts]
@@ -168,7 +168,7 @@ class StepBatches(Dataset[list[Batch]]):
 
     def _partners(self, sample: Sample, step: int) -> np.ndarray:
         """Return the indices of possible mosaic or mixup partners. With tiles, only this step's, decoded anyway."""
-        group = self.sampler.groups[sample.labelled]
+        group = self.sampler.groups[Group.of(sample)]
         return np.intersect1d(group, self.sampler.step(step)) if self.preprocessing.tilings else group
 
     def _source(self, sample: Sample, rng: np.random.Generator) -> Example:
@@ -210,7 +210,17 @@ class StepBatches(Dataset[list[Batch]]):
             images[index] = image
         objects = [objects for _, objects, _ in examples]
         samples = [sample for *_, sample in examples]
-        return torch.from_numpy(images), Targets.from_samples(samples, objects, self.data.tasks, size)
+        taught = {
+            task.name: torch.tensor([index in sample.taught for sample in samples], dtype=torch.bool)
+            for index, task in enumerate(self.data.taught)
+        }
+        targets = Targets.from_samples(samples, objects, self.data.tasks, size)
+        return torch.from_numpy(images), replace(targets, taught=taught)
+
+
+def _can_mix(sample: Sample) -> bool:
+    """Return whether a mosaic or a blend of this image still teaches: it has boxes, or only teachers."""
+    return bool(sample.labelled or not sample.image_labels)
 
 
 def _start_worker(extensions: Extensions | None, _: int) -> None:

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +13,24 @@ from utils.datasets.records import Sample
 POOL_BYTES = 512_000_000
 
 
+class Group(NamedTuple):
+    """What samples have in common: the tasks that label them, those whose teachers teach them, and any label at all."""
+
+    labelled: tuple[int, ...]
+    taught: tuple[int, ...]
+    has_labels: bool
+
+    @classmethod
+    def of(cls, sample: Sample, otherwise: Sequence[int] = ()) -> "Group":
+        """Return a sample's group. One without boxes counts as labelled by the tasks in `otherwise`."""
+        return cls(sample.labelled or tuple(otherwise), sample.taught, bool(sample.labelled or sample.image_labels))
+
+
 class TaskSampler:
     """Shuffles each epoch so that every batch mixes the datasets in proportion.
+
+    An epoch draws as many unlabelled images as labelled ones, so that neither drowns the other. Where several teachers
+    have images of their own, each gets an equal part.
 
     Args:
         step_size: images per optimizer step, over all devices. An epoch's steps differ in size by at most one.
@@ -24,14 +41,12 @@ class TaskSampler:
         self.seed, self._samples = seed, samples
         # An image without boxes counts towards the smallest of the image-level tasks that label it.
         sizes = Counter(task for sample in samples for task in sample.image_labels if balance)
-        groups: dict[tuple[int, ...], list[int]] = {}
+        groups: dict[Group, list[int]] = {}
         for index, sample in enumerate(samples):
             by_size = sorted(sizes.keys() & sample.image_labels, key=lambda task: (sizes[task], task)) if sizes else []
-            groups.setdefault(sample.labelled or tuple(by_size[:1]), []).append(index)
-        self.groups = {labelled: np.array(indices) for labelled, indices in groups.items()}
-        totals = {tasks: sizes.get(tasks[0], len(group)) if tasks else len(group) for tasks, group in groups.items()}
-        largest = max(totals.values())
-        self._draws = [round(len(group) * (largest / totals[tasks]) ** balance) for tasks, group in groups.items()]
+            groups.setdefault(Group.of(sample, by_size[:1]), []).append(index)
+        self.groups = {group: np.array(indices) for group, indices in groups.items()}
+        self._draws = _draws({group: len(indices) for group, indices in groups.items()}, sizes, balance)
         self.steps_per_epoch = -(-sum(self._draws) // step_size)
         self._shuffled: tuple[int, list[np.ndarray]] = (-1, [])
 
@@ -44,7 +59,7 @@ class TaskSampler:
 
     def images_per_epoch(self, task: int) -> int:
         """Return how many of an epoch's images, repeats included, are labelled for this detection task."""
-        return sum(draws for labelled, draws in zip(self.groups, self._draws, strict=True) if task in labelled)
+        return sum(draws for group, draws in zip(self.groups, self._draws, strict=True) if task in group.labelled)
 
     def _order(self, epoch: int) -> np.ndarray:
         rng = np.random.default_rng([self.seed, epoch])
@@ -68,3 +83,19 @@ class TaskSampler:
                 pool, held = pool + 1, 3 * count
             pools[path] = pool
         return shuffled[np.argsort([pools[sample.path] for sample in samples], kind="stable")]
+
+
+def _draws(counts: Mapping[Group, int], sizes: Mapping[int, int], balance: float) -> list[int]:
+    """Return how many samples an epoch draws from each group. `sizes` are those of the image-level tasks."""
+    totals: Counter[tuple[int, ...]] = Counter()
+    for group, count in counts.items():
+        totals[group.labelled] += count * group.has_labels
+    by_tasks = {tasks: sizes.get(tasks[0], total) if tasks else total for tasks, total in totals.items()}
+    largest = max(by_tasks.values())
+    labelled = {
+        group: round(count * (largest / by_tasks[group.labelled]) ** balance)
+        for group, count in counts.items()
+        if group.has_labels
+    }
+    unlabelled = sum(labelled.values()) or sum(counts.values())
+    return [labelled.get(group) or -(-unlabelled // (len(counts) - len(labelled))) for group in counts]

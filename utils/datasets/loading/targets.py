@@ -32,6 +32,7 @@ class Targets:
         labelled: (batch, tasks) bool.
         image_labels: for each image-level task, the (batch, ...) labels that its label type collated.
         fields: the labels of registered fields, by `TASK/FIELD`.
+        taught: for each task that has a teacher, (batch,) bool: the images that it teaches.
     """
 
     tasks: tuple[str, ...]
@@ -43,6 +44,7 @@ class Targets:
     labelled: Tensor
     image_labels: Mapping[str, Tensor] = field(default_factory=dict)
     fields: Mapping[str, FieldTargets] = field(default_factory=dict)
+    taught: Mapping[str, Tensor] = field(default_factory=dict)
 
     @classmethod
     def from_samples(
@@ -153,7 +155,8 @@ class Targets:
         tensors: dict[str, Any] = {name: change(value) for name, value in vars(self).items() if torch.is_tensor(value)}
         image_labels = {task: change(values) for task, values in self.image_labels.items()}
         fields = {name: FieldTargets(*map(change, pair)) for name, pair in self.fields.items()}
-        return replace(self, **tensors, image_labels=image_labels, fields=fields)
+        taught = {task: change(flags) for task, flags in self.taught.items()}
+        return replace(self, **tensors, image_labels=image_labels, fields=fields, taught=taught)
 
 
 def _limited(rows: np.ndarray, images: np.ndarray, boxes: np.ndarray) -> np.ndarray:

@@ -23,14 +23,15 @@ TINY_SIDE = 8
 def with_tiles(data: Data, tilings: Mapping[str, Tiling]) -> list[Sample]:
     """Return each training sample whole, as inference also sees it, followed by its tiles.
 
-    Each of the `tilings` of the tasks that label the sample covers it about once.
+    Each of the `tilings` of the tasks that label or teach the sample covers it about once.
     """
     if not tilings:
         return data.train
     samples = []
     for sample in data.train:
         samples.append(sample)
-        for tiling in dict.fromkeys(tilings.get(data.tasks[task].name) for task in sample.labelled):
+        tasks = [*(data.tasks[task] for task in sample.labelled), *(data.taught[task] for task in sample.taught)]
+        for tiling in dict.fromkeys(tilings.get(task.name) for task in tasks):
             samples += _tiles(sample, tiling) if tiling else []
     return samples
 

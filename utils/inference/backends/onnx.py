@@ -62,17 +62,19 @@ class OnnxBackend(Backend):
             log.warning("%s, so the model runs on the CPU. Are its libraries installed?", problem)
         if provider == TENSORRT:
             self.name, self.half = "tensorrt", providers.listed[0][1]["trt_fp16_enable"]
-        self.description = _describe(self.session.get_modelmeta().custom_metadata_map, path)
+        self.metadata = self.session.get_modelmeta().custom_metadata_map
+        self.description = _describe(self.metadata, path)
         self.streams, self._input = streams, self.session.get_inputs()[0].name
 
     def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Predictions]:
         names = self.description.output_names(tasks)
         with _explaining_size(images, self.description):
-            outputs = self._run(names, to_network_input(images))
+            outputs = self.run(names, to_network_input(images))
         by_image = (dict(zip(names, rows, strict=True)) for rows in zip(*outputs, strict=True))
         return [_decode(rows, tasks, self.description, thresholds) for rows in by_image]
 
-    def _run(self, outputs: Sequence[str], values: np.ndarray) -> list[Any]:
+    def run(self, outputs: Sequence[str], values: np.ndarray) -> list[Any]:
+        """Return the file's outputs of these names, undecoded, for the values of its input."""
         results = self.session.run(list(outputs), {self._input: values})
         if self._engines:
             self._engines.note_run(values.shape)
@@ -85,7 +87,7 @@ class NmsBackend(OnnxBackend):
     def __init__(self, path: Path, streams: int = 1, providers: Providers = ON_CPU) -> None:
         super().__init__(path, streams, providers)
         self._path, self._has_warned = path, False
-        self._exported = Thresholds(**json.loads(self.session.get_modelmeta().custom_metadata_map["nms"]))
+        self._exported = Thresholds(**json.loads(self.metadata["nms"]))
 
     def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Predictions]:
         exported, default = self._exported, Thresholds()
@@ -96,7 +98,7 @@ class NmsBackend(OnnxBackend):
             log.warning(message, self._path, exported.iou, exported.score)
         batch, detection_tasks = [], self.description.detection_classes
         for image in np.ascontiguousarray(np.broadcast_to(images, (*images.shape[:3], 3))):
-            predictions = dict(zip(tasks, self._run(tasks, image), strict=True))
+            predictions = dict(zip(tasks, self.run(tasks, image), strict=True))
             for task, rows in predictions.items():
                 if task in detection_tasks:
                     predictions[task] = Instances.from_rows(rows[rows[:, 4] > thresholds.score])

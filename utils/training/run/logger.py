@@ -8,25 +8,23 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 
 from models.errors import UserError, require
 from models.files import refuse_existing, write_text
 from models.heads.predictions import Prediction
-from models.weights.checkpoint import load_checkpoint, save_checkpoint
+from models.weights.checkpoint import save_checkpoint
 from utils.datasets.loading.batches import Batch
 from utils.evaluation.contact_sheets import draw_batch, draw_predictions
 from utils.evaluation.plots import plot_curves, plot_scores, score_plot_names
-from utils.evaluation.validation import predict_samples, score_tasks
 from utils.folders import make_output_folder
-from utils.inference.backends.backend import Predictions
-from utils.inference.backends.torch import TorchBackend
 from utils.metrics.scores import Scores
 from utils.tables import format_csv
 from utils.training.run.provenance import first_launch
 from utils.training.run.state import Run
 from utils.training.step import Learner
+from utils.training.teaching.agreement import agreement_name
+from utils.training.teaching.teacher import copy_path
 
 log = logging.getLogger("multiyolo")
 
@@ -50,6 +48,9 @@ class RunLogger:
             self._lock = stack.pop_all()
         for partial in self.folder.glob(".*.partial"):
             partial.unlink()  # Left by a kill during a save.
+        for model in dict.fromkeys(teacher.model for teacher in run.teachers):
+            if model.darknet and not model.files:
+                save_checkpoint(copy_path(self.folder, model.digest), model.darknet)
         with _warning_on_error():
             if not self._is_input(self.folder / "settings.yaml"):
                 write_text(self.folder / "settings.yaml", run.settings.to_yaml())
@@ -67,7 +68,10 @@ class RunLogger:
 
         A run that was killed before its first save leaves nothing of worth, except what this run has been given.
         """
-        plots = score_plot_names([task.name for task in self.run.data.tasks])
+        data = self.run.data
+        plots = score_plot_names(
+            [*(task.name for task in data.tasks), *(agreement_name(task.name) for task in data.taught)]
+        )
         files = [self.folder / name for name in (*CHECKPOINTS, *START_FILES, *RESULT_FILES, *plots)]
         was_killed = first_launch(self.folder) is not None
         return [file for file in files if not was_killed or file.name in CHECKPOINTS or self._is_input(file)]
@@ -112,14 +116,6 @@ class RunLogger:
             for name in START_FILES:
                 (self.folder / name).unlink(missing_ok=True)
         self._lock.close()
-
-    def validate_best(self, device: torch.device) -> tuple[dict[str, Scores], dict[int, Predictions]]:
-        """Score best.pt, for a resumed run whose best epoch came before the break."""
-        model, data = load_checkpoint(self.folder / "best.pt").model, self.run.data
-        backend, tasks = TorchBackend(model, [device]), [task.name for task in data.tasks]
-        predictions = predict_samples(backend, data.val, tasks, model.description.preprocessing, self.run.thresholds)
-        kinds = {task: model.graph.kind(task) for task in tasks}
-        return score_tasks(data, predictions, kinds=kinds, thresholds=self.run.thresholds), predictions
 
     def finish(self, scores: Mapping[str, Scores], predictions: Mapping[int, Mapping[str, Prediction]]) -> None:
         self._write_metrics()

@@ -38,6 +38,9 @@ from utils.training.setup.background import add_background
 from utils.training.setup.branches import adopt_column_orders, drop_unused_fields
 from utils.training.setup.heads import adopt_class_order
 from utils.training.setup.model import ModelChoice, load_base, prepare_model
+from utils.training.setup.teachers import taught_tasks
+from utils.training.setup.unlabelled import Unlabelled, teach_on
+from utils.training.teaching.teacher import Teacher, find_teachers
 
 log = logging.getLogger("multiyolo")
 
@@ -105,6 +108,8 @@ class Run:
         frozen: the layers that stay fixed because kept heads read them.
         inputs: the files that the command names, which the run must not replace.
         is_best_stale: whether a resumed run's best score was measured on other data or under other limits.
+        teachers: those of `data.taught`.
+        unlabelled: their further images, which `data` includes.
     """
 
     model: Darknet
@@ -120,6 +125,8 @@ class Run:
     frozen: set[int] = field(default_factory=set)
     inputs: Sequence[Path] = ()
     is_best_stale: bool = False
+    teachers: Sequence[Teacher] = ()
+    unlabelled: Unlabelled = field(default_factory=Unlabelled)
 
     @property
     def thresholds(self) -> Thresholds:
@@ -128,8 +135,8 @@ class Run:
 
     @cached_property
     def preprocessing(self) -> Preprocessing:
-        """The input size of the batches, and the tiles of the tasks that have a dataset."""
-        return self.model.description.preprocessing.for_training([task.name for task in self.data.tasks])
+        """The input size of the batches, and the tiles of the tasks that are trained."""
+        return self.model.description.preprocessing.for_training([task.name for task in self.data.trained])
 
     @cached_property
     def examples(self) -> Data:
@@ -151,26 +158,38 @@ class Run:
             "image_list": write_image_list(self.data.train),
             "sizes": [sample.known_size for sample in self.data.train] if self.preprocessing.tilings else None,
             "background": self.background,
+            "teachers": [teacher.state() for teacher in self.teachers],
+            "unlabelled": self.unlabelled.state(),
         }
 
 
 def start_run(
-    choice: ModelChoice, arguments: Sequence[str], settings: Settings, out: Path | None, background: Sequence[str] = ()
+    choice: ModelChoice,
+    arguments: Sequence[str],
+    settings: Settings,
+    out: Path | None,
+    background: Sequence[str] = (),
+    left_out: frozenset[bytes] = frozenset(),
 ) -> Run:
-    """Read the datasets that `arguments` name, and build the model of a new run."""
+    """Read the datasets that `arguments` name, and build the model of a new run.
+
+    `left_out` are the hashes of images that the run must not learn from, though `--unlabelled` may have them.
+    """
     for registry, names in _registered_names(settings):
         for name in names:
             registry.pick(name)
     base = load_base(choice)
     datasets = base.read_data(arguments, for_scores=True)
     datasets.checked()
-    log.info(summarise(datasets))
-    model, data, pretrained, frozen = prepare_model(choice, datasets, settings, base)
+    if arguments:
+        log.info(summarise(datasets))
+    model, data, pretrained, frozen, teachers = prepare_model(choice, datasets, settings, base)
     drop_unused_fields(model.graph, data)
     if settings.cross_task:
         warn_of_overlaps(data)
     suggest_tiles(data, model.description.preprocessing)
     add_background(data, background)
+    unlabelled = teach_on(data, teachers, Unlabelled(_absolute(choice.unlabelled), left_out))
     if settings.overfit:
         data = _overfit_subset(data, settings.overfit)
         log.info("Training and scoring on the same %d images, without augmentation.", len(data.train))
@@ -179,6 +198,7 @@ def start_run(
     run = Run(
         model, data, _absolute(arguments), settings, pretrained, out, background=_absolute(background), frozen=frozen
     )
+    run.teachers, run.unlabelled = teachers, unlabelled
     warn_of_crowds(data, run.thresholds)
     if run.preprocessing.tilings:
         images = len(data.train)
@@ -201,9 +221,17 @@ def last_checkpoint(run: Path) -> Path:
 
 
 def resume_run(
-    folder: Path, moved: Sequence[str] | None, changes: dict[str, Any], ranks: Ranks, background: Sequence[str] = ()
+    folder: Path,
+    moved: Sequence[str] | None,
+    changes: dict[str, Any],
+    ranks: Ranks,
+    background: Sequence[str] = (),
+    choice: ModelChoice | None = None,
 ) -> Run:
-    """Load a run from last.pt, which only the first rank reads. `moved` datasets and `background` are new paths."""
+    """Load a run from last.pt, which only the first rank reads.
+
+    `moved` datasets, `background`, and the `choice`'s teachers and unlabelled images are new paths.
+    """
     path = last_checkpoint(folder)
     model, state = parse_checkpoint(ranks.broadcast(read_bytes(path) if ranks.is_first else None), path)
     if state is None:
@@ -219,10 +247,16 @@ def resume_run(
 
     arguments = _absolute(moved) if moved else state["data"]
     background = _absolute(background) or state["background"]
+    choice = choice or ModelChoice()
+    teachers = find_teachers(state["teachers"], path.parent, [model for _, model in choice.load_teachers()])
+    unlabelled = Unlabelled.from_state(state["unlabelled"])
+    unlabelled = replace(unlabelled, arguments=_absolute(choice.unlabelled) or unlabelled.arguments)
     datasets = Datasets.for_model(arguments, model.description, for_scores=True)
     data = datasets.checked()
     if not (change := _restore_classes(data, model, state["tasks"])):
         add_background(data, background)
+        data.taught = taught_tasks(teachers, model)
+        teach_on(data, teachers, unlabelled)
         data = _overfit_subset(data, settings.overfit) if settings.overfit else data
         change = _restore_images(data, state)
     if change:
@@ -241,6 +275,7 @@ def resume_run(
     run = Run(
         model, data, arguments, settings, set(state["pretrained"]), path.parent, progress, frozen=set(state["frozen"])
     )
+    run.teachers, run.unlabelled = teachers, unlabelled
     run.is_best_stale = settings.max_detections != saved.max_detections
     return replace(run, learner_state=state["learner"], launches=state["launches"], background=list(background))
 
@@ -284,6 +319,9 @@ def _restore_images(data: Data, state: dict[str, Any]) -> str | None:
     for index, task in enumerate(data.tasks):
         if 2 * sum(sample.is_labelled(index) for sample in lost) > sum(sample.is_labelled(index) for sample in samples):
             return f"most images of task {task.name} are missing or unreadable"
+    for index, task in enumerate(data.taught):
+        if 2 * sum(index in sample.taught for sample in lost) > sum(index in sample.taught for sample in samples):
+            return f"most images of the teacher of {task.name} are missing or unreadable"
     for sample, size in zip(samples, state["sizes"] or (), strict=False):
         sample.lost_size = tuple(size)
     for sample in lost[:10]:
@@ -305,6 +343,8 @@ def _registered_names(settings: Settings) -> list[tuple[Registry[Any], Collectio
 
 def _overfit_subset(data: Data, count: int) -> Data:
     """Keep `count` images for both training and validation, picked from each task in turn whatever the seed."""
+    if data.taught:
+        raise UserError("--overfit checks that a model can learn its labels, so it takes no teachers.")
     order = np.random.default_rng(0).permutation(len(data.train)).tolist()
     by_task = [[index for index in order if _has_labels(data.train[index], task)] for task in range(len(data.tasks))]
     in_turns = (index for index in chain.from_iterable(zip_longest(*by_task)) if index is not None)

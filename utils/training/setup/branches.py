@@ -63,11 +63,17 @@ def copied_branches(heads: Sequence[Head], data: Data, asked: Mapping[str, Colle
 
 
 def fit_branches(
-    graph: Graph, data: Data, asked: Mapping[str, Collection[str]], is_written: bool, trained: Description | None = None
+    graph: Graph,
+    data: Data,
+    asked: Mapping[str, Collection[str]],
+    is_written: bool,
+    trained: Description | None,
+    taught: Mapping[str, set[int]],
 ) -> Graph:
     """Add the branches that were asked for, and fit every branch to its dataset.
 
     A branch serves the classes that have such labels. If none has, it serves those that it did in the `trained` model.
+    It also serves those that are `taught` it, by the branch's name.
     A cfg that `is_written` by the user is refused if it does not suit its datasets.
     """
     labelled = labelled_tasks(data)
@@ -81,11 +87,12 @@ def fit_branches(
                 log.info("Task %s: its %s are not used. --%s trains on them.", task.name, field, field)
             continue
         section, name = graph.nodes[layer].section, branch_name(task.name, field)
-        if is_written and not is_labelled:
+        if is_written and not is_labelled and name not in taught:
             raise section.error(
                 f"the training images of task '{task.name}' have no {field}. {FIELDS[field].source_hint}"
             )
         classes = _classes_with_field(data, index, field) or _classes_served(trained, task, field)
+        classes |= taught.get(name, set())
         if not classes:
             log.info("%s is left out: none of the task's classes has had such labels.", name)
             graph = remove_branch(graph, task.name, field)

@@ -1,12 +1,12 @@
 """The rule against forgetting: what a run is given to keep, or has no labels for, keeps its score.
 
-A head or an instance branch without labels is kept by freezing every layer that it reads, unless `--freeze none` is
-given. A class without labels shares its head or branch with classes that train, so freezing cannot keep it. The run is
-refused, unless `--forget` is given.
+A teacher counts as labels for the classes and branches that it has. A head or an instance branch with neither is kept
+by freezing every layer that it reads, unless `--freeze none` is given. A class with neither shares its head or branch
+with classes that train, so freezing cannot keep it. The run is refused, unless `--forget` is given.
 """
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from models.cfg.section import Section
 from models.cfg.task_names import DEFAULT_TASK
@@ -19,9 +19,10 @@ from models.structures.fields import FIELDS
 from models.surgery.costs import describe_parts
 from models.surgery.transfer import format_ranges
 from utils.datasets.records import Data
-from utils.datasets.summary import task_labels
+from utils.datasets.summary import unlabelled_classes
 from utils.training.settings import Settings
 from utils.training.setup.branches import labelled_tasks
+from utils.training.teaching.teacher import Teacher
 
 log = logging.getLogger("multiyolo")
 
@@ -39,7 +40,7 @@ def keep(
         loaded: the layers of `model` that start from trained weights.
         base: the task that `--keep-base` names.
     """
-    graph, trained = model.graph, [task.name for task in data.tasks]
+    graph, trained = model.graph, [task.name for task in data.trained]
     known = [task for task in graph.tasks if (graph.paths[task] & graph.sized_by_classes()).intersection(loaded)]
     kept = [task for task in known if task not in trained]
     for task in (task for task in graph.tasks if task not in trained and task not in kept):
@@ -61,11 +62,11 @@ def keep(
             if lost := _classes_that_lose(field, model, source, task):
                 raise UserError(_lost_message(task, field, lost, True, task == base))
 
-    labelled = labelled_tasks(data)
+    labelled, taught = labelled_tasks(data), {(task.name, field) for task in data.taught for field in task.fields}
     branches = [
         name
         for name, (task, field, layer) in graph.branches.items()
-        if task in trained and task not in labelled[field] and layer in loaded
+        if task in trained and task not in labelled[field] and (task, field) not in taught and layer in loaded
     ]
     _check_input(graph, source.graph, [*kept, *([] if "none" in settings.freeze else branches)])
     frozen = (graph.needed_by(kept) | graph.run_for(branches)) & graph.needed_by(trained)
@@ -105,23 +106,33 @@ def _check_input(graph: Graph, source: Graph, kept: Sequence[str]) -> None:
 # ---- Classes ----
 
 
-def mark_unlabelled(graph: Graph, data: Data, cross_task: bool) -> Graph:
-    """List in each trained head's sections the classes that no training image labels, as `unlabelled`.
+def mark_unlabelled(
+    graph: Graph, data: Data, cross_task: bool, teachers: Sequence[Teacher], class_names: Mapping[str, Sequence[str]]
+) -> Graph:
+    """List in each trained head's sections the classes that no training image labels and no teacher knows.
 
-    A trained instance branch lists its columns in the same way, such as the points that no object has.
+    The key is `unlabelled`. A trained instance branch lists its columns there, such as points that no object has.
     """
-    key, labelled = class_keys(*(task.names for task in data.tasks)), {}
-    for index, task in enumerate(data.tasks):
-        counts = dict(task.label_type.summary_rows(task_labels(data, data.train, index), task.names))
-        labelled[task.name] = {key(name) for name in task.names if counts.get(name) != 0}
-    with_boxes = set().union(*(labelled[task.name] for task in data.tasks if task.is_detection))
-    edits: dict[int, dict[str, str | None]] = {}
+    key, labelled = class_keys(*class_names.values()), {}
     for task in data.tasks:
-        taught = with_boxes if cross_task and task.is_detection else labelled[task.name]
-        unlabelled = ",".join(str(number) for number, name in enumerate(task.names) if key(name) not in taught)
-        edits |= {layer: {"unlabelled": unlabelled or None} for layer in graph.outputs[task.name]}
+        missing = unlabelled_classes(data, task)
+        labelled[task.name] = {key(name) for number, name in enumerate(task.names) if number not in missing}
+    with_boxes = set().union(*(labelled[task.name] for task in data.tasks if task.is_detection))
+    learnt = {task.name: with_boxes if cross_task and task.is_detection else labelled[task.name] for task in data.tasks}
+    taught_fields = set()
+    for teacher in teachers:
+        darknet = teacher.model.darknet
+        known = _learnt_classes(darknet, [teacher.head]) if darknet else teacher.names
+        learnt[teacher.task] = learnt.get(teacher.task, set()) | set(map(key, known))
+        taught_fields |= {(teacher.task, field) for field in teacher.model.description.fields(teacher.head)}
+    edits: dict[int, dict[str, str | None]] = {}
+    for head, keys in learnt.items():
+        unlabelled = ",".join(str(number) for number, name in enumerate(class_names[head]) if key(name) not in keys)
+        edits |= {layer: {"unlabelled": unlabelled or None} for layer in graph.outputs[head]}
     for index, task in enumerate(data.tasks):
         for field, layer in graph.branches_of(task.name).items():
+            if (task.name, field) in taught_fields:
+                continue
             if task.fields.get(field) and (columns := _labelled_columns(data, index, field)):
                 unlabelled = ",".join(str(column) for column in range(len(task.fields[field])) if column not in columns)
                 edits[layer] = {"unlabelled": unlabelled or None}
@@ -195,7 +206,8 @@ def _lost_message(task: str, field: str, lost: Sequence[str], is_old_head: bool,
 
 def _remedies(is_old_head: bool, is_base: bool) -> str:
     keeping = "give the dataset a new name with --data NEW_NAME=DATASET" if is_old_head else "add --keep-base NAME"
-    return f"To keep them in a frozen head, {keeping}." + ("" if is_base else " To let them go, add --forget.")
+    growing = " To keep them in this head, add --add-classes and --unlabelled images of them." if is_old_head else ""
+    return f"To keep them in a frozen head, {keeping}.{growing}" + ("" if is_base else " To let them go, add --forget.")
 
 
 # ---- New heads beside kept ones ----
@@ -207,6 +219,14 @@ def early_fork(graph: Graph) -> int | None:
         return 0
     coarse = (index for index in sorted(graph.trunk) if graph.nodes[index].layout.shape.stride > FORK_STRIDE)
     return next((index - 1 for index in coarse if index), None)
+
+
+def late_fork(graph: Graph) -> int | None:
+    """Return the end of the backbone, where a new head leaves one that is taught. None if the cfg does not mark it."""
+    if graph.stages:
+        return 0
+    names = {graph.nodes[index].section.options.get("name"): index for index in graph.trunk}
+    return names.get(f"stride{graph.stride}")
 
 
 def log_cost(model: Darknet, new_tasks: Collection[str]) -> None:

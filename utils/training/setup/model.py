@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,15 +23,28 @@ from models.surgery.extracting import rename_tasks
 from models.surgery.transfer import transfer_weights
 from models.weights.darknet_weights import layers_left_out
 from models.weights.loading import Pretrained, load_pretrained
-from models.weights.model_files import locate_model
+from models.weights.model_files import ModelFiles, locate_model
 from utils.datasets.dataset import Datasets
 from utils.datasets.records import Data, Sample
 from utils.datasets.summary import box_sizes, task_labels
+from utils.labels.label_type import Task
 from utils.training.settings import Settings
 from utils.training.setup.branches import asked_tasks, copied_branches, fit_branches
 from utils.training.setup.heads import adopt_class_order, name_tasks, plan_heads
 from utils.training.setup.inputs import fit_inputs
-from utils.training.setup.keeping import early_fork, keep, log_cost, mark_unlabelled
+from utils.training.setup.keeping import early_fork, keep, late_fork, log_cost, mark_unlabelled
+from utils.training.setup.teachers import (
+    choose_teachers,
+    classes_served,
+    fit_to_teachers,
+    grow_heads,
+    new_tasks,
+    require_one_teacher_each,
+    start_from_teachers,
+    taught_tasks,
+)
+from utils.training.setup.unlabelled import shows_scenes_of
+from utils.training.teaching.teacher import FrozenModel, Teacher
 
 log = logging.getLogger("multiyolo")
 
@@ -43,6 +56,8 @@ class ModelChoice:
     Attributes:
         branches: by field, the tasks that are to get that instance branch. Empty means all that have such labels.
         tile: for the heads that the run trains. 0 ends their tiling.
+        teachers: each is a task's name, which may be empty, with a model; or else a `Teacher` that is already chosen.
+        unlabelled: the arguments of `--unlabelled`.
     """
 
     cfg: str | None = None
@@ -53,66 +68,91 @@ class ModelChoice:
     keep_base: str | None = None
     branches: Mapping[str, Sequence[str]] = field(default_factory=dict)
     tile: int | None = None
+    teachers: Sequence[tuple[str, str | Darknet] | Teacher] = ()
+    unlabelled: Sequence[str] = ()
+    add_classes: bool = False
+
+    def load_teachers(self) -> list[tuple[str, FrozenModel]]:
+        """Load the models of `teachers`, each with its task's name."""
+        return [
+            (each.task, each.model) if isinstance(each, Teacher) else (each[0], FrozenModel.load(each[1]))
+            for each in self.teachers
+        ]
 
 
 class Prepared(NamedTuple):
     """A run's model, its data in the model's tasks and classes, and the layers that start from trained weights.
 
-    `frozen` are the layers that kept heads read.
+    `frozen` are the layers that kept heads read. `teachers` are those of `data.taught`.
     """
 
     model: Darknet
     data: Data
     pretrained: set[int]
     frozen: set[int]
+    teachers: list[Teacher]
 
 
 class Base(NamedTuple):
     """The graph and any weights that a `ModelChoice` names.
 
-    `untrained` are the layers that the weights lack, and `asked` is the choice's `branches`.
+    `untrained` are the layers that the weights lack, and `asked` is the choice's `branches`. `files` are those of the
+    weights, and `teachers` are the choice's, loaded.
     """
 
     graph: Graph
     source: Pretrained | None = None
     untrained: Collection[int] = ()
     asked: Mapping[str, Sequence[str]] = {}
+    files: ModelFiles | None = None
+    teachers: Sequence[tuple[str, FrozenModel]] = ()
+
+    @property
+    def trained_on(self) -> frozenset[bytes]:
+        """The images that the weights or a teacher were trained on. What a teacher saw, it may pass on."""
+        of_weights = self.source.model.trained_on if self.source else frozenset()
+        return of_weights.union(*(model.description.trained_on for _, model in self.teachers))
 
     def read_data(self, arguments: Sequence[str], **options: Any) -> Datasets:
         class_names = self.source.model.class_names if self.source else None
         fields = {**self.asked, **{branch.field: () for branch in self.graph.branches.values()}}
-        options["trained_on"] = self.source.model.trained_on if self.source else frozenset()
+        options["trained_on"] = self.trained_on
         return Datasets(arguments, heads=self.graph.head_labels, class_names=class_names, fields=fields, **options)
 
 
 def load_base(choice: ModelChoice) -> Base:
     if choice.keep_base is not None:
         check_task_name(choice.keep_base)
-    source, untrained = None, set()
+    source, untrained, files = None, set(), None
     if isinstance(choice.weights, Darknet):
         source = Pretrained(choice.weights, len(choice.weights.layers))
     elif choice.weights:
         files = locate_model(choice.weights, choice.weights_cfg, choice.names, fallback_cfg=choice.cfg)
         source = load_pretrained(files)
         untrained = layers_left_out(source.model) if files.cfg else set()
-    elif choice.keep_base or choice.weights_cfg or choice.names:
-        raise UserError("--keep-base, --weights-cfg and --names describe --weights, which is missing.")
+    elif choice.keep_base or choice.weights_cfg or choice.names or choice.add_classes:
+        raise UserError("--keep-base, --add-classes, --weights-cfg and --names describe --weights, which is missing.")
     if choice.cfg:
         graph = Graph(read_cfg(choice.cfg))
-        return Base(_for_weights(graph, source.model.graph) if source else graph, source, untrained, choice.branches)
-    if source is None:
+        graph = _for_weights(graph, source.model.graph) if source else graph
+    elif source:
+        graph = source.model.graph
+    else:
         raise UserError("Name a model: --cfg, --weights, or both.")
-    return Base(source.model.graph, source, untrained, choice.branches)
+    return Base(graph, source, untrained, choice.branches, files, choice.load_teachers())
 
 
 def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, base: Base | None = None) -> Prepared:
-    """Give the base a head for each dataset, fit it to the labels, and load the weights that carry over."""
-    graph, source, untrained, _ = base or load_base(choice)
-    data = datasets.checked()
-    if choice.keep_base is None:
+    """Give the base a head for each dataset and teacher, fit it to them, and load the weights that carry over."""
+    base = base or load_base(choice)
+    graph, source, untrained, data = base.graph, base.source, base.untrained, datasets.checked()
+    if choice.add_classes and source:
+        data, name = grow_heads(data, source.model, datasets.spec.unnamed, choice.keep_base)
+        choice = replace(choice, keep_base=name)
+    elif choice.keep_base is None:
         trained = source.model.class_names if source and not choice.cfg else {}
         data = name_tasks(data, graph, datasets.spec.unnamed, trained)
-    heads = plan_heads(graph, data, can_grow=not choice.cfg, keep_base=choice.keep_base)
+    teachers, heads, new = _plan(choice, base, data, settings)
     for head in heads:
         if head.task == choice.keep_base and source and head.template in source.model.tasks:
             source = source._replace(model=rename_tasks(source.model, {head.template: head.task}))
@@ -123,12 +163,15 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
         if task.name in known and not is_resized and (not settings.fresh_classes or task.name == choice.keep_base):
             adopt_class_order(data, index, known[task.name])
     class_names = {head.task: known[head.task] for head in heads if head.kept and head.task in known}
-    class_names |= {task.name: task.names for task in data.tasks}
+    class_names |= {task.name: task.names for task in (*data.tasks, *new)}
 
     asked = asked_tasks(choice.branches, data, datasets.data)
-    graph, copies = _with_heads(graph, heads, choice, settings, copied_branches(heads, data, asked))
-    graph = fit_branches(graph, data, asked, bool(choice.cfg), source.model.description if source else None)
+    taught, only_taught = [teacher.task for teacher in teachers], [task.name for task in new]
+    graph, copies = _with_heads(graph, heads, choice, settings, copied_branches(heads, data, asked), taught)
+    trained_model = source.model.description if source else None
+    graph = fit_branches(graph, data, asked, bool(choice.cfg), trained_model, classes_served(teachers, data))
     graph = fit_inputs(graph, heads, copies, choice.tile, settings.img_size, source.model.graph if source else None)
+    graph = fit_to_teachers(graph, teachers, only_taught)
     if settings.stretch:
         if kept := [head.task for head in heads if head.kept and graph.letterbox]:
             raise UserError(f"--stretch would change the input of {', '.join(kept)}, which this run keeps as it is.")
@@ -136,19 +179,20 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
     elif graph.letterbox and not graph.tilings:
         _suggest_stretching(data, graph)
     for index, task in enumerate(data.tasks):
-        kind = graph.kind(task.name)
         refit = settings.refit and task.name in copies
-        graph = _edited(graph, kind.fit(graph, task.name, _labels(graph, data, index), refit))
-        if task.name != choice.keep_base and isinstance(kind, DetectionHead):
+        graph = _edited(graph, graph.kind(task.name).fit(graph, task.name, _labels(graph, data, index), refit))
+    for task in (*data.tasks, *new):
+        if task.name != choice.keep_base and isinstance(kind := graph.kind(task.name), DetectionHead):
             graph = _edited(graph, kind.configure(graph, task.name, settings))
-    graph = mark_unlabelled(graph, data, settings.cross_task)
+    graph = mark_unlabelled(graph, data, settings.cross_task, teachers, class_names)
 
     torch.manual_seed(settings.seed)
     model = Darknet(graph, class_names, pretrained=False)
+    model.trained_on, data = base.trained_on, replace(data, taught=taught_tasks(teachers, model))
     pretrained: set[int] = set()
     frozen: set[int] = set()
     if source:
-        fresh = {task.name for task in data.tasks if settings.fresh_classes} - {choice.keep_base}
+        fresh = {task.name for task in (*data.tasks, *new) if settings.fresh_classes} - {choice.keep_base}
         transfer = transfer_weights(source.model, model, source.covered, fresh, untrained)
         if not transfer.loaded:
             name = "the model" if isinstance(choice.weights, Darknet) else choice.weights
@@ -158,14 +202,54 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
         if isinstance(choice.weights, Darknet) and _is_untrained(choice.weights):
             pretrained = pretrained & {0} if graph.stages else set()
         frozen = keep(model, source.model, pretrained, data, choice.keep_base, settings)
-        if frozen and copies:
+        if not settings.fresh_classes:
+            pretrained |= start_from_teachers(model, teachers, only_taught)
+        if copies and (frozen or any(teacher.is_start for teacher in teachers)):
             log_cost(model, copies)
     if graph.stages and 0 not in pretrained and graph.nodes[0].section.flag("pretrained", True):
         model.load_pretrained_backbone()
         pretrained.add(0)
     if "trunk" in settings.freeze and not pretrained:
         log.warning("--freeze trunk without --weights keeps the trunk at its random start.")
-    return Prepared(model, data, pretrained, frozen)
+    return Prepared(model, data, pretrained, frozen, teachers)
+
+
+def _plan(
+    choice: ModelChoice, base: Base, data: Data, settings: Settings
+) -> tuple[list[Teacher], list[Head], list[Task]]:
+    """Return the run's teachers, its heads, and the new tasks that only a teacher trains.
+
+    The model as it was teaches a head that gains classes, and a kept head whose scenes `--unlabelled` shows.
+    """
+    graph, source, with_labels = base.graph, base.source, [task.name for task in data.tasks]
+    known = source.model.class_names if source else {}
+    named = {
+        head.task: known[head.template]
+        for head in plan_heads(graph, replace(data, tasks=[]), False, choice.keep_base)
+        if head.template in known
+    }
+    teachers = [each for each in choice.teachers if isinstance(each, Teacher)]
+    teachers = teachers or choose_teachers(base.teachers, data, named)
+    require_one_teacher_each(teachers)
+    new = new_tasks(teachers, [*with_labels, *named])
+    heads = plan_heads(graph, replace(data, tasks=[*data.tasks, *new]), not choice.cfg, choice.keep_base)
+
+    start, taught = None, [teacher.task for teacher in teachers]
+    for task, template, kept, _ in (head for head in heads if head.task in named and head.task not in taught):
+        assert source and template
+        has_scenes, grows = shows_scenes_of(choice.unlabelled, task), choice.add_classes and not kept
+        if grows and not has_scenes and not settings.forget:
+            raise UserError(
+                f"--add-classes keeps the old classes of {task} only on images that show them. Give some, without "
+                "labels, with --unlabelled FOLDER_OR_VIDEO. If you have none, leave out --add-classes: a new head "
+                "beside the old one keeps it exactly, with --keep-base NAME or --data NEW_NAME=DATASET."
+            )
+        if grows or (kept and has_scenes and graph.kind(template).learns_from(source.model.graph.kind(template))):
+            if source.covered < len(source.model.layers) or base.untrained:
+                raise UserError(f"{choice.weights} lacks some layers' weights, so it cannot teach {task}.")
+            start = start or FrozenModel(base.files, source.model)
+            teachers.append(Teacher(task, start, template, is_start=True))
+    return teachers, heads, new
 
 
 def _for_weights(graph: Graph, trained: Graph) -> Graph:
@@ -182,16 +266,23 @@ def _for_weights(graph: Graph, trained: Graph) -> Graph:
 
 
 def _with_heads(
-    graph: Graph, heads: list[Head], choice: ModelChoice, settings: Settings, branches: dict[str, list[str]]
+    graph: Graph,
+    heads: list[Head],
+    choice: ModelChoice,
+    settings: Settings,
+    branches: dict[str, list[str]],
+    taught: Collection[str],
 ) -> tuple[Graph, set[str]]:
     """Return the graph with these heads, and the tasks whose heads are copies."""
     copies = {head.task for head in heads if head.task not in (head.template, choice.keep_base)}
     if not copies and choice.branch_at is None and choice.keep_base is None and choice.cfg:
         return graph, copies  # Written by hand for these tasks, so its class counts are checked and not replaced.
-    freezes = choice.weights and any(head.kept for head in heads) and "none" not in settings.freeze
+    kept = {head.task for head in heads if head.kept and choice.weights}
+    freezes = kept.difference(taught) and "none" not in settings.freeze
     states_fork = choice.branch_at is not None or (choice.cfg and "branch_at" in graph.net.options)
-    if freezes and not states_fork:
-        heads = [head._replace(fork=early_fork(graph)) if head.task in copies else head for head in heads]
+    if (freezes or kept.intersection(taught)) and not states_fork:
+        fork = early_fork(graph) if freezes else late_fork(graph)
+        heads = [head._replace(fork=fork) if head.task in copies else head for head in heads]
     return arrange_heads(graph, heads, choice.branch_at, branches), copies
 
 

@@ -112,6 +112,10 @@ class AnchorHead(DetectionHead):
     def stack_key(self, model: ModelView, task: str) -> Hashable:
         return tuple((node.layout.shape.width, node.layout.shape.height) for node in model.graph.output_nodes(task))
 
+    def grids(self, graph: GraphView, task: str) -> Hashable:
+        layouts = (node.layout for node in graph.output_nodes(task))
+        return tuple((layout.shape.stride, *layout.arguments["anchors"]) for layout in layouts)
+
     def join(self, outputs: Sequence["Tensor"]) -> "Tensor":
         from models.heads.detection.assignment import join_scales
 

@@ -11,7 +11,7 @@ from models.heads.kind import ModelView
 from models.heads.targets import HeadTargets
 from models.heads.towers import ScalePlan, read_towers
 from models.layers.activations import activation_of
-from models.layers.kind import built_in
+from models.layers.kind import GraphView, built_in
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -76,6 +76,10 @@ class AnchorFreeHead(DetectionHead):
         arguments = node.layout.arguments
         strides = [scale.stride for scale in arguments["scales"]]
         return arguments["classes"], arguments["boxes"], arguments["bins"], arguments["objectness"], *strides
+
+    def grids(self, graph: GraphView, task: str) -> Hashable:
+        (node,) = graph.output_nodes(task)
+        return tuple(scale.stride for scale in node.layout.arguments["scales"])
 
     def for_decoding(self, outputs: Sequence["Tensor"], classes: int) -> "Tensor":
         return self.join(outputs)[..., : SHARED_FIELDS + classes]
