@@ -204,7 +204,7 @@ def test_fusing_refuses_a_mistake_and_writes_no_model(data, models, capsys, argu
         save_checkpoint("numbers.pt", build(TRUNK + "[regress]\n", {}))
     words = [EXAMPLES / "regress_head.py" if word == "PLUGIN" else word for word in arguments.split()]
     assert call(heads, "fuse", *words, "--out", "out.pt") == 2
-    assert message in capsys.readouterr().err and not list(Path().glob("out.*"))
+    assert message in capsys.readouterr().err and not list(Path().glob("out*"))
 
 
 # ---- Adding classes, and keeping a head while the trunk learns ----

@@ -79,7 +79,9 @@ def _log_rates(learner: Learner, pretrained: set[int], frozen: set[int]) -> None
     """Print the learning rates and the tasks' weights that follow from the settings."""
     settings, graph = learner.settings, learner.model.graph
     rates = [f"{settings.lr:g}"]
-    if graph.trunk & (pretrained - frozen) and "trunk" not in settings.freeze:
+    if kept := learner.teachers.kept:
+        rates.append(f"{settings.lr * settings.trunk_lr_factor * settings.kept_lr_factor:g} for the kept layers")
+    if graph.trunk & (pretrained - frozen - kept) and "trunk" not in settings.freeze:
         rates.append(f"{settings.lr * settings.trunk_lr_factor:g} for the pretrained trunk")
     if any(branch.layer not in pretrained for branch in graph.branches.values()):
         rates.append(f"{settings.lr * settings.rider_lr_factor:g} for new instance branches")

@@ -3,7 +3,7 @@
 Fusing is a training run without datasets. The student starts as the first model, and every head has a teacher.
 """
 
-import json
+import hashlib
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ from models.cfg.task_names import check_task_name
 from models.darknet import Darknet
 from models.defaults import FUSING_STEPS
 from models.errors import UserError, did_you_mean
-from models.files import read_text, refuse_existing, write_text
+from models.files import refuse_existing, write_text
 from models.graph.description import Description
 from models.plugins import Plugin, load_plugins
 from models.surgery.costs import count_flops
@@ -37,6 +37,7 @@ from utils.training.api import File, Models, as_call, given_settings, named_mode
 from utils.training.distributed.rank_calls import call_on_ranks
 from utils.training.distributed.ranks import Ranks
 from utils.training.request import Request, train_on_rank
+from utils.training.run.provenance import first_launch
 from utils.training.run.state import CHANGEABLE_ON_RESUME
 from utils.training.setup.model import ModelChoice
 from utils.training.setup.teachers import task_name
@@ -45,10 +46,9 @@ from utils.training.teaching.teacher import FrozenModel, Teacher
 
 log = logging.getLogger("multiyolo")
 
-# Every head starts from trained weights, so the rate is lower than that of training on labels.
-LEARNING_RATE = 1e-3
+# The first model's trunk must also learn the others' features, so it moves faster than one that is only kept.
+DEFAULTS = {"kept_lr_factor": 0.6}
 MIN_EPOCH_STEPS = 200
-REQUEST_FILE = "fuse.json"
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def fuse(
     path = Path(out).expanduser()
     path = path if path.suffix == ".pt" else path / "model.pt"
     refuse_existing(path, path.with_suffix(".cfg"))
-    given = {"lr": LEARNING_RATE} | given_settings(fuse, hyp, settings) | _schedule(steps)
+    given = DEFAULTS | given_settings(fuse, hyp, settings) | _schedule(steps)
     teachers, tasks_of = _load_teachers(named_models(models), as_arguments(cfg or ()), as_arguments(names or ()))
     images = [each for argument in as_arguments(unlabelled or ()) for each in _for_each_task(argument, tasks_of)]
     if not images:
@@ -153,15 +153,12 @@ def fuse(
     )
     scoring = _Scoring.read(as_arguments(data), teachers) if data else None
     left_out = frozenset(sample.image_hash for sample in (scoring.data.val if scoring else ()))
+    folder, fingerprint = path.with_name(f"{path.stem}-run"), _fingerprint(choice, given, left_out)
     request = Request(
-        choice,
-        None,
-        given,
-        path.with_name(f"{path.stem}-run"),
-        callbacks=list(callbacks),
-        command=command,
-        left_out=left_out,
+        choice, None, given, folder, callbacks=list(callbacks), command=f"{command}  # {fingerprint}", left_out=left_out
     )
+    if _is_begun(folder, fingerprint):
+        request = replace(request, choice=ModelChoice(teachers=teachers), resume=folder, out=None)
 
     status, result = call_on_ranks(partial(_fuse_on_rank, request, scoring, path), device_text(device), "ddp")
     if status:
@@ -240,10 +237,8 @@ def _for_each_task(argument: str, tasks_of: Mapping[str, list[str]]) -> list[str
 def _fuse_on_rank(
     request: Request, scoring: "_Scoring | None", path: Path, ranks: Ranks
 ) -> tuple[int, FusedModel | None]:
-    """Train, or go on training. The first rank then writes the model and scores it."""
+    """Train. The first rank then writes the model and scores it."""
     teachers = cast(Sequence[Teacher], request.choice.teachers)
-    if ranks.broadcast(_is_begun(request, teachers) if ranks.is_first else None):
-        request = replace(request, choice=ModelChoice(teachers=teachers), resume=request.out, out=None)
     status, run = train_on_rank(request, ranks)
     if run is None or not ranks.is_first:
         return status, None
@@ -269,25 +264,22 @@ def _fuse_on_rank(
     return 0, result
 
 
-def _is_begun(request: Request, teachers: Sequence[Teacher]) -> bool:
-    """Return whether the run's folder holds this same request, saved partway. Otherwise note the request there."""
-    assert request.out
-    identity = {
-        "teachers": [[teacher.task, teacher.head, teacher.model.digest] for teacher in teachers],
-        "unlabelled": request.choice.unlabelled,
-        "validation_images": len(request.left_out),
-        "branch_at": request.choice.branch_at,
-        "settings": {
-            name: value for name, value in request.given.items() if name not in CHANGEABLE_ON_RESUME or name == "epochs"
-        },
-    }
-    text, file = json.dumps(identity, indent=2, sort_keys=True) + "\n", request.out / REQUEST_FILE
-    if not (request.out / "last.pt").exists():
-        write_text(file, text)
+def _fingerprint(choice: ModelChoice, given: Mapping[str, Any], left_out: frozenset[bytes]) -> str:
+    """Return a short hash of all that a resumed run cannot change. It ends the command that the run records."""
+    teachers = [(each.task, each.head, each.model.digest) for each in cast(Sequence[Teacher], choice.teachers)]
+    settings = sorted(pair for pair in given.items() if pair[0] not in CHANGEABLE_ON_RESUME or pair[0] == "epochs")
+    request = teachers, choice.unlabelled, choice.branch_at, settings, sorted(left_out)
+    return hashlib.sha256(repr(request).encode()).hexdigest()[:16]
+
+
+def _is_begun(folder: Path, fingerprint: str) -> bool:
+    """Return whether the folder holds a saved run of this fingerprint. Another's is refused."""
+    if not (folder / "last.pt").exists():
         return False
-    if not file.exists() or read_text(file) != text:
+    command, _ = first_launch(folder) or ("", "")
+    if not command.endswith(fingerprint):
         raise UserError(
-            f"{request.out} holds a run with other models, images or settings. "
+            f"{folder} holds a run with other models, images or settings. "
             "Give that command again to finish it, or choose another --out."
         )
     return True

@@ -54,18 +54,18 @@ def build_optimizer(
     pretrained: Collection[int],
     settings: Settings,
     loss_parameters: Iterable[nn.Parameter] = (),
-    kept: Collection[str] = (),
+    kept: Collection[int] = (),
 ) -> Optimizer:
     """Build the optimizer. A `pretrained` trunk and new instance branches have learning rates of their own.
 
-    `loss_parameters` are those of loss terms and the balancer, which get no weight decay. The heads of the `kept`
-    tasks start out right, and so learn at the trunk's rate.
+    `loss_parameters` are those of loss terms and the balancer, which get no weight decay. The `kept` layers start out
+    as their teacher, so they have only to lose by a step, and learn slower still.
     """
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     new_branches = {branch.layer for branch in model.graph.branches.values()} - set(pretrained)
-    slow = (model.graph.trunk | model.graph.needed_by(kept)).intersection(pretrained)
     for index, layer in enumerate(model.layers):
-        factor = settings.trunk_lr_factor if index in slow else 1.0
+        factor = settings.trunk_lr_factor if index in pretrained and index in model.graph.trunk else 1.0
+        factor = settings.trunk_lr_factor * settings.kept_lr_factor if index in kept else factor
         factor = settings.rider_lr_factor if index in new_branches else factor
         for parameter in layer.parameters():
             if parameter.requires_grad:

@@ -41,7 +41,7 @@ class Teachers:
 
     Attributes:
         fields: by task, the instance branches that its teacher teaches.
-        kept: the tasks that are only to stay as they start, since their own past teaches all their classes.
+        kept: the layers of the tasks that the student's own start teaches, but for a head that also learns labels.
     """
 
     def __init__(
@@ -54,11 +54,10 @@ class Teachers:
         self._inputs = {each.task: each.preprocessing(description) for each in teachers}
         self._students_input = description.preprocessing
         self.fields = {each.task: each.shared_fields(description) for each in teachers}
-        self.kept = [
-            each.task
-            for each in teachers
-            if each.is_start and len(unlabelled[each.task]) == len(student.class_names[each.task])
-        ]
+        self.kept: set[int] = set()
+        for task in (each.task for each in teachers if each.is_start):
+            path, learns_labels = student.graph.paths[task], len(unlabelled[task]) < len(student.class_names[task])
+            self.kept |= path & student.graph.trunk if learns_labels else path
         for model in dict.fromkeys(each.model for each in teachers):
             model.open(ranks.device, self._like.dtype)
 
