@@ -122,7 +122,8 @@ def add(arguments: argparse.Namespace) -> None:
     """Give a model an untrained head for each dataset."""
     from models.cfg.task_names import DEFAULT_TASK
     from utils.training.settings import Settings
-    from utils.training.setup.model import ModelChoice, load_base, prepare_model
+    from utils.training.setup.choice import ModelChoice, load_base
+    from utils.training.setup.model import prepare_model
 
     model = load_one(arguments)
     tasks = model.tasks
@@ -178,10 +179,10 @@ def merge(arguments: argparse.Namespace) -> None:
 
 def fuse(arguments: argparse.Namespace) -> None:
     """Train one model, with one trunk, to do what several do. It needs images but no labels."""
-    from utils.training import fusing
+    from utils.training.fusing import api
 
     flags = ("data", "steps", "img_size", "branch_at", "batch_size", "seed", "hyp", "device", "cfg", "names")
-    fusing.fuse(
+    api.fuse(
         arguments.weights, arguments.unlabelled, arguments.out, **{flag: getattr(arguments, flag) for flag in flags}
     )
 

@@ -55,7 +55,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def request_of(arguments: argparse.Namespace) -> "Request":
     from utils.training.api import named_models
     from utils.training.request import Request
-    from utils.training.setup.model import ModelChoice
+    from utils.training.setup.choice import ModelChoice
 
     choice = ModelChoice(
         **{flag: getattr(arguments, flag) for flag in MODEL_FLAGS},

@@ -17,7 +17,7 @@ from utils.training.distributed.launch import launch
 from utils.training.distributed.ranks import Ranks
 from utils.training.run.state import Run, start_run
 from utils.training.settings import Settings
-from utils.training.setup.model import ModelChoice
+from utils.training.setup.choice import ModelChoice
 
 WARM_UP_STEPS = 4
 

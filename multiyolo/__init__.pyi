@@ -51,7 +51,8 @@ from utils.training.api import train as train
 from utils.training.balancers import Balancer as Balancer, register_balancer as register_balancer
 from utils.training.callbacks import Callback as Callback
 from utils.training.criterion import register_loss_term as register_loss_term
-from utils.training.fusing import FusedModel as FusedModel, fuse as fuse
+from utils.training.fusing.api import fuse as fuse
+from utils.training.fusing.results import FusedModel as FusedModel
 from utils.training.matching import build_targets as build_targets
 from utils.training.optimizer import register_optimizer as register_optimizer
 from utils.training.request import TrainedRun as TrainedRun

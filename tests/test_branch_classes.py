@@ -13,7 +13,8 @@ import heads
 import multiyolo
 from tests.helpers import BRANCHES, TRUNK, build, call, read_jsonl, write
 from tests.wedges import wedges, write_rich
-from utils.training.setup.model import ModelChoice, load_base, prepare_model
+from utils.training.setup.choice import ModelChoice, load_base
+from utils.training.setup.model import prepare_model
 
 FIELDS = {"masks": "segmentation", "keypoints": "keypoints"}
 CFG = TRUNK.replace("[net]", "[net]\nletter_box=1") + "[anchor_free]\nclasses=auto\ntowers=8x1\n"

@@ -27,7 +27,7 @@ from tests.helpers import (
 )
 from utils.training.run.state import start_run
 from utils.training.settings import Settings
-from utils.training.setup.model import ModelChoice
+from utils.training.setup.choice import ModelChoice
 
 
 def fit(weights, data, **options):

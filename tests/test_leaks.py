@@ -19,7 +19,7 @@ from utils.datasets.image_hashes import image_hash
 from utils.training.run.state import start_run
 from utils.training.settings import Settings
 from utils.training.setup.background import add_background
-from utils.training.setup.model import ModelChoice
+from utils.training.setup.choice import ModelChoice
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from utils.datasets.image_hashes import image_hash
 from utils.training.builders import build_sampler
 from utils.training.run.state import start_run
 from utils.training.settings import Settings
-from utils.training.setup.model import ModelChoice
+from utils.training.setup.choice import ModelChoice
 
 WEDGES = (
     "[net]\nwidth=96\nheight=96\nletter_box=1\nlicense=Wedge-1.0\n"
@@ -90,8 +90,8 @@ def test_fusing_a_checkpoint_and_an_export_keeps_both_scores_and_learns_from_no_
 
 
 def test_masks_keypoints_and_classes_are_taught_across_families_and_sizes(models, tmp_path):
-    wedges = write_rich(tmp_path / "wedges", ["masks", "keypoints"], count=32)
-    options = {"epochs": 50, "val_every": 50, "lr": 0.01, "cache": True, "device": "cpu"}
+    wedges = write_rich(tmp_path / "wedges", ["masks", "keypoints"], count=16)
+    options = {"epochs": 40, "val_every": 40, "lr": 0.01, "batch_size": 8, "cache": True, "device": "cpu"}
     teacher = multiyolo.train(cfg=write(Path("w.cfg"), WEDGES), data=wedges, **options).best
     classifier = build(TRUNK + "[classify]\nclasses=2\n", {"default": ["dim", "bright"]})
     student = build(
@@ -102,9 +102,9 @@ def test_masks_keypoints_and_classes_are_taught_across_families_and_sizes(models
         tmp_path / "wedges",
         "all.pt",
         data={"wedge": wedges},
-        steps=100,
+        steps=80,
         lr=0.01,
-        batch_size=8,
+        batch_size=4,
     )
     for name in ("AP50", "mask_AP50", "keypoint_AP50"):
         assert min(fused.scores["wedge"][name], fused.agreement["wedge"][name]) > 60, name

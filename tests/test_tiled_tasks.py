@@ -17,7 +17,8 @@ from tests.test_tiles import write_large
 from utils import int8_export
 from utils.datasets.dataset import Datasets
 from utils.images import read_image
-from utils.training.setup.model import ModelChoice, prepare_model
+from utils.training.setup.choice import ModelChoice
+from utils.training.setup.model import prepare_model
 
 LARGE = np.tile(read_image(FIXTURES / "shapes.png"), (2, 2, 1))
 

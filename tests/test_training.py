@@ -26,7 +26,7 @@ from utils.datasets.generated import write_datasets
 from utils.training.optimizer import learning_rate
 from utils.training.run.state import start_run
 from utils.training.settings import Settings, read_hyp
-from utils.training.setup.model import ModelChoice
+from utils.training.setup.choice import ModelChoice
 
 
 def fit(*arguments, out="run", epochs=1):

@@ -22,7 +22,7 @@ from utils.training.callbacks import Callbacks
 from utils.training.distributed.rank_calls import call_on_ranks
 from utils.training.request import Request, TrainedRun, train_on_rank
 from utils.training.settings import Settings, checked_settings, read_hyp
-from utils.training.setup.model import ModelChoice
+from utils.training.setup.choice import ModelChoice
 
 File = str | os.PathLike[str]
 Model = File | nn.Module

@@ -22,7 +22,7 @@ from utils.training.run.provenance import describe_launch
 from utils.training.run.state import Run, last_checkpoint, resume_run, start_run
 from utils.training.settings import OPTIMIZER_DEFAULTS, Settings
 from utils.training.setup.check import check
-from utils.training.setup.model import ModelChoice
+from utils.training.setup.choice import ModelChoice
 
 log = logging.getLogger("multiyolo")
 

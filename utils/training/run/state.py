@@ -36,8 +36,9 @@ from utils.training.run.provenance import first_launch
 from utils.training.settings import Settings
 from utils.training.setup.background import add_background
 from utils.training.setup.branches import adopt_column_orders, drop_unused_fields
+from utils.training.setup.choice import ModelChoice, load_base
 from utils.training.setup.heads import adopt_class_order
-from utils.training.setup.model import ModelChoice, load_base, prepare_model
+from utils.training.setup.model import prepare_model
 from utils.training.setup.teachers import taught_tasks
 from utils.training.setup.unlabelled import Unlabelled, teach_on
 from utils.training.teaching.teacher import Teacher, find_teachers

@@ -31,7 +31,8 @@ from utils.labels.label_type import MAX_BARS
 from utils.training.settings import Settings
 from utils.training.setup.background import add_background
 from utils.training.setup.branches import asked_tasks
-from utils.training.setup.model import ModelChoice, load_base, prepare_model
+from utils.training.setup.choice import ModelChoice, load_base
+from utils.training.setup.model import prepare_model
 
 log = logging.getLogger("multiyolo")
 

@@ -1,83 +1,43 @@
 """The model that a run starts from: a head for each dataset, fitted to its labels, and whatever weights carry over."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from models.cfg.preprocessing import PIXEL_KEYS
-from models.cfg.section import read_cfg
-from models.cfg.task_names import check_task_name
 from models.darknet import Darknet
 from models.errors import UserError
 from models.graph.description import Preprocessing
-from models.graph.graph import Graph, joint_licence
+from models.graph.graph import Graph
 from models.heads.detection.spec import DetectionHead
 from models.heads.kind import Edits
 from models.surgery.adding import Head, arrange_heads
 from models.surgery.extracting import rename_tasks
 from models.surgery.transfer import transfer_weights
-from models.weights.darknet_weights import layers_left_out
-from models.weights.loading import Pretrained, load_pretrained
-from models.weights.model_files import ModelFiles, locate_model
 from utils.datasets.dataset import Datasets
 from utils.datasets.records import Data, Sample
 from utils.datasets.summary import box_sizes, task_labels
-from utils.labels.label_type import Task
 from utils.training.settings import Settings
 from utils.training.setup.branches import asked_tasks, copied_branches, fit_branches
-from utils.training.setup.heads import adopt_class_order, name_tasks, plan_heads
+from utils.training.setup.choice import Base, ModelChoice, load_base
+from utils.training.setup.heads import adopt_class_order, name_tasks
 from utils.training.setup.inputs import fit_inputs
 from utils.training.setup.keeping import early_fork, keep, late_fork, log_cost, mark_unlabelled
 from utils.training.setup.teachers import (
-    choose_teachers,
     classes_served,
     fit_to_teachers,
     grow_heads,
-    new_tasks,
-    require_one_teacher_each,
+    plan_teaching,
     start_from_teachers,
     taught_tasks,
 )
-from utils.training.setup.unlabelled import shows_scenes_of
-from utils.training.teaching.teacher import FrozenModel, Teacher
+from utils.training.teaching.teacher import Teacher
 
 log = logging.getLogger("multiyolo")
-
-
-@dataclass(frozen=True)
-class ModelChoice:
-    """The flags of train.py that say what model to train. `weights` may be a model in memory.
-
-    Attributes:
-        branches: by field, the tasks that are to get that instance branch. Empty means all that have such labels.
-        tile: for the heads that the run trains. 0 ends their tiling.
-        teachers: each is a task's name, which may be empty, with a model; or else a `Teacher` that is already chosen.
-        unlabelled: the arguments of `--unlabelled`.
-    """
-
-    cfg: str | None = None
-    weights: str | Darknet | None = None
-    weights_cfg: str | None = None
-    names: str | None = None
-    branch_at: str | None = None
-    keep_base: str | None = None
-    branches: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    tile: int | None = None
-    teachers: Sequence[tuple[str, str | Darknet] | Teacher] = ()
-    unlabelled: Sequence[str] = ()
-    add_classes: bool = False
-
-    def load_teachers(self) -> list[tuple[str, FrozenModel]]:
-        """Load the models of `teachers`, each with its task's name."""
-        return [
-            (each.task, each.model) if isinstance(each, Teacher) else (each[0], FrozenModel.load(each[1]))
-            for each in self.teachers
-        ]
 
 
 class Prepared(NamedTuple):
@@ -93,55 +53,6 @@ class Prepared(NamedTuple):
     teachers: list[Teacher]
 
 
-class Base(NamedTuple):
-    """The graph and any weights that a `ModelChoice` names.
-
-    `untrained` are the layers that the weights lack, and `asked` is the choice's `branches`. `files` are those of the
-    weights, and `teachers` are the choice's, loaded.
-    """
-
-    graph: Graph
-    source: Pretrained | None = None
-    untrained: Collection[int] = ()
-    asked: Mapping[str, Sequence[str]] = {}
-    files: ModelFiles | None = None
-    teachers: Sequence[tuple[str, FrozenModel]] = ()
-
-    @property
-    def trained_on(self) -> frozenset[bytes]:
-        """The images that the weights or a teacher were trained on. What a teacher saw, it may pass on."""
-        of_weights = self.source.model.trained_on if self.source else frozenset()
-        return of_weights.union(*(model.description.trained_on for _, model in self.teachers))
-
-    def read_data(self, arguments: Sequence[str], **options: Any) -> Datasets:
-        class_names = self.source.model.class_names if self.source else None
-        fields = {**self.asked, **{branch.field: () for branch in self.graph.branches.values()}}
-        options["trained_on"] = self.trained_on
-        return Datasets(arguments, heads=self.graph.head_labels, class_names=class_names, fields=fields, **options)
-
-
-def load_base(choice: ModelChoice) -> Base:
-    if choice.keep_base is not None:
-        check_task_name(choice.keep_base)
-    source, untrained, files = None, set(), None
-    if isinstance(choice.weights, Darknet):
-        source = Pretrained(choice.weights, len(choice.weights.layers))
-    elif choice.weights:
-        files = locate_model(choice.weights, choice.weights_cfg, choice.names, fallback_cfg=choice.cfg)
-        source = load_pretrained(files)
-        untrained = layers_left_out(source.model) if files.cfg else set()
-    elif choice.keep_base or choice.weights_cfg or choice.names or choice.add_classes:
-        raise UserError("--keep-base, --add-classes, --weights-cfg and --names describe --weights, which is missing.")
-    if choice.cfg:
-        graph = Graph(read_cfg(choice.cfg))
-        graph = _for_weights(graph, source.model.graph) if source else graph
-    elif source:
-        graph = source.model.graph
-    else:
-        raise UserError("Name a model: --cfg, --weights, or both.")
-    return Base(graph, source, untrained, choice.branches, files, choice.load_teachers())
-
-
 def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, base: Base | None = None) -> Prepared:
     """Give the base a head for each dataset and teacher, fit it to them, and load the weights that carry over."""
     base = base or load_base(choice)
@@ -152,7 +63,7 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
     elif choice.keep_base is None:
         trained = source.model.class_names if source and not choice.cfg else {}
         data = name_tasks(data, graph, datasets.spec.unnamed, trained)
-    teachers, heads, new = _plan(choice, base, data, settings)
+    teachers, heads, new = plan_teaching(choice, base, data, settings)
     for head in heads:
         if head.task == choice.keep_base and source and head.template in source.model.tasks:
             source = source._replace(model=rename_tasks(source.model, {head.template: head.task}))
@@ -212,57 +123,6 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
     if "trunk" in settings.freeze and not pretrained:
         log.warning("--freeze trunk without --weights keeps the trunk at its random start.")
     return Prepared(model, data, pretrained, frozen, teachers)
-
-
-def _plan(
-    choice: ModelChoice, base: Base, data: Data, settings: Settings
-) -> tuple[list[Teacher], list[Head], list[Task]]:
-    """Return the run's teachers, its heads, and the new tasks that only a teacher trains.
-
-    The model as it was teaches a head that gains classes, and a kept head whose scenes `--unlabelled` shows.
-    """
-    graph, source, with_labels = base.graph, base.source, [task.name for task in data.tasks]
-    known = source.model.class_names if source else {}
-    named = {
-        head.task: known[head.template]
-        for head in plan_heads(graph, replace(data, tasks=[]), False, choice.keep_base)
-        if head.template in known
-    }
-    teachers = [each for each in choice.teachers if isinstance(each, Teacher)]
-    teachers = teachers or choose_teachers(base.teachers, data, named)
-    require_one_teacher_each(teachers)
-    new = new_tasks(teachers, [*with_labels, *named])
-    heads = plan_heads(graph, replace(data, tasks=[*data.tasks, *new]), not choice.cfg, choice.keep_base)
-
-    start, taught = None, [teacher.task for teacher in teachers]
-    for task, template, kept, _ in (head for head in heads if head.task in named and head.task not in taught):
-        assert source and template
-        has_scenes, grows = shows_scenes_of(choice.unlabelled, task), choice.add_classes and not kept
-        if grows and not has_scenes and not settings.forget:
-            raise UserError(
-                f"--add-classes keeps the old classes of {task} only on images that show them. Give some, without "
-                "labels, with --unlabelled FOLDER_OR_VIDEO. If you have none, leave out --add-classes: a new head "
-                "beside the old one keeps it exactly, with --keep-base NAME or --data NEW_NAME=DATASET."
-            )
-        if grows or (kept and has_scenes and graph.kind(template).learns_from(source.model.graph.kind(template))):
-            if source.covered < len(source.model.layers) or base.untrained:
-                raise UserError(f"{choice.weights} lacks some layers' weights, so it cannot teach {task}.")
-            start = start or FrozenModel(base.files, source.model)
-            teachers.append(Teacher(task, start, template, is_start=True))
-    return teachers, heads, new
-
-
-def _for_weights(graph: Graph, trained: Graph) -> Graph:
-    """Return the user's graph under its weights' licence. If it does not say how to scale pixels, theirs does."""
-    if graph.channels == trained.channels and not graph.net.options.keys() & PIXEL_KEYS:
-        graph = graph.edited({}, **{key: trained.net.options.get(key) for key in PIXEL_KEYS})
-    if graph.pixels != trained.pixels:
-        keys = (f"{key}={value}" for key, value in trained.net.options.items() if key in PIXEL_KEYS)
-        log.warning(
-            "%s scales or orders its pixels otherwise than %s, whose [net] has %s. That costs accuracy.",
-            *(graph.net.source, trained.net.source, ", ".join(keys) or f"none of {', '.join(PIXEL_KEYS)}"),
-        )
-    return graph.edited({}, license=joint_licence([graph, trained])) if trained.licences else graph
 
 
 def _with_heads(

@@ -12,17 +12,60 @@ from models.errors import UserError
 from models.graph.graph import Graph
 from models.heads.branch import branch_kind, branch_name
 from models.heads.kind import HeadKind
-from models.surgery.adding import add_branch
+from models.surgery.adding import Head, add_branch
 from models.surgery.transfer import format_ranges, transfer_head
 from utils.datasets.records import Data
 from utils.labels.label_type import Task
-from utils.training.setup.heads import adopt_class_order
+from utils.training.settings import Settings
+from utils.training.setup.choice import Base, ModelChoice
+from utils.training.setup.heads import adopt_class_order, plan_heads
+from utils.training.setup.unlabelled import shows_scenes_of
 from utils.training.teaching.teacher import FrozenModel, Teacher
 
 log = logging.getLogger("multiyolo")
 
 
-def choose_teachers(
+def plan_teaching(
+    choice: ModelChoice, base: Base, data: Data, settings: Settings
+) -> tuple[list[Teacher], list[Head], list[Task]]:
+    """Return the run's teachers, its heads, and the new tasks that only a teacher trains.
+
+    The model as it was teaches a head that gains classes, and a kept head whose scenes `--unlabelled` shows.
+    """
+    graph, source, with_labels = base.graph, base.source, [task.name for task in data.tasks]
+    known = source.model.class_names if source else {}
+    named = {
+        head.task: known[head.template]
+        for head in plan_heads(graph, replace(data, tasks=[]), False, choice.keep_base)
+        if head.template in known
+    }
+    teachers = [each for each in choice.teachers if isinstance(each, Teacher)]
+    teachers = teachers or _choose_teachers(base.teachers, data, named)
+    taught = [teacher.task for teacher in teachers]
+    if twice := [task for task in taught if taught.count(task) > 1]:
+        raise UserError(f"Task {twice[0]} has two teachers. Give each a task of its own with --teachers TASK=MODEL.")
+    new = _new_tasks(teachers, [*with_labels, *named])
+    heads = plan_heads(graph, replace(data, tasks=[*data.tasks, *new]), not choice.cfg, choice.keep_base)
+
+    start = None
+    for task, template, kept, _ in (head for head in heads if head.task in named and head.task not in taught):
+        assert source and template
+        has_scenes, grows = shows_scenes_of(choice.unlabelled, task), choice.add_classes and not kept
+        if grows and not has_scenes and not settings.forget:
+            raise UserError(
+                f"--add-classes keeps the old classes of {task} only on images that show them. Give some, without "
+                "labels, with --unlabelled FOLDER_OR_VIDEO. If you have none, leave out --add-classes: a new head "
+                "beside the old one keeps it exactly, with --keep-base NAME or --data NEW_NAME=DATASET."
+            )
+        if grows or (kept and has_scenes and graph.kind(template).learns_from(source.model.graph.kind(template))):
+            if source.covered < len(source.model.layers) or base.untrained:
+                raise UserError(f"{choice.weights} lacks some layers' weights, so it cannot teach {task}.")
+            start = start or FrozenModel(base.files, source.model)
+            teachers.append(Teacher(task, start, template, is_start=True))
+    return teachers, heads, new
+
+
+def _choose_teachers(
     models: Sequence[tuple[str, FrozenModel]], data: Data, heads: Mapping[str, Sequence[str]]
 ) -> list[Teacher]:
     """Turn each `[TASK=]MODEL` of `--teachers` into teachers. `heads` has the classes of the student's named heads.
@@ -52,13 +95,7 @@ def task_name(model: FrozenModel, head: str) -> str:
     return check_task_name((model.files.zoo_name or Path(model.name).stem).replace("#", "_").strip())
 
 
-def require_one_teacher_each(teachers: Sequence[Teacher]) -> None:
-    tasks = [teacher.task for teacher in teachers]
-    if twice := [task for task in tasks if tasks.count(task) > 1]:
-        raise UserError(f"Task {twice[0]} has two teachers. Give each a task of its own with --teachers TASK=MODEL.")
-
-
-def new_tasks(teachers: Sequence[Teacher], taken: Collection[str]) -> list[Task]:
+def _new_tasks(teachers: Sequence[Teacher], taken: Collection[str]) -> list[Task]:
     """Return a task like its teacher's for each teacher whose task is not yet `taken` by a head or a dataset."""
     tasks = []
     for teacher in (teacher for teacher in teachers if teacher.task not in taken):

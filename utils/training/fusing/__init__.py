@@ -1,0 +1,1 @@
+"""Fusing several models into one."""
