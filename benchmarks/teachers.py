@@ -66,7 +66,7 @@ class Benchmark:
     def darknet(self) -> list[Row]:
         """Yolo-Fastest teaches a head whose class outputs start from random weights."""
         teacher, options = self.arguments.darknet, {"fresh_classes": True, "unlabelled": self.scenes["coco"]}
-        run = self.train("darknet", self.coco, teachers={"coco": teacher}, epochs=10, val_every=5, **options)
+        run = self.train("darknet", self.coco, teachers={"coco": teacher}, epochs=5, val_every=5, **options)
         return [["darknet", "VOC", self.ap50(teacher, "coco"), self.ap50(run.best, "coco")]]
 
     def add(self) -> list[Row]:

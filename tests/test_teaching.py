@@ -111,7 +111,7 @@ def test_masks_keypoints_and_classes_are_taught_across_families_and_sizes(models
     assert fused.agreement["light"]["accuracy"] == 100
     assert fused.model.graph.licences == ["Student-1.0", "Wedge-1.0"]
     assert fused.model.description.fields("wedge") == load_model(teacher).description.fields("wedges")
-    assert fused.rare_classes["first"] == ["a"] and "could not teach these classes of first: a." in str(fused)
+    assert fused.rare_classes["first"] == ["a"] and "too few to teach these classes of first: a." in str(fused)
 
 
 def test_a_stopped_fusion_goes_on_by_the_same_call_and_ends_as_an_unbroken_one(data, models, capsys):
@@ -125,7 +125,7 @@ def test_a_stopped_fusion_goes_on_by_the_same_call_and_ends_as_an_unbroken_one(d
         multiyolo.fuse(out="a.pt", **options | {"steps": 5})
     shutil.copytree("a-run", "copy")
     assert same_weights(multiyolo.fuse(out="a.pt", **options).path, unbroken.path)
-    assert "at step 2" in capsys.readouterr().out
+    assert "at step 2 and saved. Go on with the same command" in capsys.readouterr().out
     assert same_weights(multiyolo.train(resume="copy").best, unbroken.path)
     with pytest.raises(UserError, match="exists"):
         multiyolo.fuse(out="a.pt", **options)
@@ -188,6 +188,7 @@ def test_an_exports_flops_are_its_models():
         ("a.onnx a.pt --unlabelled images", "Put another model first"),
         ("a.pt b=a.pt --unlabelled c=images", "the models are round, b"),
         ("a.pt b=a.pt --unlabelled b=images", "Add --unlabelled round="),
+        ("a.pt b=a.pt --unlabelled images --out out.onnx", "export.py makes"),
         ("a.pt b=a.pt --unlabelled nowhere", "no such folder"),
         ("a.pt b=a.pt --unlabelled images --steps 0", "at least 1"),
         ("a.pt b=a.pt --unlabelled images --names c=a.txt", "no model is given as c="),
@@ -203,7 +204,7 @@ def test_fusing_refuses_a_mistake_and_writes_no_model(data, models, capsys, argu
         multiyolo.load_plugins(EXAMPLES / "regress_head.py")
         save_checkpoint("numbers.pt", build(TRUNK + "[regress]\n", {}))
     words = [EXAMPLES / "regress_head.py" if word == "PLUGIN" else word for word in arguments.split()]
-    assert call(heads, "fuse", *words, "--out", "out.pt") == 2
+    assert call(heads, "fuse", *words, *(() if "--out" in words else ("--out", "out.pt"))) == 2
     assert message in capsys.readouterr().err and not list(Path().glob("out*"))
 
 

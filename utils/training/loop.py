@@ -274,8 +274,8 @@ class Trainer:
         if self.logbook:
             self.logbook.save_last(self.learner)
             if stopped:
-                step, folder = self.progress.step, self.logbook.folder
-                log.info("%s at step %d and saved. Go on with --resume %s", stopped, step, folder)
+                how = self.run.how_to_resume or f"--resume {self.logbook.folder}"
+                log.info("%s at step %d and saved. Go on with %s", stopped, self.progress.step, how)
         self._saved_at = time.monotonic()
         self._announce_saved("last.pt")
 

@@ -31,7 +31,8 @@ log = logging.getLogger("multiyolo")
 class Request:
     """What to train. `given` has only the settings that the user set, and `command` is recorded with the run.
 
-    `hyp` is the file that some of those settings came from. `left_out` is as for `start_run`.
+    `hyp` is the file that some of those settings came from. `left_out` is as for `start_run`, and `how_to_resume`
+    as for `Run`.
     """
 
     choice: ModelChoice
@@ -45,6 +46,7 @@ class Request:
     background: Sequence[str] = ()
     hyp: Path | None = None
     left_out: frozenset[bytes] = frozenset()
+    how_to_resume: str = ""
 
     def __post_init__(self) -> None:
         if not self.resume and not self.data and (self.check or not self.choice.teachers):
@@ -115,7 +117,7 @@ def train_on_rank(request: Request, ranks: Ranks) -> tuple[int, TrainedRun | Non
             given = OPTIMIZER_DEFAULTS.get(Settings(**request.given).optimizer, {}) | request.given
             data, settings = request.data or (), Settings(**given)
             run = start_run(request.choice, data, settings, request.out, request.background, request.left_out)
-        run.inputs = request.inputs
+        run.inputs, run.how_to_resume = request.inputs, request.how_to_resume
         _record_launch(run, request.command, callbacks, ranks)
         advice = "Lower --batch-size, with --accumulate to keep the step's size, or --img-size."
         with explaining_memory(run.settings.batch_size, run.model.graph.size, advice):

@@ -99,7 +99,7 @@ class Settings:
     max_detections: int = _setting(300, "the most detections of a task in a validation image", 1, flag=True)
 
     teacher_gain: float = _setting(1.0, "weight of the loss against a teacher")
-    kept_lr_factor: float = _setting(0.4, "the rate of layers that their own start teaches, as a share of the trunk's")
+    kept_lr_factor: float = _setting(0.6, "the rate of layers that their own start teaches, as a share of the trunk's")
     epoch_steps: int = _setting(0, "steps in an epoch; 0 makes it one pass over the training images", flag=True)
 
     def __post_init__(self) -> None:

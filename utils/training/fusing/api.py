@@ -35,8 +35,6 @@ from utils.training.teaching.teacher import Teacher
 
 log = logging.getLogger("multiyolo")
 
-# The first model's trunk must also learn the others' features, so it moves faster than one that is only kept.
-DEFAULTS = {"kept_lr_factor": 0.6}
 MIN_EPOCH_STEPS = 200
 
 
@@ -72,9 +70,13 @@ def fuse(
     command = as_call(fuse, locals())
     load_plugins(plugins)
     path = Path(out).expanduser()
+    if path.suffix not in ("", ".pt") and not path.is_dir():
+        raise UserError(
+            f"--out is a checkpoint, such as {path.stem}.pt, or a folder. export.py makes other files of it."
+        )
     path = path if path.suffix == ".pt" else path / "model.pt"
     refuse_existing(path, path.with_suffix(".cfg"))
-    given = DEFAULTS | given_settings(fuse, hyp, settings) | _schedule(steps)
+    given = given_settings(fuse, hyp, settings) | _schedule(steps)
     teachers, tasks_of = load_teachers(named_models(models), as_arguments(cfg or ()), as_arguments(names or ()))
     images = [each for argument in as_arguments(unlabelled or ()) for each in for_each_task(argument, tasks_of)]
     if not images:
@@ -94,14 +96,20 @@ def fuse(
     left_out = frozenset(sample.image_hash for sample in (scoring.data.val if scoring else ()))
     folder, fingerprint = path.with_name(f"{path.stem}-run"), _fingerprint(choice, given, left_out)
     request = Request(
-        choice, None, given, folder, callbacks=list(callbacks), command=f"{command}  # {fingerprint}", left_out=left_out
+        choice,
+        None,
+        given,
+        folder,
+        callbacks=list(callbacks),
+        command=f"{command}  # {fingerprint}",
+        left_out=left_out,
+        how_to_resume="the same command",
     )
     if _is_begun(folder, fingerprint):
         request = replace(request, choice=ModelChoice(teachers=teachers), resume=folder, out=None)
 
     status, result = call_on_ranks(partial(_fuse_on_rank, request, scoring, path), device_text(device), "ddp")
     if status:
-        log.info("The same command goes on from there.")
         raise KeyboardInterrupt if status == INTERRUPTED else SystemExit(status)
     return cast(FusedModel, result)
 

@@ -57,14 +57,15 @@ class FusedModel:
                     agrees, *on_data = (column.get(metric, "-") for column in columns)
                     rows.append([task, teacher, metric, agrees, *([dataset or "-", *on_data] if self.scores else [])])
         header = ["task", "teacher", "score", "agreement", *(["dataset", "before", "after"] if self.scores else [])]
-        ratio, fused, apart = self.flops / self.flops_apart, self.flops / 1e6, self.flops_apart / 1e6
-        lines = [
-            format_table(header, rows),
-            "",
-            f"Cost: {fused:,.0f} MFLOPs, {ratio:.2f} x the {apart:,.0f} of the models apart.",
-        ]
+        cost = (
+            f"Cost: {self.flops / 1e6:,.0f} MFLOPs, which is {self.flops / self.flops_apart:.2f} x the "
+            f"{self.flops_apart / 1e6:,.0f} of the models apart, each at the input size that it taught at."
+        )
+        lines = [format_table(header, rows), "", cost]
+        for task in (task for task in self.teachers if task not in self.agreement):
+            lines.append(f"{task} has no agreement, since its teacher finds nothing in the held-out images.")
         for task, names in self.rare_classes.items():
-            lines += [f"The images could not teach these classes of {task}: {', '.join(names)}."] if names else []
+            lines += [f"The images show too few to teach these classes of {task}: {', '.join(names)}."] if names else []
         return "\n".join(lines)
 
 

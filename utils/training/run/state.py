@@ -109,6 +109,7 @@ class Run:
         frozen: the layers that stay fixed because kept heads read them.
         inputs: the files that the command names, which the run must not replace.
         is_best_stale: whether a resumed run's best score was measured on other data or under other limits.
+        how_to_resume: what a stopped run tells its user to go on with, if not `--resume`.
         teachers: those of `data.taught`.
         unlabelled: their further images, which `data` includes.
     """
@@ -126,6 +127,7 @@ class Run:
     frozen: set[int] = field(default_factory=set)
     inputs: Sequence[Path] = ()
     is_best_stale: bool = False
+    how_to_resume: str = ""
     teachers: Sequence[Teacher] = ()
     unlabelled: Unlabelled = field(default_factory=Unlabelled)
 

@@ -47,6 +47,9 @@ def plan_teaching(
     new = _new_tasks(teachers, [*with_labels, *named])
     heads = plan_heads(graph, replace(data, tasks=[*data.tasks, *new]), not choice.cfg, choice.keep_base)
 
+    if new and not with_labels and not named and known:
+        log.info("The weights' own head makes way for %s. --keep-base NAME keeps it too.", ", ".join(taught))
+
     start = None
     for task, template, kept, _ in (head for head in heads if head.task in named and head.task not in taught):
         assert source and template
@@ -138,7 +141,7 @@ def grow_heads(data: Data, source: Darknet, unnamed: Collection[str], base: str 
         key = class_keys(old, task.names)
         added = [name for name in task.names if key(name) not in set(map(key, old))]
         adopt_class_order(data, index, [*old, *added])
-        log.info("Task %s keeps its %d classes, and gains %s.", task.name, len(old), ", ".join(added) or "none")
+        log.info("Task %s keeps its classes, and gains %s.", task.name, ", ".join(added) or "none")
     return data, base
 
 
@@ -179,7 +182,7 @@ def start_from_teachers(model: Darknet, teachers: Sequence[Teacher], new: Collec
     for teacher in (teacher for teacher in teachers if teacher.task in new and teacher.model.darknet):
         assert teacher.model.darknet
         if layers := transfer_head(teacher.model.darknet, teacher.head, model, teacher.task):
-            log.info("%s: layers %s start from %s.", teacher.task, format_ranges(layers), teacher.model.name)
+            log.info("%s starts from its teacher instead, in layers %s.", teacher.task, format_ranges(layers))
             loaded |= layers
     return loaded
 

@@ -81,7 +81,7 @@ def teach_on(data: Data, teachers: Sequence[Teacher], unlabelled: Unlabelled) ->
         if unlabelled.held_out is None and any(data.taught[task].name in scored for task in tasks):
             held_out |= _hold_out({digest: image for digest, image in usable.items() if digest in new})
         note = f" {len(images) - len(usable)} validation images are left out." if len(usable) < len(images) else ""
-        log.info("%d unlabelled images from %s.%s", len(usable), argument, note)
+        log.info("Unlabelled images from %s: %d.%s", argument, len(usable), note)
     trim_cache()
 
     labelled_val = list(data.val)
@@ -98,7 +98,7 @@ def teach_on(data: Data, teachers: Sequence[Teacher], unlabelled: Unlabelled) ->
             for sample in labelled_val:
                 sample.taught += (index,)
     if held_out:
-        log.info("%d of them are held out, to score agreement with the teachers.", len(held_out))
+        log.info("Held out, to score agreement with the teachers: %d.", len(held_out))
     return replace(unlabelled, held_out=frozenset(held_out))
 
 
