@@ -1,4 +1,4 @@
-"""What teachers give at 320 px with default settings: fusing, adding classes, keeping a head, and compressing.
+"""What teachers give at 320 px with default settings: fusing, teaching across families, and adding classes.
 
 The unlabelled images are the aquarium's training images and 1,000 of VOC's. docs/benchmarks.md has the method.
 """
@@ -26,7 +26,7 @@ from utils.metrics.scores import mean, score_detections
 from utils.tables import format_table
 
 SIDE = 320
-PARTS = ("two", "three", "darknet", "add", "keep", "compress")
+PARTS = ("two", "three", "darknet", "add")
 Row = list[object]
 
 
@@ -71,19 +71,14 @@ class Benchmark:
 
     def add(self) -> list[Row]:
         options = {"add_classes": True, "unlabelled": self.scenes["coco"]}
-        return self.beside_coco("add", {"coco": self.datasets["fish"]}, **options)
-
-    def keep(self) -> list[Row]:
-        options = {"keep_base": "coco", "unlabelled": self.scenes["coco"]}
-        return self.beside_coco("keep", {"fish": self.datasets["fish"]}, **options)
-
-    def compress(self) -> list[Row]:
-        """Yolo-Fastest 1.1 learns the aquarium from its labels alone, and with the fish model as its teacher."""
-        data, scores = {"fish": self.datasets["fish"]}, []
-        for name, teachers in (("alone", ()), ("compress", self.arguments.fish)):
-            run = self.train(name, self.arguments.small, data, teachers=teachers, epochs=12, val_every=12)
-            scores.append(run.scores["fish"]["AP50"])
-        return [["compress", "aquarium, without and with a teacher", *scores]]
+        run = self.train("add", self.coco, {"coco": self.datasets["fish"]}, epochs=12, val_every=4, **options)
+        flops = [count_flops(model, (SIDE, SIDE)) / 1e6 for model in (self.coco, run.model)]
+        return [
+            ["add", "VOC AP50", self.ap50(self.coco, "coco"), self.ap50(run.best, "coco")],
+            ["add", "aquarium AP50", "", run.scores["coco"]["AP50"]],
+            ["add", "MFLOPs", *flops],
+            *self.agreement("add", run.model),
+        ]
 
     def fuse(self, part: str, models: dict[str, Any]) -> list[Row]:
         started = time.monotonic()
@@ -99,16 +94,6 @@ class Benchmark:
             ]
         rows.append([part, "MFLOPs", fused.flops_apart / 1e6, fused.flops / 1e6])
         return rows + self.agreement(part, fused.model)
-
-    def beside_coco(self, part: str, data: dict[str, Path], **options: Any) -> list[Row]:
-        run = self.train(part, self.coco, data, epochs=12, val_every=4, **options)
-        flops = [count_flops(model, (SIDE, SIDE)) / 1e6 for model in (self.coco, run.model)]
-        return [
-            [part, "VOC AP50", self.ap50(self.coco, "coco"), self.ap50(run.best, "coco")],
-            [part, "aquarium AP50", "", run.scores[next(iter(data))]["AP50"]],
-            [part, "MFLOPs", *flops],
-            *self.agreement(part, run.model),
-        ]
 
     def train(self, name: str, weights: Any, data: Any = None, **options: Any) -> multiyolo.TrainedRun:
         return multiyolo.train(weights, data, img_size=SIDE, seed=self.arguments.seed, out=self.out / name, **options)
@@ -152,7 +137,6 @@ if __name__ == "__main__":
     parser.add_argument("--fish", required=True, help="that model, fine-tuned on the aquarium")
     parser.add_argument("--potholes", help="that model, fine-tuned on the potholes with --masks; for the part `three`")
     parser.add_argument("--darknet", default="yolo-fastest-1.1-xl")
-    parser.add_argument("--small", default="yolo-fastest-1.1")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs/teachers"))

@@ -37,8 +37,8 @@ def test_a_checkpoint_holds_the_whole_model(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    torch.save({**torch.load(TRAINED), "format_version": 4}, tmp_path / "a.pt")
-    with pytest.raises(UserError, match="format 4.*Upgrade multiyolo"):
+    torch.save({**torch.load(TRAINED), "format_version": 5}, tmp_path / "a.pt")
+    with pytest.raises(UserError, match="format 5.*Upgrade multiyolo"):
         load_checkpoint(tmp_path / "a.pt")
 
 
@@ -138,7 +138,7 @@ def test_an_export_of_a_newer_format_or_without_its_last_metadata_is_refused():
     model = onnx.load("a.onnx")
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     del metadata["riders"]
-    for changes, message in (({}, "truncated or edited"), ({"format_version": "4"}, "Upgrade multiyolo")):
+    for changes, message in (({}, "truncated or edited"), ({"format_version": "5"}, "Upgrade multiyolo")):
         onnx.helper.set_model_props(model, metadata | changes)
         onnx.save(model, "a.onnx")
         with pytest.raises(UserError, match=message):

@@ -130,7 +130,9 @@ def test_a_classifier_keeps_its_classes(shapes):
 
 @pytest.mark.parametrize("forget", [False, True])
 def test_the_head_that_keep_base_names_is_never_replaced(fastest, shapes, forget):
-    with pytest.raises(UserError, match=r"Task coco would forget 80 of .*NEW_NAME=DATASET\.$"):
+    with pytest.raises(
+        UserError, match=r"Task coco would forget 80 of .*NEW_NAME=DATASET\. .*--add-classes.* images of them\.$"
+    ):
         start(fastest, f"coco={shapes.parent / 'round'}", "coco", forget=forget)
 
 
