@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test check
+.PHONY: demo test test-all check
 
 demo: $(VENV)/installed
 	$(RUN) demo.py
@@ -10,6 +10,9 @@ demo: $(VENV)/installed
 # In the order of their names. By their counts, the few slow tests of processes would come last and leave cores idle.
 test: $(VENV)/installed-dev
 	$(RUN) -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+test-all:
+	MULTIYOLO_ALL_TESTS=1 $(MAKE) test
 
 check: $(VENV)/installed-dev
 	$(RUN) -m ruff check .

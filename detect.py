@@ -37,8 +37,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     parser.add_argument("--count-line", metavar="X1,Y1,X2,Y2", help="count the tracks that cross these", **several)
     parser.add_argument("--count-zone", metavar="X,Y,X,Y,X,Y...", help="count and time the tracks in these", **several)
+    parser.add_argument("--count-by", metavar="ATTRIBUTE", help="split those counts by the values of this attribute")
     parser.add_argument("--save-json", action="store_true", help="write detections.jsonl")
-    parser.add_argument("--save-txt", action="store_true", help="write YOLO txt labels")
+    parser.add_argument("--save-txt", action="store_true", help="write YOLO txt labels, and regions as PNG")
     parser.add_argument("--save-conf", action="store_true", help="write those with a score at the end of each row")
     parser.add_argument("--save-csv", action="store_true", help="write detections.csv")
     parser.add_argument("--save-crops", action="store_true", help="write each detection as an image of its own")
@@ -61,10 +62,11 @@ def detect(arguments: argparse.Namespace) -> None:
         require_video(sources)
     length = sum(source.strided_length for source in sources)
     detector = open_detector(arguments, length, track=track)
+    wanted.check(detector.metadata)
     if length > 1:
         warm_up(detector)
     folder = make_output_folder(arguments.out, "detect", wanted.file_names(sources))
-    writers: list[Writer] = [*wanted.open(folder, detector.detection_classes), *window]
+    writers: list[Writer] = [*wanted.open(folder, detector.detection_classes, detector.metadata), *window]
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Either signal ends the run with its files complete.
     started = time.perf_counter()
@@ -80,7 +82,7 @@ def complete(arguments: argparse.Namespace) -> None:
     from utils.datasets.completion import COMPLETED_FILES, complete_labels, read_every_label
     from utils.datasets.summary import summarise
 
-    for flag in ("track", "count_line", "count_zone", "save_mot", "save_csv", "save_crops", "save_conf"):
+    for flag in ("track", "count_line", "count_zone", "count_by", "save_mot", "save_csv", "save_crops", "save_conf"):
         if getattr(arguments, flag):
             raise UserError(f"--{flag.replace('_', '-')} is for --source. --complete writes a dataset.")
     detector = open_detector(arguments, frames=1)

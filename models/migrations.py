@@ -7,7 +7,7 @@ from typing import Any
 
 from models.errors import UserError
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 def refuse_newer(version: int, source: str | Path) -> None:
@@ -31,6 +31,10 @@ def migrate_checkpoint(contents: dict[str, Any]) -> dict[str, Any]:
     if contents["format_version"] == 3:
         training = contents["training"]
         contents = contents | {"format_version": 4, "training": training and _training_4(training)}
+    if contents["format_version"] == 4:
+        contents = contents | {
+            "format_version": 5
+        }  # It added sections and settings. A missing setting has its default.
     return contents
 
 
@@ -38,7 +42,7 @@ def migrate_onnx_metadata(metadata: dict[str, str]) -> dict[str, str]:
     """Return an export's metadata in format FORMAT_VERSION. Formats 1 and 2 do not state their version."""
     if "format_version" not in metadata:
         metadata = _metadata_3(_metadata_2(metadata))
-    return metadata  # Format 4 changed only the training state.
+    return metadata  # Format 4 changed only the training state, and format 5 added kinds of head.
 
 
 def _metadata_2(metadata: dict[str, str]) -> dict[str, str]:

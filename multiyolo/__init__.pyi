@@ -4,6 +4,7 @@ from models.cfg.section import Section as Section
 from models.cfg.shapes import Layout as Layout, Shape as Shape
 from models.darknet import Darknet as Darknet
 from models.errors import UserError as UserError
+from models.heads.attributes.schema import ObjectAttributes as ObjectAttributes
 from models.heads.detection.assignment import (
     Matches as Matches,
     Pairs as Pairs,
@@ -23,6 +24,7 @@ from models.layers.unfolding import restore_batch_norm as restore_batch_norm
 from models.plugins import load_plugins as load_plugins
 from models.structures.fields import Field as Field, Overlaps as Overlaps, register_field as register_field
 from models.structures.instances import Detection as Detection, Instances as Instances
+from models.structures.regions import Regions as Regions
 from models.weights.checkpoint import save_checkpoint as save_checkpoint
 from models.weights.darknet_weights import load_darknet_weights as load_darknet_weights
 from models.weights.loading import load_model as load_model

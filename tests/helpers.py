@@ -2,12 +2,14 @@
 
 import csv
 import json
+import os
 import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -21,6 +23,8 @@ ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests/fixtures"
 EXAMPLES = ROOT / "examples"
 TRAINED = FIXTURES / "format-1.pt"
+# For slow tests whose path a quicker one also takes.
+exhaustive = pytest.mark.skipif(not os.environ.get("MULTIYOLO_ALL_TESTS"), reason="`make test-all` runs it")
 
 
 def conv(filters, stride=1, name=""):
@@ -54,6 +58,13 @@ BRANCHES = (
     + "[classify]\ntask=light\nlayers=top\nclasses=3\n"
     + "[masks]\ntask=round\ntowers=8x1\nlayers=5,top,middle\nmaps=8x1,up,+,4x3\n"
     + "[keypoints]\ntask=angular\npoints=3\ntowers=8x1\nmaps=8x3\n"
+)
+KINDS = (
+    TRUNK
+    + "[oriented]\ntask=round\nlayers=middle,top\nclasses=2\ntowers=8x1\n"
+    + free_head("angular", "towers=8x1")
+    + "[semantic]\ntask=light\nlayers=top,middle\nclasses=3\nmaps=8x1,up,+,8x3\n"
+    + "[attributes]\ntask=angular\ntowers=8x1\nnames=helmet,view\nvalues=false|true,front|left|right\n"
 )
 NAMES = {"round": ["circle", "ring"], "angular": ["square", "triangle"], "light": ["dim", "fair", "bright"]}
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from models.plugins import load_plugins
-from tests.helpers import ANCHOR_FREE, BRANCHES, EXAMPLES, NAMES, TWO_HEADS, WITH_CLASSIFIER, build
+from models.structures.polygons import boxes_around, rectangle_corners
+from tests.helpers import ANCHOR_FREE, BRANCHES, EXAMPLES, KINDS, NAMES, TWO_HEADS, WITH_CLASSIFIER, build
 from utils.datasets.loading.batches import Batch
 from utils.training import Targets
 from utils.training.callbacks import Callbacks
@@ -41,6 +42,7 @@ TAUGHT = {
 }
 # The teacher's cfg: on the student's grids, and with another input.
 TEACHERS = {"same": BRANCHES, "other": BRANCHES.replace("width=64", "width=96\nletter_box=1")}
+TEACHERS |= {"other kinds": KINDS.replace("width=64", "width=96\nletter_box=1")}
 CASES = [(name, accumulate, cross) for name in SCENARIOS for accumulate in (1, 2) for cross in (True, False)]
 
 
@@ -49,7 +51,8 @@ def skip_plots(patch):
     patch.setattr(RunLogger, "finish", lambda *_: None)
 
 
-def example(word, seed, with_fields=False):
+def example(word, seed, text=TWO_HEADS):
+    """An image, and the labels that the model of this cfg can learn from."""
     rng, labels = np.random.default_rng(seed), {}
     for letter, task in (("r", "round"), ("a", "angular")):
         count = rng.integers(1, 4) * (letter in word)
@@ -57,21 +60,29 @@ def example(word, seed, with_fields=False):
         if letter in word.lower():
             boxes, classes = np.hstack([corners, corners + sides]), rng.integers(0, 2, count)
             labels[task] = {"boxes": torch.tensor(boxes), "labels": classes, "iscrowd": np.arange(count) == 2}
-        if letter in word and with_fields:
+        if letter in word and text == KINDS:
+            if task == "round":
+                turned = rectangle_corners(np.column_stack([corners + sides / 2, sides, rng.uniform(-1, 1, count)]))
+                labels[task] |= {"boxes": torch.tensor(boxes_around(turned)), "corners": turned}
+            else:
+                labels[task]["attributes"] = np.array([[0, 1, 0, 0, 1], [0, 0, 0, 0, 0], [1, 0, 0, 0, 0]])[:count]
+        if letter in word and text == BRANCHES:
             field_rng = np.random.default_rng(seed)
             if task == "round":
                 labels[task]["masks"] = field_rng.random((count, 64, 96)) > np.arange(count)[:, None, None] * 0.6 + 0.5
             else:
                 points = corners[:, None] + sides[:, None] * field_rng.random((count, 3, 2))
                 labels[task]["keypoints"] = np.dstack([points, field_rng.integers(0, 3, (count, 3))])
-    labels |= {"light": int(rng.integers(3))} if "l" in word else {}
-    return rng.integers(0, 256, (64, 96 if "+" in word else 64, 3), np.uint8), labels
+    shape = 64, 96 if "+" in word else 64
+    if "l" in word:
+        labels["light"] = rng.integers(-1, 3, shape, np.int16) if text == KINDS else int(rng.integers(3))
+    return rng.integers(0, 256, (*shape, 3), np.uint8), labels
 
 
-def share(words, accumulate, ranks, with_fields=False):
+def share(words, accumulate, ranks, text=TWO_HEADS):
     """This rank's batches. Images of another size need a batch of their own, which on some ranks is empty."""
     words = words.split()
-    examples = [example(word, seed, with_fields) for seed, word in enumerate(words)]
+    examples = [example(word, seed, text) for seed, word in enumerate(words)]
     indices = np.array_split(np.arange(len(examples)), ranks.count)[ranks.rank]
     widths = sorted({image.shape[1] for image, _ in examples}, reverse=ranks.rank % 2 == 1)
     batches = []
@@ -115,8 +126,9 @@ def taught_learner(ranks, student, teacher, unlabelled=(1,), **changes):
 
 
 def taught_gradients(ranks, name, grids, accumulate):
-    learner = taught_learner(ranks, build(BRANCHES), confident(TEACHERS[grids]))
-    return unclipped_gradients(learner, share(TAUGHT[name], accumulate, ranks, with_fields=True))
+    text = KINDS if "kinds" in grids else BRANCHES
+    learner = taught_learner(ranks, build(text), confident(TEACHERS[grids]))
+    return unclipped_gradients(learner, share(TAUGHT[name], accumulate, ranks, text))
 
 
 def unclipped_gradients(learner, batches):
@@ -134,7 +146,7 @@ def unclipped_gradients(learner, batches):
 
 def gradients(ranks, name, accumulate, cross_task, **options):
     learner = make_learner(ranks, cross_task, **options)
-    return unclipped_gradients(learner, share(SCENARIOS[name], accumulate, ranks, bool(learner.model.graph.branches)))
+    return unclipped_gradients(learner, share(SCENARIOS[name], accumulate, ranks, options.get("text")))
 
 
 def relative_gap(actual, expected):
@@ -161,8 +173,8 @@ def states(ranks, **options):
 def branch_states(ranks):
     """After a step with masks and keypoints, then after one in which both heads learn from boxes alone."""
     learner, snapshots = make_learner(ranks, freeze=(), text=BRANCHES), []
-    for step, with_fields in enumerate([True, False]):
-        learner.step(share("r a r a r a", 1, ranks, with_fields), step, 1e-2)
+    for step, text in enumerate([BRANCHES, TWO_HEADS]):
+        learner.step(share("r a r a r a", 1, ranks, text), step, 1e-2)
         snapshots.append(snapshot(learner))
     return snapshots
 
@@ -197,6 +209,7 @@ def work(folder, ranks):
     results["anchor-free"] = {name: gradients(ranks, name, 2, True, text=ANCHOR_FREE) for name in SCENARIOS}
     results["anchor-free states"] = states(ranks, text=ANCHOR_FREE)
     results["branches"] = {name: gradients(ranks, name, 2, True, text=BRANCHES) for name in SCENARIOS}
+    results["kinds"] = {name: gradients(ranks, name, 2, True, text=KINDS) for name in SCENARIOS}
     results["branch states"] = branch_states(ranks)
     results["taught"] = {
         (name, grids): taught_gradients(ranks, name, grids, 2) for name in TAUGHT for grids in TEACHERS

@@ -26,6 +26,7 @@ from tests.helpers import (
     TRAINED,
     build,
     call,
+    exhaustive,
     metrics,
     python,
     read_jsonl,
@@ -199,7 +200,7 @@ for out in ("first", "second"):
 """
 
 
-@pytest.mark.parametrize("way", ["script", "no file", "torchrun"])
+@pytest.mark.parametrize("way", ["script", *(pytest.param(way, marks=exhaustive) for way in ("no file", "torchrun"))])
 def test_two_ranks_start_from_a_program_with_its_own_extensions(shapes, tmp_path, way):
     script, processes = write(tmp_path / "train.py", UNGUARDED), 1 + (way == "torchrun")
     torchrun = [

@@ -26,6 +26,7 @@ from tests.helpers import (
     ANCHOR_FREE,
     BRANCHES,
     FIXTURES,
+    KINDS,
     TRAINED,
     TRUNK,
     WITH_CLASSIFIER,
@@ -75,7 +76,7 @@ FIRST = torch.device("cuda", 0)
 SECOND = torch.device("cuda", min(1, torch.cuda.device_count() - 1))
 BOTH = f"0,{SECOND.index}"
 OLD_CARD = (7, 5)
-MODELS = {"anchors": WITH_CLASSIFIER, "anchor-free": ANCHOR_FREE, "branches": BRANCHES}
+MODELS = {"anchors": WITH_CLASSIFIER, "anchor-free": ANCHOR_FREE, "branches": BRANCHES, "kinds": KINDS}
 EVERY_KIND = (
     TRUNK.removesuffix("[dropout]\n")
     + head("round")
@@ -92,7 +93,7 @@ CASES = [
     ("branches", "fewer images than ranks", 2, True),
     ("anchors", "a task on none", 1, True),
     ("anchors", "sizes differ", 1, True),
-    ("anchor-free", "uneven shards", 1, True),
+    ("kinds", "uneven shards", 1, True),
 ]
 
 

@@ -12,7 +12,7 @@ import val
 from models import Darknet, UserError, load_darknet_weights, load_model
 from models.cfg.section import read_cfg
 from models.graph.graph import Graph
-from tests.helpers import call, same_outputs, write
+from tests.helpers import call, exhaustive, same_outputs, write
 
 
 def darknet_rows(model, image):
@@ -55,6 +55,7 @@ def test_every_stock_cfg_builds_and_gives_the_shapes_its_graph_says(shared):
         ]
 
 
+@exhaustive
 def test_coco_weights_score_as_in_darknet(shared, fastest, tmp_path):
     assert (
         call(val, "--weights", fastest, "--data", shared / "data/voc/val.json", "--backend", "onnx", "--out", "v") == 0

@@ -22,6 +22,7 @@ from tests.helpers import (
     TRAINED,
     TRUNK,
     build,
+    exhaustive,
     head,
     pictures,
     python,
@@ -138,6 +139,7 @@ def test_links_lead_somewhere(page):
             assert anchor in re.findall(r"(?m)^#+-(.*)", target.read_text().lower().replace(" ", "-"))
 
 
+@exhaustive
 def test_the_coco_recipe_trains_and_its_job_script_starts_and_resumes(shapes, tmp_path):
     """Slurm's two commands are stood in for. They hand the script's flags to train.py, with a shorter run."""
     text = (ROOT / "cfg/timm-anchor-free.cfg").read_text()

@@ -23,6 +23,7 @@ from tests.helpers import (
     TWO_HEADS,
     call,
     conv,
+    exhaustive,
     head,
     metrics,
     python,
@@ -52,11 +53,12 @@ def levels(tmp_path):
     return tmp_path / "levels"
 
 
-def test_the_head_trains_on_two_ranks_validates_exports_and_detects(levels, shapes, tmp_path, capsys):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cpu,cpu", marks=exhaustive)])
+def test_the_head_trains_validates_exports_and_detects(levels, shapes, tmp_path, capsys, device):
     cfg = write(tmp_path / "a.cfg", TRUNK + head("round") + REGRESS)
     hyp = write(tmp_path / "hyp.yaml", "brightness: 0\nscale: 0\ntranslate: 0\nlr: 0.01\nval_every: 10\n")
     data, plugin = ["--data", f"round={shapes.parent / 'round'}", f"level={levels}"], ["--plugins", HEAD]
-    flags = ["--cfg", cfg, *data, "--hyp", hyp, "--epochs", 40, "--device", "cpu,cpu", "--out", tmp_path / "run"]
+    flags = ["--cfg", cfg, *data, "--hyp", hyp, "--epochs", 40, "--device", device, "--out", tmp_path / "run"]
     finished = python("train.py", *plugin, *flags)
     assert finished.returncode == 0, finished.stderr
     assert float(metrics("run")[-1]["level/R2"]) > 90

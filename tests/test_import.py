@@ -3,11 +3,13 @@
 import os
 from importlib.util import find_spec
 
+import cv2
 import numpy as np
 import onnx
 import pytest
 import torch
 from onnx import helper, numpy_helper
+from PIL import Image
 
 import export
 import heads
@@ -18,17 +20,21 @@ from models.heads.detection.iou import to_corners
 from models.heads.masks.decode import LEVELS_PER_LOGIT
 from models.onnx_runtime import import_onnxruntime
 from multiyolo import Detector
-from tests.helpers import call, pictures, python, same_outputs
+from tests.helpers import call, exhaustive, pictures, python, same_outputs
 from tests.oracles import SIDE
 from tests.wedges import write_rich
 
 FAMILIES = ["yolox_nano", "yolov5n", "yolov8n", "yolo11n", "yolo26n"]
-SIZES = ["yolox_tiny", "yolo11m"]
+SIZES = ["yolox_tiny"]
+EXPORTS = ["simplified", "opset11", "dynamic", "half", "nms"]
+if os.environ.get("MULTIYOLO_ALL_TESTS"):
+    SIZES += ["yolo11m"]
+    EXPORTS += ["opset19", "batch"]
 if os.environ.get("MULTIYOLO_ALL_SIZES"):
     SIZES = [f"yolox_{size}" for size in ("tiny", *"smlx")]
     SIZES += [family + size for family in ("yolov5", "yolov8", "yolo11", "yolo26") for size in "smlx"]
 VARIANTS = [
-    *(f"yolo11n+{variant}" for variant in ("simplified", "opset11", "opset19", "dynamic", "batch", "half", "nms")),
+    *(f"yolo11n+{variant}" for variant in EXPORTS),
     "yolo26n+end2end",
     "yolox_nano+decoded",
     "yolox_nano+norms",
@@ -36,6 +42,7 @@ VARIANTS = [
 # As many classes as box or objectness channels.
 AMBIGUOUS = ["yolo26n+classes4", "yolov8n+classes64", "yolox_nano+classes1", "yolox_nano+classes4"]
 WITH_BRANCHES = ["yolov8n-seg", "yolo11n-seg", "yolov8n-pose+flat", "yolo11n-pose"]
+ORIENTED = ["yolov8n-obb", "yolo26n-obb"]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +52,7 @@ def exported(tmp_path_factory):
         missing("needs: pip install --no-deps -r requirements-oracles.txt")
     folder = tmp_path_factory.mktemp("oracles")
     finished = python(
-        "-m", "tests.oracles", folder, *FAMILIES, *SIZES, *VARIANTS, *AMBIGUOUS, *WITH_BRANCHES, timeout=1200
+        "-m", "tests.oracles", folder, *FAMILIES, *SIZES, *VARIANTS, *AMBIGUOUS, *WITH_BRANCHES, *ORIENTED, timeout=1200
     )
     assert finished.returncode == 0, finished.stderr
     return lambda name: folder / f"{name}.onnx"
@@ -101,7 +108,9 @@ def test_another_export_of_a_network_gives_the_same_cfg(exported, name):
         )
 
 
-@pytest.mark.parametrize("name", FAMILIES + SIZES[2:])
+@pytest.mark.parametrize(
+    "name", ["yolox_nano", "yolo26n", *(pytest.param(name, marks=exhaustive) for name in FAMILIES[1:4] + SIZES[2:])]
+)
 def test_each_family_trains_takes_a_second_head_and_exports(exported, shapes, name):
     assert call(heads, "import", exported(name), "--out", "base.pt") == 0
     flags = ["--epochs", 1, "--overfit", 4, "--keep-base", "old", "--freeze", "trunk", "--branch-at", "stride16"]
@@ -230,3 +239,51 @@ def test_an_imported_branch_goes_to_the_datasets_that_have_its_labels(exported, 
         before, after = (model(pictures(1, SIDE, SIDE)) for model in (load_model(exported(name)), run.model))
     assert all(map(torch.equal, before[f"default/{field}"], after[f"old/{field}"]))
     assert f"{field[:-1]}_AP" in run.scores["rich"]
+
+
+@pytest.mark.parametrize("name", ORIENTED)
+def test_an_import_gives_the_originals_oriented_boxes(exported, name):
+    pixels = (pictures(1, SIDE, SIDE, seed=5)[0].permute(1, 2, 0) * 255).byte().numpy()
+    detector = Detector(load_model(exported(name)), conf_thres=0.001, max_detections=5, backend="torch")
+    (found,) = detector.backend.predict(pixels[None], ["default"], detector.thresholds)[0].values()
+    original = run_onnx(exported(name), torch.tensor(pixels).permute(2, 0, 1)[None] / 255)[0].T[found.predictions]
+    assert len(found) == 5
+    np.testing.assert_allclose(found.scores, original[range(5), 4 + found.classes], atol=1e-3)
+    for corners, (x, y, width, height, *_, angle) in zip(found.corners, original.tolist(), strict=True):
+        expected = cv2.boxPoints(((x, y), (width, height), np.degrees(angle)))
+        assert np.linalg.norm(corners[:, None] - expected, axis=-1).min(0).max() < 0.05
+
+
+def test_the_original_yolov5_gives_its_own_boxes_on_a_photo_and_trains(shared, shapes):
+    path = shared / "onnx/yolov5n.onnx"
+    model = load_model(path)
+    anchors = [layer.anchors.flatten().tolist() for layer in model.yolo_layers("default")]
+    assert anchors == [[10, 13, 16, 30, 33, 23], [30, 61, 62, 45, 59, 119], [116, 90, 156, 198, 373, 326]]
+
+    photo = np.asarray(Image.open(shared / "darknet/models/input.png").convert("RGB").resize((640, 640)))
+    image = torch.tensor(photo).permute(2, 0, 1)[None] / 255
+    with torch.no_grad():
+        rows = torch.cat([scale[0].flatten(0, 2) for scale in model(image)["default"]])
+    original = run_onnx(path, image.half())[0].float()  # The file computes in float16.
+    is_object = original[:, 4] > 0.25
+    assert is_object.sum() > 5
+    torch.testing.assert_close(rows[is_object, :4], original[is_object, :4], atol=2, rtol=0)
+    torch.testing.assert_close(rows[:, 4:].sigmoid(), original[:, 4:], atol=0.03, rtol=0)
+
+    run = multiyolo.train(model, shapes, epochs=1, overfit=2, img_size=64, device="cpu")
+    assert np.isfinite(run.history[0]["round/loss"])
+
+
+@pytest.mark.parametrize("change", ["no decoding", "other centres"])
+def test_a_yolov5_that_is_not_decoded_as_one_is_refused(shared, change):
+    def edit(graph):
+        if change == "other centres":
+            next(node for node in graph.node[::-1] if node.op_type == "Add").op_type = "Sub"
+            return
+        del graph.output[:]
+        filters = {tensor.name: tensor.dims[0] for tensor in graph.initializer if tensor.dims}
+        last = [node.output[0] for node in graph.node if node.op_type == "Conv" and filters[node.input[1]] == 255]
+        graph.output.extend(map(helper.make_empty_tensor_value_info, last))
+
+    with pytest.raises(UserError, match="its anchors are unknown"):
+        load_model(edited(shared / "onnx/yolov5n.onnx", edit))

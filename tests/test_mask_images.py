@@ -53,8 +53,11 @@ def save(pattern, kind):
 def test_images_and_their_masks_make_no_classifier(image, image_kind, mask, mask_kind):
     images, masks = save(image, image_kind), save(mask, mask_kind)
     assert find_masks(Path("set"), sorted(images + masks)) == dict(zip(masks, images, strict=True))
-    with pytest.raises(UserError, match="its labels are mask images"):
-        Datasets(["set"]).checked()
+    if "depth" in mask:
+        with pytest.raises(UserError, match=r"depth_\d+\.png"):
+            Datasets(["set"]).checked()
+    else:
+        assert Datasets(["set"]).checked().tasks[0].labels == "regions"
     write(Path("set/data.yaml"), "format: folders")
     assert Datasets(["set"]).checked().tasks[0].labels == "class"
 
@@ -79,5 +82,6 @@ def test_classes_whose_files_are_numbered_alike_make_a_classifier(first, first_k
 
 
 def test_the_fields_masks(shared):
-    with pytest.raises(UserError, match=r"masks/wall_0_mask\.png for .*photos/wall_0\.png"):
-        Datasets([shared / "field/images-and-masks"]).checked()
+    data = Datasets([shared / "field/images-and-masks"]).checked()
+    assert data.tasks[0].names == ["background", "foreground"]
+    assert all(Path(one.image_labels[0].path).stem == Path(one.path).stem + "_mask" for one in data.train + data.val)

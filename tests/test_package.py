@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from tests.helpers import EXAMPLES, FIXTURES, ROOT, TRAINED, python, write
+from tests.helpers import EXAMPLES, FIXTURES, ROOT, TRAINED, exhaustive, python, write
 
 PICTURE = FIXTURES / "shapes.png"
 
@@ -17,7 +17,7 @@ def install(site, *source):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("way", ["wheel", "editable"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("editable", marks=exhaustive)])
 def test_an_installed_copy_runs_the_main_job_beside_a_users_own_utils_and_models(shapes, tmp_path, way):
     if way == "wheel":
         built = python("-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT)

@@ -13,7 +13,7 @@ import torch
 
 import train
 from models import UserError, load_checkpoint
-from tests.helpers import ROOT, TRAINED, TWO_HEADS, call, python, write
+from tests.helpers import ROOT, TRAINED, TWO_HEADS, call, exhaustive, python, write
 from tests.scenarios import skip_plots
 from tests.servers import free_port
 from utils.training.distributed.launch import launch
@@ -115,7 +115,7 @@ def counting(function, calls):
     return lambda *arguments: calls.append(1) or function(*arguments)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=exhaustive)])
 def test_a_signal_saves_and_ends_every_rank_and_the_run_resumes_on_one(flags, start, tmp_path, number):
     process = start(
         "train.py", *flags, "--device", "cpu,cpu", "--workers", 1, "--epochs", 500, "--out", tmp_path / "run"
@@ -131,8 +131,15 @@ def test_a_signal_saves_and_ends_every_rank_and_the_run_resumes_on_one(flags, st
     assert epochs_done(tmp_path / "run") == epochs
 
 
-@pytest.mark.parametrize("device", ["cpu", "cpu,cpu"])
-@pytest.mark.parametrize("fault", ["SIGTERM to all", "a killed worker"])
+@pytest.mark.parametrize(
+    ("fault", "device"),
+    [
+        ("SIGTERM to all", "cpu,cpu"),
+        ("a killed worker", "cpu"),
+        pytest.param("SIGTERM to all", "cpu", marks=exhaustive),
+        pytest.param("a killed worker", "cpu,cpu", marks=exhaustive),
+    ],
+)
 def test_a_run_with_workers_saves_and_says_why_it_stopped(flags, start, tmp_path, device, fault):
     process = start("train.py", *flags, "--device", device, "--workers", 2, "--epochs", 500, "--out", tmp_path / "run")
     wait_until((tmp_path / "run/last.pt").exists)
@@ -217,17 +224,18 @@ def test_a_mistake_that_all_ranks_meet_is_shown_once(capfd):
     assert (status, errors.count("the mistake"), "Traceback" in errors) == (2, 1, False)
 
 
-def test_two_runs_at_once_validate_alike_on_one_two_and_three_ranks_and_stop_early(shapes, start, tmp_path):
+@pytest.mark.parametrize("counts", [[2], pytest.param([2, 3], marks=exhaustive)], ids=str)
+def test_runs_validate_alike_on_any_number_of_ranks_and_stop_early(shapes, start, tmp_path, counts):
     still = ["--weights", TRAINED, "--data", shapes, "--lr", 0, "--freeze", "bn", "--patience", 1, "--out"]
-    processes = [start("train.py", "--device", ",".join(["cpu"] * n), *still, tmp_path / str(n)) for n in (2, 3)]
+    processes = [start("train.py", "--device", ",".join(["cpu"] * n), *still, tmp_path / str(n)) for n in counts]
     assert call(train, "--device", "cpu", *still, "1") == 0
     for process in processes:
         output, errors = process.communicate(timeout=180)
         assert (process.returncode, output.count("Training on cpu ("), output.count("Stopped early")) == (0, 1, 1)
         assert "Warning" not in errors
-    histories = [load_checkpoint(tmp_path / f"{n}/last.pt").training["progress"]["history"] for n in (1, 2, 3)]
+    histories = [load_checkpoint(tmp_path / f"{n}/last.pt").training["progress"]["history"] for n in (1, *counts)]
     scores = [[{key: value for key, value in row.items() if "AP" in key} for row in rows] for rows in histories]
-    assert scores[0] == scores[1] == scores[2]
+    assert all(each == scores[0] for each in scores[1:])
     assert len(scores[0]) == 2
     assert 10 < scores[0][0]["round/AP"] < 100
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.helpers import ANCHOR_FREE, BRANCHES
+from tests.helpers import ANCHOR_FREE, BRANCHES, KINDS, exhaustive
 from tests.scenarios import (
     SCENARIOS,
     TAUGHT,
@@ -29,7 +29,7 @@ def expected():
     return {(name, cross): gradients(Ranks(), name, 1, cross) for name in SCENARIOS for cross in (True, False)}
 
 
-@pytest.fixture(scope="module", params=[2, 3])
+@pytest.fixture(scope="module", params=[pytest.param(2, marks=exhaustive), 3])
 def by_rank(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     assert launch(partial(work, folder), ",".join(["cpu"] * request.param)) == 0
@@ -55,7 +55,8 @@ def test_gradients_of_a_plugins_head_and_of_a_loss_terms_parameters_agree(by_ran
 def test_gradients_from_teachers_agree_on_any_number_of_ranks(by_rank, grids):
     for name in TAUGHT:
         expected = taught_gradients(Ranks(), name, grids, 1)
-        assert {key.split(".")[1] for key, value in expected.items() if value.any()} >= {"0", "6", "8", "9", "10", "11"}
+        layers = {"0", "4", "5", "6", "7"} if "kinds" in grids else {"0", "6", "8", "9", "10", "11"}
+        assert {key.split(".")[1] for key, value in expected.items() if value.any()} >= layers
         for results in by_rank:
             assert relative_gap(results["taught"][name, grids], expected) < 1e-9, name
 
@@ -66,7 +67,9 @@ def test_gradients_agree_under_accumulation(expected):
 
 
 @pytest.mark.parametrize(
-    ("kind", "text"), [("anchor-free", ANCHOR_FREE), ("branches", BRANCHES)], ids=["free", "branches"]
+    ("kind", "text"),
+    [("anchor-free", ANCHOR_FREE), ("branches", BRANCHES), ("kinds", KINDS)],
+    ids=["free", "branches", "kinds"],
 )
 def test_other_kinds_gradients_agree_on_any_number_of_ranks(by_rank, kind, text):
     for name in SCENARIOS:

@@ -21,6 +21,7 @@ from tests.helpers import (
     TRAINED,
     TRUNK,
     call,
+    exhaustive,
     head,
     metrics,
     python,
@@ -44,10 +45,11 @@ def counted(tmp_path_factory):
     return {"round": folder / "round", "count": folder / "angular"}
 
 
-def test_the_density_example_trains_on_two_ranks_and_is_scored_drawn_saved_and_exported(counted, tmp_path, capsys):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cpu,cpu", marks=exhaustive)])
+def test_the_density_example_trains_and_is_scored_drawn_saved_and_exported(counted, tmp_path, capsys, device):
     data, plugin = ["--data", *(f"{task}={path}" for task, path in counted.items())], ["--plugins", DENSITY]
     flags = ["--cfg", write(tmp_path / "a.cfg", COUNTING), *data, "--epochs", 15, "--val-every", 15, "--lr", 0.01]
-    finished = python("train.py", *plugin, *flags, "--device", "cpu,cpu", "--out", tmp_path / "run")
+    finished = python("train.py", *plugin, *flags, "--device", device, "--out", tmp_path / "run")
     assert finished.returncode == 0, finished.stderr
     counts = {name: len(boxes) for name, boxes in read_labels(counted["count"]).items()}
     best_guess = np.abs(np.array([*counts.values()]) - np.median([*counts.values()])).mean()

@@ -16,7 +16,13 @@ from utils.inference import BACKENDS
 if TYPE_CHECKING:
     from utils.inference.detector import Detector
 
-BRANCH_FLAGS = ("masks", "keypoints")
+# By field, the flag that asks for it and what that learns.
+FIELD_FLAGS = {
+    "masks": ("masks", "masks"),
+    "keypoints": ("keypoints", "keypoints"),
+    "attributes": ("object-attributes", "each object's attributes"),
+    "corners": ("oriented", "each box's angle"),
+}
 WEIGHTS_HELP = f"a checkpoint, an .onnx file, Darknet .weights, or one of {', '.join(zoo.MODELS)}"
 NAMES_HELP = "a class on each line, for another tool's .onnx or for .weights, which take the .names file beside them"
 
@@ -35,14 +41,14 @@ def run_command(command: Callable[[], int | None], plugins: Iterable[str] = ()) 
 
 
 def add_branch_flags(parser: argparse.ArgumentParser) -> None:
-    for field in BRANCH_FLAGS:
-        about = f"also learn {field}, for these tasks or for all that have such labels"
-        parser.add_argument(f"--{field}", nargs="*", action="extend", metavar="TASK", help=about)
+    for field, (flag, learnt) in FIELD_FLAGS.items():
+        about = f"also learn {learnt}, for these tasks or for all that have such labels"
+        parser.add_argument(f"--{flag}", dest=field, nargs="*", action="extend", metavar="TASK", help=about)
 
 
 def asked_branches(arguments: argparse.Namespace) -> dict[str, list[str]]:
-    """Return the tasks that each given branch flag names. An empty list means all that have such labels."""
-    return {field: tasks for field in BRANCH_FLAGS if (tasks := getattr(arguments, field)) is not None}
+    """Return the tasks that each given field's flag names. An empty list means all that have such labels."""
+    return {field: tasks for field in FIELD_FLAGS if (tasks := getattr(arguments, field)) is not None}
 
 
 def add_plugins_flag(parser: argparse.ArgumentParser) -> None:

@@ -54,10 +54,15 @@ class Fit(NamedTuple):
         if not objects.registered():  # The short way, since every frame comes through here.
             return objects.replace(boxes=self.to_source(objects.boxes))
         gain = np.divide(self.source, self.scaled)
-        return objects.scaled(gain, -gain * self.offset).clipped(self.source)
+        return objects.scaled(gain, -gain * self.offset).clipped(self.source).around_polygons()
 
     def _gain(self) -> np.ndarray:
         return np.divide(self.scaled * 2, self.source * 2)
+
+
+def by_centres(matrix: np.ndarray) -> np.ndarray:
+    """Turn a (2, 3) affine map between pixel edges, which labels are measured from, into OpenCV's between centres."""
+    return np.column_stack([matrix[:, :2], matrix[:, 2] + (matrix[:, :2].sum(axis=1) - 1) / 2])
 
 
 def as_input(image: np.ndarray, preprocessing: Preprocessing, bgr: bool = False) -> tuple[Fit, np.ndarray]:

@@ -135,6 +135,10 @@ class Description:
         """Return the fields that the task's instance branches predict, each with its `Metadata` or None."""
         return {name: FIELDS[name].from_options(options) for name, options in self.branches.get(task, {}).items()}
 
+    def predicted_fields(self, task: str) -> dict[str, Any]:
+        """Return those, after the fields that the task's head predicts itself."""
+        return dict.fromkeys(self.kind(task).fields) | self.fields(task)
+
     def branch_classes(self, task: str, field: str) -> list[str]:
         """Return the names of the task's classes that get this field from its instance branch."""
         ids = self.branches[task][field]["classes"]

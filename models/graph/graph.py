@@ -104,11 +104,16 @@ class Graph:
 
     def options(self, task: str) -> dict[str, Any]:
         """Return what the task's decoding must know of its sections."""
-        return self.kind(task).options([node.section for node in self.output_nodes(task)])
+        kind, nodes = self.kind(task), self.output_nodes(task)
+        return kind.options([node.section for node in nodes]) | kind.layout_options([node.layout for node in nodes])
 
     def branches_of(self, task: str) -> dict[str, int]:
         """Return the layer index of each of the task's instance branches, by field."""
         return {branch.field: branch.layer for branch in self.branches.values() if branch.task == task}
+
+    def fields_of(self, task: str) -> list[str]:
+        """Return the fields that the task's head predicts itself, and then those of its instance branches."""
+        return [*self.kind(task).fields, *self.branches_of(task)]
 
     def branch_options(self, name: str) -> dict[str, Any]:
         node = self.nodes[self.branches[name].layer]

@@ -7,5 +7,6 @@ Only layer.py and loss.py import torch, so a cfg is checked and an ONNX model ru
 from importlib import import_module
 
 # Importing a spec registers its section and any field. Scores and output files list fields in this order.
-for _folder in ("detection.anchor", "detection.anchor_free", "classify", "masks", "keypoints"):
+_FOLDERS = "detection.anchor detection.anchor_free oriented classify semantic masks keypoints attributes"
+for _folder in _FOLDERS.split():
     import_module(f".{_folder}.spec", __name__)

@@ -17,6 +17,7 @@ import numpy as np
 from models.cfg.section import Section
 from models.cfg.shapes import Layout, Shape
 from models.heads.distillation import TeacherOutput
+from models.heads.pyramid import plan_maps
 from models.heads.targets import BranchMatches, LossTerm
 from models.heads.towers import ADD, BranchScale, MapPlan, measure, read_map_tower, read_towers
 from models.layers.activations import activation_of
@@ -33,10 +34,11 @@ class BranchKind(LayerKind):
     Attributes:
         default_tower: the convolutions that give the values at each scale.
         default_maps: by stride, the map tower's convolutions there. It upsamples from the coarsest to the finest.
+            Empty for a branch without maps.
     """
 
     default_tower: ClassVar[str]
-    default_maps: ClassVar[dict[int, str]]
+    default_maps: ClassVar[dict[int, str]] = {}
     source_key = "layers"
 
     def accepted_keys(self) -> list[str]:
@@ -81,6 +83,10 @@ class BranchKind(LayerKind):
         `metadata` describes the dataset's field. A section that `is_written` by the user is refused if it contradicts
         the dataset.
         """
+        return {}
+
+    def renumber(self, section: Section, new_ids: Mapping[int, int]) -> dict[str, object]:
+        """Return those of the kind's own keys that list classes, with these new ids. Other classes are left out."""
         return {}
 
     def classes(self, section: Section) -> list[int]:
@@ -128,15 +134,7 @@ class BranchKind(LayerKind):
                 "layers",
             )
         source = scales if further else min(range(scales), key=lambda index: inputs[index].stride)
-        _, rows, columns, stride = inputs[source]
-        added = iter(inputs[scales + 1 :])
-        for step in tower:
-            if step.doubles:
-                rows, columns, stride = 2 * rows, 2 * columns, stride / 2
-            if step == ADD and (other := next(added))[1:3] != (rows, columns):
-                raise section.error(f"a `+` adds a map of {other} to maps of {rows} x {columns}.", "maps")
-        reads = tuple(x.channels for x in (inputs[source], *inputs[scales + 1 :]))
-        return MapPlan(source, tower, reads, measure(tower, reads[0])[0], float(stride)) if tower else None
+        return plan_maps(section, tower, source, [inputs[source], *inputs[scales + 1 :]]) if tower else None
 
 
 def branch_kind(name: str) -> BranchKind:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 import numpy as np
 
 from models.cfg.section import Section
+from models.cfg.shapes import Layout
 from models.errors import UserError
 from models.heads.distillation import SoftTargets, TeacherOutput
 from models.heads.predictions import Prediction, Thresholds
@@ -41,12 +42,14 @@ class HeadKind(LayerKind):
         default_classes: how many classes it has when the section does not say.
         several_sections: whether a task may have several such sections, such as one for each scale.
         ranked_by: the scores that choose best.pt, if not the label type's. Each runs up to 100, which is best.
+        fields: the fields of `Instances` that its own `decode` gives, without an instance branch.
     """
 
     labels: ClassVar[str]
     default_classes: ClassVar[int] = 1
     several_sections: ClassVar[bool] = False
     ranked_by: ClassVar[tuple[str, ...]] = ()
+    fields: ClassVar[tuple[str, ...]] = ()
     source_key = "layers"
 
     # ---- The cfg ----
@@ -64,6 +67,17 @@ class HeadKind(LayerKind):
         """Return the section's number of classes. `auto` counts as one until a dataset or names resolve it."""
         return 1 if section.is_auto("classes") else section.integer("classes", self.default_classes)
 
+    def default_inputs(self, graph: GraphView, trunk_end: int) -> list[int]:
+        """Return the layers that a new head of this kind reads, when a dataset gets one without a cfg."""
+        return [trunk_end]
+
+    def converted(self, section: Section, like: Section | None = None) -> Section | None:
+        """Return a head's section as one of this kind that can start from its weights, or None if there is none.
+
+        `like` is a section of this kind, whose own keys the result takes.
+        """
+        return None
+
     # ---- Training ----
 
     def fit(self, graph: GraphView, task: str, labels: np.ndarray, is_copy: bool) -> Edits:
@@ -73,6 +87,10 @@ class HeadKind(LayerKind):
         returns. `is_copy` says that the sections were written for other data.
         """
         return {}
+
+    def lr_factor(self, settings: Any) -> float:
+        """Return the rate of a head that starts without trained weights, as a multiple of `lr`."""
+        return 1.0
 
     def transfer(
         self, old: "nn.Module", new: "nn.Module", rows: Sequence[tuple[int, int]], classes: tuple[int, int]
@@ -140,6 +158,10 @@ class HeadKind(LayerKind):
 
     def options(self, sections: Sequence[Section]) -> dict[str, Any]:
         """Return what `decode` must know of the cfg, as JSON values. An ONNX file keeps them in its metadata."""
+        return {}
+
+    def layout_options(self, layouts: Sequence[Layout]) -> dict[str, Any]:
+        """Return more such options, which follow from the sections' inputs, as an output's stride does."""
         return {}
 
     def decode(self, output: np.ndarray, thresholds: Thresholds, options: Mapping[str, Any]) -> Prediction:

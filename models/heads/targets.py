@@ -13,7 +13,7 @@ OTHER = -1  # Another task's object: a positive for objectness and box, and a ne
 IGNORED = -2  # A region without any loss: a crowd, or a box of an overlapping task.
 HIDDEN = -3  # A box that the head treats as if it were not there.
 
-# The class of an image that a classification task does not label.
+# The class of an image, or of a pixel, that a task does not label.
 NOT_LABELLED = -1
 
 
@@ -23,10 +23,11 @@ class Labels(StrEnum):
     BOXES = "boxes"
     CLASS = "class"
     NUMBERS = "numbers"
+    REGIONS = "regions"
 
 
 # The head that a dataset gets when no cfg names one.
-DEFAULT_SECTIONS: dict[str, str] = {Labels.BOXES: "yolo", Labels.CLASS: "classify"}
+DEFAULT_SECTIONS: dict[str, str] = {Labels.BOXES: "yolo", Labels.CLASS: "classify", Labels.REGIONS: "semantic"}
 
 
 class FieldTargets(NamedTuple):

@@ -1,6 +1,6 @@
 """`LayerKind`, the interface of one kind of cfg section, and the registry of all kinds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
@@ -55,6 +55,10 @@ class LayerKind:
         """Return the names or numbers of the layer's other inputs, as the cfg writes them."""
         return section.items(self.source_key) if self.source_key else []
 
+    def signature(self, node: "Node") -> tuple[str, dict[str, Any]]:
+        """Return the kind and arguments that another layer must have, for its weights to suit this one."""
+        return node.kind, {**node.layout.arguments, "activation": None, "classes": None}
+
     def passes_on(self, node: "Node") -> bool:
         """Return whether the layer outputs its only input unchanged."""
         return False
@@ -94,6 +98,10 @@ class GraphView(Protocol):
     def output_nodes(self, task: str) -> list[Node]: ...
 
     def shapes(self, size: tuple[int, int]) -> dict[int, Shape]: ...
+
+    def ancestors(self, indices: Iterable[int]) -> frozenset[int]: ...
+
+    def output_convolutions(self) -> dict[int, Node]: ...
 
 
 Kind = TypeVar("Kind", bound=type[LayerKind])

@@ -4,23 +4,20 @@ Exporters write this step in many ways, or leave it out. So each known decoding 
 looked for among the tensors that the file itself gives.
 """
 
-import logging
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from models.errors import UserError
+from models.cfg.section import Section
 from models.heads.detection.anchor_free.box_forms import box_form
 from models.heads.detection.decode import sigmoid
-from models.onnx_import.families.family import Branch, Family
-from models.onnx_import.head import Outputs
+from models.heads.oriented.layer import turned
+from models.onnx_import.head import Outputs, Towers
 from models.onnx_import.layers import Layer
-from models.onnx_import.trace import KNOWN, Trace
-
-log = logging.getLogger("multiyolo")
+from models.onnx_import.trace import Trace, Values
 
 # Both sides start from the same values, so they differ only by the rounding of a few operations.
 TOLERANCE = 1e-4
@@ -29,25 +26,41 @@ SIGMOID_ERROR = 1e-6
 
 # Groups of adjacent columns that a file may give, by name. Each is (cells, columns).
 Blocks = dict[str, np.ndarray]
-# The file's tensors for the probe image, by name.
-Values = Mapping[str, np.ndarray]
+
+
+class Branch(ABC):
+    """One way to read a head's `Outputs.branch` convolutions.
+
+    With `angles`, that key of [oriented], they give each box's angle. Without, they are an instance branch.
+    """
+
+    angles: str | None = None
+
+    def decode(self, raw: np.ndarray, cells: np.ndarray, stride: float) -> np.ndarray:
+        """One scale's (cells, values) as the imported section gives them.
+
+        `raw` is the convolution's (cells, filters) output, and `cells` each cell's column and row, as (cells, 2).
+        """
+        return raw
+
+    def as_exported(self, decoded: np.ndarray) -> np.ndarray:
+        """The result of `decode` as the ONNX file gives it, with a row for each cell."""
+        return decoded
+
+    @abstractmethod
+    def write(
+        self, trace: Trace, head: Section, scales: Sequence[Outputs], towers: Sequence[Towers]
+    ) -> tuple[Section, dict[str, Layer]]:
+        """The cfg section that computes it, and the layers that hold its weights, by the name of their submodules."""
 
 
 class Decoding(NamedTuple):
-    """A head as the file decodes it, and what the imported head must give for the probe image.
-
-    Attributes:
-        boxes, bins: those keys of [anchor_free].
-        expected: (cells, columns) of each box's centre and size in pixels, any objectness logit and the class logits.
-        expected_branch: (cells, values) of the instance branch, if there is one.
-    """
+    """An anchor-free head's outputs, its `boxes=`, how its third outputs are read, and the blocks that these give."""
 
     scales: list[Outputs]
     boxes: str
-    bins: int
-    expected: np.ndarray
     branch: Branch | None
-    expected_branch: np.ndarray | None
+    blocks: Blocks
 
 
 def tail_of(trace: Trace, last: Sequence[Layer]) -> list[str]:
@@ -60,34 +73,22 @@ def tail_of(trace: Trace, last: Sequence[Layer]) -> list[str]:
 
 
 def find_decoding(
-    trace: Trace, family: Family, heads: Sequence[list[Outputs]], tail: Values, branch_maps: Sequence[Layer]
-) -> Decoding:
-    """The candidate head, box form and instance branch with the most evidence in `tail`. The first wins a tie."""
+    trace: Trace,
+    candidates: Iterable[tuple[list[Outputs], str, Branch | None]],
+    tail: Values,
+    branch_maps: Sequence[Layer],
+) -> Decoding | None:
+    """The candidate with the most evidence in `tail`, unless all are ruled out. The first wins a tie."""
     matches = []
-    for scales in heads:
-        bins = len(scales[0].boxes.weight) // 4
-        box_forms = ("distributions",) if bins > 1 else family.box_forms
-        for boxes, branch in product(box_forms, family.candidate_branches(scales[0], branch_maps)):
-            by_scale = [_blocks(trace, outputs, boxes, bins, branch, tail) for outputs in scales]
-            joined = {name: np.concatenate([blocks[name] for blocks in by_scale]) for name in by_scale[0]}
-            expected_branch = joined.pop("decoded branch", None)
-            if (evidence := _evidence(trace, tail, joined, by_scale, branch_maps)) is not None:
-                parts = [joined[name] for name in ("box centres", "object logit", "class logits") if name in joined]
-                matches.append((evidence, Decoding(scales, boxes, bins, np.hstack(parts), branch, expected_branch)))
-    cut = sorted({node.op_type for node in trace.nodes if node.output[0] in trace.cut} - {*KNOWN.split(), "Shape"})
-    if not matches:
-        unknown = f" ({', '.join(cut)})" if cut else ""
-        problem = family.decoding_problem(heads[0][0]) or (
-            f"what follows its last convolutions{unknown} is not the decoding of YOLOX or Ultralytics. "
-            "Export it again without decoding or NMS."
-        )
-        raise UserError(f"{trace.path} cannot be imported: {problem}")
-    if cut:
-        log.info("%s is imported up to its boxes and scores. Left out: %s.", trace.path, ", ".join(cut))
-    return max(matches, key=lambda match: match[0])[1]
+    for scales, boxes, branch in candidates:
+        by_scale = [_blocks(trace, outputs, boxes, branch, tail) for outputs in scales]
+        joined = {name: np.concatenate([blocks[name] for blocks in by_scale]) for name in by_scale[0]}
+        if (evidence := _evidence(trace, tail, joined, by_scale, branch_maps)) is not None:
+            matches.append((evidence, Decoding(scales, boxes, branch, joined)))
+    return max(matches, key=lambda match: match[0])[1] if matches else None
 
 
-def _blocks(trace: Trace, outputs: Outputs, boxes: str, bins: int, branch: Branch | None, tail: Values) -> Blocks:
+def _blocks(trace: Trace, outputs: Outputs, boxes: str, branch: Branch | None, tail: Values) -> Blocks:
     """Every form in which a file could give one scale's predictions, if it decodes them in this way."""
 
     def by_cell(layer: Layer) -> np.ndarray:
@@ -97,8 +98,11 @@ def _blocks(trace: Trace, outputs: Outputs, boxes: str, bins: int, branch: Branc
     rows, columns = trace.shapes[outputs.boxes.tensor][2:]
     stride = width / columns
     cells = np.indices((rows, columns)).reshape(2, -1).T[:, ::-1]
-    offsets, sizes = (part.numpy() for part in box_form(boxes, bins).decode(torch.tensor(by_cell(outputs.boxes))))
-    centres, sizes = (cells + 0.5 + offsets) * stride, sizes * stride
+    offsets, extents = box_form(boxes, len(outputs.boxes.weight) // 4).decode(torch.tensor(by_cell(outputs.boxes)))
+    decoded = branch.decode(by_cell(outputs.branch), cells, stride) if outputs.branch and branch else None
+    if branch and branch.angles:
+        offsets = turned(offsets, torch.tensor(decoded).cos(), torch.tensor(decoded).sin())
+    centres, sizes = (cells + 0.5 + offsets.numpy()) * stride, extents.numpy() * stride
     blocks = {
         "box centres": np.hstack([centres, sizes]),
         "box corners": np.hstack([centres - sizes / 2, centres + sizes / 2]),
@@ -111,8 +115,7 @@ def _blocks(trace: Trace, outputs: Outputs, boxes: str, bins: int, branch: Branc
         blocks["object logit"] = by_cell(outputs.objectness)
         blocks["object probability"] = sigmoid(blocks["object logit"])
         blocks["class scores"] = blocks["class probabilities"] * blocks["object probability"]
-    if outputs.branch and branch:
-        decoded = branch.decode(by_cell(outputs.branch), cells, stride)
+    if branch and decoded is not None:
         blocks["branch"] = branch.as_exported(decoded)
         blocks["decoded branch"] = decoded
     return blocks
@@ -146,7 +149,7 @@ def _made_of(values: np.ndarray, blocks: Blocks) -> set[str]:
     """The names of the blocks that, side by side, are all of a tensor's columns. Empty if there are none such."""
     for table in _tables(values, len(blocks["undecoded"])):
         names, start = set(), 0
-        while name := next((name for name, block in blocks.items() if _starts_with(table[:, start:], block)), None):
+        while name := next((name for name, block in blocks.items() if starts_with(table[:, start:], block)), None):
             names.add(name)
             start += blocks[name].shape[1]
         if start == table.shape[1]:
@@ -161,7 +164,8 @@ def _tables(values: np.ndarray, cells: int) -> Iterator[np.ndarray]:
         yield values[0].reshape(cells, -1)
 
 
-def _starts_with(table: np.ndarray, block: np.ndarray) -> bool:
+def starts_with(table: np.ndarray, block: np.ndarray) -> bool:
+    """Whether the first columns of a table are a block's, within rounding."""
     leading = table[:, : block.shape[1]]
     if leading.shape != block.shape:
         return False

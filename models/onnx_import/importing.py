@@ -14,13 +14,13 @@ from models.cfg.section import Section
 from models.cfg.task_names import DEFAULT_TASK
 from models.darknet import Darknet
 from models.errors import UserError
-from models.heads.detection.spec import SHARED_FIELDS
 from models.layers.layer import PixelValues
 from models.onnx_import.conventions import PREPROCESSING
-from models.onnx_import.decoding import Decoding, find_decoding, tail_of
+from models.onnx_import.decoding import tail_of
 from models.onnx_import.families import FAMILIES, find_family
+from models.onnx_import.families.family import Head
 from models.onnx_import.file import class_names, metadata, read_onnx
-from models.onnx_import.head import find_towers, last_convolutions
+from models.onnx_import.head import group_by_scale, last_convolutions
 from models.onnx_import.layers import Layer, LayerReader, ancestors
 from models.onnx_import.trace import Trace
 from models.onnx_import.writing import load_weights, write_cfg
@@ -46,24 +46,27 @@ def import_onnx(
     layers = LayerReader(trace).layers
     branch_maps = [layer for family in FAMILIES for layer in family.branch_maps(trace, layers)]
     last = last_convolutions(trace, layers, branch_maps)
-    family, heads = find_family(trace, last)
+    groups = group_by_scale(trace, last)
+    family = find_family(trace, groups)
 
     preprocessing = preprocessing or family.preprocessing
     net = _net_section(trace, preprocessing, licence)
     tail = tail_of(trace, last)
     image, values = _probe(trace, net, [*last, *branch_maps], tail)
-    decoding = find_decoding(trace, family, heads, {name: values[name] for name in tail}, branch_maps)
-    if branch_maps and not decoding.branch:
+    head = family.read_head(trace, groups, {name: values[name] for name in tail}, branch_maps)
+    if trace.left_out:
+        log.info("%s is imported up to its boxes and scores. Left out: %s.", path, ", ".join(trace.left_out))
+    if branch_maps and head.expected_branch is None:
         log.info("%s is imported up to its boxes and scores. Left out: the output '%s'.", path, branch_maps[0].tensor)
 
-    graph, indices, weights = write_cfg(trace, net, find_towers(trace, decoding.scales), decoding)
+    graph, indices, weights = write_cfg(net, head)
     classes = graph.classes(DEFAULT_TASK)
     if names and len(names) != classes:
         raise UserError(f"{path} has {classes} classes, but {len(names)} names were given.")
     with torch.random.fork_rng(devices=[]):
         model = Darknet(graph, {DEFAULT_TASK: names or class_names(file, classes, path) or ()}).eval()
     load_weights(model, weights)
-    error = _check(model, image, indices, values, decoding, branch_maps)
+    error = _check(model, image, indices, values, head, branch_maps)
     log.info("Imported %s with %s preprocessing. It is within %.1e of ONNX Runtime.", path, preprocessing, error)
     return model
 
@@ -94,7 +97,7 @@ def _check(
     image: Tensor,
     indices: Mapping[Layer, int],
     values: Mapping[str, np.ndarray],
-    decoding: Decoding,
+    head: Head,
     branch_maps: Sequence[Layer],
 ) -> float:
     """Compare every layer with the file's `values` for the probe image, and refuse the first that differs.
@@ -125,14 +128,12 @@ def _check(
     for hook in hooks:
         hook.remove()
 
-    (head,) = model.graph.outputs[DEFAULT_TASK]
-    rows = outputs[DEFAULT_TASK][0][0, :, : SHARED_FIELDS + model.graph.classes(DEFAULT_TASK)]
-    boxes, logits = np.split(decoding.expected, [4], axis=1)
-    compare(head, "boxes", rows[:, :4], boxes)
-    compare(head, "logits", rows[:, -logits.shape[1] :], logits)
+    rows = model.graph.kind(DEFAULT_TASK).join(outputs[DEFAULT_TASK])[0]
+    for what, (columns, expected) in head.expected.items():
+        compare(model.graph.outputs[DEFAULT_TASK][0], what, rows[:, list(columns)], expected)
     for name, branch in model.graph.branches.items():
-        assert decoding.expected_branch is not None
-        compare(branch.layer, branch.field, outputs[name][0][0], decoding.expected_branch)
+        assert head.expected_branch is not None
+        compare(branch.layer, branch.field, outputs[name][0][0], head.expected_branch)
         for position, layer in enumerate(branch_maps, start=1):
             compare(branch.layer, f"tensor '{layer.tensor}'", outputs[name][position][0], values[layer.tensor][0])
     return max(errors)

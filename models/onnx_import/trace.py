@@ -1,6 +1,6 @@
 """Traces an ONNX graph in ONNX Runtime, to learn every shape and constant."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,11 +14,13 @@ from models.onnx_import.file import input_of
 from models.onnx_runtime import import_onnxruntime
 
 T = TypeVar("T")
+# Tensors of the file for one image, by name.
+Values = Mapping[str, np.ndarray]
 
 # What layers and the decoding of boxes are made of. The graph is cut before anything else that depends on the image.
 KNOWN = """Conv BatchNormalization Sigmoid Swish Relu LeakyRelu MaxPool Resize Upsample SpaceToDepth Concat Split Slice
     Add Sub Mul Div Neg Exp MatMul Softmax ReduceSum Reshape Flatten Transpose Squeeze Unsqueeze Gather Expand ScatterND
-    Identity Cast ConvTranspose"""
+    Identity Cast ConvTranspose Pow Cos Sin"""
 MAX_INPUT_VALUES = 2**27
 
 
@@ -56,6 +58,11 @@ class Trace:
         )
         self.shapes |= {node.input[0]: tuple(values.pop(node.output[0]).tolist()) for node in measuring}
         self._constants = values
+
+    @property
+    def left_out(self) -> list[str]:
+        """The unknown operations, at which the graph is cut."""
+        return sorted({node.op_type for node in self.nodes if node.output[0] in self.cut} - {*KNOWN.split(), "Shape"})
 
     def constant(self, node: NodeProto, position: int) -> np.ndarray | None:
         """The value of the node's input at this position. None if it has none there, or that depends on the image."""
@@ -135,7 +142,7 @@ def refusal(path: Path, nodes: Sequence[NodeProto]) -> UserError:
     advice = (
         "Export it again in float32 or float16, without int8."
         if is_quantised
-        else "Export a YOLOX, YOLOv5u, v8, 11 or 26 detector, with standard operations and no built-in preprocessing."
+        else "Export a YOLOX, YOLOv5, v8, 11 or 26 detector, with standard operations and no built-in preprocessing."
     )
     place = f" (first at tensor '{nodes[0].output[0]}')" if nodes else ""
     return UserError(

@@ -11,15 +11,9 @@ from models.darknet import Darknet
 from models.graph.graph import IMAGE, Graph
 from models.layers.layer import Convolution
 from models.layers.unfolding import load_folded
-from models.onnx_import.decoding import Decoding
-from models.onnx_import.head import Towers, by_submodule, towers_text
+from models.onnx_import.families.family import Head
 from models.onnx_import.layers import Layer, ancestors
-from models.onnx_import.trace import Trace
 from models.surgery.cfg_builder import CfgBuilder
-
-# Each is a field of `Towers` or `Outputs`, and a submodule of each scale of [anchor_free]. A tower is also a cfg key.
-TOWER_KEYS = ("stem", "box_tower", "class_tower")
-OUTPUT_KEYS = ("boxes", "classes", "objectness")
 
 
 class WrittenCfg(NamedTuple):
@@ -35,12 +29,11 @@ class WrittenCfg(NamedTuple):
     weights: dict[str, Layer]
 
 
-def write_cfg(trace: Trace, net: Section, towers: Sequence[Towers], decoding: Decoding) -> WrittenCfg:
-    """The cfg of the backbone and neck, an [anchor_free] head, and any instance branch."""
+def write_cfg(net: Section, head: Head) -> WrittenCfg:
+    """The cfg of the backbone and neck, the head, and any instance branch."""
     builder = CfgBuilder(net)
     indices: dict[Layer, int] = {}
-    sources = [scale.source for scale in towers]
-    for layer in ancestors(sources):
+    for layer in ancestors(head.sources):
         if layer.inputs:
             section = Section(layer.kind, source=net.source).edited(**_keys(layer))
             indices[layer] = builder.append_reading(section, [indices[source] for source in layer.inputs])
@@ -48,13 +41,12 @@ def write_cfg(trace: Trace, net: Section, towers: Sequence[Towers], decoding: De
             indices[layer] = IMAGE
     weights = {str(index): layer for layer, index in indices.items() if layer.is_convolution}
 
-    head = Section("anchor_free", source=net.source).edited(name="head", **_head_keys(towers, decoding))
-    head_index = builder.append_reading(head, [indices[source] for source in sources])
-    weights |= {f"{head_index}.{name}": layer for name, layer in _head_weights(towers, decoding).items()}
-    graph = Graph(parse_cfg(_with_names(builder.graph()).to_text(), net.source))
+    sources = [indices[source] for source in head.sources]
+    weights |= head.append(builder, sources)
+    graph = Graph(parse_cfg(_with_names(builder.graph(), sources).to_text(), net.source))
 
-    if decoding.branch:
-        section, branch_weights = decoding.branch.write(trace, graph.output(DEFAULT_TASK), decoding.scales, towers)
+    if branch := head.write_branch(graph.output(DEFAULT_TASK)):
+        section, branch_weights = branch
         weights |= {f"{len(graph.nodes)}.{name}": layer for name, layer in branch_weights.items()}
         graph = Graph([*graph.sections, section])
     return WrittenCfg(graph, indices, weights)
@@ -86,42 +78,18 @@ def _keys(layer: Layer) -> dict[str, object]:
     return {key: value for key, value in keys.items() if value != "linear"}
 
 
-def _head_keys(towers: Sequence[Towers], decoding: Decoding) -> dict[str, object]:
-    outputs = decoding.scales[0]
-    return {
-        "layers": "",  # Filled in by the builder. It is set here so that it is written first.
-        "classes": len(outputs.classes.weight),
-        **{key: towers_text(getattr(scale, key) for scale in towers) for key in TOWER_KEYS},
-        "activation": outputs.activation,
-        "boxes": decoding.boxes,
-        "bins": decoding.bins if decoding.boxes == "distributions" else None,
-        "objectness": int(bool(outputs.objectness)),
-    }
-
-
-def _head_weights(towers: Sequence[Towers], decoding: Decoding) -> dict[str, Layer]:
-    """The head's layers, by the name of the submodule of [anchor_free] that takes each one's weights."""
-    weights: dict[str, Layer] = {}
-    for index, (scale, outputs) in enumerate(zip(towers, decoding.scales, strict=True)):
-        for key in TOWER_KEYS:
-            weights |= by_submodule(f"scales.{index}.{key}", getattr(scale, key))
-        weights |= {f"scales.{index}.{key}": layer for key in OUTPUT_KEYS if (layer := getattr(outputs, key))}
-    return weights
-
-
-def _with_names(graph: Graph) -> Graph:
+def _with_names(graph: Graph, sources: Sequence[int]) -> Graph:
     """The graph with names for the layers that a new head may read, and references to them by name.
 
     `stride8` ends that stage of the backbone, as with timm, and `p3` is the neck's output at a stride of 2^3.
     """
-    head = graph.nodes[-1]
-    neck = next((node.index for node in graph.nodes if node.kind == "upsample"), head.index)
+    neck = next((node.index for node in graph.nodes if node.kind == "upsample"), max(sources) + 1)
     stage_ends = {int(node.layout.shape.stride): node.index for node in graph.nodes[:neck]}
     names = {index: f"stride{stride}" for stride, index in stage_ends.items()}
-    names |= {index: f"p{int(graph.nodes[index].layout.shape.stride).bit_length() - 1}" for index in head.inputs}
+    names |= {index: f"p{int(graph.nodes[index].layout.shape.stride).bit_length() - 1}" for index in sources}
     edits: dict[int, dict[str, object]] = {index: {"name": name} for index, name in names.items()}
     for node in graph.nodes:
         if written := node.spec.references(node.section):
             references = map(names.get, node.inputs[-len(written) :], written)
             edits.setdefault(node.index, {})[node.spec.source_key] = ",".join(references)
-    return graph.edited(edits, branch_at=names[max(head.inputs)])
+    return graph.edited(edits, branch_at=names[max(sources)])

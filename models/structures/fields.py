@@ -11,6 +11,11 @@ from models.structures import instances
 from models.structures.instances import Detection, Instances
 
 FIELDS: "Registry[Field]" = instances.FIELDS
+# An object with a smaller share left visible becomes a region to ignore: it is a poor positive, but not background.
+MIN_VISIBLE = 0.25
+
+# By task and field, the `Metadata` of each field that a model predicts, or None.
+FieldMetadata = Mapping[str, Mapping[str, Any]]
 
 
 class Metadata(Protocol):
@@ -27,7 +32,7 @@ class Metadata(Protocol):
         """Return the number of columns."""
 
     def order_in(self, other: Self) -> list[int] | None:
-        """Return each column's index in the other, or None if the two have different columns."""
+        """Return each column's index in the other, or None if the other lacks any."""
 
     def reordered(self, order: Sequence[int]) -> Self:
         """Return a copy with these columns first, second and so on."""
@@ -47,6 +52,20 @@ class Overlaps(NamedTuple):
     crowds: np.ndarray | None = None
 
 
+class Choices(NamedTuple):
+    """One choice among `names`, made for some of the objects that were found.
+
+    Attributes:
+        rows: (n,) those objects, among the ones found.
+        labels, predictions: (n,) indices into `names`.
+    """
+
+    names: list[str]
+    rows: np.ndarray
+    labels: np.ndarray
+    predictions: np.ndarray
+
+
 class Field:
     """A value that each object may have. Every method has a default, which suits numbers that no warp changes.
 
@@ -63,7 +82,11 @@ class Field:
         needs_metadata: whether a dataset that `describe` finds nothing in lacks the field.
         source_hint: a sentence on which files hold such labels, for a user whose dataset has none.
         stored_types: the names of the project's classes among its rows and metadata, which a cached index may hold.
-        metric: the prefix of its AP scores, if it has `overlaps`.
+        metric: the prefix of its scores, if it has `overlaps` or `choices`.
+        flag: the flag of train.py that asks for it. By default its name.
+        is_polygon: whether its rows are four corners, which stand for the box in NMS, AP and drawing.
+        self_describing: whether each row names its own values. Such rows have no columns to put in order, and the
+            field's `Metadata` comes from `describe_labels`.
     """
 
     name: str
@@ -76,12 +99,19 @@ class Field:
     source_hint: ClassVar[str] = ""
     stored_types: ClassVar[tuple[str, ...]] = ()
     metric: ClassVar[str] = ""
+    flag: str = ""
+    is_polygon: ClassVar[bool] = False
+    self_describing: ClassVar[bool] = False
 
     # ---- Reading ----
 
     def describe(self, task: str, stated: Sequence[Any], yamls: Sequence[Any]) -> Any:
         """Return a dataset's `Metadata`, from what its label files state and from its yamls. None if it has none."""
         return stated[0] if stated else None
+
+    def describe_labels(self, task: str, values: np.ndarray, classes: np.ndarray, metadata: Any) -> Any:
+        """Return new `Metadata` from all training objects' values and class ids. None if there is nothing to learn."""
+        raise NotImplementedError(f"{type(self).__name__} is `self_describing`, and so needs `describe_labels`.")
 
     def from_options(self, options: Mapping[str, Any]) -> Any:
         """Return a model's `Metadata`, from the options of the instance branch that predicts this field."""
@@ -94,6 +124,15 @@ class Field:
         image.
         """
         return np.asarray(written, np.float32)
+
+    def derive(
+        self, written: Mapping[str, Any], frame: tuple[float, float], orientation: int, size: tuple[int, int]
+    ) -> Any:
+        """Make the row of an object without this field from a reader's values of its others, or return None.
+
+        The arguments are those of `read`, and the upright image's size.
+        """
+        return None
 
     def unlabelled_row(self, metadata: Any) -> Any:
         """Return the row of an object that has no label. With None, an image without any has no array at all."""
@@ -158,6 +197,10 @@ class Field:
         """Turn the rows of a batch's objects that have a value into one numeric array, for the loss."""
         return values
 
+    def from_collated(self, collated: np.ndarray, metadata: Any) -> Any:
+        """Turn one object's part of `collate` back into a row, so that a batch can be drawn."""
+        return collated
+
     def from_torchvision(self, given: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         """Build `values` from this key of a torchvision target. Raise ValueError with the shape that it needs."""
         return given.astype(np.float32)
@@ -168,9 +211,22 @@ class Field:
         """Say how one image's detections are compared with its labels. Both are in the image's pixels."""
         raise NotImplementedError(f"{type(self).__name__} has a `metric`, and so needs `overlaps`.")
 
+    def choices(self, labels: np.ndarray, predictions: np.ndarray) -> dict[str, Choices]:
+        """Return, by name, what is scored by accuracy, from the values of the found objects and of their detections."""
+        raise NotImplementedError
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Field, method)
+
     def detection_limit(self, box_limit: int) -> int:
         """Return how many detections of a class count in an image, given that limit for boxes."""
         return box_limit
+
+    # ---- Tracking ----
+
+    def blend(self, earlier: Any, row: Any, share: float) -> Any:
+        """Return a track's steadied row, from its row in the last frame and its new one, which has this `share`."""
+        return row
 
     # ---- Drawing and writing ----
 
@@ -188,6 +244,18 @@ class Field:
 
     def draw(self, image: np.ndarray, detection: Detection, colour: tuple[int, ...], line: int, metadata: Any) -> None:
         """Draw a detection's value on a uint8 RGB image, in place. `line` is the width of its box's line in pixels."""
+
+    def caption(self, value: Any) -> str:
+        """Return the words that a `Detection`'s value adds to its tag in a drawing."""
+        return ""
+
+    def cell_names(self, metadata: Any) -> list[str]:
+        """Return the columns that the field adds to detections.csv. Counts can be split by any of them."""
+        return []
+
+    def to_cells(self, value: Any) -> dict[str, object]:
+        """Turn a `Detection`'s value into its cells, by column."""
+        return {}
 
     def to_json(self, value: Any) -> Any:
         """Turn a `Detection`'s value into JSON values."""
@@ -214,7 +282,7 @@ def register_field(name: str) -> Callable[[Thing], Thing]:
             raise UserError(f"The field '{name}' needs a subclass of multiyolo.Field.")
         field = _named(kind, name)
         is_taken = name in Instances.__annotations__ or getattr(Instances, name, None) is not None
-        is_taken |= field.attribute in (*Detection.__annotations__, "to_json")
+        is_taken |= field.attribute in (*Detection.__annotations__, "to_json", "cells")
         if is_taken or not name.isidentifier() or name != name.lower():
             raise UserError(f"A field needs a lower-case Python name that objects do not have yet, not '{name}'.")
         check_overrides(field, Field, dict.fromkeys(("warp", "clip", "collate"), np.ndarray))
@@ -239,7 +307,19 @@ def load_fields(objects: Instances, size: tuple[int, int]) -> Instances:
     return objects.replace(**{name: FIELDS[name].load(values, objects.boxes, size) for name, values in fields.items()})
 
 
+def cell_names(metadata: FieldMetadata) -> list[str]:
+    """Return the columns that a model's fields add to detections.csv."""
+    fields = (pair for by_field in metadata.values() for pair in by_field.items())
+    return list(dict.fromkeys(column for name, of_field in fields for column in FIELDS[name].cell_names(of_field)))
+
+
+def in_column_orders(objects: Instances, orders: Mapping[str, Sequence[int] | None]) -> Instances:
+    """Put the columns of some fields in another order. A field without one, or without columns, stays as it is."""
+    fields = {name: values for name, values in objects.registered().items() if not FIELDS[name].self_describing}
+    return objects.replace(**{name: values[:, orders[name]] for name, values in fields.items() if orders.get(name)})
+
+
 def _named(kind: type[Field], name: str) -> Field:
     field = kind()
-    field.name, field.attribute = name, field.attribute or name
+    field.name, field.attribute, field.flag = name, field.attribute or name, field.flag or name
     return field

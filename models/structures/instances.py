@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from models.registry import Registry
+from models.structures.polygons import box_corners, boxes_around
 
 _IDENTITY = np.eye(2, 3)
+_POLYGON_FIELDS: set[str] = set()
 
 
 class Instances:
@@ -84,6 +86,15 @@ class Instances:
         """The (n,) `ignore` flags, which are all False if that array is not set."""
         return np.zeros(len(self), bool) if self.ignore is None else self.ignore
 
+    @property
+    def polygons(self) -> np.ndarray | None:
+        """The (n, 4, 2) corners from a field that `is_polygon`, or None. An object without any has its box's."""
+        for name, values in vars(self).items():
+            if name in _POLYGON_FIELDS and values is not None:
+                is_blank = np.isnan(values[:, :1, :1])
+                return np.where(is_blank, box_corners(self.boxes), values) if is_blank.any() else values
+        return None
+
     def fields(self) -> dict[str, np.ndarray]:
         """Return every array that is set, by name."""
         return {name: values for name, values in vars(self).items() if values is not None}
@@ -142,6 +153,17 @@ class Instances:
         """Replace the boxes with these (n, 4) corners, while every field stays where it is in the image."""
         return self._moved(boxes, _IDENTITY, [name for name in self.registered() if FIELDS[name].relative_to_box])
 
+    def shapes_only(self) -> "Instances":
+        """Return a copy without the registered fields, other than one that `is_polygon`."""
+        return self.replace(**dict.fromkeys(self.registered().keys() - _POLYGON_FIELDS))
+
+    def around_polygons(self) -> "Instances":
+        """Make each box that has an area the upright one around its object's polygon, if there are `polygons`."""
+        if (polygons := self.polygons) is None:
+            return self
+        has_area = (self.boxes[:, 2:] > self.boxes[:, :2]).all(1, keepdims=True)
+        return self.over(np.where(has_area, boxes_around(polygons), self.boxes))
+
     def _moved(self, boxes: np.ndarray, matrix: np.ndarray, names: Sequence[str]) -> "Instances":
         fields = {name: FIELDS[name].warp(getattr(self, name), matrix, self.boxes, boxes) for name in names}
         return self.replace(boxes=boxes, **fields)
@@ -172,6 +194,10 @@ class Detection:
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.task, self.label, self.score, self.box, self.class_id))
+
+    def cells(self) -> dict[str, object]:
+        """Return its fields' cells in detections.csv, by column."""
+        return {key: cell for name, value in self.fields.items() for key, cell in FIELDS[name].to_cells(value).items()}
 
     def to_json(self) -> dict[str, Any]:
         """Return its entry in detections.jsonl."""
@@ -235,6 +261,7 @@ def _concatenate(name: str, parts: Sequence[Instances]) -> np.ndarray:
 
 def _add_attributes(name: str, added: Any) -> None:
     setattr(Instances, name, None)
+    (_POLYGON_FIELDS.add if added.is_polygon else _POLYGON_FIELDS.discard)(name)
     setattr(Detection, added.attribute, property(lambda detection: detection.fields.get(name)))
 
 

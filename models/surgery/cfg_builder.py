@@ -40,6 +40,14 @@ class CfgBuilder:
             self.layers[index] = self.layers[index].edited(**{kind.source_key: ",".join(listed)})
         return index
 
+    def append_head(self, section: Section, graph: Graph, inputs: Sequence[int], placement: Mapping[int, int]) -> int:
+        """Add a new head that reads these layers of a graph, with those that are not placed yet. Returns its index."""
+        placed = self.copy(graph, graph.ancestors(inputs), placement)
+        if len(inputs) == 1 and inputs[0] >= IMAGE:
+            return self.append(section, placed.get(inputs[0]))
+        references = (self._reference(placed[index]) if index >= 0 else graph.reference(index) for index in inputs)
+        return self.append(section.edited(layers=",".join(references)))
+
     def copy(
         self,
         graph: Graph,

@@ -98,6 +98,9 @@ def transfer_head(source: Darknet, source_task: str, target: Darknet, task: str)
     ]
     if not similarities or fmean(similarities) < RELATED_FILTERS:
         return set()
+    outputs = [(source.graph.nodes[pairs[index]], graph.nodes[index]) for index in pairs.keys() & graph.output_layers()]
+    if any(old.layout.arguments != new.layout.arguments for old, new in outputs):
+        return set()
     loaded = pairs.keys() - graph.trunk
     for index in loaded:
         target.layers[index].load_state_dict(source.layers[pairs[index]].state_dict(), strict=False)
@@ -169,12 +172,12 @@ def _signatures(network: _Network, task: str) -> dict[int, str]:
     graph, signatures = network.model.graph, {}
     output_convolutions, branches = graph.output_convolutions(), set(graph.branches_of(task).values())
     for node in (graph.nodes[index] for index in sorted(graph.paths[task] & network.weighted - branches)):
-        arguments = {**node.layout.arguments, "activation": None, "classes": None}
+        kind, arguments = node.spec.signature(node)
         if output := output_convolutions.get(node.index):
             arguments["filters"] = output.kind, output_filters(output.section.edited(classes=1))
         state = {} if node.index in network.class_bound else network.model.layers[node.index].state_dict()
         shapes = [tensor.shape for name, tensor in state.items() if not name.startswith("activation.")]
-        signatures[node.index] = repr((node.kind, float(node.layout.shape.stride), arguments, shapes))
+        signatures[node.index] = repr((kind, float(node.layout.shape.stride), arguments, shapes))
     return signatures
 
 

@@ -34,7 +34,7 @@ from utils.plain_yaml import YamlMap, read_yaml
 DataPath = str | os.PathLike[str]
 DataArgument = DataPath | Sequence[DataPath] | Mapping[str, DataPath]
 
-_TASK_KEYS = (*SPLIT_KEYS, "path", "names", "nc", "weight", "column", "format")
+_TASK_KEYS = (*SPLIT_KEYS, "path", "names", "nc", "weight", "column", "format", "masks_dir", "label_mapping")
 
 log = logging.getLogger("multiyolo")
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from models.class_names import class_key
 from models.errors import did_you_mean
+from models.structures.fields import FIELDS
 from models.structures.shapes import Corners, turn_upright
 from utils.datasets.box_columns import ROUNDING, BoxColumns, ColumnBoxes
 from utils.datasets.fields import MALFORMED_FIELD, FieldReader
@@ -66,7 +67,7 @@ def clean_rows(
     frame, orientation = _frame(record, image, classes.report) if record.boxes else ((1.0, 1.0), 1)
     kept = list(_kept_boxes(record, frame, orientation, classes))
     rows = np.array([(task, *row) for row, _ in kept], np.float32).reshape(-1, 7)
-    return rows, fields.read([box for _, box in kept], rows[:, CORNERS], frame, orientation)
+    return rows, fields.read([box for _, box in kept], rows[:, CORNERS], frame, orientation, image.size)
 
 
 def _kept_boxes(
@@ -110,14 +111,16 @@ class _Repeats:
         if row not in self._written_fields:
             self._written_fields[row] = {_fields_as_text(self._first[row])}
         text = _fields_as_text(box)
-        is_new = bool(box.fields) and text not in self._written_fields[row]
+        is_new = bool(text) and text not in self._written_fields[row]
         self._written_fields[row].add(text)
         return is_new
 
 
 def _fields_as_text(box: RawBox) -> str:
+    """Return the fields that say where in its box an object lies. Empty if it has none."""
+    fields = {name: value for name, value in box.fields.items() if not FIELDS.pick(name).self_describing}
     try:
-        return repr({name: value() if callable(value) else value for name, value in box.fields.items()})
+        return repr({name: value() if callable(value) else value for name, value in fields.items()}) if fields else ""
     except MALFORMED_FIELD:  # Reading the field reports it.
         return ""
 

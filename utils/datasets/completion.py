@@ -18,7 +18,7 @@ from models.structures.boxes import pairwise_iou
 from models.structures.fields import FIELDS, Metadata
 from models.structures.instances import Instances
 from utils.datasets.dataset import Datasets
-from utils.datasets.fields import optional_fields
+from utils.datasets.fields import describe_from_labels, drop_field, optional_fields
 from utils.datasets.formats.writing import Completed, Splits, write_image_labels, write_labels
 from utils.datasets.records import ANY_CLASS, CLASS, TASK, Data, Sample
 from utils.images import UnreadableImageError
@@ -57,9 +57,19 @@ def read_every_label(arguments: Sequence[str], class_names: Mapping[str, Sequenc
     Returns the training and validation splits, and the tasks that have a test split, with that as their `val`.
     """
     options: dict[str, Any] = {"class_names": class_names, "fields": dict.fromkeys(optional_fields(), ())}
-    datasets = Datasets(arguments, **options)
-    datasets.checked()
-    tests = Datasets(arguments, training=False, split="test", **options)
+    datasets = Datasets(arguments, as_written=True, **options)
+    for task in datasets.checked().tasks:
+        if task.label_type.has_reader:
+            raise UserError(
+                f"--complete copies boxes and whole-image labels, and '{task.name}' has {task.label_type.title}."
+            )
+    describe_from_labels(datasets.data)
+    tests = Datasets(arguments, training=False, split="test", as_written=True, **options)
+    kept = {task.name: task.fields for task in datasets.data.tasks}
+    for index, task in enumerate(tests.data.tasks):
+        for field in task.fields.keys() - kept[task.name].keys():
+            if FIELDS[field].self_describing:
+                drop_field(tests.data.val, index, field)
     labelled = {tests.data.tasks[task].name for sample in tests.data.val for task in _tasks_with_labels(sample)}
     for spec in tests.spec.tasks:
         errors = tests.reports[spec.name].errors
@@ -147,16 +157,21 @@ def _metadata_by_class(
         with_fields = (labelled for sample in samples if sample.fields for labelled in _fields_by_class(sample))
         for field, task, label in dict.fromkeys(with_fields):
             name = data.tasks[task].names[label]
-            stated: Any = data.tasks[task].fields.get(field)
+            stated: Any = _columns(field, data.tasks[task].fields.get(field))
             earlier: Any = stated and by_class[field].setdefault(class_id(name), stated)
             if stated and earlier.order_in(stated) is None:
                 problem = f"Task '{data.tasks[task].name}' gives the class '{name}' other {field} than another dataset"
                 raise UserError(f"{problem}, and one copy cannot hold both. Complete each dataset on its own.")
     for head, names in detector.detection_classes.items():
         for field, metadata in detector.metadata[head].items():
-            for label in (metadata.classes or range(len(names))) if metadata else ():
+            for label in (metadata.classes or range(len(names))) if _columns(field, metadata) else ():
                 by_class[field].setdefault(class_id(names[label]), metadata)
     return by_class
+
+
+def _columns(field: str, metadata: Any) -> Any:
+    """Return a field's metadata if its rows have columns in that order, and else None."""
+    return None if FIELDS[field].self_describing else metadata
 
 
 def _fields_by_class(sample: Sample) -> Iterator[tuple[str, int, int]]:
@@ -173,7 +188,7 @@ def _labels(data: Data, sample: Sample, class_id: Callable[[str], int], metadata
         task = data.tasks[int(sample.labels[row, TASK])]
         objects.classes[row] = label = class_id(task.names[objects.classes[row]])
         for field, values in objects.registered().items():
-            if task.fields.get(field) and FIELDS[field].present(values[row, None])[0]:
+            if _columns(field, task.fields.get(field)) and FIELDS[field].present(values[row, None])[0]:
                 order = metadata[field][label].order_in(task.fields[field])
                 values[row, : len(order)] = values[row, order]
     return objects

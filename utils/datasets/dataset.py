@@ -24,7 +24,7 @@ from models.structures.instances import Instances
 from utils.datasets.arguments import DataSpec, parse_data_arguments, split_argument
 from utils.datasets.cleaning import ClassIndex, clean_rows
 from utils.datasets.discovery.paths import Finder, real_paths
-from utils.datasets.fields import FieldReader, branch_fields
+from utils.datasets.fields import FieldReader, branch_fields, fill_polygons
 from utils.datasets.formats.readers import FORMATS, READERS
 from utils.datasets.holding_out import Holdout, leave_out_trained
 from utils.datasets.index.cache import first_process_first, gc_paused, index_path, load_index, save_index
@@ -63,30 +63,32 @@ class Datasets:
         for_scores: bool = False,
         trained_on: Set[bytes] = frozenset(),
         scores_whole: bool = False,
+        as_written: bool = False,
     ) -> None:
         """Read the datasets. Without `training`, only `split` is kept.
 
         Args:
             heads: by task, its head's label type and number of classes. DEFAULT_TASK stands for all other tasks.
             class_names: a model's, by task. Names that it keeps apart stay apart, even if they differ only in case.
-            fields: for each field of an instance branch, the tasks that need it; none stands for all.
+            fields: for each field that is read only on request, the tasks that need it; none stands for all.
             shows_fields: read the other tasks' fields too, and only note the malformed ones.
             for_scores: leave the training images, and copies of them, out of `split`. Of a dataset without a
                 validation split, that leaves the images that training holds out.
             trained_on: hashes of the images that a model was trained on, which `for_scores` leaves out too. A run
                 holds out other images, as far as there are any.
             scores_whole: score all the other images of a dataset without a validation split, and hold none out.
+            as_written: give no object a field that its file does not state, as corners from its polygon or its box.
         """
         if split not in SCORED_SPLITS:
             raise UserError(f"The split is one of {', '.join(SCORED_SPLITS)}, not '{split}'.")
         self.split, self._training, self._for_scores = split, training, for_scores and split != "train"
-        self._scores_whole = scores_whole
+        self._scores_whole, self._as_written = scores_whole, as_written
         known = list((class_names or {}).values())
         heads = dict(heads or {})
         asked = {field: sorted(tasks) for field, tasks in (fields or {}).items()}
         # Heads that read a dataset as it would be read anyway are left out, so that other models share its index.
         special = {task: head[0] not in DEFAULT_SECTIONS and head for task, head in heads.items()}
-        reading = training, split, self._for_scores, scores_whole, shows_fields
+        reading = training, split, self._for_scores, scores_whole, shows_fields, as_written
         options = reading, any(special.values()) and special, sorted(kept_apart(*known)), asked
         sources = [(name, path.absolute()) for name, path in map(split_argument, arguments)]
         self._arguments = [path for _, path in sources]
@@ -100,7 +102,7 @@ class Datasets:
                     finder = Finder(lambda images: self._prober.expect(map(self._real_path, images)))
                     self.spec: DataSpec = parse_data_arguments(arguments, finder)
                     self.reports: dict[str, Report] = {spec.name: Report() for spec in self.spec.tasks}
-                    self.field_readers = _field_readers(self.reports, asked, shows_fields)
+                    self.field_readers = _field_readers(self.reports, asked, shows_fields, not as_written)
                     self._read(heads, known, finder, avoided)
                     self._save(index, watch)
             del self._prober
@@ -115,7 +117,7 @@ class Datasets:
     @classmethod
     def for_model(cls, arguments: Sequence[str | Path], model: Description, **options: Any) -> "Datasets":
         """Read the datasets with the label types, class names and fields that a model's heads need."""
-        options.setdefault("fields", {field: () for branches in model.branches.values() for field in branches})
+        options.setdefault("fields", {field: () for task in model.tasks for field in model.predicted_fields(task)})
         options.setdefault("trained_on", model.trained_on)
         return cls(arguments, heads=model.head_labels, class_names=model.class_names, **options)
 
@@ -181,6 +183,8 @@ class Datasets:
             sample.image_hash = holdout.image_hash(sample.path)
         self._held_out = {sample.image_hash for sample in val if sample.path in holdout.held}
         self.data = Data([reading.task for reading in readings], train, val, self.spec.overlaps)
+        if not self._as_written:
+            fill_polygons(self.data)
         del self._real_path, self._samples
 
     def _add_task(self, index: int, reading: Reading) -> None:
@@ -227,12 +231,13 @@ class Datasets:
         if task.label_type.reads_boxes:
             rows, _ = clean_rows(record, image, classes, index, FieldReader(classes.report))
             objects = unpack_objects(rows).scaled(image.size)
-        elif record.attribute is None:
+        elif record.attribute is None and record.label is None:
             return 0
         else:
             objects = NO_OBJECTS
         find_class = partial(classes.find, origin=record.origin)
-        annotation = Annotation(sample.path, image.size, record.origin, record.attribute or "", objects, find_class)
+        text = record.attribute or ""
+        annotation = Annotation(sample.path, image.size, record.origin, text, objects, find_class, record.label)
         if (label := task.label_type.read(annotation, task)) is None:
             return 0
         if not np.array_equal(sample.image_labels.setdefault(index, label), label):
@@ -257,11 +262,13 @@ class Datasets:
 
 
 def _field_readers(
-    reports: Mapping[str, Report], asked: Mapping[str, list[str]], shows: bool
+    reports: Mapping[str, Report], asked: Mapping[str, list[str]], shows: bool, derives: bool
 ) -> dict[str, FieldReader]:
     # A task name that no dataset has is a head's. Any dataset may yet be given to that head, so all read the field.
     users = {field: tasks if tasks and reports.keys() >= set(tasks) else reports for field, tasks in asked.items()}
     return {
-        name: FieldReader(report, [field for field in users if name in users[field]], branch_fields() if shows else ())
+        name: FieldReader(
+            report, [field for field in users if name in users[field]], branch_fields() if shows else (), derives
+        )
         for name, report in reports.items()
     }

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from models.errors import UserError
+from models.heads.kind import HeadKind
 from models.layers.kind import SECTIONS
 from models.structures.fields import FIELDS
-from models.structures.turned_boxes import TURNED_CORNERS
-from utils.datasets.records import TASK, Listing, RawBox, Sample
+from models.structures.instances import Instances
+from models.structures.polygons import box_corners
+from utils.datasets.records import CORNERS, TASK, Data, Listing, RawBox, Sample
 from utils.datasets.report import Report
 
 # What reading a field raises if its label is malformed.
@@ -24,8 +26,9 @@ def branch_fields() -> list[str]:
 
 
 def optional_fields() -> list[str]:
-    """Return the fields that are read only on request: those of instance branches, and the corners of turned boxes."""
-    return [*branch_fields(), TURNED_CORNERS]
+    """Return the fields that are read only on request: those of instance branches, and those that heads predict."""
+    of_heads = {name for kind in SECTIONS.values() if isinstance(kind, HeadKind) for name in kind.fields}
+    return [name for name in FIELDS if name in SECTIONS or name in of_heads]
 
 
 @dataclass
@@ -35,13 +38,15 @@ class FieldReader:
     Attributes:
         used: the optional fields that the run needs. A malformed label of these, or of any other field, is an error.
         shown: the branch fields that are read only to be drawn and counted.
+        derives: whether an object that lacks a `used` field may get it from its others, as corners from a polygon.
         fields: after `describe`, the fields that are read, each with its `Metadata` or None.
-        unused: by branch field, how many objects have a label that the run does not need.
+        unused: by optional field, how many objects have a label that the run does not need.
     """
 
     report: Report
     used: Collection[str] = ()
     shown: Collection[str] = ()
+    derives: bool = False
     fields: dict[str, Any] = field(default_factory=dict)
     unused: Counter[str] = field(default_factory=Counter)
 
@@ -60,31 +65,43 @@ class FieldReader:
                 self.fields[name] = metadata
 
     def count_unused(self, counts: dict[str, int]) -> None:
-        self.unused.update(
-            {name: count for name, count in counts.items() if name in SECTIONS and name not in self.used}
-        )
+        self.unused.update({name: count for name, count in counts.items() if name not in self.used})
 
     def read(
-        self, boxes: Sequence[RawBox], corners: np.ndarray, frame: tuple[float, float], orientation: int
+        self,
+        boxes: Sequence[RawBox],
+        corners: np.ndarray,
+        frame: tuple[float, float],
+        orientation: int,
+        size: tuple[int, int],
     ) -> dict[str, np.ndarray]:
         """Return one image's arrays for `Instances`, as fractions of the upright image, as its (n, 4) `corners` are."""
         self.count_unused(Counter(name for box in boxes if not box.ignore for name in box.fields))
         arrays = {}
         for name in dict.fromkeys([*self.fields, *(name for box in boxes for name in box.fields)]):
             if (FIELDS.pick(name).read_with or name) in self.fields:
-                rows = [self._read_row(name, *box, frame, orientation) for box in zip(boxes, corners, strict=True)]
+                rows = [
+                    self._read_row(name, *box, frame, orientation, size) for box in zip(boxes, corners, strict=True)
+                ]
                 if any(row is not None for row in rows):
                     arrays[name] = FIELDS[name].stack(rows)
         return arrays
 
     def _read_row(
-        self, name: str, box: RawBox, corners: np.ndarray, frame: tuple[float, float], orientation: int
+        self,
+        name: str,
+        box: RawBox,
+        corners: np.ndarray,
+        frame: tuple[float, float],
+        orientation: int,
+        size: tuple[int, int],
     ) -> Any:
         kind = FIELDS[name]
         written = box.fields.get(name)
-        if written is None:
-            return kind.unlabelled_row(self.fields.get(name))
         try:
+            if written is None:
+                row = kind.derive(box.fields, frame, orientation, size) if self.derives and name in self.used else None
+                return kind.unlabelled_row(self.fields.get(name)) if row is None else row
             row = kind.read(written, frame, orientation, self.fields.get(name))
         except MALFORMED_FIELD as error:
             problem = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
@@ -97,7 +114,7 @@ class FieldReader:
 
     def _complain(self, name: str, message: str) -> None:
         if name in self.shown and name not in self.used:
-            self.report.note(f"malformed label that --{name} would refuse", message)
+            self.report.note(f"malformed label that --{FIELDS[name].flag} would refuse", message)
         else:
             self.report.errors.append(message)
 
@@ -110,6 +127,32 @@ def count_with_field(samples: Sequence[Sample], task: int, name: str) -> int:
 def any_with_field(samples: Sequence[Sample], task: int, name: str) -> bool:
     """Return whether any of a task's objects has a label of this field."""
     return any(sample.objects_of(task).has(name).any() for sample in samples if name in (sample.fields or ()))
+
+
+def fill_polygons(data: Data) -> None:
+    """In a task that has oriented boxes, give each of the others the corners of its upright box."""
+    samples = data.train + data.val
+    for index, task in enumerate(data.tasks):
+        for name in (name for name in task.fields if FIELDS[name].is_polygon):
+            for sample in samples if any_with_field(samples, index, name) else ():
+                values = (sample.fields or {}).get(name, np.full((len(sample.labels), 4, 2), np.nan, np.float32))
+                if (rows := (sample.labels[:, TASK] == index) & ~FIELDS[name].present(values)).any():
+                    values[rows] = box_corners(sample.labels[rows, CORNERS])
+                    sample.fields = (sample.fields or {}) | {name: values}
+
+
+def describe_from_labels(data: Data) -> None:
+    """Give each self-describing field the metadata of its training labels, or drop it if they teach nothing."""
+    for index, task in enumerate(data.tasks):
+        for name in [name for name in task.fields if FIELDS[name].self_describing]:
+            by_image = [sample.objects_of(index) for sample in data.train if name in (sample.fields or ())]
+            if by_image and len(objects := Instances.join([each[each.has(name)] for each in by_image])):
+                task.fields[name] = FIELDS[name].describe_labels(
+                    task.name, getattr(objects, name), objects.classes, task.fields[name]
+                )
+            if not task.fields[name]:
+                drop_field(data.train + data.val, index, name)
+                del task.fields[name]
 
 
 def drop_field(samples: Sequence[Sample], task: int, name: str) -> None:

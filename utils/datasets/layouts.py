@@ -182,8 +182,9 @@ def _describe_folder(name: str, folder: Path, finder: Finder) -> TaskSpec:
     lists = [file for file in files_in(folder, ".txt") if split_named(file.stem)]
     by_images = [layout for paths in (*folders, lists) if (layout := _layout_by_names(name, paths))]
     by_images.sort(key=lambda layout: not (layout.train and layout.val))
+    by_images[:0] = segmented = list(filter(None, [_layout_by_image_sets(name, inside("ImageSets/Segmentation"))]))
     if listed := _layout_by_image_sets(name, inside("ImageSets/Main") or inside("ImageSets")):
-        first, *others = [listed, *by_files, *alone]
+        first, *others = [listed, *by_files, *alone, *segmented]
     else:
         unsplit = [] if by_images else [TaskSpec(name, [folder])]
         first, *others = [*by_files, *by_images[:1], *alone, *unsplit]

@@ -68,19 +68,26 @@ def read_task(
     listings = train + val
     if not any(listing.format or any(record.origin for record in listing.records) for listing in listings):
         raise unknown_format(Split((train_paths + val_paths)[0], spec, finder, report))
-    if len({listing.classifies for listing in listings}) > 1:
-        raise UserError(f"Task '{spec.name}' mixes boxes and whole-image labels. Make them two tasks.")
+    own_type = next((listing.label_type for listing in listings if listing.label_type), "")
+    if own_type:  # A split without any labels is no mixture.
+        train, val = ([listing for listing in part if listing.format] for part in (train, val))
+        listings = train + val
+    if len({(listing.classifies, listing.label_type) for listing in listings}) > 1:
+        other = LABEL_TYPES.pick(own_type).title if own_type else "whole-image labels"
+        raise UserError(f"Task '{spec.name}' mixes boxes and {other}. Make them two tasks.")
 
     formats = tuple(dict.fromkeys(listing.format for listing in listings if listing.format))
     if formats and FORMATS.keys() >= set(formats):  # A plugin's reader may use any key.
         # A split that is scored alone may lack a field that the others have.
-        fields = FIELDS if scored else {name for listing in listings for name in listing.metadata}
+        fields: Collection[str] = FIELDS if scored else {name for listing in listings for name in listing.metadata}
+        fields = {*fields, *(name for name, kind in FIELDS.items() if not kind.needs_metadata)}
         refuse_unused_keys(spec, formats, fields)
     has_boxes = not listings[0].classifies
-    if head is None or LABEL_TYPES.pick(head[0]).reads_boxes != has_boxes:
-        head = (Labels.BOXES if has_boxes else Labels.CLASS, 0)
+    wanted = head and LABEL_TYPES.pick(head[0])
+    if not head or not wanted or own_type or wanted.has_reader or wanted.reads_boxes != has_boxes:
+        head = (own_type or (Labels.BOXES if has_boxes else Labels.CLASS), 0)
     labels, classes = head
-    names = spec.names or spec.listed_names or _class_names(listings, known)
+    names = (None if own_type else spec.names or spec.listed_names) or _class_names(listings, known)
     task = Task(spec.name, list(names), str(labels), spec.weight, formats=formats)
     texts = [record.attribute for listing in listings for record in listing.records if record.attribute is not None]
     if not task.label_type.has_classes:

@@ -10,7 +10,6 @@ import numpy as np
 from models.graph.tiling import Tiling
 from models.structures.instances import Instances
 from models.structures.shapes import around_points
-from models.structures.turned_boxes import TURNED_CORNERS
 from utils.labels.boxes import ANY_CLASS
 from utils.labels.label_type import Task
 
@@ -38,10 +37,15 @@ class RawBox(NamedTuple):
         """Return an unlabelled region, which is neither object nor background for any class."""
         return cls(ANY_CLASS, corners, ignore=True)
 
+    def with_fields(self, **fields: Any) -> "RawBox":
+        """Return a copy that also has those of these fields that are not empty."""
+        added = {name: value for name, value in fields.items() if value}
+        return self._replace(fields={**self.fields, **added}) if added else self
+
     @classmethod
     def turned(cls, label: str | int, points: Sequence[float], ignore: bool = False) -> "RawBox":
         """Return the upright box around a turned one, which keeps its four corners x, y, x, y, ... as a field."""
-        return cls(label, around_points(points), ignore, {TURNED_CORNERS: points})
+        return cls(label, around_points(points), ignore, {"corners": points})
 
 
 @dataclass(slots=True)
@@ -54,6 +58,7 @@ class Record:
         origin: the label file, for messages.
         subset: `train`, `val` or `test`, where one file holds several splits.
         states_size: whether its format has a place for the image's size, so that a missing one is worth a note.
+        label: its label, if the listing names a `label_type`. That type's `read` gets it.
     """
 
     image: str
@@ -64,6 +69,7 @@ class Record:
     origin: str = ""
     subset: str | None = None
     states_size: bool = True
+    label: Any = None
 
 
 @dataclass
@@ -75,6 +81,7 @@ class Listing:
         classifies: whether its records have image-level labels instead of boxes.
         format: the reader's name, which `read_source` sets.
         metadata: by field, a function that describes the field's values in this source.
+        label_type: the name of the label type that its records' `label`s are for. `names` are then the task's classes.
     """
 
     records: list[Record]
@@ -83,6 +90,7 @@ class Listing:
     classifies: bool = False
     format: str = ""
     metadata: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    label_type: str = ""
 
 
 class Cell(NamedTuple):

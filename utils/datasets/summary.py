@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from models.structures.fields import FIELDS
 from models.structures.instances import Instances
 from utils.datasets.dataset import Datasets
-from utils.datasets.fields import any_with_field, count_with_field
+from utils.datasets.fields import any_with_field, count_with_field, optional_fields
 from utils.datasets.formats.readers import FORMATS
 from utils.datasets.records import Data, Sample, unpack_objects
 from utils.geometry import Fit
@@ -29,8 +30,8 @@ def summarise(datasets: Datasets, examples: int = 1) -> str:
         rows = [row for row in rows if any(row[1:]) or not str(row[0]).startswith("(") or row[0] in task.names]
         notes = [f"Format: {name}" + (f" ({FORMATS[name].title})" if name in FORMATS else "") for name in task.formats]
         for name, count in datasets.field_readers[task.name].unused.items():
-            if count:
-                notes.append(f"{count} objects have {name}, which are not used: see train.py --{name}")
+            if count and name in optional_fields():
+                notes.append(f"{count} objects have {name}, which are not used: see train.py --{FIELDS[name].flag}")
         notes += datasets.reports[task.name].lines(examples)
         blocks.append("\n".join([format_table([f"Task {task.name}", *splits], rows), *(f"  {note}" for note in notes)]))
     return "\n\n".join(blocks) + "\n"

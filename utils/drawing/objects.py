@@ -24,7 +24,7 @@ from utils.drawing.tags import (
 
 # Among more detections than FEW, a tag may be at most TAG_TO_BOX times as large as its box.
 FEW, TAG_TO_BOX = 20, 1.5
-MAX_TAGS = 300
+MAX_TAGS, MAX_CAPTION = 300, 60
 MAX_LEGEND_ROWS = 10
 GREY = (235, 235, 235)
 
@@ -59,7 +59,8 @@ def draw_detections(
         if detection.track and detection.track in trails:  # In the track's own colour, so that a swap shows.
             trail = np.array(trails[detection.track], np.int32)
             cv2.polylines(image, [trail], False, class_colour(0, detection.track), line, cv2.LINE_AA)
-        cv2.rectangle(image, (x1, y1), (x2, y2), colour, line)
+        if _polygon(detection) is None:
+            cv2.rectangle(image, (x1, y1), (x2, y2), colour, line)
     if not _name_objects(image, coloured[::-1]):
         _draw_legend(image, coloured)
 
@@ -71,6 +72,11 @@ def draw_captions(image: np.ndarray, captions: Mapping[str, tuple[str, float]]) 
         label = _scored(legible(f"{task}: {text}", f"task {number}: {text if text.isascii() else '?'}"), score)
         tags.append(make_tag(label, GREY, text_height(image)))
     paste_column(image, tags, 0, 0)
+
+
+def _polygon(detection: Detection) -> np.ndarray | None:
+    """Return the (4, 2) corners that a field draws in place of the box, or None."""
+    return next((value for name, value in detection.fields.items() if FIELDS[name].is_polygon), None)
 
 
 def _line_width(image: np.ndarray, detection: Detection) -> int:
@@ -86,15 +92,20 @@ def _name_objects(image: np.ndarray, coloured: Sequence[tuple[Detection, Colour]
         box = [round(edge) for edge in detection.box]
         area = (box[2] - box[0]) * (box[3] - box[1])
         height = min(max(math.isqrt(max(area, 0)) // 3, MIN_TEXT_HEIGHT, text_height(image) // 3), text_height(image))
-        name = _name(detection)
+        if (polygon := _polygon(detection)) is not None:  # At the left end of its top side.
+            box[:2] = map(round, min(sorted(polygon.tolist(), key=lambda corner: corner[1])[:2]))
+        names = dict.fromkeys([_captioned(detection), _name(detection)])
         if detection.track:
-            labels = [name._replace(text=f"{name.text} #{detection.track}"), Label(f"#{detection.track}")]
+            labels = [
+                *(name._replace(text=f"{name.text} #{detection.track}") for name in names),
+                Label(f"#{detection.track}"),
+            ]
         else:
-            labels = [_scored(name, detection.score)]
-        for label in labels:
+            labels = [_scored(name, detection.score) for name in names]
+        for position, label in enumerate(labels):
             tag = make_tag(label, colour, height)
             if (len(coloured) <= FEW or tag.shape[0] * tag.shape[1] <= TAG_TO_BOX * area) and placer.place(tag, box):
-                named += label is labels[0]
+                named += position < len(names)
                 break
     return named == len(coloured)
 
@@ -108,6 +119,13 @@ def _draw_legend(image: np.ndarray, coloured: Sequence[tuple[Detection, Colour]]
 
 def _name(detection: Detection) -> Label:
     return legible(detection.label, f"class {detection.class_id}")
+
+
+def _captioned(detection: Detection) -> Label:
+    """Return its name, followed by what its fields add in brackets."""
+    words = ", ".join(filter(None, (FIELDS[name].caption(value) for name, value in detection.fields.items())))
+    name = _name(detection)
+    return legible(f"{detection.label} ({words[:MAX_CAPTION]})", name.text) if words else name
 
 
 def _scored(label: Label, score: float) -> Label:

@@ -10,7 +10,7 @@ from models.class_names import class_keys
 from models.errors import UserError, did_you_mean
 from models.graph.description import Description, Preprocessing
 from models.heads.predictions import Prediction, Thresholds
-from models.structures.fields import FIELDS
+from models.structures.fields import FIELDS, in_column_orders
 from models.structures.instances import Instances
 from utils.datasets.fields import any_with_field
 from utils.datasets.records import Data
@@ -23,7 +23,7 @@ from utils.metrics.scores import Scores
 log = logging.getLogger("multiyolo")
 
 # By head and field, the column of the prediction for each of the dataset's.
-ColumnOrders = dict[tuple[str, str], list[int]]
+ColumnOrders = dict[str, dict[str, list[int]]]
 
 
 class Source(NamedTuple):
@@ -102,15 +102,15 @@ def find_sources(task: Task, description: Description) -> list[Source]:
 
 def _match_fields(data: Data, task: Task, sources: list[Source], description: Description) -> ColumnOrders:
     """Match the columns of each predicted field to the dataset's. Logs why any field will not be scored."""
-    orders = {}
+    orders: ColumnOrders = {head: {} for head, _ in sources}
     for head, _ in sources:
-        for name, predicted in description.fields(head).items():
+        for name, predicted in description.predicted_fields(head).items():
             labelled = task.fields.get(name)
             if not any_with_field(data.val, data.tasks.index(task), name):
                 hint = FIELDS[name].source_hint
                 log.warning("Task %s has no %s to score the model's against. %s", task.name, name, hint)
             elif labelled and (order := labelled.order_in(predicted)):
-                orders[head, name] = order
+                orders[head][name] = order
             elif labelled and len(labelled) == len(predicted):
                 message = "Task %s names its %s otherwise than the model. They are matched by place."
                 log.warning(message, task.name, name)
@@ -126,7 +126,5 @@ def _translate(predictions: Predictions, task: Task, sources: list[Source], orde
     parts = {head: task.label_type.reorder(predictions[head], new_ids, len(task.names)) for head, new_ids in sources}
     if not task.is_detection:
         return parts[sources[0].head]
-    for (head, name), order in orders.items():
-        parts[head] = parts[head].replace(**{name: getattr(parts[head], name)[:, order]})
-    objects = Instances.join(list(parts.values()))
+    objects = Instances.join([in_column_orders(part, orders[head]) for head, part in parts.items()])
     return objects[np.argsort(-np.asarray(objects.scores), kind="stable")]

@@ -30,13 +30,13 @@ def draw_batch(images: np.ndarray, targets: "Targets", data: Data, path: Path) -
     """Draw a training batch of (batch, height, width, channels) uint8 images with its targets."""
     tiles = []
     for index, image in enumerate(images[:MAX_TILES]):
-        collated = {
-            number: targets.image_labels[task.name][index].numpy()
+        drawn = {
+            number: task.label_type.as_prediction(targets.image_labels[task.name][index].numpy(), task.names)
             for number, task in enumerate(data.tasks)
             if not task.is_detection and targets.labelled[index, number]
         }
         rgb = np.broadcast_to(image, (*image.shape[:2], 3)).copy()
-        tiles.append(_label_tile(rgb, data, targets.objects_in(index), collated))
+        tiles.append(_label_tile(rgb, data, targets.objects_in(index, data.tasks), drawn))
     _save(tiles, path)
 
 
@@ -44,12 +44,12 @@ def draw_labels(data: Data, path: Path) -> None:
     """Draw some training images with their labels."""
     tiles = []
     for index, image in _some_images(data.train, range(len(data.train))):
-        sample, collated = data.train[index], {}
-        for number, label in sample.image_labels.items():
-            task = data.tasks[number]
-            if (warped := task.label_type.warp(label, np.eye(2, 3), sample.size)) is not None:
-                collated[number] = task.label_type.collate([warped], sample.size, task.names)[0]
-        tiles.append(_label_tile(image, data, load_fields(sample.objects, sample.size).scaled(sample.size), collated))
+        sample = data.train[index]
+        drawn = {
+            number: data.tasks[number].label_type.label_as_prediction(label, sample.size, data.tasks[number].names)
+            for number, label in sample.image_labels.items()
+        }
+        tiles.append(_label_tile(image, data, load_fields(sample.objects, sample.size).scaled(sample.size), drawn))
     _save(tiles, path)
 
 
@@ -76,14 +76,14 @@ def _some_images(samples: Sequence[Sample], indices: Sequence[int]) -> Iterator[
             yield index, read_image(samples[index].path).copy()
 
 
-def _label_tile(image: np.ndarray, data: Data, objects: Instances, collated: Mapping[int, Any]) -> np.ndarray:
-    """Draw every task's objects, and the image-level labels that are `collated` by task index."""
+def _label_tile(image: np.ndarray, data: Data, objects: Instances, drawn: Mapping[int, Any]) -> np.ndarray:
+    """Draw every task's objects, and the image-level labels that are to be `drawn` as predictions, by task index."""
     labels = {}
     for index, task in enumerate(data.tasks):
         if task.is_detection:
             labels[task.name] = objects[objects.tasks == index]
-        elif index in collated:
-            labels[task.name] = task.label_type.as_prediction(collated[index], task.names)
+        elif drawn.get(index) is not None:
+            labels[task.name] = drawn[index]
     return _tile(image, data, labels, has_scores=False)
 
 

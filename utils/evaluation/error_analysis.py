@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from models.structures.boxes import pairwise_iou
+from models.structures.instances import Instances
+from models.structures.overlaps import object_iou
 from utils.grouping import rows_by
 from utils.metrics.average_precision import (
     FALSE_POSITIVE,
@@ -41,8 +42,8 @@ class Errors(NamedTuple):
     near_labels: np.ndarray
 
 
-def find_errors(ranking: Ranking, foreign: Sequence[np.ndarray]) -> Errors:
-    """Give each false positive a cause. `foreign` has each image's (n, 4) boxes of classes that this task lacks."""
+def find_errors(ranking: Ranking, foreign: Sequence[Instances]) -> Errors:
+    """Give each false positive a cause. `foreign` has each image's objects of classes that this task lacks."""
     detections = ranking.detections
     causes, near_labels = np.full(len(detections), NO_ERROR), np.full(len(detections), -1)
     false_rows = np.flatnonzero(ranking.outcomes[:, 0] == FALSE_POSITIVE)
@@ -52,15 +53,14 @@ def find_errors(ranking: Ranking, foreign: Sequence[np.ndarray]) -> Errors:
     for false, real, others in zip(false_by_image, real_by_image, foreign, strict=False):
         labels = real_rows[real]
         for rows in in_chunks(false_rows[false]):
-            boxes = detections.boxes[rows]
-            overlaps = pairwise_iou(boxes, ranking.labels.boxes[labels])
+            overlaps = object_iou(chunk := detections[rows], ranking.labels[labels])
             is_same = detections.classes[rows, None] == ranking.labels.classes[labels]
             same = np.column_stack([overlaps * is_same, np.zeros(len(rows))])
             other = np.column_stack([overlaps * ~is_same, np.zeros(len(rows))])
             tests = {
                 Cause.DUPLICATE: same.max(1) >= SAME_IOU,
                 Cause.WRONG_CLASS: other.max(1) >= SAME_IOU,
-                Cause.OTHER_TASK: pairwise_iou(boxes, others).max(1, initial=0) >= SAME_IOU,
+                Cause.OTHER_TASK: object_iou(chunk, others).max(1, initial=0) >= SAME_IOU,
                 Cause.POOR_BOX: same.max(1) >= NEAR_IOU,
             }
             causes[rows] = np.select(list(tests.values()), list(tests), Cause.BACKGROUND)

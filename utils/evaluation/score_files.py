@@ -16,11 +16,12 @@ from utils.datasets.records import Data
 from utils.evaluation.validation import scored_images
 from utils.folders import safe_filename
 from utils.labels.label_type import Task
-from utils.metrics.scores import Scores
+from utils.metrics.scores import Scores, with_parts
 from utils.tables import format_csv
 
 
 def write_scores(scores: Mapping[str, Scores], path: Path) -> None:
+    scores = with_parts(scores)
     columns = list(dict.fromkeys(name for task in scores.values() for name in task.overall))
     rows: list[list[object]] = [["task", "class", "labels", *columns]]
     for name, task in scores.items():

@@ -20,7 +20,7 @@ from utils.images import UnreadableImageError, read_image
 from utils.inference.backends.backend import Backend, Predictions, predict_inputs
 from utils.inference.tiles import predict_tiled
 from utils.labels.label_type import Task
-from utils.metrics.scores import COCO_LIMIT, Scores, mean
+from utils.metrics.scores import COCO_LIMIT, Scores, mean, with_parts
 from utils.tables import format_table
 
 log = logging.getLogger("multiyolo")
@@ -151,7 +151,7 @@ def fitness(scores: Iterable[Scores]) -> float:
 
 def format_scores(scores: Mapping[str, Scores]) -> str:
     blocks = []
-    for name, task in scores.items():
+    for name, task in with_parts(scores).items():
         overall = [
             value if key in task.by_class or math.isnan(value) else f"{value:.4g}" for key, value in task.items()
         ]

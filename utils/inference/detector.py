@@ -108,7 +108,7 @@ class Detector:
         self.tasks = choose_tasks(tasks, description.tasks)
         self.class_names = {task: description.class_names[task] for task in self.tasks}
         self.labels = {task: description.kind(task).labels for task in self.tasks}
-        self.metadata = {task: description.fields(task) for task in self.tasks}
+        self.metadata = {task: description.predicted_fields(task) for task in self.tasks}
         self.preprocessing = description.preprocessing.resized(img_size).tiled(tile, self.detection_classes)
         self._filter = ClassFilter(description.detection_classes, list(self.detection_classes), classes, thresholds)
 
@@ -155,12 +155,13 @@ class Detector:
         if unknown := outputs.keys() - known:
             raise UserError(f"`save` takes {', '.join(known)}, not `{min(unknown)}`. The other flags are Detector's.")
         wanted = Outputs.of(**outputs)
+        wanted.check(self.metadata)
         out = Path(out).expanduser() if out else None
         detector = copy(self)
         detector.track = self.track or wanted.needs_tracks
         sources = detector._sources(source, out or Path("runs"))
         folder = make_output_folder(out, "detect", wanted.file_names(sources))
-        write_results(detector, sources, list(wanted.open(folder, self.detection_classes)))
+        write_results(detector, sources, list(wanted.open(folder, self.detection_classes, self.metadata)))
         return folder
 
     def detect(self, images: Sequence[np.ndarray], bgr: bool = False) -> list[Result]:

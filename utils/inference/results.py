@@ -14,6 +14,7 @@ from models.errors import UserError, require
 from models.heads.predictions import Prediction
 from models.structures.fields import FIELDS
 from models.structures.instances import Detection, Instances, to_detections, to_instances
+from models.structures.regions import Regions
 from utils.drawing.objects import draw_captions, draw_detections
 from utils.inference.pictures import Origin, Picture, as_rgb
 from utils.labels.label_type import LABEL_TYPES, Attribute
@@ -88,6 +89,11 @@ class Result:
     def skeletons(self) -> dict[str, Any]:
         """The `Skeleton` of each task that has keypoints: a view of `metadata`."""
         return {task: fields["keypoints"] for task, fields in self.metadata.items() if "keypoints" in fields}
+
+    @property
+    def regions(self) -> dict[str, Regions]:
+        """The `Regions` of each semantic task: a view of `predictions`."""
+        return {task: value for task, (value, *_) in self.predictions.items() if isinstance(value, Regions)}
 
     def made_from(self, picture: object, bgr: bool = False) -> "Result":
         """Remember the image to draw on, and return the result. An image in memory is not kept alive."""

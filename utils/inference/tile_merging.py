@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from models.heads.predictions import Thresholds
-from models.structures.boxes import pairwise_iou
 from models.structures.fields import FIELDS
 from models.structures.instances import Instances
+from models.structures.overlaps import cut_to, object_iou
 from utils.grouping import rows_by
 
 # A box is cut if it comes this near to a tile's inner edge, as a share of the tiles' overlap or of its own side.
@@ -88,7 +88,7 @@ class TileMerger:
                 scores[leader] = objects.scores[peers].max()
                 if detections.cuts[leader].any() and len(peers) > 1:
                     _stitch(objects, peers)
-        merged = objects.replace(scores=scores, predictions=None)[np.array(leaders, int)]
+        merged = objects.replace(scores=scores, predictions=None)[np.array(leaders, int)].around_polygons()
         return merged[np.argsort(-scores[leaders], kind="stable")[: thresholds.detections]]
 
 
@@ -111,8 +111,8 @@ def _pairs(
 ) -> list[list[int]]:
     """Return the pairs among two views' rows that show one object, judged within the `region` that both views show."""
     objects, _, cuts, ranks = detections
-    boxes = (objects.boxes[rows].clip(np.tile(region[:2], 2), np.tile(region[2:], 2)) for rows in (first, second))
-    overlaps = pairwise_iou(*boxes) * (objects.classes[first, None] == objects.classes[second])
+    overlaps = object_iou(cut_to(objects[first], region), cut_to(objects[second], region))
+    overlaps *= objects.classes[first, None] == objects.classes[second]
     # A piece joins only its likeliest partner, or it could tie two neighbours together.
     likelihood = overlaps * ranks[first, None] * ranks[second]
     is_mutual = (likelihood == likelihood.max(0)) & (likelihood == likelihood.max(1, keepdims=True))

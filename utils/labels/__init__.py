@@ -2,5 +2,5 @@
 
 from importlib import import_module
 
-for _module in ("boxes", "classes", "numbers"):  # Importing one registers its label type.
+for _module in ("boxes", "classes", "numbers", "regions"):  # Importing one registers its label type.
     import_module(f".{_module}", __name__)

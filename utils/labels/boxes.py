@@ -12,12 +12,12 @@ import numpy as np
 
 from models.heads.predictions import Thresholds
 from models.heads.targets import Labels
-from models.structures.fields import FIELDS
+from models.structures.fields import FIELDS, Field
 from models.structures.instances import Instances
 from utils.geometry import Fit
 from utils.labels.label_type import LABEL_TYPES, LabelType, Size, Task, plot_counts
-from utils.metrics.average_precision import Ranking, precision_curves, rank
-from utils.metrics.scores import Scores, average_precisions, mean, score_detections
+from utils.metrics.average_precision import Ranking, box_overlaps, matched_rows, precision_curves, rank
+from utils.metrics.scores import Scores, average_precisions, mean, score_classes, score_detections
 
 # The class of a region that was left unlabelled, and so may hold objects of any.
 ANY_CLASS = -1
@@ -66,7 +66,11 @@ class Boxes(LabelType):
             curves = precision_curves(ranking.detections.classes, ranking.outcomes, ranking.counts(len(task.names)))
             by_class |= {f"{metric}_{name}": values for name, values in average_precisions(curves).items()}
         overall = {name: mean(values) for name, values in by_class.items()}
-        return replace(scores, overall=scores.overall | overall, by_class=scores.by_class | by_class)
+        scores = replace(scores, overall=scores.overall | overall, by_class=scores.by_class | by_class)
+        for field in _scored_fields(labels, predictions, task):
+            if field.overrides("choices"):
+                scores = _with_choices(scores, field, labels, predictions)
+        return scores
 
 
 LABEL_TYPES.provide(Labels.BOXES, Boxes())
@@ -77,15 +81,48 @@ def rank_fields(
 ) -> dict[str, Ranking]:
     """Match detections to labels by each field that can be scored. Returns the rankings by the fields' `metric`."""
     rankings = {}
-    for name, metadata in task.fields.items():
-        field = FIELDS[name]
-        is_labelled = any(objects.has(name).any() for objects in labels)
-        if field.metric and is_labelled and any(getattr(objects, name) is not None for objects in predictions):
-            images = zip(labels, predictions, sizes, strict=True)
+    for field in _scored_fields(labels, predictions, task):
+        if not field.overrides("choices"):
+            images, metadata = zip(labels, predictions, sizes, strict=True), task.fields[field.name]
             rankings[field.metric] = rank(
                 (field.overlaps(*image, metadata) for image in images), field.detection_limit(limit)
             )
     return rankings
+
+
+def _scored_fields(labels: Sequence[Instances], predictions: Sequence[Instances], task: Task) -> list[Field]:
+    """Return the task's fields that have a metric, and that both the labels and the predictions have."""
+    return [
+        FIELDS[name]
+        for name in task.fields
+        if FIELDS[name].metric and any(objects.has(name).any() for objects in labels)
+        if any(getattr(objects, name) is not None for objects in predictions)
+    ]
+
+
+def _with_choices(
+    scores: Scores, field: Field, labels: Sequence[Instances], predictions: Sequence[Instances]
+) -> Scores:
+    """Add a field's accuracy on the objects that detections above the default threshold find, and its `parts`."""
+    truths, answers = [], []
+    for objects, detections in zip(labels, predictions, strict=True):
+        if objects.has(field.name).any() and getattr(detections, field.name) is not None:
+            detections = detections[np.asarray(detections.scores) > Thresholds.score]
+            rows, label_rows = matched_rows(box_overlaps(objects, detections))
+            truths.append(objects[label_rows])
+            answers.append(getattr(detections, field.name)[rows])
+    found = Instances.join(truths) if truths else labels[0][:0]
+    choices = field.choices(getattr(found, field.name), np.concatenate(answers)) if len(found) else {}
+    right, counts = np.zeros((2, len(scores.names)))
+    for _, rows, truth, answer in choices.values():
+        np.add.at(right, found.classes[rows], 100 * (truth == answer))
+        np.add.at(counts, found.classes[rows], 1)
+    key = f"{field.metric}_accuracy"
+    with np.errstate(invalid="ignore"):
+        by_class = scores.by_class | {key: right / counts}
+    parts = {name: score_classes(truth, answer, names) for name, (names, _, truth, answer) in choices.items()}
+    overall = scores.overall | {key: float(right.sum() / max(counts.sum(), 1))}
+    return replace(scores, overall=overall, by_class=by_class, parts=scores.parts | parts)
 
 
 def with_regions_as_crowds(objects: Instances, classes: int) -> Instances:

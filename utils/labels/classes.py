@@ -21,14 +21,14 @@ class ImageClass(LabelType):
     def renumber(self, label: int, new_ids: Sequence[int]) -> int:
         return new_ids[label]
 
-    def stack(self, labels: Sequence[int]) -> np.ndarray:
+    def stack(self, labels: Sequence[int], names: Sequence[str]) -> np.ndarray:
         return np.array(labels, int)
 
     def summary_rows(self, labels: Sequence[int], names: Sequence[str]) -> list[tuple[str, object]]:
-        return list(zip(names, np.bincount(self.stack(labels), minlength=len(names)).tolist(), strict=True))
+        return list(zip(names, np.bincount(self.stack(labels, names), minlength=len(names)).tolist(), strict=True))
 
     def plot(self, axes: Any, labels: Sequence[int], names: Sequence[str]) -> None:
-        plot_counts(axes, np.bincount(self.stack(labels), minlength=len(names)), names)
+        plot_counts(axes, np.bincount(self.stack(labels, names), minlength=len(names)), names)
 
     def can_flip(self, names: Sequence[str]) -> bool:
         return not opposites(names)

@@ -63,6 +63,7 @@ class Annotation(NamedTuple):
         text: its cell in a CSV of image-level labels, or the name of its class folder. Empty in a dataset of boxes.
         objects: in a dataset of boxes, its repaired objects in its pixels. Otherwise there are none.
         find_class: from a name to its class id in the task. An unknown name is reported, and gives None.
+        label: its `Record.label`, for a label type that has a reader of its own.
     """
 
     path: str
@@ -71,6 +72,7 @@ class Annotation(NamedTuple):
     text: str
     objects: Instances
     find_class: Callable[[str], int | None]
+    label: Any = None
 
 
 class Attribute(NamedTuple):
@@ -95,6 +97,9 @@ class LabelType:
     Attributes:
         title: what messages call such labels.
         reads_boxes: whether they are made from a dataset of boxes. Otherwise they come from a CSV or class folders.
+        has_reader: whether they come from a reader that names this type in its `Listing`, and from no other.
+        can_add_classes: whether a head can gain classes from a dataset that does not label its old ones.
+        stored_types: the names of the project's classes among its labels, which a cached index may hold.
         has_classes: whether the task takes the dataset's class names. Otherwise it has the head's, unnamed.
         ranked_by: the scores that choose best.pt, if not all. Each runs up to 100, which is best.
         json_key: the key of a line in detections.jsonl that `to_json` is written under, by task.
@@ -102,6 +107,9 @@ class LabelType:
 
     title: ClassVar[str] = "labels of its own type"
     reads_boxes: ClassVar[bool] = False
+    has_reader: ClassVar[bool] = False
+    can_add_classes: ClassVar[bool] = True
+    stored_types: ClassVar[tuple[str, ...]] = ()
     has_classes: ClassVar[bool] = False
     ranked_by: ClassVar[tuple[str, ...]] = ()
     json_key: ClassVar[str] = "predictions"
@@ -122,7 +130,7 @@ class LabelType:
         """
         raise NotImplementedError
 
-    def stack(self, labels: Sequence[Any]) -> Any:
+    def stack(self, labels: Sequence[Any], names: Sequence[str]) -> Any:
         """Return all training labels in the form that `HeadKind.fit` takes."""
         return labels
 
@@ -206,9 +214,18 @@ class LabelType:
         """Return JSON values or arrays to write beside the summary, or None."""
         return None
 
+    def to_file(self, prediction: Any, names: Sequence[str]) -> tuple[str, bytes] | None:
+        """Return the suffix and contents of the label file that `--save-txt` writes, or None if there is none."""
+        return None
+
     def as_prediction(self, collated: np.ndarray, names: Sequence[str]) -> Any:
         """Turn one image's row of `collate` into the prediction of a perfect head, so that labels can be drawn."""
         return collated
+
+    def label_as_prediction(self, label: Any, size: Size, names: Sequence[str]) -> Any:
+        """Do so for a label as it was read, in an image of this size. None if `warp` loses it."""
+        warped = self.warp(label, np.eye(2, 3), size)
+        return None if warped is None else self.as_prediction(self.collate([warped], size, names)[0], names)
 
     def overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(LabelType, method)

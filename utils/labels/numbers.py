@@ -38,7 +38,7 @@ class Numbers(LabelType):
             wanted = "one number" if count == 1 else f"{count} numbers, separated by spaces"
             raise UserError(f"{where}: the task's head needs {wanted}, not '{annotation.text[:60]}'.") from None
 
-    def stack(self, labels: Sequence[np.ndarray]) -> np.ndarray:
+    def stack(self, labels: Sequence[np.ndarray], names: Sequence[str]) -> np.ndarray:
         return np.array(labels)
 
     def summary_rows(self, labels: Sequence[np.ndarray], names: Sequence[str]) -> list[tuple[str, object]]:
@@ -46,7 +46,7 @@ class Numbers(LabelType):
         return [(name, f"{measure(labels):.4g}" if labels else "-") for name, measure in measures.items()]
 
     def plot(self, axes: Any, labels: Sequence[np.ndarray], names: Sequence[str]) -> None:
-        axes.hist(self.stack(labels), bins=30)
+        axes.hist(self.stack(labels, names), bins=30)
         axes.set(title="Training labels", xlabel="value", ylabel="images")
 
     def collate(self, labels: Sequence[np.ndarray | None], size: Size, names: Sequence[str]) -> np.ndarray:

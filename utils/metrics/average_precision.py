@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from models.structures.boxes import box_areas, shared_areas
 from models.structures.fields import Overlaps
 from models.structures.instances import Instances
+from models.structures.overlaps import object_areas, shared_and_areas
 from utils.grouping import rows_by
 
 TRUE_POSITIVE, FALSE_POSITIVE, IGNORED = 1, 0, -1
@@ -42,13 +42,11 @@ class Ranking(NamedTuple):
 
 
 def box_overlaps(labels: Instances, detections: Instances) -> Overlaps:
-    """Compare one image's boxes by IoU. For a crowd, as in COCO, the divisor is the detection's area alone."""
-    label_boxes = labels.boxes.astype(float)
+    """Compare one image's boxes, or polygons, by IoU. For a crowd, as in COCO, the divisor is the detection's area."""
 
     def iou(rows: np.ndarray) -> np.ndarray:
-        boxes = detections.boxes[rows].astype(float)
-        shared, areas = shared_areas(boxes, label_boxes), box_areas(boxes)[:, None]
-        return shared / np.maximum(np.where(labels.ignored, areas, areas + box_areas(label_boxes) - shared), 1e-12)
+        shared, areas, label_areas = shared_and_areas(detections[rows], labels)
+        return shared / np.maximum(np.where(labels.ignored, areas, areas + label_areas - shared), 1e-12)
 
     return Overlaps(labels, detections, iou)
 
@@ -62,8 +60,8 @@ def rank(images: Iterator[Overlaps], limit: int) -> Ranking:
     for image in images:
         rows = _counted(image.detections, limit)
         matches = _match(image, rows)
-        detections.append(Instances(image.detections.boxes, image.detections.classes, image.detections.scores)[rows])
-        labels.append(Instances(image.labels.boxes, image.labels.classes, ignore=image.labels.ignored))
+        detections.append(image.detections.shapes_only().replace(predictions=None)[rows])
+        labels.append(image.labels.shapes_only().replace(scores=None, tasks=None, ignore=image.labels.ignored))
         # No match is -1, which picks the last entry.
         outcome_by_label = np.append(np.where(image.labels.ignored, IGNORED, TRUE_POSITIVE), FALSE_POSITIVE)
         outcomes.append(outcome_by_label.astype(np.int8)[matches])
@@ -79,6 +77,14 @@ def rank(images: Iterator[Overlaps], limit: int) -> Ranking:
         labels=Instances.join([none, *labels]),
         label_images=_image_indices(labels),
     )
+
+
+def matched_rows(image: Overlaps) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows of one image's true positives at IoU 0.5, and those of their labels."""
+    rows = _counted(image.detections, len(image.detections))
+    labels = _match(image, rows)[:, 0]
+    is_true = np.append(~image.labels.ignored, False)[labels]
+    return rows[is_true], labels[is_true]
 
 
 def interpolated_precision(outcomes: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -140,7 +146,7 @@ def _only_of_size(image: Overlaps, limits: tuple[float, float]) -> Overlaps:
 
 
 def _is_outside(objects: Instances, limits: tuple[float, float]) -> np.ndarray:
-    areas = box_areas(objects.boxes)
+    areas = object_areas(objects)
     return (areas < limits[0]) | (areas > limits[1])
 
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import starmap
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from models.structures.boxes import pairwise_iou
 from models.structures.instances import Instances
+from models.structures.overlaps import object_iou
 from utils.metrics.average_precision import box_overlaps, precision_curves, rank
 
 CONFUSION_SCORE = 0.25
@@ -29,6 +30,7 @@ class Scores(Mapping[str, float]):
         ranked_by: which of `overall` choose best.pt. None for all.
         thresholds: from `validate`, the (classes,) scores above which F1 is best; NaN for a class that was never
             found. `confusion` is counted above these, or else above CONFUSION_SCORE.
+        parts: by name, the scores of each attribute on the objects that were found, as those of a classifier.
     """
 
     names: list[str]
@@ -39,6 +41,7 @@ class Scores(Mapping[str, float]):
     precision: np.ndarray | None = None
     ranked_by: tuple[str, ...] | None = None
     thresholds: np.ndarray | None = None
+    parts: dict[str, "Scores"] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> float:
         return self.overall[name]
@@ -66,7 +69,7 @@ def score_detections(
     return Scores(names, overall, by_class, counts, confusion, curves[:, 0])
 
 
-def score_classes(labels: Sequence[int], predictions: Sequence[int], names: list[str]) -> Scores:
+def score_classes(labels: ArrayLike, predictions: ArrayLike, names: list[str]) -> Scores:
     """Score a classifier by accuracy and macro-F1. F1 is averaged over the classes that are labelled or predicted."""
     confusion = np.zeros((len(names), len(names)), int)
     np.add.at(confusion, (np.array(labels, int), np.array(predictions, int)), 1)
@@ -75,6 +78,15 @@ def score_classes(labels: Sequence[int], predictions: Sequence[int], names: list
         by_class = {"accuracy": correct / counts, "F1": 2 * correct / (counts + confusion.sum(axis=0))}
         overall = {"accuracy": float(correct.sum() / counts.sum()), "F1": mean(by_class["F1"])}
     return Scores(names, overall, by_class, counts, confusion)
+
+
+def with_parts(scores: Mapping[str, Scores]) -> dict[str, Scores]:
+    """Return each task's scores, followed by those of its parts as `TASK/NAME`."""
+    return {
+        key: value
+        for task, of_task in scores.items()
+        for key, value in {task: of_task, **{f"{task}/{name}": part for name, part in of_task.parts.items()}}.items()
+    }
 
 
 def mean(values: Sequence[float] | np.ndarray) -> float:
@@ -100,7 +112,7 @@ def count_confusions(
     for objects, detected in zip(labels, detections, strict=True):
         detected = detected[detected.scores > thresholds[detected.classes]]
         is_free, is_ignored = np.ones(len(objects), bool), objects.ignored
-        for predicted, overlaps in zip(detected.classes, pairwise_iou(detected.boxes, objects.boxes), strict=True):
+        for predicted, overlaps in zip(detected.classes, object_iou(detected, objects), strict=True):
             best = int((overlaps * is_free).argmax()) if len(objects) else 0
             if not len(objects) or overlaps[best] * is_free[best] < 0.5:
                 confusion[nothing, predicted] += 1

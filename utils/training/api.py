@@ -42,6 +42,8 @@ def train(
     keep_base: str | None = None,
     masks: bool | str | Sequence[str] = False,
     keypoints: bool | str | Sequence[str] = False,
+    object_attributes: bool | str | Sequence[str] = False,
+    oriented: bool | str | Sequence[str] = False,
     tile: int | None = None,
     background: DataArgument = (),
     teachers: Models = (),
@@ -64,7 +66,7 @@ def train(
     Args:
         weights, model: either may be a model in memory. A copy of it is trained, and the run's `model` is the result.
         data: a dataset or a yaml of tasks, a list of those, or a map from each task to its dataset.
-        masks, keypoints: True for every task that has such labels, or some tasks' names.
+        masks, keypoints, object_attributes, oriented: True for every task that has such labels, or some tasks' names.
         background, unlabelled: a folder or video, a list of what the flag takes, or a map from tasks to those.
         teachers: a model, a list of what `--teachers` takes, or a map from tasks to models. Any may be in memory.
         callbacks: each is a `Callback`, or what `--callbacks` takes.
@@ -88,7 +90,7 @@ def train(
             _text(names),
             _text(branch_at),
             _text(keep_base),
-            branches=_branches(masks=masks, keypoints=keypoints),
+            branches=_branches(masks=masks, keypoints=keypoints, attributes=object_attributes, corners=oriented),
             tile=tile,
             teachers=named_models(teachers),
             unlabelled=as_arguments(unlabelled or ()),

@@ -21,6 +21,7 @@ from utils.training.distributed.ranks import Ranks
 from utils.training.distributed.sync_batch_norm import synchronise_batch_norm
 from utils.training.freezing import prepare_for_training
 from utils.training.matching import Routing
+from utils.training.optimizer import factors_of_new_layers
 from utils.training.run.state import Run
 from utils.training.step import Learner
 from utils.training.teaching.agreement import taught_classes
@@ -83,8 +84,8 @@ def _log_rates(learner: Learner, pretrained: set[int], frozen: set[int]) -> None
         rates.append(f"{settings.lr * settings.trunk_lr_factor * settings.kept_lr_factor:g} for the kept layers")
     if graph.trunk & (pretrained - frozen - kept) and "trunk" not in settings.freeze:
         rates.append(f"{settings.lr * settings.trunk_lr_factor:g} for the pretrained trunk")
-    if any(branch.layer not in pretrained for branch in graph.branches.values()):
-        rates.append(f"{settings.lr * settings.rider_lr_factor:g} for new instance branches")
+    factors = factors_of_new_layers(graph, pretrained, settings)
+    rates += dict.fromkeys(f"{settings.lr * times:g} for new [{graph.nodes[at].kind}]" for at, times in factors.items())
     log.info("Peak learning rate: %s.", ", and ".join(rates))
     if len(weights := learner.loss.weights) > 1:
         log.info("Loss weights: %s.", ", ".join(f"{task} {weight:.3g}" for task, weight in weights.items()))

@@ -301,11 +301,11 @@ class Trainer:
 
 
 def _headline(scores: Mapping[str, Scores]) -> str:
-    """Return the scores for an epoch's log line: each task's first, and the AP50 of each of its instance branches."""
+    """Return the scores for an epoch's log line: each task's first, and the first of each of its instance branches."""
     parts = []
     for task, task_scores in scores.items():
         for index, (name, value) in enumerate(task_scores.overall.items()):
-            if (index == 0 or name.endswith("_AP50")) and not math.isnan(value):
+            if (index == 0 or name.endswith(("_AP50", "_accuracy"))) and not math.isnan(value):
                 precision = ".2g" if 0 < abs(value) < 1 else ".1f"
                 parts.append(f"{task} {name} {value:{precision}}")
     if len(parts) > MAX_LOGGED_SCORES:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from models.darknet import Darknet
 from models.errors import UserError
+from models.graph.graph import Graph
 from models.registry import Registry, Thing
 from utils.training.freezing import NORMS, other_buffers
 from utils.training.settings import Settings
@@ -49,6 +50,13 @@ def register_optimizer(name: str) -> Callable[[Thing], Thing]:
     return OPTIMIZERS.decorator(name)
 
 
+def factors_of_new_layers(graph: Graph, pretrained: Collection[int], settings: Settings) -> dict[int, float]:
+    """Return, by layer, the rate of each head and instance branch that starts untrained, as a multiple of `lr`."""
+    factors = {index: graph.kind(task).lr_factor(settings) for task in graph.tasks for index in graph.outputs[task]}
+    factors |= {branch.layer: settings.rider_lr_factor for branch in graph.branches.values()}
+    return {index: factor for index, factor in factors.items() if index not in pretrained and factor != 1}
+
+
 def build_optimizer(
     model: Darknet,
     pretrained: Collection[int],
@@ -56,17 +64,17 @@ def build_optimizer(
     loss_parameters: Iterable[nn.Parameter] = (),
     kept: Collection[int] = (),
 ) -> Optimizer:
-    """Build the optimizer. A `pretrained` trunk and new instance branches have learning rates of their own.
+    """Build the optimizer. A `pretrained` trunk and some new layers have learning rates of their own.
 
     `loss_parameters` are those of loss terms and the balancer, which get no weight decay. The `kept` layers start out
     as their teacher, so they have only to lose by a step, and learn slower still.
     """
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    new_branches = {branch.layer for branch in model.graph.branches.values()} - set(pretrained)
+    own_factors = factors_of_new_layers(model.graph, pretrained, settings)
     for index, layer in enumerate(model.layers):
         factor = settings.trunk_lr_factor if index in pretrained and index in model.graph.trunk else 1.0
         factor = settings.trunk_lr_factor * settings.kept_lr_factor if index in kept else factor
-        factor = settings.rider_lr_factor if index in new_branches else factor
+        factor = own_factors.get(index, factor)
         for parameter in layer.parameters():
             if parameter.requires_grad:
                 groups.setdefault((factor, settings.weight_decay * (parameter.ndim > 1)), []).append(parameter)

@@ -11,6 +11,7 @@ from typing import Any
 
 from models.darknet import Darknet
 from models.errors import UserError, explaining_memory
+from models.structures.fields import FIELDS
 from models.weights.loading import load_model
 from utils.datasets.arguments import split_argument
 from utils.metrics.scores import Scores
@@ -52,7 +53,7 @@ class Request:
         if not self.resume and not self.data and (self.check or not self.choice.teachers):
             raise UserError("Name the datasets with --data, models with --teachers, or a run with --resume.")
         flags = {flag.name: getattr(self.choice, flag.name) for flag in fields(ModelChoice)}
-        flags |= dict.fromkeys(flags.pop("branches"), True)
+        flags |= {FIELDS[name].flag: True for name in flags.pop("branches")}
         del flags["teachers"], flags["unlabelled"]  # They may have moved.
         for flag, value in (flags | {"out": self.out, "check": self.check}).items():
             if self.resume and value and value != self.resume:

@@ -10,7 +10,7 @@ from typing import Any
 from models.errors import UserError, did_you_mean
 
 _TRUTH = {"on": True, "true": True, "yes": True, "1": True, "off": False, "false": False, "no": False, "0": False}
-FREEZABLE = ("trunk", "bn", "none")
+FREEZABLE = ("trunk", "detector", "bn", "none")
 _CHOICES = {"freeze": FREEZABLE, "iou_loss": ("iou", "giou", "diou", "ciou")}
 # What these optimizers start from in place of the defaults below, which suit AdamW.
 OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {"sgd": {"lr": 0.01, "weight_decay": 5e-4}}
@@ -29,7 +29,10 @@ class Settings:
     multi_scale: bool = _setting(False, "vary the input size by up to 25% each step", flag=True)
     seed: int = _setting(0, "seeds new weights, sample order and augmentation", 0, 2**31, flag=True)
     freeze: tuple[str, ...] = _setting(
-        (), "trunk; bn for batch norm's statistics; none lets the layers under kept heads learn", flag=True
+        (),
+        "trunk; detector, so that only instance branches learn; bn for batch norm's statistics; none lets the layers "
+        "under kept heads learn",
+        flag=True,
     )
     fresh_classes: bool = _setting(False, "do not start classes from outputs of the same name", flag=True)
     cross_task: bool = _setting(True, "let each head learn from the other tasks' images", flag=True)
@@ -102,11 +105,16 @@ class Settings:
     kept_lr_factor: float = _setting(0.6, "the rate of layers that their own start teaches, as a share of the trunk's")
     epoch_steps: int = _setting(0, "steps in an epoch; 0 makes it one pass over the training images", flag=True)
 
+    attribute_gain: float = _setting(2.0, "weight of the loss on objects' attributes")
+    angle_gain: float = _setting(1.0, "weight of the loss on the angles of oriented boxes")
+    region_gain: float = _setting(10.0, "weight of the loss on semantic regions")
+    region_lr_factor: float = _setting(10.0, "the rate of a new [semantic] head, as a multiple of lr")
+
     def __post_init__(self) -> None:
         for setting in fields(self):
             object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
-        if "none" in self.freeze and "trunk" in self.freeze:
-            raise UserError("freeze takes none or trunk, not both.")
+        for part in {"trunk", "detector"}.intersection(self.freeze) if "none" in self.freeze else ():
+            raise UserError(f"freeze takes none or {part}, not both.")
 
     @property
     def loss_gains(self) -> dict[str, float]:

@@ -59,6 +59,12 @@ class Learner:
         self.clipping = Clipping(self.settings.clip_norm, ranks.device, self._scaler.is_enabled())
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._parameters += [*loss.parameters(), *self.balancer.parameters()]
+        trainable = {
+            index for index, layer in enumerate(model.layers) if any(p.requires_grad for p in layer.parameters())
+        }
+        self._learning = {
+            name for name in (*model.tasks, *model.graph.branches) if trainable & model.graph.run_for([name])
+        }
 
     def step(self, batches: Sequence[Batch], step: int, lr: float) -> Tensor:
         """Train on this rank's batches of one step: one batch, or several with gradient accumulation.
@@ -71,7 +77,7 @@ class Learner:
         names = dict.fromkeys([*counts, *self.teachers.outputs_for(taught[0])])
         logged = torch.zeros(len(self.loss.columns(batches[0].targets.tasks)), device=self.ranks.device)
         self.optimizer.zero_grad()
-        if not names:
+        if self._learning.isdisjoint(names):
             return logged
 
         for index, batch in enumerate(batches):

@@ -109,6 +109,15 @@ class AssignerInput:
         """Return each pair's predicted and labelled corners, as two of (pairs, 4)."""
         return self.corners.index_select(0, self.flat_index(pairs)), self.targets.boxes.index_select(0, pairs.box)
 
+    def overlaps(self, pairs: Candidates) -> Tensor:
+        """Return each pair's (pairs,) IoU. A head whose boxes have another shape overrides this and `offsets`."""
+        return iou(*self.boxes_of(pairs))
+
+    def offsets(self, pairs: Candidates, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Return two of (pairs, 2): how far each pair's point lies from its box's centre, and the box's half sides."""
+        boxes = self.targets.boxes.index_select(0, pairs.box)
+        return points - (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
+
 
 # ---- Assigners ----
 
@@ -135,14 +144,14 @@ def by_anchor_shape(head: AssignerInput) -> Candidates:
 def by_task_alignment(head: AssignerInput) -> Candidates:
     """Take the TOP_K cells inside each box that best combine score and IoU (Feng et al., 2021)."""
     pairs = _inside_boxes(head)
-    alignment = _log_alignment(_log_scores(head, pairs), iou(*head.boxes_of(pairs)))
+    alignment = _log_alignment(_log_scores(head, pairs), head.overlaps(pairs))
     return pairs.where(pairs.ranks(alignment) < TOP_K, TOP_K * len(head.targets.boxes))
 
 
 def by_simota(head: AssignerInput) -> Candidates:
     """Take the k cheapest cells near each box's centre, where k is the sum of its best IoUs (Ge et al., 2021)."""
     pairs, roles = _inside_boxes(head, CENTRE_RADIUS), head.targets.roles
-    overlaps = iou(*head.boxes_of(pairs))
+    overlaps = head.overlaps(pairs)
     best_overlaps = overlaps * pairs.valid * (pairs.ranks(overlaps) < TOP_K)
     dynamic_k = overlaps.new_zeros(len(roles)).index_add_(0, pairs.box, best_overlaps).floor().clamp(min=1)
 
@@ -177,16 +186,13 @@ def _inside_boxes(head: AssignerInput, radius: float = torch.inf) -> Candidates:
     A box counts as at least two of the finest cells wide and high, or a small one would hold no cell's centre.
     """
     finest, host = float((1 / head.grids.density).amax(1).min()), head.targets.host
-
-    def centres_and_halves(boxes: Tensor) -> tuple[Tensor, Tensor]:
-        return (boxes[:, :2] + boxes[:, 2:]) / 2, ((boxes[:, 2:] - boxes[:, :2]) / 2).clamp(min=finest)
-
     objects = (host.roles >= OTHER).nonzero()[:, 0]
-    centres, halves = centres_and_halves(host.boxes[objects])
+    starts, ends = host.boxes[objects].split(2, dim=1)
+    centres, halves = (starts + ends) / 2, ((ends - starts) / 2).clamp(min=finest)
     pairs = cells_within(head.grids, objects, torch.cat([centres - halves, centres + halves], dim=1))
-    centres, halves = (values.index_select(0, pairs.box) for values in centres_and_halves(head.targets.boxes))
     cells = head.make_cells().index_select(0, pairs.prediction)
-    is_near = (cells[:, :2] - centres).abs() < halves.minimum(radius * cells[:, 2:])
+    offsets, halves = head.offsets(pairs, cells[:, :2])
+    is_near = offsets.abs() < halves.clamp(min=finest).minimum(radius * cells[:, 2:])
     return pairs.where(is_near[:, 0] & is_near[:, 1])
 
 
@@ -218,7 +224,8 @@ def match(head: AssignerInput, assigner: Assigner) -> list[Matches]:
     # Two tasks may label one object. A prediction on one of the head's own is never a negative for its class.
     is_eligible = pairs.valid & ((roles >= 0) | ((roles == OTHER) & ~covers_object[flat_index]))
     # Of several boxes that want one prediction, the head's own objects come first, and then the highest IoU.
-    priority = torch.where(is_eligible, iou(*head.boxes_of(pairs)) + (roles >= 0), -1)
+    overlaps = head.overlaps(pairs)
+    priority = torch.where(is_eligible, overlaps + (roles >= 0), -1)
     wins = (priority >= 0) & (priority == highest(priority)[flat_index])
     # Through floats, since MPS has no scatter `amax` for int64.
     index = highest(torch.where(wins, pairs.box.float(), -1)).long().view(-1, head.grids.predictions)
@@ -228,7 +235,9 @@ def match(head: AssignerInput, assigner: Assigner) -> list[Matches]:
     background = targets.labelled[:, None] & ~positive & ~is_ignored.view_as(index)
     # Index -1 reads a row of padding, which is there even when the batch has no boxes.
     boxes, classes = F.pad(targets.boxes, (0, 0, 0, 1))[index], F.pad(targets.roles, (0, 1))[index]
-    weight = positive.to(boxes.dtype) if head.objectness else _soft_targets(head, index, boxes, classes)
+    weight = positive.to(boxes.dtype)
+    if not head.objectness:
+        weight = _soft_targets(head, index, highest(overlaps * wins).view_as(index).clamp(min=0), classes)
 
     shapes = [output.shape[1:-1] for output in head.outputs]
     sizes = [shape.numel() for shape in shapes]
@@ -272,7 +281,7 @@ def _overlapping(head: AssignerInput) -> tuple[Tensor, Tensor]:
     return for_any_box((roles >= 0) & covers), for_any_box(ignores)
 
 
-def _soft_targets(head: AssignerInput, index: Tensor, boxes: Tensor, classes: Tensor) -> Tensor:
+def _soft_targets(head: AssignerInput, index: Tensor, overlap: Tensor, classes: Tensor) -> Tensor:
     """Return the (batch, predictions) target scores of a head without objectness, as in task-aligned learning.
 
     A box's best-aligned positive gets the highest IoU among its positives, and the others less in proportion.
@@ -282,7 +291,6 @@ def _soft_targets(head: AssignerInput, index: Tensor, boxes: Tensor, classes: Te
         best = values.new_zeros(len(head.targets.boxes) + 1)
         return best.scatter_reduce(0, (index + 1).flatten(), values.flatten(), "amax", include_self=False)[index + 1]
 
-    overlap = iou(head.corners.view_as(boxes), boxes)
     # Another task's object has class -1, and so reads the column before the classes: the highest of their logits.
     logits = head.rows.gather(-1, 5 + classes.clamp(min=-1)[..., None])[..., 0]
     alignment = _log_alignment(F.logsigmoid(logits), overlap)

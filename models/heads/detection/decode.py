@@ -1,11 +1,11 @@
 """Decoding one image's (predictions, 5 + classes) output without torch: score threshold, NMS and box voting."""
 
-import cv2
 import numpy as np
 
 from models.heads.predictions import Thresholds
 from models.structures.boxes import pairwise_iou
 from models.structures.instances import Instances
+from models.structures.overlaps import nms
 
 # Each prediction has a box and an objectness before its classes.
 SHARED_FIELDS = 5
@@ -19,6 +19,12 @@ NO_DETECTIONS = Instances.from_rows(np.zeros((0, 6), np.float32)).replace(predic
 
 def select_boxes(output: np.ndarray, thresholds: Thresholds, objectness: bool = True) -> Instances:
     """Return the detections that pass the score threshold and NMS, best first, with their predictions' indices."""
+    candidates = find_candidates(output, thresholds, objectness)
+    return suppress(candidates, thresholds) if len(candidates) else candidates
+
+
+def find_candidates(output: np.ndarray, thresholds: Thresholds, objectness: bool = True) -> Instances:
+    """Return each pair of a prediction and a class that passes the score threshold."""
     # No score exceeds its objectness, so nearly every row is dropped before its classes are looked at.
     (indices,) = (sigmoid(output[:, 4]) > thresholds.score).nonzero()
     if not len(indices):
@@ -26,8 +32,7 @@ def select_boxes(output: np.ndarray, thresholds: Thresholds, objectness: bool = 
     likely = output[indices]
     scores = _scores(likely, objectness)
     rows, classes = np.nonzero(scores > thresholds.score)
-    candidates = Instances(_corners(likely)[rows], classes, scores[rows, classes], predictions=indices[rows])
-    return suppress(candidates, thresholds)
+    return Instances(_corners(likely)[rows], classes, scores[rows, classes], predictions=indices[rows])
 
 
 def vote(detections: Instances, output: np.ndarray, objectness: bool = True) -> Instances:
@@ -66,10 +71,5 @@ def suppress(candidates: Instances, thresholds: Thresholds) -> Instances:
     if scores is None:
         raise ValueError("Candidates need scores.")
     (best,) = (scores > thresholds.score).nonzero()
-    best = best[(-scores[best]).argsort(kind="stable")[: thresholds.candidates]]
-    shifted = candidates.boxes[best].astype(np.float64)
-    shifted[:, 2:] -= shifted[:, :2]
-    # OpenCV's batched NMS offsets each class by the largest coordinate, so negative coordinates would overlap.
-    shifted[:, :2] -= shifted[:, :2].min(initial=0)
-    kept = cv2.dnn.NMSBoxesBatched(shifted, scores[best], candidates.classes[best], 0.0, thresholds.iou)  # type: ignore[arg-type]
-    return candidates[best[np.sort(np.asarray(kept, int))[: thresholds.detections]]]
+    candidates = candidates[best[(-scores[best]).argsort(kind="stable")[: thresholds.candidates]]]
+    return candidates[nms(candidates, thresholds.iou, thresholds.detections)]

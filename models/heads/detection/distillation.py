@@ -25,7 +25,7 @@ from models.heads.detection.loss import product_logit
 from models.heads.distillation import Distilled, SoftTargets, TeacherOutput
 from models.heads.predictions import Thresholds
 from models.heads.sync_free import indices_of, is_on_host, upload
-from models.heads.targets import HIDDEN, BranchMatches, HeadTargets
+from models.heads.targets import HIDDEN, BranchMatches, FieldTargets, HeadTargets
 
 # Below this score, a teacher's prediction teaches only its scores. Its box and objectness mean little there.
 MIN_SCORE = 0.02
@@ -106,15 +106,31 @@ class SoftDetections(SoftTargets):
         chosen = indices_of(weight.flatten() > 0)
         image, prediction = chosen // rows.shape[1], chosen % rows.shape[1]
         target = image, index[image, prediction]
-        student, boxes = rows[..., :SHARED_FIELDS].flatten(0, 1).index_select(0, chosen), self.boxes[target]
-        errors = (to_corners(student[:, :4]) - boxes) / (boxes[:, 2:] - boxes[:, :2]).clamp(min=MIN_SIDE).repeat(1, 2)
-        errors = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none", beta=SMOOTH_BELOW)
-        losses = (settings.box_gain + settings.distance_gain) * errors.log1p().sum(1)
+        student = rows.flatten(0, 1).index_select(0, chosen)
+        losses = self.box_loss(student, target, settings)
         if has_objectness:
             by_class = _cross_entropy(logits.flatten(0, 1).index_select(0, chosen), self.classes[target])
             losses = losses + settings.class_gain * (by_class * is_taught.expand_as(scores)[image, prediction]).sum(1)
             losses = losses + settings.object_gain * _cross_entropy(student[:, 4], self.objectness[target])
         return loss + (losses * weight[image, prediction]).sum()
+
+    # ---- What a head with another shape of box overrides ----
+
+    def box_loss(self, student: Tensor, target: tuple[Tensor, Tensor], settings: Any) -> Tensor:
+        """Return the (n,) loss of (n, fields) predictions against the teacher's of these images and indices."""
+        boxes = self.boxes[target]
+        errors = (to_corners(student[:, :4]) - boxes) / (boxes[:, 2:] - boxes[:, :2]).clamp(min=MIN_SIDE).repeat(1, 2)
+        errors = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none", beta=SMOOTH_BELOW)
+        return (settings.box_gain + settings.distance_gain) * errors.log1p().sum(1)
+
+    def overlaps(self, candidates: Tensor) -> Tensor:
+        """Return the (n, k, k) IoU among each image's predictions of these (n, k) indices."""
+        boxes = self.boxes.take_along_dim(candidates[..., None], 1)
+        return iou(boxes[:, :, None], boxes[:, None])
+
+    def fields(self) -> dict[str, FieldTargets]:
+        """Return the fields of the `detections` that the student's assigner reads."""
+        return {}
 
     # ---- Across grids ----
 
@@ -124,7 +140,7 @@ class SoftDetections(SoftTargets):
         scores, candidates = self.best_score.topk(_enough(counts, min(MAX_CANDIDATES, self.best_score.shape[1])))
         boxes, classes = self.boxes.take_along_dim(candidates[..., None], 1), self.best_class.gather(1, candidates)
         is_kept = is_candidate = scores > MIN_DETECTION_SCORE
-        overlaps = iou(boxes[:, :, None], boxes[:, None]) * (classes[:, :, None] == classes[:, None])
+        overlaps = self.overlaps(candidates) * (classes[:, :, None] == classes[:, None])
         suppresses = (overlaps > Thresholds.iou).triu(1)
         for _ in range(NMS_ROUNDS):
             is_kept = is_candidate & ~(suppresses & is_kept[..., None]).any(1)
@@ -154,7 +170,7 @@ class SoftDetections(SoftTargets):
             everywhere = torch.tensor([-1e6, -1e6, 1e6, 1e6])
             host = replace(host, boxes=everywhere.expand(len(boxes), 4), roles=torch.zeros_like(host.image))
         labelled, image = upload(host.labelled, boxes), upload(host.image, boxes)
-        targets = HeadTargets(labelled, boxes, image, roles, tasks=(task,), host=host)
+        targets = HeadTargets(labelled, boxes, image, roles, fields=self.fields(), tasks=(task,), host=host)
         sections = [output.index_select(0, self.teacher.images) for output in outputs]
         row = join_matches(model.graph.kind(task).assign(model, task, sections, targets, settings), "index")
 

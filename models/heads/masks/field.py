@@ -6,11 +6,12 @@ from typing import Any
 import cv2
 import numpy as np
 
-from models.heads.masks.mask import EDGE, Mask, coco_masks
+from models.heads.masks.mask import EDGE, Mask
 from models.heads.masks.outlines import Outline, read_outline
 from models.structures.boxes import yolo_rows
 from models.structures.fields import Field, Overlaps, built_in_field
 from models.structures.instances import Detection, Instances
+from models.structures.rle import coco_masks
 
 # The loss samples a mask at this many points along each side of its box.
 TARGET_SIDE = 28

@@ -7,6 +7,8 @@ from typing import Any
 import cv2
 import numpy as np
 
+from models.structures.rle import encode_runs
+
 # In a row of `Instances.masks`, values from this one up are foreground.
 EDGE = 128
 
@@ -65,10 +67,7 @@ class Mask:
         if columns.shape[1] == height:  # A run may go on in the next column.
             indices, times = np.unique(changes, return_counts=True)
             changes = indices[times == 1]
-        ends = np.concatenate([[0], changes[changes < width * height], [width * height]])
-        counts = (ends[1:] - ends[:-1]).tolist()
-        packed = coco_masks().frPyObjects({"size": [height, width], "counts": counts}, height, width)["counts"]
-        return {"size": [height, width], "counts": packed.decode() if isinstance(packed, bytes) else packed}
+        return encode_runs(changes, self.size)
 
     def to_polygon(self) -> np.ndarray:
         """Return one (corners, 2) outline along pixel edges. Parts and holes are tied in by lines of no width."""
@@ -86,10 +85,3 @@ class Mask:
             ties.setdefault(nearest, []).extend([ring, ring[:1], outline[nearest, None]])
         pieces = [part for index, point in enumerate(outline) for part in (point[None], *ties.get(index, ()))]
         return np.concatenate(pieces) + np.array(corner, float)
-
-
-def coco_masks() -> Any:
-    """Return the module that encodes and compares COCO's RLE. It is slow to import, so only users of masks pay."""
-    from faster_coco_eval.core import mask
-
-    return mask

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from models.heads.masks.mask import Mask, coco_masks
+from models.heads.masks.mask import Mask
+from models.structures.rle import coco_masks
 from models.structures.shapes import MAX_OVERHANG, Corners, to_floats, turn_upright
 
 MAX_PIXELS = 2**28
@@ -41,6 +42,16 @@ class Outline:
         for rle, corners in self.patches:
             pixels = pixels | np.asarray(_placed(rle, (corners.reshape(2, 2) - box[:2]) * gain, size))
         return np.ascontiguousarray(pixels * np.uint8(255))
+
+    def points(self) -> np.ndarray:
+        """Return (n, 2) points on its edge, as fractions of the image. The mask lies within their convex hull."""
+        points = [polygon / self.frame for polygon in self.polygons]
+        for rle, corners in self.patches:
+            pixels = coco_masks().decode(rle)
+            hull = cv2.convexHull(cv2.findNonZero(np.ascontiguousarray(pixels))).reshape(-1, 1, 2)
+            edges = (hull + np.array([[0, 0], [1, 0], [1, 1], [0, 1]])).reshape(-1, 2)
+            points.append(corners[:2] + edges / pixels.shape[::-1] * (corners[2:] - corners[:2]))
+        return np.concatenate(points)
 
     def to_rle(self, size: tuple[int, int]) -> dict[str, Any]:
         """Return COCO's compressed RLE for an image of this (width, height)."""

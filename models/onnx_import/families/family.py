@@ -9,51 +9,59 @@ import numpy as np
 import onnx
 
 from models.cfg.section import Section
-from models.onnx_import.head import Outputs, Towers
 from models.onnx_import.layers import Layer
-from models.onnx_import.trace import Trace
+from models.onnx_import.trace import Trace, Values
+from models.surgery.cfg_builder import CfgBuilder
+
+# Layers with weights, by the name of the submodule that takes them.
+Weights = dict[str, Layer]
 
 
-class Branch(ABC):
-    """One way to read a head's `Outputs.branch` convolutions as an instance branch."""
+class Head(ABC):
+    """A head as the file decodes it.
 
-    def decode(self, raw: np.ndarray, cells: np.ndarray, stride: float) -> np.ndarray:
-        """One scale's (cells, values) as the imported section gives them.
+    Attributes:
+        sources: the layers that it reads, finest first.
+        expected: by name, some columns of the imported head's output, and the (predictions, columns) that they must
+            hold for the probe image.
+        expected_branch: likewise (predictions, values) for the instance branch, if there is one.
+    """
 
-        `raw` is the convolution's (cells, filters) output, and `cells` each cell's column and row, as (cells, 2).
-        """
-        return raw
-
-    def as_exported(self, decoded: np.ndarray) -> np.ndarray:
-        """The result of `decode` as the ONNX file gives it, with a row for each cell."""
-        return decoded
+    sources: list[Layer]
+    expected: dict[str, tuple[Sequence[int], np.ndarray]]
+    expected_branch: np.ndarray | None = None
 
     @abstractmethod
-    def write(
-        self, trace: Trace, head: Section, scales: Sequence[Outputs], towers: Sequence[Towers]
-    ) -> tuple[Section, dict[str, Layer]]:
-        """The branch's cfg section, and the layers that hold its weights, by the name of the submodule for each."""
+    def append(self, builder: CfgBuilder, sources: Sequence[int]) -> Weights:
+        """Add the head's sections, which read the layers with these indices."""
+
+    def write_branch(self, head: Section) -> tuple[Section, Weights] | None:
+        """The section of the instance branch, if there is one."""
+        return None
 
 
 class Family(ABC):
     """The detectors of one project, whose exported heads have the same structure.
 
+    The last convolutions come as `groups`, one for each scale, finest first.
+
     Attributes:
         preprocessing: the entry of `conventions.PREPROCESSING` that its models expect by default.
-        box_forms: the `boxes=` of [anchor_free] to try for four box channels. The first is taken if the file does
-            not decode its boxes.
         head_description: a sentence on the last convolutions of each scale, for the message that refuses a file.
     """
 
     preprocessing: ClassVar[str]
-    box_forms: ClassVar[tuple[str, ...]]
     head_description: ClassVar[str]
 
     @abstractmethod
-    def candidate_heads(self, groups: Sequence[list[Layer]]) -> list[list[Outputs]]:
-        """Each way to give roles to the last convolutions, which come in a group for each scale.
+    def fits(self, groups: Sequence[list[Layer]]) -> bool:
+        """Whether a head of this family ends in these convolutions."""
 
-        It is empty for another family's head. The file's decoding decides between the candidates.
+    @abstractmethod
+    def read_head(self, trace: Trace, groups: Sequence[list[Layer]], tail: Values, maps: Sequence[Layer]) -> Head:
+        """Find how the file decodes its last convolutions, or refuse it.
+
+        `tail` has their outputs and all that is computed from them. `maps` are the `branch_maps`.
         """
 
     def check_metadata(self, file: onnx.ModelProto, path: Path) -> None:
@@ -63,11 +71,3 @@ class Family(ABC):
     def branch_maps(self, trace: Trace, layers: Mapping[str, Layer]) -> list[Layer]:
         """The file's outputs that are whole maps for an instance branch. Every family is asked about every file."""
         return []
-
-    def candidate_branches(self, outputs: Outputs, maps: Sequence[Layer]) -> Sequence[Branch | None]:
-        """Each instance branch that fits a scale's outputs and the `branch_maps`. None stands for boxes alone."""
-        return [None]
-
-    def decoding_problem(self, outputs: Outputs) -> str | None:
-        """Why no known decoding fits a head with these outputs, if the family can say more than the general message."""
-        return None

@@ -1,7 +1,7 @@
 """Ultralytics' anchor-free YOLOv5u, v8, 11 and 26: each scale ends in a convolution for boxes and one for classes.
 
-The -seg and -pose models have a third tower at each scale, for mask coefficients or keypoints. A -seg model also
-outputs a map of mask prototypes.
+The -seg, -pose and -obb models have a third tower at each scale, for mask coefficients, keypoints or an angle. A -seg
+model also outputs a map of mask prototypes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,12 +11,16 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import torch
 
 from models.cfg.section import Section
 from models.errors import UserError
 from models.heads.detection.decode import sigmoid
 from models.heads.keypoints.skeleton import Skeleton, write_skeleton
-from models.onnx_import.families.family import Branch, Family
+from models.heads.oriented.layer import decode_angles
+from models.heads.oriented.spec import ANGLE_FORMS
+from models.onnx_import.decoding import Branch
+from models.onnx_import.families.anchor_free import AnchorFreeFamily
 from models.onnx_import.file import metadata, metadata_literal
 from models.onnx_import.head import Outputs, Towers, by_submodule, chain_of, towers_text
 from models.onnx_import.layers import Layer, ancestors
@@ -26,12 +30,12 @@ from models.onnx_import.trace import Trace
 VISIBLE_LOGIT = 10.0
 
 
-class Ultralytics(Family):
+class Ultralytics(AnchorFreeFamily):
     preprocessing = "ultralytics"
     box_forms = ("distances", "centre")
     head_description = (
         "Ultralytics' YOLOv5u, v8, 11 and 26 have one for boxes, one for classes, "
-        "and perhaps one for masks or keypoints."
+        "and perhaps one for masks, keypoints or angles."
     )
 
     def candidate_heads(self, groups: Sequence[list[Layer]]) -> list[list[Outputs]]:
@@ -44,8 +48,8 @@ class Ultralytics(Family):
         return []
 
     def check_metadata(self, file: onnx.ModelProto, path: Path) -> None:
-        if (task := metadata(file).get("task")) in ("obb", "classify"):
-            raise UserError(f"{path} is a model for the task '{task}'. Only detect, segment and pose can be imported.")
+        if metadata(file).get("task") == "classify":
+            raise UserError(f"{path} is a model for the task 'classify'. Only detectors can be imported.")
 
     def branch_maps(self, trace: Trace, layers: Mapping[str, Layer]) -> list[Layer]:
         """The mask prototypes, if any: the output that is a map and comes from a transposed convolution."""
@@ -60,13 +64,16 @@ class Ultralytics(Family):
         filters = len(outputs.branch.weight)
         if maps:
             return [Masks(prototypes) for prototypes in maps if len(prototypes.weight) == filters]
+        if filters == 1:
+            return [Angles(form) for form in ANGLE_FORMS]
         return [Keypoints(filters // values, values) for values in (3, 2) if filters % values == 0]
 
     def decoding_problem(self, outputs: Outputs) -> str | None:
         if outputs.branch is None:
             return None
         return (
-            "each scale has a third output, and it is not decoded as the masks or keypoints of YOLOv8 and YOLO11 are."
+            "each scale has a third output, and it is not decoded as the masks or keypoints of YOLOv8 and YOLO11 are, "
+            "nor as an angle."
         )
 
 
@@ -115,22 +122,43 @@ class Keypoints(Branch):
         return section.edited(maps="none", offsets="cell", **write_skeleton(skeleton)), weights
 
 
+@dataclass(frozen=True)
+class Angles(Branch):
+    """The angle of an -obb model. YOLO26 gives it in radians, and the others through a sigmoid."""
+
+    angles: str
+
+    def decode(self, raw: np.ndarray, cells: np.ndarray, stride: float) -> np.ndarray:
+        return decode_angles(torch.tensor(raw), self.angles).numpy()
+
+    def write(
+        self, trace: Trace, head: Section, scales: Sequence[Outputs], towers: Sequence[Towers]
+    ) -> tuple[Section, dict[str, Layer]]:
+        text, weights = _third_towers(trace, scales, towers, "angle_tower", "angle")
+        return head.edited(angle_tower=text, angles=self.angles), weights
+
+
 def _write_towers(
     kind: str, trace: Trace, head: Section, scales: Sequence[Outputs], towers: Sequence[Towers]
 ) -> tuple[Section, dict[str, Layer]]:
-    """A section with each scale's third tower, and the layers of those towers and their outputs by submodule name."""
+    text, weights = _third_towers(trace, scales, towers, "tower", "output")
+    keys = {key: head.options[key] for key in ("layers", "activation")}
+    return Section(kind, source=head.source).edited(**keys, towers=text), weights
+
+
+def _third_towers(
+    trace: Trace, scales: Sequence[Outputs], towers: Sequence[Towers], tower_name: str, output_name: str
+) -> tuple[str, dict[str, Layer]]:
+    """Each scale's third tower as a cfg writes them, and their layers and outputs under these names of submodules."""
     branch_towers = []
     weights: dict[str, Layer] = {}
     for index, (outputs, scale) in enumerate(zip(scales, towers, strict=True)):
         assert outputs.branch
         tower = _tower_between(trace, scale.source, outputs.branch.inputs[0], scales[0].activation)
         branch_towers.append(tower)
-        weights |= by_submodule(f"scales.{index}.tower", tower)
-        weights[f"scales.{index}.output"] = outputs.branch
-    section = Section(kind, source=head.source).edited(
-        layers=head.options["layers"], activation=head.options["activation"], towers=towers_text(branch_towers)
-    )
-    return section, weights
+        weights |= by_submodule(f"scales.{index}.{tower_name}", tower)
+        weights[f"scales.{index}.{output_name}"] = outputs.branch
+    return towers_text(branch_towers), weights
 
 
 def _tower_between(trace: Trace, source: Layer, end: Layer, activation: str | None) -> list[Layer]:
@@ -140,8 +168,8 @@ def _tower_between(trace: Trace, source: Layer, end: Layer, activation: str | No
         chain += chain_of(chain[-1].inputs[0], activation)
     if source not in chain:
         raise UserError(
-            f"{trace.path} cannot be imported: its masks or keypoints do not come from plain towers on the maps "
-            "that its boxes read. Those of YOLOv8 and YOLO11 do."
+            f"{trace.path} cannot be imported: its masks, keypoints or angles do not come from plain towers on the "
+            "maps that its boxes read. Those of YOLOv8 and YOLO11 do."
         )
     return chain[: chain.index(source)][::-1]
 

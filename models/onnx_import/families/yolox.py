@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from models.onnx_import.families.family import Family
+from models.onnx_import.families.anchor_free import AnchorFreeFamily
 from models.onnx_import.head import Outputs
 from models.onnx_import.layers import Layer
 
 
-class Yolox(Family):
+class Yolox(AnchorFreeFamily):
     preprocessing = "yolox"
     box_forms = ("centre", "distances")
     head_description = "YOLOX has one for boxes, one for objectness and one for classes."

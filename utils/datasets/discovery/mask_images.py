@@ -54,6 +54,11 @@ def find_masks(folder: Path, images: Sequence[str]) -> dict[str, str]:
     return {}
 
 
+def pair_by_numbers(masks: Sequence[str], images: Sequence[str]) -> dict[str, str]:
+    """Map each of one folder's masks to the image in another that is numbered alike, as `gt_07` is like `img7`."""
+    return _pair(*({path: _tokens(Path(path).stem) for path in paths} for paths in (masks, images)))
+
+
 def _divisions(paths: Mapping[str, str]) -> Iterator[tuple[_Names, _Names]]:
     """Each way to divide the images into masks and others: by two subfolders, then by a word such as `mask`."""
     by_folder: dict[str, _Names] = defaultdict(dict)

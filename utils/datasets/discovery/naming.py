@@ -26,8 +26,8 @@ def is_split(path: Path, split: str) -> bool:
 
 
 def is_image_folder(name: str) -> bool:
-    """Whether a name is a usual one for a folder of images: `images`, `JPEGImages`, `imgs` or KITTI's `image_2`."""
-    return bool(re.fullmatch(r"(?i)(jpe?g|png)?_?im(age|g)s?[ _-]?\d*", name))
+    """Whether a name is a usual one for a folder of images: `images`, `JPEGImages`, `img_dir` or KITTI's `image_2`."""
+    return bool(re.fullmatch(r"(?i)(jpe?g|png)?_?im(age|g)s?[ _-]?(\d*|dir)|leftimg8bit", name))
 
 
 def is_structural(name: str) -> bool:

@@ -7,7 +7,12 @@ from models.structures.fields import FIELDS
 from utils.datasets.discovery.task_spec import TaskSpec
 
 # The keys that only some of the built-in formats read.
-_FORMATS_BY_KEY = {"column": ("csv", "attributes"), "kpt_shape": ("yolo", "ndjson")}
+_FORMATS_BY_KEY = {
+    "column": ("csv", "attributes"),
+    "kpt_shape": ("yolo", "ndjson"),
+    "masks_dir": ("masks",),
+    "label_mapping": ("masks",),
+}
 
 
 def refuse_unused_keys(task: TaskSpec, formats: Collection[str], described_fields: Collection[str]) -> None:

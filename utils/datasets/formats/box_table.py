@@ -13,7 +13,7 @@ from utils.datasets.discovery.image_paths import image_folders, locate_images
 from utils.datasets.discovery.naming import split_named
 from utils.datasets.discovery.split import Split
 from utils.datasets.discovery.tables import TABLE_SUFFIXES, Table, read_table
-from utils.datasets.formats.object_attributes import is_yes
+from utils.datasets.formats.object_attributes import is_yes, learnable
 from utils.datasets.records import Listing, RawBox, Record
 from utils.folders import files_in
 
@@ -93,13 +93,19 @@ def claim(split: Split) -> str | None:
 
 
 def read(split: Split) -> Listing:
-    """Read the split's CSV. Coordinates are pixels, or fractions of the image if all are below 2."""
+    """Read the split's CSV. Coordinates are pixels, or fractions of the image if all are below 2.
+
+    Any further columns are the objects' attributes.
+    """
     path = split.one_file(split.whole_files(box_tables, is_box_table) or _tables_in(split.path), "CSV")
     table = read_table(path, is_header=lambda row: bool(_box_layout(row)))
     if (layout := _box_layout(table.header)) is None:
         raise unclear_columns(path, table.header)
     roles = _roles(table.header)
     label_column = _label_column(split, path, table)
+    taken = {*roles.values(), table.image_column, label_column}
+    further = [(index, name) for index, name in enumerate(table.header) if name and index not in taken]
+    further = [(index, name) for index, name in further if learnable({name: ""}) and not _is_index(name)]
     records: dict[str, Record] = {}
     sizes_are_boxes = True  # Some tables give each box's width and height beside its corners.
     for line, row in table.rows:
@@ -118,7 +124,8 @@ def read(split: Split) -> Listing:
                 raise UserError(f"{path}:{line}: the box has no class.")
             ignore = "ignore" in roles and is_yes(row[roles["ignore"]])
             corners = _corners(layout.encoding, _numbers(table, row, layout.box, f"{path}:{line}"))
-            record.boxes.append(RawBox(label, corners, ignore))
+            attributes = {heading: row[index] for index, heading in further if row[index]}
+            record.boxes.append(RawBox(label, corners, ignore).with_fields(attributes=attributes))
             if layout.frame and all(row[index] for index in layout.frame):
                 width, height = _numbers(table, row, layout.frame, f"{path}:{line}")
                 record.frame = width, height
@@ -144,6 +151,13 @@ def unclear_columns(path: Path, header: list[str]) -> UserError:
         f"{path}: the columns ({', '.join(header[:12])}) do not say where a box lies. "
         "Name them xmin, ymin, xmax, ymax; or left, top, width, height; or x_center, y_center, width, height. "
         "If they label the whole image, state `format: attributes` in a data yaml."
+    )
+
+
+def _is_index(heading: str) -> bool:
+    """Whether a column numbers the rows or the images, as pandas' `Unnamed: 0` and an `image_id` do."""
+    return bool(
+        re.fullmatch(r"unnamed\d*|index|(image|img|file)(id|name|path)?|corner\d[xy]|.+score", _normalised(heading))
     )
 
 

@@ -16,7 +16,7 @@ from utils.datasets.box_columns import BoxColumns
 from utils.datasets.discovery.documents import lower_keys
 from utils.datasets.formats.coco_document import ENTRY_ERRORS, CocoDocument, Entry, Key, id_key
 from utils.datasets.formats.coco_keypoints import CocoKeypoints
-from utils.datasets.formats.object_attributes import cvat_rotation, is_yes, marks_ignored
+from utils.datasets.formats.object_attributes import cvat_rotation, is_yes, learnable, marks_ignored
 from utils.datasets.records import RawBox, Record
 from utils.datasets.report import Report, progress
 
@@ -42,6 +42,8 @@ def read_annotations(
     has_field = {
         "masks": table.flags("segmentation", bool)[kept],
         "keypoints": table.flags("keypoints", _has_labelled_point)[kept],
+        "attributes": table.flags("attributes", lambda attributes: bool(learnable(attributes, from_cvat=True)))[kept],
+        "corners": (table.flags("corners", bool) | (_are_rotated(table) & ~table.flags("segmentation", bool)))[kept],
     }
     for index in kept[has_field["keypoints"]].tolist():
         keypoints.count_from(table.entries[index]["keypoints"])
@@ -117,8 +119,7 @@ def _read_boxes(
     labels = table.indices("category_id", category_index)
     corners = table.corners()
     has_gap = (images == _UNKNOWN) | (labels == _UNKNOWN) | ~np.isfinite(corners).all(1)
-    is_rotated = table.flags("attributes", lambda attributes: cvat_rotation(lower_keys(attributes)) != 0)
-    for index in progress(np.flatnonzero(has_gap | is_rotated).tolist(), f"Reading {document.path.name}"):
+    for index in progress(np.flatnonzero(has_gap | _are_rotated(table)).tolist(), f"Reading {document.path.name}"):
         annotation = table.entries[index]
         try:
             images[index] = image = image_index.get(id_key(annotation["image_id"]), _UNKNOWN)
@@ -131,6 +132,10 @@ def _read_boxes(
         except ENTRY_ERRORS as error:
             raise document.bad_entry(annotation, error) from error
     return images, labels, corners
+
+
+def _are_rotated(table: _Annotations) -> np.ndarray:
+    return table.flags("attributes", lambda attributes: cvat_rotation(lower_keys(attributes)) != 0)
 
 
 def _are_ignored(table: _Annotations) -> np.ndarray:
@@ -182,12 +187,14 @@ def _around_mask(mask: Any) -> Corners | None:
 
 
 def _fields(annotation: Entry, category: Entry, document: CocoDocument, keypoints: CocoKeypoints) -> dict[str, Any]:
-    """Return an annotation's `RawBox.fields`: its turned box, mask and keypoints, and the area that OKS scales by."""
+    """Return an annotation's `RawBox.fields`: its turned box, mask, attributes and keypoints, and its area for OKS."""
     fields: dict[str, Any] = {}
     if turned := annotation.get("corners") or _turned_by_cvat(annotation):
         fields["corners"] = turned
     if mask := document.segmentation(annotation):
         fields["masks"] = mask
+    if attributes := learnable(annotation.get("attributes"), from_cvat=True):
+        fields["attributes"] = attributes
     points = annotation.get("keypoints")
     if points or (mask and keypoints):
         with suppress(ValueError):

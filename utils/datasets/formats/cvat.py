@@ -19,7 +19,7 @@ from utils.datasets.discovery.naming import split_named
 from utils.datasets.discovery.split import Split
 from utils.datasets.formats.cvat_labels import WITH_AREA, class_names, group_of, is_one_point, point_links, point_names
 from utils.datasets.formats.drawn_shapes import HIDDEN, SEEN, NamedPoints, Point, Shape, join_shapes, split_loose
-from utils.datasets.formats.object_attributes import is_yes, marks_ignored
+from utils.datasets.formats.object_attributes import is_yes, learnable, marks_ignored
 from utils.datasets.formats.whole_task import gather
 from utils.datasets.records import Listing, RawBox, Record
 from utils.datasets.report import Report
@@ -96,7 +96,7 @@ def _read_image(image: Element, path: Path, named_points: NamedPoints, report: R
         for number, element in enumerate(image):
             group = group_of(element)
             if element.tag in WITH_AREA:
-                shapes.append(Shape(_box(element)._replace(ignore=_is_ignored(element)), group))
+                shapes.append(Shape(_with_attributes(_box(element), element), group))
             elif element.tag == "skeleton" and (pose := _pose(element)):
                 if group not in boxed_groups:  # Otherwise the shape that it is grouped with is its object.
                     group = f"skeleton {number}"
@@ -149,7 +149,9 @@ def _around_pose(skeleton: Element, pose: list[Point]) -> RawBox:
     x1, y1, x2, y2 = around_points([value for point in [*pose, pose[0]] for value in (point.x, point.y)])
     width = max(x2 - x1, MIN_SKELETON_SIDE)
     height = max(y2 - y1, MIN_SKELETON_SIDE)
-    return RawBox(_label(skeleton), from_centre((x1 + x2) / 2, (y1 + y2) / 2, width, height), _is_ignored(skeleton))
+    return _with_attributes(
+        RawBox(_label(skeleton), from_centre((x1 + x2) / 2, (y1 + y2) / 2, width, height)), skeleton
+    )
 
 
 def _point(element: Element) -> Point:
@@ -176,8 +178,9 @@ def _label(shape: Element) -> str:
     return shape.attrib["label"]
 
 
-def _is_ignored(shape: Element) -> bool:
-    return marks_ignored({attribute.get("name", ""): attribute.text for attribute in shape.findall("attribute")})
+def _with_attributes(box: RawBox, shape: Element) -> RawBox:
+    attributes = {attribute.get("name", ""): attribute.text for attribute in shape.findall("attribute")}
+    return box._replace(ignore=marks_ignored(attributes)).with_fields(attributes=learnable(attributes))
 
 
 def _file_name(name: str, folders: list[Path], split: Split) -> str:

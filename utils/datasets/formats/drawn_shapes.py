@@ -131,7 +131,7 @@ def _joined(parts: Sequence[RawBox]) -> RawBox:
         return parts[0]
     mask = [piece for part in parts for piece in part.fields["masks"]]
     corners = around_boxes(part.corners for part in parts)
-    return RawBox(parts[0].label, corners, any(part.ignore for part in parts), {"masks": mask})
+    return RawBox(parts[0].label, corners, any(part.ignore for part in parts), {**parts[0].fields, "masks": mask})
 
 
 def _count_within(box: RawBox, points: Sequence[Point]) -> int:

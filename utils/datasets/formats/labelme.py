@@ -19,7 +19,7 @@ from models.structures.shapes import around_points, ellipse
 from utils.datasets.discovery.documents import bad_entry, has_key, lower_keys, read_json
 from utils.datasets.discovery.split import Split
 from utils.datasets.formats.drawn_shapes import HIDDEN, SEEN, NamedPoints, Point, Shape, join_shapes, split_loose
-from utils.datasets.formats.object_attributes import is_yes, marks_ignored
+from utils.datasets.formats.object_attributes import is_yes, learnable, marks_ignored
 from utils.datasets.formats.per_image import read_each, with_renamed
 from utils.datasets.formats.whole_task import gather
 from utils.datasets.records import Listing, RawBox, Record
@@ -86,9 +86,10 @@ def _parse_file(file: str, report: Report) -> tuple[tuple[float, float], list[Sh
                 x, y = _coordinates(entry)
                 points.append(Point(label, x, y, HIDDEN if is_yes(entry.get("difficult")) else SEEN, group))
             elif kind in _WITH_AREA and label != "_background_":
-                attributes = lower_keys(entry.get("flags")) | lower_keys(entry.get("attributes"))
-                is_ignored = marks_ignored(entry) or marks_ignored(attributes)
-                shapes.append(Shape(_box(label, kind, entry)._replace(ignore=is_ignored), group))
+                flags, attributes = entry.get("flags"), entry.get("attributes")
+                is_ignored = marks_ignored(entry) or marks_ignored(lower_keys(flags) | lower_keys(attributes))
+                box = _box(label, kind, entry).with_fields(attributes=learnable(flags) | learnable(attributes))
+                shapes.append(Shape(box._replace(ignore=is_ignored), group))
             else:
                 report.note(f"{label if kind in _WITH_AREA else kind} shape skipped", file)
     except (KeyError, TypeError, ValueError) as error:

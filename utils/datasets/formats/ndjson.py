@@ -22,7 +22,7 @@ from utils.datasets.discovery.paths import is_foreign
 from utils.datasets.discovery.split import JSON_LINES_SUFFIXES, Split
 from utils.datasets.discovery.task_spec import parse_keypoint_shape
 from utils.datasets.formats import yolo
-from utils.datasets.records import TURNED_CORNERS, Listing, RawBox, Record
+from utils.datasets.records import Listing, RawBox, Record
 from utils.datasets.report import progress
 from utils.folders import files_in
 from utils.plain_yaml import YamlMap
@@ -159,7 +159,7 @@ def _box(row: Any, key: str, shape: tuple[int, int] | None, where: str) -> RawBo
     if abs(largest := max(values if is_polygon else values[:4], key=abs)) > yolo.MAX_FRACTION:
         raise UserError(f"{where}: {largest:g} looks like pixels. Divide by the image's width and height.")
     if is_polygon:
-        fields = {"masks": [values], TURNED_CORNERS: values} if key == "obb" else {"masks": [values]}
+        fields = {"masks": [values], "corners": values} if key == "obb" else {"masks": [values]}
         return RawBox(label, around_points(values), fields=fields, where=where)
     x, y, width, height, *written_points = values
     points = yolo.with_visibility(written_points, shape[1]) if shape else []

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from models.errors import UserError
 from models.registry import Registry, Thing
+from utils.datasets.discovery.mask_folders import stated_mask_folder
 from utils.datasets.discovery.mask_images import find_masks
 from utils.datasets.discovery.paths import Finder
 from utils.datasets.discovery.split import Split
@@ -22,6 +23,7 @@ from utils.datasets.formats import (
     dota,
     kitti,
     labelme,
+    masks,
     ndjson,
     voc,
     yolo,
@@ -51,8 +53,11 @@ FORMATS = {
     "cvat": Format("CVAT for images", cvat.claim, cvat.read),
     "labelme": Format("LabelMe json", labelme.claim, labelme.read),
     "ndjson": Format("Ultralytics NDJSON", ndjson.claim, ndjson.read),
+    "masks": Format("mask images", masks.claim, masks.read),
     "folders": Format("a folder for each class", class_folders.claim, class_folders.read),
 }
+# Images may be sorted into folders, and masks may lie beside them, whatever labels them. So these yield to any other.
+YIELDING = ("masks", "folders")
 READERS: Registry[Callable[[Split], Listing]] = Registry(
     "reader", __name__, {name: format.read for name, format in FORMATS.items()}
 )
@@ -102,8 +107,6 @@ def choose_layout(spec: TaskSpec, finder: Finder) -> TaskSpec:
             claims = {name: file for name, file in claims.items() if Path(file) not in split_files}
         claims_by_layout.append(claims)
     all_claims = {name: file for claims in reversed(claims_by_layout) for name, file in claims.items()}
-    if len(all_claims) > 1:
-        all_claims.pop("folders", None)  # Images may be sorted into folders whatever labels them.
     if spec.takes_first_format:
         all_claims = next(filter(None, claims_by_layout), {})
     folder = Path(os.path.commonpath([layout.first_split for layout in layouts]))
@@ -127,12 +130,19 @@ def unknown_format(split: Split, problem: str = "no labels of a known format wer
 
 def _claims(split: Split) -> dict[str, str]:
     """The formats that the split may be in, each with a file that shows it."""
-    return {name: file for name, format in FORMATS.items() if (file := format.claim(split))}
+    if stated_mask_folder(split):
+        return {"masks": str(split.path)}
+    claims: dict[str, str] = {}
+    for name, format in FORMATS.items():
+        is_outranked = name == "masks" and claims and split.task.format != name  # Looking for masks takes time.
+        if not is_outranked and (file := format.claim(split)):
+            claims[name] = file
+    return claims
 
 
 def _one_format(path: Path, claims: Mapping[str, str], spec: TaskSpec) -> str | None:
-    """The one format among the claims, or None if there are none. Class folders yield to any other format."""
-    names = [name for name in claims if name != "folders"] or list(claims)
+    """The one format among the claims, or None if there are none."""
+    names = [name for name in claims if name not in YIELDING] or [name for name in YIELDING if name in claims][:1]
     if len(names) > 1 and not spec.takes_first_format:
         listed = "".join(f"\n  {name}: {claims[name]}" for name in names)
         raise UserError(
@@ -156,12 +166,12 @@ def _read_unlabelled(split: Split) -> Listing:
         or (not label_files and split.object_labels())
     ):
         raise unknown_format(split, "no images found" if is_empty else "its format is not known")
-    if not label_files and split.path.is_dir() and (masks := find_masks(split.path, images)):
-        mask, image = next(iter(masks.items()))
+    if not label_files and split.path.is_dir() and (maps := find_masks(split.path, images)):
+        mask, image = next(iter(maps.items()))
         raise UserError(
-            f"{split.path}: its labels are mask images, such as {mask} for {image}, and these are not read. "
-            "Convert them to COCO json or YOLO polygons. If the folders are classes, state `format: folders` in a "
-            "data yaml."
+            f"{split.path}: its labels are maps of depth or of instances, such as {mask} for {image}, and these are "
+            "not read. Convert instances to COCO json or YOLO polygons. If the folders are classes, state "
+            "`format: folders` in a data yaml."
         )
     if not label_files:
         split.report.note("split without any label file", str(split.path))

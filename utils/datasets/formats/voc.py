@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 from models.errors import UserError
 from models.parsing import parse_number
 from models.structures.shapes import MAX_RADIANS, around_points, from_centre, turned_corners
-from utils.datasets.discovery.documents import has_tag, read_xml
+from utils.datasets.discovery.documents import has_tag, lower_keys, read_xml
 from utils.datasets.discovery.split import Split
-from utils.datasets.formats.object_attributes import cvat_rotation, marks_ignored
+from utils.datasets.formats.object_attributes import cvat_rotation, learnable, marks_ignored
 from utils.datasets.formats.per_image import read_each, with_renamed
 from utils.datasets.records import Listing, RawBox, Record
 
@@ -46,21 +46,25 @@ def parse_xml(path: str) -> ElementTree.Element:
 
 
 def _read_object(element: ElementTree.Element, where: str) -> RawBox:
-    """Read an <object>, whose box may be turned by roLabelImg's <robndbox> or by CVAT's `rotation` attribute."""
     if not (name := element.findtext("name", "").strip()):
         raise UserError(f"{where} has no <name>.")
     listed = element.findall("attributes/attribute")
-    attributes = {entry.findtext("name", "").strip().lower(): entry.findtext("value") for entry in listed}
+    attributes = {entry.findtext("name", "").strip(): entry.findtext("value") for entry in listed}
     is_ignored = element.findtext("difficult", "").strip().lower() not in _NO or marks_ignored(attributes)
+    tags = {tag: text for tag in ("pose", "truncated") if (text := element.findtext(tag))}
+    box = _read_box(element, name, cvat_rotation(lower_keys(attributes)), where)
+    return box._replace(ignore=is_ignored).with_fields(attributes=tags | learnable(attributes, from_cvat=True))
+
+
+def _read_box(element: ElementTree.Element, name: str, degrees: float, where: str) -> RawBox:
+    """Read an <object>'s box, which roLabelImg's <robndbox> or CVAT's `degrees` may turn."""
     if element.find("robndbox") is not None:
         x, y, width, height, angle = _numbers(element, "robndbox", ("cx", "cy", "w", "h", "angle"), where)
         if abs(angle) > MAX_RADIANS:
             raise UserError(f"{where} has the angle {angle:g}, which looks like degrees. roLabelImg's are radians.")
-        return RawBox.turned(name, turned_corners(from_centre(x, y, width, height), math.degrees(angle)), is_ignored)
+        return RawBox.turned(name, turned_corners(from_centre(x, y, width, height), math.degrees(angle)))
     corners = around_points(_numbers(element, "bndbox", ("xmin", "ymin", "xmax", "ymax"), where))
-    if degrees := cvat_rotation(attributes):
-        return RawBox.turned(name, turned_corners(corners, degrees), is_ignored)
-    return RawBox(name, corners, is_ignored)
+    return RawBox.turned(name, turned_corners(corners, degrees)) if degrees else RawBox(name, corners)
 
 
 def _numbers(element: ElementTree.Element, tag: str, keys: Sequence[str], where: str) -> list[float]:

@@ -11,12 +11,13 @@ import numpy as np
 from models.files import format_names, write_text
 from models.heads.keypoints.field import label_areas
 from models.heads.keypoints.skeleton import Skeleton
-from models.heads.masks.mask import Mask, coco_masks
+from models.heads.masks.mask import Mask
 from models.heads.masks.outlines import Outline
 from models.structures.boxes import box_areas
 from models.structures.fields import FIELDS
 from models.structures.instances import Instances
-from models.structures.shapes import turned_corners
+from models.structures.polygons import box_corners
+from models.structures.rle import coco_masks
 from utils.datasets.formats.yolo import MAX_FRACTION
 from utils.datasets.records import ANY_CLASS
 from utils.tables import format_csv
@@ -53,7 +54,7 @@ def write_labels(splits: Splits, names: Sequence[str], metadata: Mapping[str, Ma
             write_text(folder / "annotations" / f"{split}.json", json.dumps(_as_coco(split, images, names, skeletons)))
             continue
         for image in images:
-            text = _as_turned(image.objects) if "turned" in forms else _as_yolo(image, skeleton)
+            text = _as_turned(image) if "turned" in forms else _as_yolo(image, skeleton)
             write_text(folder / "labels" / split / f"{os.path.splitext(image.name)[0]}.txt", text)
 
     description: dict[str, Any] = {"names": list(names)}
@@ -102,7 +103,7 @@ def _as_yaml(value: object) -> str:
 def _row_forms(image: Completed) -> set[str | None]:
     """Return the forms of YOLO row, other than boxes and poses, that an image's objects need. None if none will do."""
     objects = image.objects
-    if objects.ignored.any() or any(objects.has(name).any() for name in FIELDS.added):
+    if objects.ignored.any() or any(objects.has(name).any() for name in (*FIELDS.added, "attributes")):
         return {None}
     forms: set[str | None] = set()
     is_turned = objects.has("corners")
@@ -138,13 +139,10 @@ def _polygon_row(label: int, polygon: np.ndarray) -> str:
     return " ".join([str(label), *(f"{value:.6f}" for value in polygon.flat)]) + "\n"
 
 
-def _as_turned(objects: Instances) -> str:
-    """Return Ultralytics' oriented rows, in which an upright box has four corners too."""
-    rows = []
-    for row, is_turned in enumerate(objects.has("corners")):
-        corners = objects.corners[row] if is_turned else np.array(turned_corners(objects.boxes[row].tolist(), 0))
-        rows.append(_polygon_row(objects.classes[row], corners))
-    return "".join(rows)
+def _as_turned(image: Completed) -> str:
+    objects = image.objects.shapes_only()
+    objects = objects.replace(corners=box_corners(objects.boxes)) if objects.corners is None else objects
+    return format_objects(objects, image.size)["corners"]
 
 
 def _as_yolo(image: Completed, skeleton: Skeleton | None) -> str:
@@ -160,7 +158,7 @@ def _as_yolo(image: Completed, skeleton: Skeleton | None) -> str:
         if isinstance(mask, Outline):
             rows.append(_polygon_row(objects.classes[row], _one_polygon(mask)))
         else:
-            rows += format_objects(objects[row].replace(keypoints=None), image.size).values()
+            rows += format_objects(objects[row].replace(keypoints=None, corners=None), image.size).values()
     return "".join(rows)
 
 

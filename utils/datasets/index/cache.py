@@ -25,6 +25,7 @@ from models.errors import UserError
 from models.file_watch import Watch
 from models.files import atomic_write
 from models.structures.fields import FIELDS
+from utils.labels.label_type import LABEL_TYPES
 
 log = logging.getLogger("multiyolo")
 
@@ -113,8 +114,9 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         package = module.partition(".")[0]
         is_in_project = package in {Watch.__module__.partition(".")[0], __name__.partition(".")[0]}
-        is_field_value = is_in_project and any(name in kind.stored_types for kind in FIELDS.values())
+        kinds: list[Any] = [*FIELDS.values(), *LABEL_TYPES.values()]
+        is_label = is_in_project and any(name in kind.stored_types for kind in kinds)
         allowed = _PROJECT_CLASSES if is_in_project else _ALLOWED.get(package, "")
-        if not is_field_value and name not in allowed.split():
+        if not is_label and name not in allowed.split():
             raise pickle.UnpicklingError(f"{module}.{name} has no place in an index")
         return super().find_class(module, name)

@@ -11,13 +11,11 @@ from models.cfg.preprocessing import Margin
 from models.errors import UserError
 from models.registry import Registry, Thing
 from models.structures.boxes import box_areas
-from models.structures.fields import FIELDS
+from models.structures.fields import FIELDS, MIN_VISIBLE
 from models.structures.instances import Instances
 from utils.datasets.loading.mirroring import Mirror
-from utils.geometry import Fit
+from utils.geometry import Fit, by_centres
 
-# A box with a smaller share left visible becomes a region to ignore: it is a poor positive, but not background.
-MIN_VISIBLE = 0.25
 MIN_SIDE = 1.0
 # Both parameters of a beta distribution, which so stays within 0.4 to 0.6 nine times in ten.
 MIXUP_EVENNESS = 32
@@ -126,9 +124,7 @@ def _random_matrix(
 
 
 def _warp_image(image: np.ndarray, matrix: np.ndarray, window: tuple[int, int], fill: int) -> np.ndarray:
-    by_centres = matrix.copy()  # OpenCV's coordinates are pixel centres; boxes are measured from pixel edges.
-    by_centres[:, 2] += (matrix[:, :2].sum(axis=1) - 1) / 2
-    return cv2.warpAffine(image, by_centres, window, flags=cv2.INTER_LINEAR, borderValue=(fill,) * 3)
+    return cv2.warpAffine(image, by_centres(matrix), window, flags=cv2.INTER_LINEAR, borderValue=(fill,) * 3)
 
 
 def warp_objects(objects: Instances, matrix: np.ndarray, window: tuple[int, int]) -> Instances:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from models.heads.branch import branch_name
 from models.heads.targets import NOT_LABELLED, FieldTargets
+from models.layers.kind import SECTIONS
 from models.structures.fields import FIELDS
 from models.structures.instances import Instances
 from utils.datasets.records import NO_OBJECTS, Sample
@@ -62,7 +63,7 @@ class Targets:
                 image_labels[task.name] = torch.as_tensor(task.label_type.collate(labels, size, task.names))
             for name, metadata in task.fields.items():
                 if len(rows := np.flatnonzero((joined.tasks == index) & joined.has(name))):
-                    rows = _limited(rows, images[rows], joined.boxes)
+                    rows = _limited(rows, images[rows], joined.boxes) if name in SECTIONS else rows
                     fields[branch_name(task.name, name)] = _collate_field(joined, rows, name, metadata)
         return cls(
             tasks=tuple(task.name for task in tasks),
@@ -134,15 +135,16 @@ class Targets:
     def pin_memory(self) -> "Targets":
         return self._mapped(Tensor.pin_memory)
 
-    def objects_in(self, image: int) -> Instances:
-        """Return one image's objects, on the host."""
-        host = self.on_host()
+    def objects_in(self, image: int, tasks: Sequence[Task] = ()) -> Instances:
+        """Return one image's objects, on the host. Some fields need the metadata of their `tasks`."""
+        host, metadata = self.on_host(), {task.name: task.fields for task in tasks}
         objects = Instances(host.boxes.numpy(), host.label.numpy(), tasks=host.task.numpy(), ignore=host.ignore.numpy())
         by_field: dict[str, list[Any]] = {}
         for name, (rows, values) in host.fields.items():
-            field_rows = by_field.setdefault(name.rpartition("/")[2], [None] * len(objects))
+            task, _, key = name.rpartition("/")
+            field_rows = by_field.setdefault(key, [None] * len(objects))
             for row, value in zip(rows.tolist(), values.numpy(), strict=True):
-                field_rows[row] = value
+                field_rows[row] = FIELDS[key].from_collated(value, metadata.get(task, {}).get(key))
         objects = objects.replace(**{name: FIELDS[name].stack(rows) for name, rows in by_field.items()})
         return objects[host.image.numpy() == image]
 

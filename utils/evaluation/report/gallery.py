@@ -93,7 +93,7 @@ def _gallery(cases: Iterable[Case], view_of: Callable[[Case], View], budget: Bud
         case = cases[index]
         left, top, width, height = view = view_of(case)
         try:
-            picture = _data_url(read(case.sample.path)[top : top + height, left : left + width], pixels)
+            picture = data_url(read(case.sample.path)[top : top + height, left : left + width], pixels)
         except UnreadableImageError:
             continue  # It was there when it was scored.
         card = Card(case, picture, view, _to_draw(case.labels, view), _to_draw(case.predictions, view))
@@ -151,7 +151,7 @@ def _to_draw(marks: list[Mark], view: View) -> list[Mark]:
     return (firsts + sorted(others, key=lambda mark: mark.cause < 0))[:MAX_MARKS]
 
 
-def _data_url(image: np.ndarray, pixels: float) -> str:
+def data_url(image: np.ndarray, pixels: float) -> str:
     """Encode an image, shrunk to at most so many pixels."""
     if (shrink := min(math.sqrt(pixels / image[..., 0].size), WEBP_SIDE / max(image.shape))) < 1:
         width, height = (max(round(length * shrink), 1) for length in image.shape[1::-1])

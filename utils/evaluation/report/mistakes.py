@@ -8,6 +8,7 @@ import numpy as np
 
 from models.structures.boxes import pairwise_iou
 from models.structures.instances import Instances
+from models.structures.polygons import fit_rectangles
 from utils.datasets.records import Sample
 from utils.evaluation.error_analysis import NO_ERROR, SAME_IOU, Cause, find_errors, missed_labels
 from utils.evaluation.task_evaluation import TaskEvaluation
@@ -26,6 +27,7 @@ class Mark(NamedTuple):
         box: its corners in the image's pixels. An image-level one has the whole image's.
         cause, classes: the error that it takes part in, or NO_ERROR or NOT_SCORED; and the classes of that error.
         score: None for a label.
+        turned: for an oriented box, its centre, its sides and its angle in radians.
     """
 
     name: str
@@ -33,6 +35,7 @@ class Mark(NamedTuple):
     cause: int = NO_ERROR
     classes: tuple[int, ...] = ()
     score: float | None = None
+    turned: list[float] | None = None
 
 
 class Case(NamedTuple):
@@ -60,7 +63,7 @@ class BoxMistakes:
         self._foreign = [evaluation.foreign_objects(sample) for sample in evaluation.samples]
         self._scores = np.asarray(ranking.detections.scores)
         self._labels_by_image = rows_by(ranking.label_images, len(evaluation.samples))
-        self.errors = find_errors(ranking, [objects.boxes for objects in self._foreign])
+        self.errors = find_errors(ranking, self._foreign)
         self.is_shown = (self._scores > floors[ranking.detections.classes]) & (ranking.outcomes[:, 0] != IGNORED)
         self.is_missed = missed_labels(ranking, self.errors, self.is_shown)
 
@@ -140,14 +143,16 @@ class BoxMistakes:
         labels = self.evaluation.ranking.labels[rows]
         marks = []
         crowds: dict[tuple[float, ...], Mark] = {}
-        for row, box, label, is_ignored in zip(
-            rows, labels.boxes.tolist(), labels.classes, labels.ignored, strict=True
+        for row, box, label, is_ignored, turned in zip(
+            rows, labels.boxes.tolist(), labels.classes, labels.ignored, _turned(labels), strict=True
         ):
             name = self.evaluation.task.names[label]
             if is_ignored:  # An unlabelled region stands once for every class, and is drawn once.
-                crowds[*box] = Mark("(any class)" if tuple(box) in crowds else f"({name})", box, NOT_SCORED)
+                crowds[*box] = Mark(
+                    "(any class)" if tuple(box) in crowds else f"({name})", box, NOT_SCORED, turned=turned
+                )
             else:
-                marks.append(Mark(name, box, *errors.get(row, (NO_ERROR, ()))))
+                marks.append(Mark(name, box, *errors.get(row, (NO_ERROR, ())), turned=turned))
         return [*marks, *crowds.values()]
 
     def _foreign_marks(self, objects: Instances, predictions: list[Mark]) -> list[Mark]:
@@ -166,7 +171,14 @@ class BoxMistakes:
         label, cause = int(detections.classes[row]), int(self.errors.causes[row])
         classes = (label, int(labels.classes[self.errors.near_labels[row]])) if cause == Cause.WRONG_CLASS else (label,)
         name = self.evaluation.task.names[label]
-        return Mark(name, detections.boxes[row].tolist(), cause, classes, float(self._scores[row]))
+        return Mark(
+            name,
+            detections.boxes[row].tolist(),
+            cause,
+            classes,
+            float(self._scores[row]),
+            *_turned(detections[int(row)]),
+        )
 
 
 def class_cases(evaluation: TaskEvaluation) -> Iterator[Case]:
@@ -177,6 +189,11 @@ def class_cases(evaluation: TaskEvaluation) -> Iterator[Case]:
             truth = Mark(names[label], [0, 0, *sample.size], Cause.WRONG_CLASS, (predicted, int(label)))
             prediction = truth._replace(name=names[predicted], score=float(scores.max()))
             yield _case(evaluation, sample, [truth], [prediction])
+
+
+def _turned(objects: Instances) -> list[Any]:
+    """Return each object's `Mark.turned`."""
+    return [None] * len(objects) if objects.polygons is None else fit_rectangles(objects.polygons).tolist()
 
 
 def _case(evaluation: TaskEvaluation, sample: Sample, labels: list[Mark], predictions: list[Mark]) -> Case:

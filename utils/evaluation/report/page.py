@@ -13,10 +13,11 @@ from models.heads.predictions import Thresholds
 from models.heads.targets import Labels
 from utils.evaluation.comparison import DRAWS, Difference, comparison_cells
 from utils.evaluation.error_analysis import Cause, error_costs
+from utils.evaluation.report.drawn import worst_drawn
 from utils.evaluation.report.filters import ANY, exact_filters
 from utils.evaluation.report.gallery import Gallery, suspect_gallery, worst_gallery
 from utils.evaluation.report.mistakes import SUSPECT_SCORE, BoxMistakes, Case, class_cases
-from utils.evaluation.report.tables import cell, class_table, score_table
+from utils.evaluation.report.tables import cell, class_table, confusion_table, score_table
 from utils.evaluation.task_evaluation import TaskEvaluation, thresholds_by_head
 from utils.metrics.scores import mean
 from utils.tables import format_csv
@@ -44,6 +45,8 @@ def write_report(evaluations: Sequence[TaskEvaluation], title: str, about: str, 
             section["overruled"] = _overruled_thresholds(evaluation, written)
         elif evaluation.task.labels == Labels.CLASS:
             cases += class_cases(evaluation)
+        section["drawn"] = list(worst_drawn(evaluation))
+        section["confusions"] = {name: confusion_table(part) for name, part in evaluation.scores.parts.items()}
         sections.append(section)
     worst, likely = worst_gallery(cases), suspect_gallery(suspects)
     tasks = [evaluation.task for evaluation in evaluations]

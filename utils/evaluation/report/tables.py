@@ -8,7 +8,9 @@ import numpy as np
 
 from utils.evaluation.task_evaluation import TaskEvaluation
 from utils.metrics.average_precision import box_overlaps, precision_by_class, precision_by_size
-from utils.metrics.scores import mean
+from utils.metrics.scores import Scores, mean
+
+MAX_VALUES = 30
 
 
 class Table(NamedTuple):
@@ -38,6 +40,12 @@ def class_table(
         rows[label] = [str(counts[label]), *cells, *[""] * len(overall_only)]
     first_row = [str(counts.sum()), *means, *(f"{overall[name]:.4g}" for name in overall_only)]
     return Table(["labels", *columns, *overall_only], first_row, rows)
+
+
+def confusion_table(scores: Scores) -> tuple[Scores, list[int]]:
+    """Return an attribute's scores, and the values that its confusion table shows: the MAX_VALUES commonest."""
+    totals = scores.confusion.sum(0) + scores.confusion.sum(1)
+    return scores, sorted(np.argsort(-totals, kind="stable")[:MAX_VALUES].tolist())
 
 
 def cell(value: float, spec: str = ".1f") -> str:

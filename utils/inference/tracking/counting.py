@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from models.errors import UserError
+from models.errors import UserError, did_you_mean
+from models.structures.fields import FieldMetadata, cell_names
 from models.structures.instances import Detection
 from utils.inference.results import Result
 from utils.inference.tracking.regions import Line, Place, Point, Zone, several
@@ -78,7 +79,10 @@ class _Stay:
 
 @dataclass
 class _TrackState:
-    """What the counter knows of a track. `size` is its box's longer side, and `velocity` is in pixels a second."""
+    """What the counter knows of a track. `size` is its box's longer side, and `velocity` is in pixels a second.
+
+    `split` is its latest value of the attribute that the counts are split by, as ` NAME=VALUE`.
+    """
 
     task: str
     track: int
@@ -91,11 +95,16 @@ class _TrackState:
     passages: dict[str, _Passage] = field(default_factory=lambda: collections.defaultdict(_Passage))
     stays: dict[str, _Stay] = field(default_factory=dict)
     was_outside: set[str] = field(default_factory=set)
+    split: str = ""
+
+    @property
+    def class_name(self) -> str:
+        """The class with the highest sum of scores so far."""
+        return max(self.votes, key=self.votes.__getitem__)
 
     @property
     def label(self) -> str:
-        """The class with the highest sum of scores so far."""
-        return max(self.votes, key=self.votes.__getitem__)
+        return self.class_name + self.split
 
     def move(self, centre: Point, size: float, time: float) -> None:
         if (seconds := time - self.last_seen) > 0:
@@ -110,7 +119,7 @@ class _TrackState:
 
     def looks_like(self, other: "_TrackState") -> bool:
         """Whether two tracks have the same task and class, and similar colours where those are known."""
-        if (self.task, self.label) != (other.task, other.label):
+        if (self.task, self.class_name) != (other.task, other.class_name):
             return False
         if self.appearance is None or other.appearance is None:
             return True
@@ -134,13 +143,16 @@ class _TrackState:
 class Counter:
     """Counts crossings and visits in tracked results, given in order. Lines and zones are numbers or flag text.
 
+    With `by`, the name of an attribute, a class is counted by its values, as `person helmet=true`.
+
     Attributes:
         crossings: how many so far, by (line, task, class, direction).
         visits, dwell: how many have ended and their seconds in all, by (zone, task, class).
         occupancy, most: how many tracks are there in the latest frame, and the most there have been, by the same.
     """
 
-    def __init__(self, lines: Sequence[Place] = (), zones: Sequence[Place] = ()) -> None:
+    def __init__(self, lines: Sequence[Place] = (), zones: Sequence[Place] = (), by: str | None = None) -> None:
+        self.by = by
         self.lines = [Line.parse(line, number) for number, line in enumerate(several(lines), start=1)]
         self.zones = [Zone.parse(zone, number) for number, zone in enumerate(several(zones), start=1)]
         self.reset()
@@ -148,6 +160,11 @@ class Counter:
     @property
     def regions(self) -> list[Line | Zone]:
         return [*self.lines, *self.zones]
+
+    def check(self, metadata: FieldMetadata) -> None:
+        """Refuse to split the counts by what a model with these fields does not predict."""
+        if self.by and self.by not in (names := cell_names(metadata)):
+            raise UserError(f"--count-by: the model has no attribute '{self.by}'.{did_you_mean(self.by, names)}")
 
     def reset(self) -> None:
         """Start counting from zero."""
@@ -163,6 +180,8 @@ class Counter:
         if result.class_names and result.trails is None:
             raise UserError("A Counter needs tracks: use `Detector(..., track=True).stream(...)`, or a `Tracker`.")
         is_new_video = result.source != self._source or result.time < self._time
+        if not self._states:
+            self.check(result.metadata)
         events = self.finish() if is_new_video else []  # Track numbers start again in each video.
         self._source, self._time = result.source, result.time
         self.occupancy = collections.Counter()
@@ -173,6 +192,8 @@ class Counter:
                 key = detection.task, detection.track
                 state = self._states.setdefault(key, _TrackState(*key, centre, result.time))
                 state.votes[detection.label] += detection.score
+                if self.by and (value := detection.cells().get(self.by)) is not None:
+                    state.split = f" {self.by}={value}"
                 state.appearance = result.appearances.get(detection.track)
                 events += filter(None, (self._cross(state, line, centre, detection, result) for line in self.lines))
                 events += filter(None, (self._stay(state, zone, centre, detection, result) for zone in self.zones))

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
-import cv2
 import numpy as np
 
 from models.errors import UserError, require
+from models.structures.fields import FIELDS
 from models.structures.instances import Instances
+from models.structures.overlaps import nms
 from utils.inference.backends.backend import Predictions
 from utils.inference.pictures import Picture, as_rgb
 from utils.inference.results import Result
@@ -23,6 +24,8 @@ LOW_SCORE, SURE_SCORE = 0.1, 0.25
 MIN_MATCH, MIN_FIRST_MATCH = 0.1, 0.15
 LOST_SECONDS = 2.0
 TRAIL_SECONDS = 2.0
+# A field that is steadied, as attributes are, is averaged over about this long.
+STEADY_SECONDS = 2.0
 # Boxes of two classes that overlap by this much are one object, and the better one is followed.
 SAME_OBJECT_IOU = 0.8
 
@@ -44,6 +47,16 @@ class _Track:
     appearance: np.ndarray
     times: deque[float] = field(default_factory=deque)
     centres: deque[tuple[int, int]] = field(default_factory=deque)
+    steadied: dict[str, Any] = field(default_factory=dict)
+    weight: float = 0.0
+
+    def steady(self, rows: dict[str, Any], score: float, time: float) -> dict[str, Any]:
+        """Blend a detection's rows of some fields into the track's, and return those. Sure, recent ones count most."""
+        self.weight = score + (self.weight * math.exp((self.times[-1] - time) / STEADY_SECONDS) if self.times else 0)
+        for name, row in rows.items():
+            earlier = self.steadied.get(name)
+            self.steadied[name] = row if earlier is None else FIELDS[name].blend(earlier, row, score / self.weight)
+        return {name: self.steadied[name] for name in rows}
 
     def extend(self, time: float, centre: tuple[int, int]) -> None:
         self.times.append(time)
@@ -115,6 +128,9 @@ class Tracker:
         # The package reorders detections, so each carries its index where its class would be.
         given = self._supervision.Detections(boxes, confidence=scores, class_id=np.arange(len(rows)))
         matched, numbers = matcher.update(given, timestamp=time), np.zeros(len(objects), int)
+        steadied = {
+            name: values.copy() for name, values in objects.registered().items() if FIELDS[name].overrides("blend")
+        }
         for index, key in zip(matched.class_id.tolist(), matched.tracker_id.tolist(), strict=True):
             if key >= 0:
                 if key not in tracks:
@@ -122,11 +138,15 @@ class Tracker:
                     tracks[key] = _Track(self._track_count, histograms[index])
                 if scores[index] >= SURE_SCORE:  # A doubtful box is often half hidden by something else.
                     tracks[key].appearance = matcher.iou.remember(key, histograms[index])
+                row = rows[index]
+                own = {name: values[row] for name, values in steadied.items() if FIELDS[name].present(values[[row]])[0]}
+                for name, value in tracks[key].steady(own, float(scores[index]), time).items():
+                    steadied[name][row] = value
                 tracks[key].extend(time, tuple(centres[index]))
-                numbers[rows[index]] = tracks[key].number
+                numbers[row] = tracks[key].number
         for key in tracks.keys() - {alive.tracker_id for alive in matcher.tracks}:
             del tracks[key]
-        return objects.replace(track_ids=numbers)
+        return objects.replace(track_ids=numbers, **steadied)
 
 
 def import_trackers() -> Any:
@@ -149,7 +169,6 @@ def require_video(sources: Sequence[Source]) -> None:
 
 def _distinct(objects: Instances) -> np.ndarray:
     """Return the rows to track: those that class-agnostic NMS keeps."""
-    sides = objects.boxes[:, 2:] - objects.boxes[:, :2]
-    scores = np.asarray(objects.scores) * (sides > 0).all(1)
-    kept = cv2.dnn.NMSBoxes(np.hstack([objects.boxes[:, :2], sides]), scores, LOW_SCORE, SAME_OBJECT_IOU)  # type: ignore[arg-type]
-    return np.asarray(kept, int)
+    scores = np.asarray(objects.scores) * (objects.boxes[:, 2:] > objects.boxes[:, :2]).all(1)
+    rows = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > LOW_SCORE)]
+    return rows[nms(objects[rows].replace(classes=np.zeros_like(rows)), SAME_OBJECT_IOU, len(rows))]

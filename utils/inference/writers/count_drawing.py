@@ -9,7 +9,7 @@ from utils.inference.tracking.counting import Counter
 from utils.inference.tracking.regions import Line, Zone
 
 COLOUR = (255, 255, 255)
-MAX_CLASSES = 4
+MAX_CLASSES, MAX_LETTERS = 4, 28
 
 
 def draw_counts(image: np.ndarray, counter: Counter) -> None:
@@ -26,7 +26,7 @@ def draw_counts(image: np.ndarray, counter: Counter) -> None:
 def _line_rows(counter: Counter, line: Line) -> list[str]:
     classes = dict.fromkeys(key[1:3] for key, _ in counter.crossings.most_common() if key[0] == line.name)
     return [
-        f"{label[:16]}: "
+        f"{label[:MAX_LETTERS]}: "
         + ", ".join(f"{counter.crossings[line.name, task, label, way]} {way}" for way in line.directions)
         for task, label in classes
     ]
@@ -38,5 +38,5 @@ def _zone_rows(counter: Counter, zone: Zone) -> list[str]:
         if key[0] == zone.name:
             visits = counter.visits[key]
             stay = f", {visits} left after {counter.dwell[key] / visits:.1f} s" if visits else ""
-            rows.append(f"{key[2][:16]}: {counter.occupancy[key]} in{stay}")
+            rows.append(f"{key[2][:MAX_LETTERS]}: {counter.occupancy[key]} in{stay}")
     return rows

@@ -12,6 +12,7 @@ import numpy as np
 
 from models.errors import UserError
 from models.files import format_names, write_text
+from models.structures.fields import FieldMetadata
 from utils.folders import safe_filename
 from utils.images import swap_channels
 from utils.inference.results import Result, crop
@@ -22,6 +23,7 @@ from utils.inference.video.encoding import H264Writer
 from utils.inference.writers.count_drawing import draw_counts
 from utils.inference.writers.files import LineFile, create_file, writing
 from utils.inference.writers.tables import CSV_NAME, MOT_FOLDER, CountWriter, CsvWriter, MotWriter, count_file_names
+from utils.labels.label_type import LABEL_TYPES
 from utils.yolo_text import format_objects
 
 JSON_NAME = "detections.jsonl"
@@ -60,9 +62,12 @@ class Outputs(NamedTuple):
         save_mot: bool = False,
         count_line: Sequence[Place] = (),
         count_zone: Sequence[Place] = (),
+        count_by: str | None = None,
     ) -> "Outputs":
         """Build the outputs from detect.py's flags."""
-        counter = Counter(count_line, count_zone)
+        counter = Counter(count_line, count_zone, count_by)
+        if count_by and not counter.regions:
+            raise UserError("--count-by splits the counts of --count-line or --count-zone. Give one of those.")
         return cls(
             not no_draw,
             save_json,
@@ -78,6 +83,11 @@ class Outputs(NamedTuple):
     def needs_tracks(self) -> bool:
         return self.mot or self.counter is not None
 
+    def check(self, metadata: FieldMetadata) -> None:
+        """Refuse what a model with these fields cannot give."""
+        if self.counter:
+            self.counter.check(metadata)
+
     def file_names(self, sources: Iterable[Source]) -> list[str]:
         kinds = {
             JSON_NAME: self.json,
@@ -89,13 +99,13 @@ class Outputs(NamedTuple):
         drawn = [drawn_name(source) for source in sources] if self.drawn else []
         return [*filter(kinds.get, kinds), *(count_file_names(self.counter) if self.counter else ()), *drawn]
 
-    def open(self, folder: Path, class_names: Mapping[str, Sequence[str]]) -> Iterator[Writer]:
+    def open(self, folder: Path, class_names: Mapping[str, Sequence[str]], metadata: FieldMetadata) -> Iterator[Writer]:
         if self.json:
             yield JsonWriter(folder)
         if self.txt:
             yield TxtWriter(folder, class_names, self.scores)
         if self.csv:
-            yield CsvWriter(folder)
+            yield CsvWriter(folder, metadata)
         if self.crops:
             yield CropWriter(folder)
         if self.mot:
@@ -125,10 +135,12 @@ class TxtWriter:
     """Writes labels/TASK/STEM.txt, with the task's class names in labels/TASK.names.
 
     A row holds a box or one field. A task with several such fields has each further one in labels/TASK.FIELD/.
+    A task without boxes has the files of its label type there, if that has any.
     """
 
     def __init__(self, folder: Path, class_names: Mapping[str, Sequence[str]], scores: bool = False) -> None:
-        self._scores = scores
+        self._folder, self._scores = folder / LABELS_FOLDER, scores
+        self._named = set(class_names)
         self._folders = {task: folder / LABELS_FOLDER / safe_filename(task) for task in class_names}
         for task, task_folder in self._folders.items():
             write_text(task_folder.with_suffix(".names"), format_names(class_names[task]))
@@ -140,6 +152,13 @@ class TxtWriter:
             for index, (field, text) in enumerate(format_objects(objects, size, self._scores).items()):
                 path = (folder.with_suffix(f".{field}") if index else folder) / f"{_stem(frame)}.txt"
                 create_file(path, text.encode())
+        for task, (value, labels, names) in result.predictions.items():
+            if file := LABEL_TYPES.pick(labels).to_file(value, names):
+                folder = self._folder / safe_filename(task)
+                create_file(folder / f"{_stem(frame)}{file[0]}", file[1])
+                if task not in self._named:
+                    write_text(folder.with_suffix(".names"), format_names(names))
+                    self._named.add(task)
 
     def close(self) -> None:
         """Every file is complete once written."""

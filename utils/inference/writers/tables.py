@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from models.structures.fields import FieldMetadata, cell_names
 from utils.folders import safe_filename
 from utils.inference.results import Result
 from utils.inference.sources import Frame, Source
@@ -17,6 +18,7 @@ from utils.tables import format_csv, format_table
 log = logging.getLogger("multiyolo")
 
 CSV_NAME = "detections.csv"
+CSV_COLUMNS = ("source", "frame", "time", "task", "label", "class_id", "score", "x1", "y1", "x2", "y2", "track")
 MOT_FOLDER = "mot"
 COUNT_COLUMNS = {
     "counts.csv": "source place task label direction count most_at_once total_seconds mean_seconds",
@@ -27,9 +29,9 @@ COUNT_COLUMNS = {
 
 
 class _Table:
-    def __init__(self, path: Path, columns: str) -> None:
+    def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self._file = LineFile(path)
-        self.add([columns.split()])
+        self.add([columns])
 
     def add(self, rows: Iterable[Sequence[object]]) -> None:
         self._file.add(format_csv(rows))
@@ -39,21 +41,27 @@ class _Table:
 
 
 class CsvWriter:
-    """Writes detections.csv: a row for each detection, and one without a box for each attribute."""
+    """Writes detections.csv: a row for each detection, and one without a box for each image-level prediction.
 
-    def __init__(self, folder: Path) -> None:
-        self._table = _Table(folder / CSV_NAME, "source frame time task label class_id score x1 y1 x2 y2 track")
+    The model's fields may add columns. One that is named like a fixed column gets an underscore after its name.
+    """
+
+    def __init__(self, folder: Path, metadata: FieldMetadata) -> None:
+        self._added = cell_names(metadata)
+        headings = (f"{name}_" if name in CSV_COLUMNS else name for name in self._added)
+        self._table = _Table(folder / CSV_NAME, [*CSV_COLUMNS, *headings])
 
     def write(self, frame: Frame, result: Result) -> None:
         where = frame.source.name, frame.number, round(frame.seconds, 6) if frame.source.is_video else ""
         rows: list[Sequence[object]] = []
         for detection in result.detections:
             task, label, score, box, class_id = detection
-            rows.append((*where, task, label, class_id, round(score, 5), *(round(x, 2) for x in box), detection.track))
+            place, added = [round(edge, 2) for edge in box], map(detection.cells().get, self._added)
+            rows.append((*where, task, label, class_id, round(score, 5), *place, detection.track, *added))
         for task, attribute in result.attributes.items():
             value = attribute.value if isinstance(attribute.value, float) else attribute.label
             confidence = "" if math.isnan(attribute.score) else round(attribute.score, 5)
-            rows.append((*where, task, value, "", confidence, "", "", "", "", ""))
+            rows.append((*where, task, value, "", confidence, *[""] * (5 + len(self._added))))
         self._table.add(rows)
 
     def close(self) -> None:
@@ -91,7 +99,7 @@ class CountWriter:
 
     def __init__(self, folder: Path, counter: Counter) -> None:
         self._counter, self._source = counter, Source("", "", Path())
-        self._tables = {name: _Table(folder / name, COUNT_COLUMNS[name]) for name in count_file_names(counter)}
+        self._tables = {name: _Table(folder / name, COUNT_COLUMNS[name].split()) for name in count_file_names(counter)}
 
     def write(self, frame: Frame, result: Result) -> None:
         if not frame.source.is_video:

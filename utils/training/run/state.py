@@ -21,6 +21,7 @@ from models.registry import Registry, require_registered
 from models.weights.checkpoint import parse_checkpoint
 from utils.datasets.arguments import split_argument
 from utils.datasets.dataset import UNREADABLE, Datasets
+from utils.datasets.fields import describe_from_labels
 from utils.datasets.index.image_list import follow_image_list, write_image_list
 from utils.datasets.loading.augmentation import AUGMENTATIONS
 from utils.datasets.loading.tiles import suggest_tiles, with_tiles
@@ -270,6 +271,7 @@ def resume_run(
             + "".join(f"{image.rstrip('.')}. " for image in unreadable[:1])
             + f"Put them back, or start a new run with --weights {path}."
         )
+    describe_from_labels(data)
     drop_unused_fields(model.graph, data)
     adopt_column_orders(model.graph, data)
     _note_training_images(model, data)

@@ -19,6 +19,7 @@ from models.graph.graph import Graph
 from models.heads.detection.anchor.fitting import anchor_fit, fit_anchors
 from models.heads.detection.spec import DetectionHead
 from utils.datasets.dataset import Datasets
+from utils.datasets.fields import describe_from_labels
 from utils.datasets.loading.tiles import suggest_tiles
 from utils.datasets.overlaps import warn_of_overlaps
 from utils.datasets.records import Data, Sample
@@ -52,6 +53,7 @@ def check(
             model, data, *_ = prepare_model(choice, datasets, settings, base)
             graph = model.graph
         elif not datasets.errors:
+            describe_from_labels(data)
             asked_tasks(choice.branches, data, data)
     preprocessing = Preprocessing.of(graph) if graph else _likely_input(choice, settings, data)
     with report.gathering():

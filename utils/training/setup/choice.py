@@ -25,7 +25,7 @@ class ModelChoice:
     """The flags of train.py that say what model to train. `weights` may be a model in memory.
 
     Attributes:
-        branches: by field, the tasks that are to get that instance branch. Empty means all that have such labels.
+        branches: by field, the tasks that are to learn it. Empty means all that have such labels.
         tile: for the heads that the run trains. 0 ends their tiling.
         teachers: each is a task's name, which may be empty, with a model; or else a `Teacher` that is already chosen.
         unlabelled: the arguments of `--unlabelled`.
@@ -73,7 +73,8 @@ class Base(NamedTuple):
 
     def read_data(self, arguments: Sequence[str], **options: Any) -> Datasets:
         class_names = self.source.model.class_names if self.source else None
-        fields = {**self.asked, **{branch.field: () for branch in self.graph.branches.values()}}
+        predicted = [name for task in self.graph.tasks for name in self.graph.fields_of(task)]
+        fields = {**self.asked, **dict.fromkeys(predicted, ())}
         options["trained_on"] = self.trained_on
         return Datasets(arguments, heads=self.graph.head_labels, class_names=class_names, fields=fields, **options)
 

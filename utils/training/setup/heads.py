@@ -38,7 +38,7 @@ def plan_heads(graph: Graph, data: Data, can_grow: bool, keep_base: str | None) 
     """Return the heads that the run's model is to have.
 
     A cfg without `task` keys is a template, copied for each dataset. Named tasks stay, with or without a dataset.
-    A dataset with no head gets one if the graph `can_grow`, or if all it needs is a [classify] layer.
+    A dataset with no head gets one if the graph `can_grow`, or if its labels have a default head.
     """
     datasets = {task.name: task for task in data.tasks}
     is_template = graph.tasks == [DEFAULT_TASK] and "task" not in graph.output(DEFAULT_TASK).options
@@ -60,7 +60,7 @@ def plan_heads(graph: Graph, data: Data, can_grow: bool, keep_base: str | None) 
         if head is None and not task.is_detection:
             may_copy = is_template or task.labels not in DEFAULT_SECTIONS
             is_copy = may_copy and graph.kind(DEFAULT_TASK).labels == task.labels
-            heads.append(Head(task.name, DEFAULT_TASK if is_copy else None))
+            heads.append(Head(task.name, DEFAULT_TASK if is_copy else None, labels=task.labels))
         elif head is None and templates and (can_grow or is_template or keep_base is not None):
             heads.append(Head(task.name, templates[0]))
         elif head is None:

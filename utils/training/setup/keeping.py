@@ -17,7 +17,7 @@ from models.graph.description import Preprocessing
 from models.graph.graph import Graph
 from models.structures.fields import FIELDS
 from models.surgery.costs import describe_parts
-from models.surgery.transfer import format_ranges
+from models.surgery.transfer import Transfer, format_ranges
 from utils.datasets.records import Data
 from utils.datasets.summary import unlabelled_classes
 from utils.training.settings import Settings
@@ -48,11 +48,12 @@ def keep(
     if absent := _absent_outputs(graph, source.graph):
         log.info("This model has no %s. The weights' own file keeps that.", ", ".join(absent))
 
+    fixed = frozen_heads(graph, data, settings)
     for task in trained:
         may_forget = task not in known or settings.forget or settings.fresh_classes
         if may_forget and task != base:
             continue
-        if lost := _lost_classes(model, source, task, kept):
+        if task not in fixed and (lost := _lost_classes(model, source, task, kept)):
             raise UserError(_lost_message(task, "", lost, task in source.tasks, task == base))
         for field, before in source.description.fields(task).items():
             now = model.description.fields(task).get(field)
@@ -68,8 +69,13 @@ def keep(
         for name, (task, field, layer) in graph.branches.items()
         if task in trained and task not in labelled[field] and (task, field) not in taught and layer in loaded
     ]
-    _check_input(graph, source.graph, [*kept, *([] if "none" in settings.freeze else branches)])
-    frozen = (graph.needed_by(kept) | graph.run_for(branches)) & graph.needed_by(trained)
+    _check_input(graph, source.graph, [*kept, *fixed, *([] if "none" in settings.freeze else branches)])
+    frozen = (graph.needed_by(kept) | graph.run_for([*branches, *fixed])) & graph.needed_by(trained)
+    if fixed and not (graph.needed_by(trained) - frozen) & model.layers_with_weights():
+        raise UserError("--freeze detector leaves nothing to train. Ask for a branch, as with --object-attributes.")
+    if fixed:
+        log.info("Keeping the boxes of %s: layers %s are frozen.", ", ".join([*kept, *fixed]), format_ranges(frozen))
+        return set(frozen)
     names = ", ".join([*kept, *branches])
     if frozen and "none" in settings.freeze:
         log.warning("%s: no labels in this run, so the outputs will drift under --freeze none.", names)
@@ -77,6 +83,27 @@ def keep(
     if frozen:
         log.info("Keeping %s: layers %s are frozen. --freeze none lets them learn.", names, format_ranges(frozen))
     return set(frozen)
+
+
+def frozen_heads(graph: Graph, data: Data, settings: Settings) -> list[str]:
+    """Return the tasks whose heads `--freeze detector` fixes, though they have a dataset."""
+    if "detector" not in settings.freeze:
+        return []
+    if not (tasks := [task.name for task in data.tasks if task.is_detection]):
+        raise UserError("--freeze detector is for datasets with boxes, and this run has none. See --freeze trunk.")
+    return tasks
+
+
+def require_trained_heads(model: Darknet, source: Darknet, transfer: Transfer, tasks: Collection[str]) -> None:
+    """Refuse to freeze a head that has a class, a layer or a field which the weights have not learnt."""
+    learnt = {field for task in source.tasks for field in source.graph.kind(task).fields}
+    for task in tasks:
+        known, total = transfer.known_classes.get(task, 0), model.graph.classes(task)
+        if known < total or transfer.new & model.graph.run_for([task]) or set(model.graph.kind(task).fields) - learnt:
+            raise UserError(
+                f"--freeze detector would leave the head of {task} untrained: the weights have learnt {known} of its "
+                f"{total} classes{'' if known < total else ', but not all that it predicts'}. See --freeze trunk."
+            )
 
 
 def _absent_outputs(graph: Graph, source: Graph) -> list[str]:
@@ -107,11 +134,17 @@ def _check_input(graph: Graph, source: Graph, kept: Sequence[str]) -> None:
 
 
 def mark_unlabelled(
-    graph: Graph, data: Data, cross_task: bool, teachers: Sequence[Teacher], class_names: Mapping[str, Sequence[str]]
+    graph: Graph,
+    data: Data,
+    cross_task: bool,
+    teachers: Sequence[Teacher],
+    class_names: Mapping[str, Sequence[str]],
+    frozen: Collection[str],
 ) -> Graph:
     """List in each trained head's sections the classes that no training image labels and no teacher knows.
 
     The key is `unlabelled`. A trained instance branch lists its columns there, such as points that no object has.
+    The `frozen` heads stay as they are.
     """
     key, labelled = class_keys(*class_names.values()), {}
     for task in data.tasks:
@@ -128,10 +161,10 @@ def mark_unlabelled(
     edits: dict[int, dict[str, str | None]] = {}
     for head, keys in learnt.items():
         unlabelled = ",".join(str(number) for number, name in enumerate(class_names[head]) if key(name) not in keys)
-        edits |= {layer: {"unlabelled": unlabelled or None} for layer in graph.outputs[head]}
+        edits |= {layer: {"unlabelled": unlabelled or None} for layer in graph.outputs[head] if head not in frozen}
     for index, task in enumerate(data.tasks):
         for field, layer in graph.branches_of(task.name).items():
-            if (task.name, field) in taught_fields:
+            if (task.name, field) in taught_fields or FIELDS[field].self_describing:
                 continue
             if task.fields.get(field) and (columns := _labelled_columns(data, index, field)):
                 unlabelled = ",".join(str(column) for column in range(len(task.fields[field])) if column not in columns)

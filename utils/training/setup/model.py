@@ -19,14 +19,23 @@ from models.surgery.adding import Head, arrange_heads
 from models.surgery.extracting import rename_tasks
 from models.surgery.transfer import transfer_weights
 from utils.datasets.dataset import Datasets
+from utils.datasets.fields import describe_from_labels
 from utils.datasets.records import Data, Sample
 from utils.datasets.summary import box_sizes, task_labels
 from utils.training.settings import Settings
-from utils.training.setup.branches import asked_tasks, copied_branches, fit_branches
+from utils.training.setup.branches import asked_tasks, copied_branches, fit_branches, fit_head_fields
 from utils.training.setup.choice import Base, ModelChoice, load_base
 from utils.training.setup.heads import adopt_class_order, name_tasks
 from utils.training.setup.inputs import fit_inputs
-from utils.training.setup.keeping import early_fork, keep, late_fork, log_cost, mark_unlabelled
+from utils.training.setup.keeping import (
+    early_fork,
+    frozen_heads,
+    keep,
+    late_fork,
+    log_cost,
+    mark_unlabelled,
+    require_trained_heads,
+)
 from utils.training.setup.teachers import (
     classes_served,
     fit_to_teachers,
@@ -76,9 +85,14 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
     class_names = {head.task: known[head.task] for head in heads if head.kept and head.task in known}
     class_names |= {task.name: task.names for task in (*data.tasks, *new)}
 
+    describe_from_labels(data)
     asked = asked_tasks(choice.branches, data, datasets.data)
     taught, only_taught = [teacher.task for teacher in teachers], [task.name for task in new]
-    graph, copies = _with_heads(graph, heads, choice, settings, copied_branches(heads, data, asked), taught)
+    copied = copied_branches(heads, data, asked)
+    graph, copies = _with_heads(graph, heads, choice, settings, copied, taught)
+    fixed = frozen_heads(graph, data, settings)
+    copied = {task: fields for task, fields in copied.items() if task in copies and task not in fixed}
+    graph = fit_head_fields(graph, data, asked, copied, [*taught, *fixed], settings.forget)
     trained_model = source.model.description if source else None
     graph = fit_branches(graph, data, asked, bool(choice.cfg), trained_model, classes_served(teachers, data))
     graph = fit_inputs(graph, heads, copies, choice.tile, settings.img_size, source.model.graph if source else None)
@@ -90,12 +104,13 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
     elif graph.letterbox and not graph.tilings:
         _suggest_stretching(data, graph)
     for index, task in enumerate(data.tasks):
-        refit = settings.refit and task.name in copies
-        graph = _edited(graph, graph.kind(task.name).fit(graph, task.name, _labels(graph, data, index), refit))
+        if task.name not in fixed:
+            refit = settings.refit and task.name in copies
+            graph = _edited(graph, graph.kind(task.name).fit(graph, task.name, _labels(graph, data, index), refit))
     for task in (*data.tasks, *new):
-        if task.name != choice.keep_base and isinstance(kind := graph.kind(task.name), DetectionHead):
+        if task.name not in (choice.keep_base, *fixed) and isinstance(kind := graph.kind(task.name), DetectionHead):
             graph = _edited(graph, kind.configure(graph, task.name, settings))
-    graph = mark_unlabelled(graph, data, settings.cross_task, teachers, class_names)
+    graph = mark_unlabelled(graph, data, settings.cross_task, teachers, class_names, fixed)
 
     torch.manual_seed(settings.seed)
     model = Darknet(graph, class_names, pretrained=False)
@@ -112,6 +127,7 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
         pretrained = transfer.loaded
         if isinstance(choice.weights, Darknet) and _is_untrained(choice.weights):
             pretrained = pretrained & {0} if graph.stages else set()
+        require_trained_heads(model, source.model, transfer, fixed)
         frozen = keep(model, source.model, pretrained, data, choice.keep_base, settings)
         if not settings.fresh_classes:
             pretrained |= start_from_teachers(model, teachers, only_taught)
@@ -120,6 +136,8 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
     if graph.stages and 0 not in pretrained and graph.nodes[0].section.flag("pretrained", True):
         model.load_pretrained_backbone()
         pretrained.add(0)
+    if fixed and not source:
+        raise UserError("--freeze detector needs a trained one. Name it with --weights.")
     if "trunk" in settings.freeze and not pretrained:
         log.warning("--freeze trunk without --weights keeps the trunk at its random start.")
     return Prepared(model, data, pretrained, frozen, teachers)
@@ -171,7 +189,7 @@ def _is_untrained(model: Darknet) -> bool:
 
 def _labels(graph: Graph, data: Data, index: int) -> np.ndarray:
     if not data.tasks[index].is_detection:
-        return data.tasks[index].label_type.stack(task_labels(data, data.train, index))
+        return data.tasks[index].label_type.stack(task_labels(data, data.train, index), data.tasks[index].names)
     task, preprocessing = data.tasks[index].name, Preprocessing.of(graph)
     size, shown = preprocessing.for_task(task).size, partial(preprocessing.tile_in, task)
     return box_sizes(data, index, size, graph.letterbox, shown)

@@ -17,6 +17,7 @@ from models.surgery.transfer import format_ranges, transfer_head
 from utils.datasets.records import Data
 from utils.labels.label_type import Task
 from utils.training.settings import Settings
+from utils.training.setup.branches import with_head_fields
 from utils.training.setup.choice import Base, ModelChoice
 from utils.training.setup.heads import adopt_class_order, plan_heads
 from utils.training.setup.unlabelled import shows_scenes_of
@@ -51,7 +52,7 @@ def plan_teaching(
         log.info("The weights' own head makes way for %s. --keep-base NAME keeps it too.", ", ".join(taught))
 
     start = None
-    for task, template, kept, _ in (head for head in heads if head.task in named and head.task not in taught):
+    for task, template, kept, *_ in (head for head in heads if head.task in named and head.task not in taught):
         assert source and template
         has_scenes, grows = shows_scenes_of(choice.unlabelled, task), choice.add_classes and not kept
         if grows and not has_scenes and not settings.forget:
@@ -133,6 +134,11 @@ def grow_heads(data: Data, source: Darknet, unnamed: Collection[str], base: str 
         if task.name not in heads:
             continue
         old = source.class_names[heads[task.name]]
+        if not task.label_type.can_add_classes:
+            raise UserError(
+                f"--add-classes cannot add to {task.name}: {task.label_type.title} would teach the head that its old "
+                "classes are not there. Give the dataset a head of its own, with --data NEW_NAME=DATASET."
+            )
         if all(names == list(map(str, range(len(names)))) for names in (old, task.names)):
             raise UserError(
                 f"--add-classes cannot tell the old classes of {task.name} from the new, since both are only numbered. "
@@ -146,12 +152,15 @@ def grow_heads(data: Data, source: Darknet, unnamed: Collection[str], base: str 
 
 
 def fit_to_teachers(graph: Graph, teachers: Sequence[Teacher], new: Collection[str]) -> Graph:
-    """Give each `new` task its teacher's instance branches and tiles, and the model all its teachers' licences."""
+    """Give each `new` task its teacher's fields and tiles, and the model all its teachers' licences."""
     for teacher in teachers:
         task, description = teacher.task, teacher.model.description
         _require_teachable(graph.kind(task), teacher)
         if task not in new:
             continue
+        if (wanted := description.kind(teacher.head).fields) != graph.kind(task).fields:
+            darknet = teacher.model.darknet
+            graph = with_head_fields(graph, task, wanted, darknet.graph.output(teacher.head) if darknet else None)
         if tiling := description.preprocessing.tilings.get(teacher.head):
             graph = graph.tiled({task: tiling} | graph.tilings)
         for field, metadata in description.fields(teacher.head).items():

@@ -9,6 +9,7 @@ import numpy as np
 from models.errors import UserError
 from models.graph.description import Description
 from models.heads.predictions import Thresholds
+from models.structures.fields import in_column_orders
 from models.structures.instances import Instances
 from utils.datasets.records import Data, Sample
 from utils.datasets.summary import unlabelled_classes
@@ -121,10 +122,7 @@ class Agreement:
         for position, predictions in shard.items():
             prediction = task.label_type.reorder(predictions[teacher.head], new_ids, len(task.names))
             if isinstance(prediction, Instances):
-                fields = prediction.registered().items()
-                prediction = prediction.replace(
-                    **{name: rows[:, orders[name]] for name, rows in fields if orders.get(name)}
-                )
+                prediction = in_column_orders(prediction, orders)
             labels[position] = task.label_type.as_label(prediction)
         return dict(pair for part in ranks.gather(labels) for pair in part.items())
 

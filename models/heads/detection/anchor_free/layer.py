@@ -48,7 +48,10 @@ class AnchorFreeLayer(nn.Module):
     ) -> None:
         super().__init__()
         self.columns = Columns(classes, objectness, box_form(boxes, bins))
-        self.scales = nn.ModuleList(ScaleTowers(plan, self.columns, activation) for plan in scales)
+        self.scales = nn.ModuleList(self.build_scale(index, plan, activation) for index, plan in enumerate(scales))
+
+    def build_scale(self, index: int, plan: ScalePlan, activation: str) -> "ScaleTowers":
+        return ScaleTowers(plan, self.columns, activation)
 
     def forward(self, *maps: Tensor) -> Tensor:
         """Return (batch, predictions, fields) in at least float32, ordered by scale, row and column.
@@ -71,7 +74,8 @@ class AnchorFreeLayer(nn.Module):
 
     def start_from(self, old: "AnchorFreeLayer", rows: Sequence[tuple[int, int]]) -> None:
         """Copy a trained layer's weights. Of the class outputs, copy only the (old, new) `rows`."""
-        shared = {name: value for name, value in old.state_dict().items() if ".classes." not in name}
+        shapes = {name: value.shape for name, value in self.state_dict().items() if ".classes." not in name}
+        shared = {name: value for name, value in old.state_dict().items() if shapes.get(name) == value.shape}
         self.load_state_dict(shared, strict=False)
         if rows:
             sizes = old.columns.classes, self.columns.classes
@@ -96,15 +100,19 @@ class ScaleTowers(GridLayer):
         self.classes = build_output(class_channels, torch.full((columns.classes,), prior))
 
     def forward(self, features: Tensor) -> Tensor:
-        features = self.stem(features)
-        for_boxes = self.box_tower(features)
-        box_outputs, classes = by_cell(self.boxes(for_boxes)), by_cell(self.classes(self.class_tower(features)))
+        stemmed = self.stem(features)
+        for_boxes = self.box_tower(stemmed)
+        box_outputs, classes = by_cell(self.boxes(for_boxes)), by_cell(self.classes(self.class_tower(stemmed)))
         any_object = by_cell(self.objectness(for_boxes)) if self.objectness else classes.detach().amax(-1, keepdim=True)
 
         centres = self.ensure_grid(*features.shape[2:]).flatten(0, 1).to(classes.dtype) + 0.5
-        offsets, sizes = self.form.decode(box_outputs)
+        offsets, sizes, further = self.decode(box_outputs, features, for_boxes)
         fields = [(centres + offsets) * self.stride, sizes * self.stride, any_object, classes]
         if not torch.jit.is_tracing():  # An export has no loss.
             cells = torch.cat([centres, torch.ones_like(centres[:, :1])], dim=1) * self.stride
             fields += [cells.expand(len(features), -1, -1), box_outputs]
-        return torch.cat(fields, dim=-1)
+        return torch.cat([*fields, *further], dim=-1)
+
+    def decode(self, box_outputs: Tensor, features: Tensor, for_boxes: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Return each box's offset from its cell's centre and its size, in cells, and any columns to end the output."""
+        return *self.form.decode(box_outputs), []

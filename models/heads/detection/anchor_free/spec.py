@@ -1,6 +1,7 @@
 """The [anchor_free] section: its keys and towers, and its inputs to the assigner and the loss."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from models.cfg.section import Section
@@ -11,7 +12,7 @@ from models.heads.kind import ModelView
 from models.heads.targets import HeadTargets
 from models.heads.towers import ScalePlan, read_towers
 from models.layers.activations import activation_of
-from models.layers.kind import GraphView, built_in
+from models.layers.kind import SECTIONS, GraphView, built_in
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -48,6 +49,12 @@ class AnchorFreeHead(DetectionHead):
         predictions = sum(shape.height * shape.width for shape in inputs)
         parameters = sum(scale.parameters(4 * bins + objectness, classes) for scale in scales)
         return Layout(Shape(SHARED_FIELDS + classes, predictions, 1), arguments, parameters)
+
+    def converted(self, section: Section, like: Section | None = None) -> Section | None:
+        if not isinstance(kind := SECTIONS[section.kind], AnchorFreeHead):
+            return None
+        foreign = set(kind.keys.split()) - set(AnchorFreeHead.keys.split())
+        return replace(section, kind="anchor_free").edited(**dict.fromkeys(foreign))
 
     def transfer(
         self, old: "nn.Module", new: "nn.Module", rows: Sequence[tuple[int, int]], classes: tuple[int, int]

@@ -1,0 +1,1 @@
+"""[oriented]: an anchor-free head whose boxes have an angle."""
