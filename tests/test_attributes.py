@@ -79,8 +79,8 @@ def read(name, content, yaml=""):
     path = write(Path("set/data.yaml"), f"train: train\nval: val\n{yaml}")
     data = Datasets([path], fields={"attributes": ()}).checked()
     describe_from_labels(data)
-    schema = data.tasks[0].fields["attributes"]
-    return schema, FIELD.collate(data.train[0].objects.attributes, schema).tolist()
+    schema, objects = data.tasks[0].fields["attributes"], data.train[0].objects
+    return schema, FIELD.collate(objects.attributes[objects.has("attributes")], schema).tolist()
 
 
 @pytest.mark.parametrize("written", [as_cvat, as_coco, as_csv])

@@ -138,7 +138,7 @@ def test_an_export_of_a_newer_format_or_without_its_last_metadata_is_refused():
     model = onnx.load("a.onnx")
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     del metadata["riders"]
-    for changes, message in (({}, "truncated or edited"), ({"format_version": "5"}, "Upgrade multiyolo")):
+    for changes, message in (({}, "truncated or edited"), ({"format_version": "6"}, "Upgrade multiyolo")):
         onnx.helper.set_model_props(model, metadata | changes)
         onnx.save(model, "a.onnx")
         with pytest.raises(UserError, match=message):

@@ -422,6 +422,7 @@ def test_the_core_names_no_field():
     allowed = (
         "models/heads/masks/",
         "models/heads/keypoints/",
+        "models/heads/oriented/field.py",  # It fits a rectangle to a mask's outline.
         "models/heads/__init__.py",
         "models/onnx_import/families/",
         "utils/datasets/formats/",

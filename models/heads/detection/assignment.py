@@ -113,6 +113,10 @@ class AssignerInput:
         """Return each pair's (pairs,) IoU. A head whose boxes have another shape overrides this and `offsets`."""
         return iou(*self.boxes_of(pairs))
 
+    def overhang(self) -> float:
+        """Return how far a shape that is widened by one cell may reach past its upright box, in cells."""
+        return 0
+
     def offsets(self, pairs: Candidates, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return two of (pairs, 2): how far each pair's point lies from its box's centre, and the box's half sides."""
         boxes = self.targets.boxes.index_select(0, pairs.box)
@@ -188,7 +192,7 @@ def _inside_boxes(head: AssignerInput, radius: float = torch.inf) -> Candidates:
     finest, host = float((1 / head.grids.density).amax(1).min()), head.targets.host
     objects = (host.roles >= OTHER).nonzero()[:, 0]
     starts, ends = host.boxes[objects].split(2, dim=1)
-    centres, halves = (starts + ends) / 2, ((ends - starts) / 2).clamp(min=finest)
+    centres, halves = (starts + ends) / 2, ((ends - starts) / 2).clamp(min=finest) + head.overhang() * finest
     pairs = cells_within(head.grids, objects, torch.cat([centres - halves, centres + halves], dim=1))
     cells = head.make_cells().index_select(0, pairs.prediction)
     offsets, halves = head.offsets(pairs, cells[:, :2])

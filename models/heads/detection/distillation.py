@@ -128,6 +128,13 @@ class SoftDetections(SoftTargets):
         boxes = self.boxes.take_along_dim(candidates[..., None], 1)
         return iou(boxes[:, :, None], boxes[:, None])
 
+    def vote(self, boxes: Tensor, scores: Tensor, overlaps: Tensor) -> None:
+        """Refine each detection's box by k candidates' (n, k, 4) boxes, (n, k) scores and (n, detections, k) IoU."""
+        start, end = FADE_IN
+        votes = scores[:, None] * ((overlaps - start) / (end - start)).clamp(0, 1)
+        voted = votes @ boxes / votes.sum(-1, keepdim=True).clamp(min=EPSILON)
+        self.boxes = self.boxes.scatter(1, self.detections[..., None].expand_as(voted), voted)
+
     def fields(self) -> dict[str, FieldTargets]:
         """Return the fields of the `detections` that the student's assigner reads."""
         return {}
@@ -148,10 +155,7 @@ class SoftDetections(SoftTargets):
         scores = scores * is_candidate
         kept_scores, kept = (scores * is_kept).topk(_enough(is_kept.sum(1), min(MAX_DETECTIONS, scores.shape[1])))
         self.detections, self.is_detection = candidates.gather(1, kept), kept_scores > 0
-        start, end = FADE_IN
-        votes = scores[:, None] * ((overlaps.take_along_dim(kept[..., None], 1) - start) / (end - start)).clamp(0, 1)
-        voted = votes @ boxes / votes.sum(-1, keepdim=True).clamp(min=EPSILON)
-        self.boxes = self.boxes.scatter(1, self.detections[..., None].expand_as(voted), voted)
+        self.vote(boxes, scores, overlaps.take_along_dim(kept[..., None], 1))
 
     @torch.no_grad()
     def _assign(

@@ -58,6 +58,9 @@ class OrientedInput(AssignerInput):
         distance = bhattacharyya(self.predicted[self.flat_index(pairs)], self.labels[pairs.box])
         return torch.where(self.is_oriented[pairs.box], probabilistic_iou(distance), super().overlaps(pairs))
 
+    def overhang(self) -> float:
+        return 2**0.5
+
     def offsets(self, pairs: Candidates, points: Tensor) -> tuple[Tensor, Tensor]:
         """Measure along the box's own sides."""
         axes = self.labels[pairs.box]
@@ -125,6 +128,9 @@ class SoftOriented(SoftDetections):
     def overlaps(self, candidates: Tensor) -> Tensor:
         axes = self.axes.take_along_dim(candidates[..., None, None], 1)
         return probabilistic_iou(bhattacharyya(axes[:, :, None], axes[:, None]))
+
+    def vote(self, boxes: Tensor, scores: Tensor, overlaps: Tensor) -> None:
+        """Leave each box around its own corners."""
 
     def fields(self) -> dict[str, FieldTargets]:
         corners = corners_of(self.axes.take_along_dim(self.detections[..., None, None], 1)).flatten(0, 1)
