@@ -93,7 +93,14 @@ class Benchmark:
                 [part, f"{task} {metric}", fused.teacher_scores[task][metric], scores[metric]] for metric in metrics
             ]
         rows.append([part, "MFLOPs", fused.flops_apart / 1e6, fused.flops / 1e6])
+        for task in list(models)[1:]:
+            counts = [self.false_detections(models[task], None), self.false_detections(fused.model, task)]
+            rows.append([part, f"{task} detections in 100 photos of people", *counts])
         return rows + self.agreement(part, fused.model)
+
+    def false_detections(self, model: Any, task: str | None) -> int:
+        detector = multiyolo.Detector(model, tasks=task, img_size=SIDE)
+        return sum(len(detector(photo).detections) for photo in sorted((self.data / "people").rglob("*.jpg"))[:100])
 
     def train(self, name: str, weights: Any, data: Any = None, **options: Any) -> multiyolo.TrainedRun:
         return multiyolo.train(weights, data, img_size=SIDE, seed=self.arguments.seed, out=self.out / name, **options)

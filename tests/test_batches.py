@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -137,3 +139,18 @@ def test_a_crowded_image_gives_its_branch_a_bounded_choice_of_objects():
     targets, rows = collated(0, 1, 2)
     assert (len(targets.boxes), targets.image[rows].bincount().tolist()) == (6005, [5, 128, 128])
     assert (rows[5:133] - 5).tolist() == collated(1)[1].tolist() != (rows[133:] - 3005).tolist()
+
+
+def test_a_share_of_each_teachers_unlabelled_images_is_taught_by_all(shapes):
+    data = Datasets([shapes]).checked()
+    data.taught = [Task("first", ["a"]), Task("second", ["b"])]
+    labelled = [replace(sample, taught=(0,)) for sample in data.train[:6]]
+    data.train = labelled + [replace(sample, labelled=(), labels=sample.labels[:0]) for sample in labelled]
+    form = Preprocessing((32, 32), 8, False, 3)
+    source = StepBatches(data, TaskSampler(data.train, 12, seed=0), form, Augmentation())
+    targets = [source[step][0].targets for step in range(30)]
+    has_labels = np.concatenate([own.labelled.any(1) for own in targets])
+    first, second = (np.concatenate([own.taught[task] for own in targets]) for task in ("first", "second"))
+    assert first.all()
+    assert not second[has_labels].any()
+    assert 0.15 < second[~has_labels].mean() < 0.35

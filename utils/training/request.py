@@ -20,7 +20,8 @@ from utils.training.distributed.ranks import Ranks
 from utils.training.loop import Trainer
 from utils.training.run.logger import locked
 from utils.training.run.provenance import describe_launch
-from utils.training.run.state import Run, last_checkpoint, resume_run, start_run
+from utils.training.run.resuming import last_checkpoint, resume_run
+from utils.training.run.state import Run, start_run
 from utils.training.settings import OPTIMIZER_DEFAULTS, Settings
 from utils.training.setup.check import check
 from utils.training.setup.choice import ModelChoice

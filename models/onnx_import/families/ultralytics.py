@@ -18,7 +18,6 @@ from models.errors import UserError
 from models.heads.detection.decode import sigmoid
 from models.heads.keypoints.skeleton import Skeleton, write_skeleton
 from models.heads.oriented.layer import decode_angles
-from models.heads.oriented.spec import ANGLE_FORMS
 from models.onnx_import.decoding import Branch
 from models.onnx_import.families.anchor_free import AnchorFreeFamily
 from models.onnx_import.file import metadata, metadata_literal
@@ -65,7 +64,7 @@ class Ultralytics(AnchorFreeFamily):
         if maps:
             return [Masks(prototypes) for prototypes in maps if len(prototypes.weight) == filters]
         if filters == 1:
-            return [Angles(form) for form in ANGLE_FORMS]
+            return [Angles(form) for form in ("sigmoid", "radians")]
         return [Keypoints(filters // values, values) for values in (3, 2) if filters % values == 0]
 
     def decoding_problem(self, outputs: Outputs) -> str | None:

@@ -31,6 +31,8 @@ from utils.geometry import to_channels
 from utils.images import UnreadableImageError, read_image
 
 MULTI_SCALE_RANGE = 1.25
+# The share of one teacher's unlabelled inputs that all teach. A head that never saw those scenes would fire in them.
+SHARED_SCENES = 0.25
 
 # A finished input, its objects, and its sample with the image-level labels warped.
 LabelledInput = tuple[np.ndarray, Instances, Sample]
@@ -133,12 +135,15 @@ class StepBatches(Dataset[list[Batch]]):
 
     def _example(self, sample: Sample, size: tuple[int, int], step: int, position: int) -> LabelledInput:
         rng = np.random.default_rng([self.sampler.seed, step, position, 2])
+        has_labels = bool(sample.labelled or sample.image_labels)
         image, objects, sample = self._input(sample, size, step, rng)
         # Drawn only where it is on, so that other runs keep their random numbers.
         if self.mixup and step < self.mosaic_until and _can_mix(sample) and rng.random() < self.mixup:
             partner = self.data.train[rng.choice(self._partners(sample, step))]
             image, objects = mix((image, objects), self._input(partner, size, step, rng)[:2], rng)
             sample = replace(sample, image_labels={})
+        if sample.taught and not has_labels and rng.random() < SHARED_SCENES:
+            sample = replace(sample, taught=tuple(range(len(self.data.taught))))
         return to_channels(image, self.preprocessing.channels), objects, sample
 
     def _input(self, sample: Sample, size: tuple[int, int], step: int, rng: np.random.Generator) -> LabelledInput:

@@ -28,7 +28,7 @@ from utils.training.fusing.naming import for_each_task, load_teachers
 from utils.training.fusing.results import FusedModel, Scoring
 from utils.training.request import Request, train_on_rank
 from utils.training.run.provenance import first_launch
-from utils.training.run.state import CHANGEABLE_ON_RESUME
+from utils.training.run.resuming import CHANGEABLE_ON_RESUME
 from utils.training.setup.choice import ModelChoice
 from utils.training.teaching.agreement import agreement_name
 from utils.training.teaching.teacher import Teacher
