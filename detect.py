@@ -74,7 +74,8 @@ def detect(arguments: argparse.Namespace) -> None:
     seconds = time.perf_counter() - started
     if not frames:
         raise UserError("No image or frame could be read.")
-    print(f"{detections} detections ({detector.backend.name} back end). Results are in {folder}")
+    found = f"{detections} detections" if detector.detection_classes else "Done"
+    print(f"{found} ({detector.backend.name} back end). Results are in {folder}")
     print(f"{frames} frames, {frames / seconds:.{1 if frames > seconds else 3}f} frames/s")
 
 

@@ -76,8 +76,8 @@ def read(name, content, yaml=""):
     for split in ("train", "val"):
         write_image(Path("set", split, "a.jpg"))
         write(Path("set", split, name), content)
-    path = write(Path("set/data.yaml"), f"train: train\nval: val\n{yaml}")
-    data = Datasets([path], fields={"attributes": ()}).checked()
+    path = write(Path("set/data.yaml"), yaml or "train: train\nval: val")
+    data = Datasets([path.parent], fields={"attributes": ()}).checked()
     describe_from_labels(data)
     schema, objects = data.tasks[0].fields["attributes"], data.train[0].objects
     return schema, FIELD.collate(objects.attributes[objects.has("attributes")], schema).tolist()

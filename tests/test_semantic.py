@@ -1,5 +1,6 @@
 """Semantic regions: every coding and layout of masks, augmentation, mIoU, and memory."""
 
+import re
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from models.structures.regions import NO_CLASS
 from tests.bars import write_regions
 from tests.helpers import TRUNK, write, write_image
 from utils.datasets.dataset import Datasets
+from utils.datasets.summary import summarise
 from utils.labels.label_type import LABEL_TYPES, Task
 
 REGIONS = LABEL_TYPES.pick("regions")
@@ -193,3 +195,26 @@ def test_the_real_streets_load_as_published(shared):
     assert (len(data.train), len(data.val), len(data.tasks[0].names)) == (367, 101, 11)
     stored = np.asarray(Image.open(data.val[0].image_labels[0].path)).astype(int)
     np.testing.assert_array_equal(data.val[0].image_labels[0].class_map(), np.where(stored == 11, NO_CLASS, stored))
+
+
+def test_two_valued_masks_are_read_however_each_was_saved():
+    write_set(np.dstack([np.zeros((50, 100, 3), np.uint8), (IDS == 2) * np.uint8(255)]))
+    assert_read(["background", "foreground"], IDS == 2)
+    Image.fromarray((IDS == 2) * np.uint8(1)).save("set/masks/train/a0.png")
+    assert_read(["background", "foreground"], IDS == 2)
+
+
+@pytest.mark.parametrize(
+    ("mask", "files"), [(IDS, {}), (PALETTE[IDS], {"class_dict.csv": TABLE})], ids=["ids", "colours"]
+)
+def test_jpeg_masks_of_several_classes_are_refused(mask, files):
+    write_set(mask, mask_at="masks/{split}/a{n}.jpg", files=files)
+    with pytest.raises(UserError, match="is a JPEG.*as PNG"):
+        read()
+
+
+def test_a_yaml_without_splits_maps_the_values_and_the_summary_counts_ignored_pixels():
+    write_set(np.uint8([0, 128, 255])[IDS])
+    assert re.search(r"% of pixels ignored\) +9\.0 +9\.0", summarise(Datasets(["set"])))
+    write(Path("set/data.yaml"), f"names: {NAMES}\nlabel_mapping: {{128: 1, 255: 2}}")
+    assert_read(NAMES, IDS)

@@ -33,6 +33,8 @@ from utils.plain_yaml import YamlMap, read_yaml
 
 YAML_SUFFIXES = (".yaml", ".yml")
 SPLIT_KEYS = (*SPLIT_WORDS["train"], *SPLIT_WORDS["val"], "test")
+# A yaml with one of these needs no splits: it says how to read the folder that it is in.
+_READING_KEYS = {"format", "column", "attributes", "label_mapping", "masks_dir"}
 
 _BESIDE_A_DATASET = re.compile(r"(?i)(\.|__MACOSX|readme|licen[cs]e).*|.*\.(zip|tar|gz|tgz)")
 
@@ -81,7 +83,7 @@ def describe_mapping(name: str, entries: YamlMap, paths: StatedPaths) -> TaskSpe
     """Make a task from a data yaml's splits, `names`, `nc` and `kpt_shape`. `names` become its `id_names`."""
     task = TaskSpec(name, paths.resolve(*SPLIT_WORDS["train"]), paths.resolve(*SPLIT_WORDS["val"]))
     _add_test_split(task, paths)
-    if entries.keys() & {"format", "column"} and not entries.keys() & SPLIT_KEYS:
+    if entries.keys() & _READING_KEYS and not entries.keys() & SPLIT_KEYS:
         task = _describe_folder(name, paths.folder, paths.finder)
     elif not task.train and not task.val and not task.test:
         raise entries.error("train", "expected `train:` and `val:`, each a folder, an image list or a file of labels.")
@@ -260,7 +262,7 @@ def _read_darknet_data(path: Path) -> YamlMap:
 
 def _is_description(file: Path) -> bool:
     """Whether a yaml or .data file describes a dataset."""
-    keys = r"(train|val)\w*|format|column" if file.stem.lower() in ("data", "dataset") else r"(train|val)\w*"
+    keys = "|".join([r"(train|val)\w*", *(_READING_KEYS if file.stem.lower() in ("data", "dataset") else ())])
     return file.suffix.lower() == ".data" or bool(re.search(rf"(?im)^\W*({keys})\W*:", read_text(file)))
 
 

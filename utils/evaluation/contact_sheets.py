@@ -14,6 +14,7 @@ from models.files import atomic_write
 from models.heads.predictions import Prediction, Thresholds
 from models.structures.fields import load_fields
 from models.structures.instances import Instances, to_detections
+from models.structures.regions import Regions
 from utils.datasets.records import Data, Sample
 from utils.geometry import Fit
 from utils.images import UnreadableImageError, read_image
@@ -57,9 +58,12 @@ def draw_predictions(data: Data, predictions: Mapping[int, Mapping[str, Predicti
     """Draw some validation images with their predictions, which are by index into `data.val`."""
     tiles = []
     for index, image in _some_images(data.val, sorted(predictions)):
+        sample = data.val[index]
+        own = [data.tasks[at].name for at in sample.image_labels] + [data.taught[at].name for at in sample.taught]
         confident = {
             task: value[np.asarray(value.scores) > Thresholds.score] if isinstance(value, Instances) else value
             for task, value in predictions[index].items()
+            if not isinstance(value, Regions) or task in own  # A tint on every image would hide the other tasks.
         }
         tiles.append(_tile(image, data, confident, has_scores=True))
     _save(tiles, path)

@@ -133,7 +133,8 @@ class Result:
         for value, labels, names in self.predictions.values():
             LABEL_TYPES.pick(labels).draw(image, value, names)
         draw_detections(image, self.detections, self.first_class_numbers(), self.metadata, self.trails or {})
-        draw_captions(image, {task: (summary.label, summary.score) for task, summary in self.attributes.items()})
+        captioned = (pair for pair in self.attributes.items() if pair[0] not in self.regions)  # Those have a legend.
+        draw_captions(image, {task: (summary.label, summary.score) for task, summary in captioned})
 
     def crops(self, image: Picture | None = None, bgr: bool = False) -> list[np.ndarray]:
         """Return the pixels in each detection's box. The arguments are those of `draw`."""

@@ -113,4 +113,6 @@ def _read_values(path: str, orientation: int = 1) -> tuple[np.ndarray, np.ndarra
                 raise UnreadableImageError(f"{path}: a mask's values are whole numbers from 0 to 65535.")
             return np.where(levels < 0, 65535, levels).astype(np.uint16), None
         red, green, blue, alpha = np.asarray(image.convert("RGBA")).transpose(2, 0, 1)
+        if not (red | green | blue).any():  # Drawn in black on a transparent layer.
+            return red if alpha.all() else alpha, None
         return (red.astype(np.int32) << 16 | green.astype(np.int32) << 8 | blue) * (alpha > 0), None

@@ -66,8 +66,10 @@ class SemanticRegions(LabelType):
         return totals
 
     def summary_rows(self, labels: Sequence[MaskFile | Regions], names: Sequence[str]) -> list[tuple[str, object]]:
-        """Count the images that show each class."""
-        return list(zip(names, _images_by_class(labels, names).tolist(), strict=True))
+        """Count the images that show each class, and the pixels that have none."""
+        ignored = sum(label.counts.get(NO_CLASS, 0) for label in labels)
+        share = 100 * ignored / max(ignored + self.stack(labels, names).sum(), 1)
+        return [*zip(names, _images_by_class(labels, names).tolist(), strict=True), ("(% of pixels ignored)", share)]
 
     def plot(self, axes: Any, labels: Sequence[MaskFile], names: Sequence[str]) -> None:
         plot_counts(axes, _images_by_class(labels, names), names)

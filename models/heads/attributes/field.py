@@ -1,5 +1,6 @@
 """The `attributes` field of `Instances`: how they are read, flipped, collated, scored, steadied and written."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,8 @@ from models.errors import UserError
 from models.heads.attributes.schema import YES_OR_NO, Definition, ObjectAttributes, Schema, Value, schema_of_labels
 from models.structures.fields import Choices, Field, built_in_field
 from models.structures.instances import Instances
+
+log = logging.getLogger("multiyolo")
 
 ATTRIBUTES = "attributes"
 # What tools and spreadsheets write where there is no value, as `class_key` gives it.
@@ -53,6 +56,12 @@ class Attributes(Field):
         for name in () if metadata is None else metadata.names:
             if class_key(name) not in map(class_key, schema.names):
                 raise UserError(f"Task '{task}' lists the attribute '{name}', which no training labels vary in.")
+        if schema:
+            listed = (
+                f"{name} ({', '.join(values[:6])}{', ...' * (len(values) > 6)})"
+                for name, values, _ in schema.attributes
+            )
+            log.info("Task %s has the attributes %s.", task, ", ".join(listed))
         return schema or None
 
     def from_options(self, options: Mapping[str, Any]) -> Schema:
@@ -170,8 +179,8 @@ def _text(value: object) -> str:
 
 
 def _word(name: str, label: str) -> str:
-    if label.lower() in YES_OR_NO:
-        return name if label.lower() == "true" else ""
+    if label.lower() in (*YES_OR_NO, "yes", "no"):
+        return name if label.lower() in ("true", "yes") else ""
     return f"{name} {label}" if label[0].isdigit() else label
 
 

@@ -31,6 +31,7 @@ MAX_STRAY_SHARE = 0.01
 MAX_UNNAMED_COLOURS = 256
 # A two-valued mask that JPEG or smoothing has blurred has this share of its pixels within so many levels of the two.
 BLURRED_SHARE, BLUR = 0.9, 32
+_LOSSY = "{} is a JPEG, whose compression blurs the classes' values. Save masks of more than two classes as PNG."
 
 
 class Coding(NamedTuple):
@@ -68,6 +69,10 @@ def read(split: Split) -> Listing:
     coding = _with_picks(_choose_coding(scans, table), split.task.names)
     if len(coding.names) < 2:
         raise UserError(f"{split.path}: all masks, such as {mask}, hold one class, so there is nothing to learn.")
+
+    lossy = next((scan.path for scan in scans if scan.path.lower().endswith((".jpg", ".jpeg"))), None)
+    if lossy and len(coding.names) > 2:
+        raise UserError(_LOSSY.format(lossy))
 
     records = []
     for image, path in pairs.items():
@@ -127,7 +132,7 @@ def _choose_coding(scans: Sequence[Scan], table: ClassTable) -> Coding:
     if table.names or len(colours) > MAX_UNNAMED_COLOURS:
         raise UserError(
             f"The masks, such as {scans[0].path}, have {len(colours)} colours, and no table says which class each is. "
-            "Put a class_dict.csv with rows of name,r,g,b in the dataset's folder."
+            "Save them as PNG, and put a class_dict.csv with rows of name,r,g,b in the dataset's folder."
         )
     named = {colour: f"#{colour:06x}" for colour in sorted(colours - {VOC_VOID})}
     return Coding(_colours, {VOC_VOID: ""} | named, list(named.values()))
@@ -146,6 +151,8 @@ def _by_number(scans: Sequence[Scan], codes: Callable[[Scan], Sequence[int]], ta
             return Coding(codes, {level: names[level >= 128] for level in range(256)}, names)
         if len(counts) == 2 and 0 in counts and counts.keys() != table.by_number.keys():
             return Coding(codes, dict(zip(sorted(counts), names, strict=True)), names)
+        if counts.keys() == {0, 1, 255} and not any({1, 255} <= {*codes(scan)} for scan in scans):
+            return Coding(codes, {0: names[0], 1: names[1], 255: names[1]}, names)  # Saved by two tools.
         if counts.keys() - ignored.keys() == {0, 1} and len(table.by_number) < 2:
             return Coding(codes, ignored | dict(enumerate(names)), names)
     if table.names:
@@ -177,8 +184,8 @@ def _label(scan: Scan, coding: Coding, table: ClassTable, report: Report) -> Mas
     strays = {code: count for code, count in zip(codes, scan.counts, strict=True) if code not in coding.classes}
     if strays and coding.codes is not _colours:
         raise UserError(
-            f"{scan.path} has the value {min(strays)}, which is no class of {table.source}. Name it, or give the data "
-            f"yaml `label_mapping: {{{min(strays)}: ignore_label}}`."
+            f"{scan.path} has the value {min(strays)}, which is no class of {table.source}. Name it, or map it to a "
+            f"class's id or to ignore_label in the data yaml, as in `label_mapping: {{{min(strays)}: 1}}`."
         )
     if sum(strays.values()) > MAX_STRAY_SHARE * sum(scan.counts):
         colour = tuple(max(strays, key=strays.__getitem__).to_bytes(3))

@@ -9,7 +9,8 @@ _YES = ("1", "1.0", "1,0", "true", "yes", "y")
 _IGNORING = ("difficult", "iscrowd", "crowd", "ignore")
 # What tools note about a label, and not about its object. CVAT's COCO and VOC exports give every object `occluded`.
 _BOOKKEEPING = """id annotationid objectid trackid track keyframe groupid zorder outside rotation score confidence conf
-    source frame time timestamp annotator createdat updatedat leadtime area modellabelled""".split()  # noqa: SIM905
+    source frame time timestamp annotator labeler labeller labeledby labelledby createdby user createdat updatedat
+    leadtime area modellabelled""".split()  # noqa: SIM905
 
 
 def is_yes(value: object) -> bool:
