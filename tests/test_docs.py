@@ -136,7 +136,7 @@ def test_links_lead_somewhere(page):
         target = page.parent / (path or page.name)
         assert target.exists()
         if anchor:
-            assert anchor in re.findall(r"(?m)^#+-(.*)", target.read_text().lower().replace(" ", "-"))
+            assert anchor in re.findall(r"(?m)^#+-(.*)", target.read_text().lower().replace(",", "").replace(" ", "-"))
 
 
 @exhaustive

@@ -264,7 +264,7 @@ def test_the_original_yolov5_gives_its_own_boxes_on_a_photo_and_trains(shared, s
     image = torch.tensor(photo).permute(2, 0, 1)[None] / 255
     with torch.no_grad():
         rows = torch.cat([scale[0].flatten(0, 2) for scale in model(image)["default"]])
-    original = run_onnx(path, image.half())[0].float()  # The file computes in float16.
+    original = run_onnx(path, image)[0].float()  # The file computes in float16.
     is_object = original[:, 4] > 0.25
     assert is_object.sum() > 5
     torch.testing.assert_close(rows[is_object, :4], original[is_object, :4], atol=2, rtol=0)

@@ -51,10 +51,8 @@ class OrientedScale(ScaleTowers):
 
 
 def decode_angles(raw: Tensor, angles: str) -> Tensor:
-    """Return radians. In turns, small weights give large angles, so a head that starts upright learns them sooner."""
-    if angles == "sigmoid":  # From -45 to 135 degrees, as in Ultralytics' YOLOv8 and YOLO11.
-        return (raw.sigmoid() - 0.25) * math.pi
-    return raw * math.tau if angles == "turns" else raw
+    """Return radians. With `angles=sigmoid` they run from -45 to 135 degrees, as in Ultralytics' YOLOv8 and YOLO11."""
+    return (raw.sigmoid() - 0.25) * math.pi if angles == "sigmoid" else raw
 
 
 def turned(vectors: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 ANGLE_KEYS = ("angle_tower", "angles")
-ANGLE_FORMS = ("turns", "radians", "sigmoid")
+ANGLE_FORMS = ("radians", "sigmoid")
 
 
 @built_in("oriented")
@@ -38,7 +38,7 @@ class OrientedHead(AnchorFreeHead):
     def layout(self, section: Section, inputs: list[Shape]) -> Layout:
         upright, towers = super().layout(section, inputs), read_towers(section, "angle_tower", "none", len(inputs))
         parameters = sum(measure(tower, source.channels)[1] for tower, source in zip(towers, inputs, strict=True))
-        arguments = {"angle_towers": towers, "angles": section.choice("angles", "turns", ANGLE_FORMS)}
+        arguments = {"angle_towers": towers, "angles": section.choice("angles", "radians", ANGLE_FORMS)}
         shape = upright.shape._replace(channels=upright.shape.channels + ANGLE_FIELDS)
         return Layout(shape, upright.arguments | arguments, upright.parameters + parameters)
 
