@@ -362,13 +362,17 @@ def test_frames_that_come_late_from_a_damaged_part_shift_no_numbers(shared, name
         assert frames[-1].number == 119
 
 
-@pytest.mark.parametrize(("has_sound", "options"), [(True, {}), (False, {"muxrate": "2000000"})])
-def test_an_intact_transport_stream_with_a_variable_rate_loses_no_numbers(caplog, has_sound, options):
+TRANSPORT_STREAMS = pytest.mark.parametrize(
+    ("has_sound", "options"), [(True, {}), (False, {"muxrate": "2000000"}), (True, {"mpegts_m2ts_mode": "1"})]
+)
+
+
+def write_transport_stream(ticks, has_sound, options):
     rng, samples = np.random.default_rng(0), 0
     with av.open("in.ts", "w", options=options) as container:
-        video = container.add_stream("libx264", 25, width=192, height=108)
+        video = container.add_stream("libx264", 25, {"g": "10"}, width=192, height=108)
         sound = container.add_stream("aac", 44100) if has_sound else None
-        for tick in [*range(50), *range(50, 200, 3)]:
+        for tick in ticks:
             frame = av.VideoFrame.from_ndarray(rng.integers(0, 60, (108, 192, 3), np.uint8))
             frame.pts = tick
             container.mux(video.encode(frame))
@@ -378,6 +382,22 @@ def test_an_intact_transport_stream_with_a_variable_rate_loses_no_numbers(caplog
                 container.mux(sound.encode(noise))
                 samples += 1024
         container.mux(video.encode())
+
+
+@TRANSPORT_STREAMS
+def test_an_intact_transport_stream_with_a_variable_rate_loses_no_numbers(caplog, has_sound, options):
+    write_transport_stream([0, 1, 2, 6, 7, *range(11, 56), *range(56, 206, 3)], has_sound, options)
     frames = list(find_sources(["in.ts"])[0].frames())
     assert [frame.number for frame in frames] == list(range(100)) and frames[-1].seconds > 7
     assert not caplog.messages
+
+
+@TRANSPORT_STREAMS
+def test_damage_in_a_transport_stream_with_sound_or_padding_shifts_no_numbers(has_sound, options):
+    write_transport_stream(range(60), has_sound, options)
+    whole = Path("in.ts").read_bytes()
+    for percent in range(25, 65, 2):
+        start, end = len(whole) * percent // 100, len(whole) * (percent + 10) // 100
+        write(Path("in.ts"), whole[:start] + bytes(end - start) + whole[end:])
+        frames = list(find_sources(["in.ts"])[0].frames())
+        assert len(frames) < 60 and frames[-1].number == 59

@@ -110,7 +110,7 @@ class VideoDecoder:
         if self._container.format.name == "avi" and self.fps:  # FFmpeg shortens its duration to the file's size.
             self.duration = stream.frames / self.fps
         self.length = float(stream.frames or round(self.duration * self.fps))
-        self.numbers = FrameNumbers(stream, self.fps, self.duration)
+        self.numbers = FrameNumbers(stream, location, self.fps, self.duration)
 
     @property
     def is_file(self) -> bool:

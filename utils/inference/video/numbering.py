@@ -2,7 +2,9 @@
 
 import heapq
 import math
+import os
 from collections import deque
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -11,11 +13,12 @@ if TYPE_CHECKING:
 # Decoders hold frames back, so a gap shows up to this many packets after the damage that caused it.
 MAX_PACKETS_HELD = 64
 # These demuxers may step over damage without an error. Their own headers between two packets have fewer bytes.
-_MAX_HEADER_BYTES = {"matroska,webm": 256, "flv": 256, "mpegts": 1024}
-# MPEG-TS also spends 4 of every 188 bytes, or 8 of 192, on headers within a packet.
-_MAX_OVERHEAD = {"mpegts": 1.05}
-# After more skips than this that lost no frame, a file is taken to be padded, as to a constant bit rate.
+_MAX_HEADER_BYTES = {"matroska,webm": 256, "flv": 256}
+# After more skips than this that lost no frame, such a file is taken to be padded.
 _MAX_HARMLESS_SKIPS = 8
+# MPEG-TS is a row of units of one size, each with this byte at one place. These are the sizes, with the places.
+_SYNC_BYTE, _UNITS = b"G", ((188, 0), (192, 0), (192, 4), (204, 0))
+_MAX_BYTES_CHECKED = 1 << 26
 
 
 class FrameNumbers:
@@ -29,7 +32,7 @@ class FrameNumbers:
         start: the timestamp of frame 0 in seconds, once a frame has been numbered.
     """
 
-    def __init__(self, stream: "VideoStream", fps: float, duration: float) -> None:
+    def __init__(self, stream: "VideoStream", location: str, fps: float, duration: float) -> None:
         self.gaps: list[range] = []
         self.start = 0.0
         self._stream = stream
@@ -39,12 +42,12 @@ class FrameNumbers:
         self._is_steady = stream.average_rate == stream.base_rate
         container = stream.container
         self._header_bytes = _MAX_HEADER_BYTES.get(container.format.name, math.inf)
-        self._overhead = _MAX_OVERHEAD.get(container.format.name, 1)
-        if container.format.name == "mpegts" and len(container.streams) > 1:
-            self._header_bytes = math.inf  # Its streams' packets are interleaved, and do not come in the file's order.
+        is_transport_file = container.format.name == "mpegts" and os.path.isfile(location)
+        self._transport_file = location if is_transport_file else None
+        self._position: int | None = None
         self._awaited: list[float] = []  # A heap of the times of packets whose frames have not come yet.
         self._suspect_packets = 0
-        self._bytes_read = 0.0
+        self._bytes_read = 0
         self._skips = 0
         self._number = -1
         self._time = 0.0
@@ -56,12 +59,16 @@ class FrameNumbers:
             if self._bytes_read and packet.pos > self._bytes_read + self._header_bytes:
                 self._note_skipped_bytes()
             self._bytes_read = packet.pos
-        self._bytes_read += packet.size * self._overhead
+        self._bytes_read += packet.size
         if packet.stream is not self._stream or not packet.size:
             return
         self._suspect_packets = max(self._suspect_packets - 1, 0)
         if packet.is_corrupt:
             self.note_damage()
+        if self._transport_file and packet.pos is not None:
+            if self._position is not None and not _is_in_sync(self._transport_file, self._position, packet.pos):
+                self.note_damage()
+            self._position = packet.pos
         tick = packet.dts if packet.pts is None else packet.pts
         if self._has_index and tick is not None and packet.time_base and not packet.is_discard:
             heapq.heappush(self._awaited, tick * packet.time_base.numerator / packet.time_base.denominator)
@@ -111,3 +118,12 @@ class FrameNumbers:
     def _skip(self, count: int) -> None:
         self.gaps.append(range(self._number + 1, self._number + 1 + count))
         self._number += count
+
+
+def _is_in_sync(path: str, start: int, end: int) -> bool:
+    """Whether these bytes of an MPEG-TS file are whole units, as padding and sound are. FFmpeg misses some damage."""
+    data = b""
+    with suppress(OSError), open(path, "rb") as file:  # A recorder may delete a file that FFmpeg still reads.
+        file.seek(start)
+        data = file.read(min(max(end - start, 0), _MAX_BYTES_CHECKED))
+    return any(not data[place::size].strip(_SYNC_BYTE) for size, place in _UNITS)
