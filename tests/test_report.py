@@ -153,7 +153,8 @@ def test_the_threshold_is_that_of_the_best_f1_by_brute_force():
 def test_one_error_has_its_cause_and_all_of_the_cost(cause, rows, ap50):
     truth = Instances(np.array([(0, 0, 10, 10), (20, 0, 30, 10)], float), np.zeros(2, int))
     ranking = rank([box_overlaps(truth, Instances.from_rows(np.array([(0, 0, 10, 10, 0.5, 0), *rows], float)))], 100)
-    costs = error_costs(ranking, find_errors(ranking, [np.array([(50.0, 0, 60, 10)])]), 2)
+    foreign = Instances(np.array([(50.0, 0, 60, 10)]), np.zeros(1, int))
+    costs = error_costs(ranking, find_errors(ranking, [foreign]), 2)
     np.testing.assert_allclose(costs[:, 0], np.eye(6)[cause] * (100 - ap50), atol=0.01)
 
 

@@ -103,7 +103,8 @@ def test_a_label_file_gives_the_same_values_however_it_was_saved(sample):
         objects = by_name["a.jpg"]
         assert data.class_names_of(objects) == ["chèvre"]
         np.testing.assert_allclose(objects.boxes, [[10.5, 10, 40, 30]], atol=1e-3)
-        assert {field for field in objects.registered() if objects.has(field).any()} == fields
+        derived = {"corners"} if "masks" in fields else set()  # The rectangle around the outline.
+        assert {field for field in objects.registered() if objects.has(field).any()} == fields | derived
         if "masks" in fields:
             assert objects.masks[0].to_rle((100, 50)) == RLE
         for field in fields - {"masks"}:

@@ -118,7 +118,7 @@ def test_labels_of_an_unknown_format_are_named_and_make_no_classifier(root, fold
     [
         (("photos",), "no file that could hold labels"),
         (("img", "other"), "no file that could hold labels"),
-        (("rgb", "masks"), "its labels are mask images"),
+        (("rgb", "masks"), "masks/a.jpg: it has .* colours, and so is no mask"),
     ],
 )
 def test_folders_that_are_no_classes_make_no_classifier(root, folders, message):
