@@ -46,7 +46,7 @@ def scan_mask(path: str) -> Scan:
     else:
         values, counts = np.unique(pixels, return_counts=True)
     if len(values) > MAX_COLOURS:
-        raise UnreadableImageError(f"{path}: it has {len(values):,} colours, and so is no mask. Save masks as PNG.")
+        raise UnreadableImageError(f"{path}: it has {len(values):,} colours, and so is no mask. Save a mask as PNG.")
     colours = values if pixels.dtype == np.int32 else values * GREY if palette is None else palette[values]
     lists = (tuple(array.tolist()) for array in (values, colours, counts))
     return Scan(path, (pixels.shape[1], len(pixels)), *lists, is_indexed=pixels.dtype != np.int32)  # type: ignore[misc, arg-type]
