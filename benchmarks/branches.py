@@ -110,10 +110,15 @@ def one_against_three(arguments: argparse.Namespace, backend: str) -> float:
     return seconds["together"] / sum(seconds[name] for name in TOGETHER)
 
 
-def benchmark(arguments: argparse.Namespace) -> None:
+def prepare(arguments: argparse.Namespace) -> None:
+    """Make --out, and make the paths absolute, since train.py runs in another folder."""
     arguments.data, arguments.out, arguments.hyp = arguments.data.resolve(), arguments.out.resolve(), None
     arguments.weights = Path(arguments.weights).resolve() if Path(arguments.weights).exists() else arguments.weights
     arguments.out.mkdir(parents=True, exist_ok=True)
+
+
+def benchmark(arguments: argparse.Namespace) -> None:
+    prepare(arguments)
     jobs = [job for job in list_jobs(arguments) if job.name in (arguments.only or [job.name])]
     with ThreadPoolExecutor(arguments.jobs) as pool:
         outcomes = list(pool.map(partial(train, arguments), jobs))

@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import numpy as np
 
 from benchmarks.accuracy import Job, train
-from benchmarks.branches import BACKENDS, FRAMES, OBJECTS, crowded_clip, without_branches
+from benchmarks.branches import BACKENDS, FRAMES, OBJECTS, crowded_clip, prepare, without_branches
 from benchmarks.common import describe_machine
 from models.darknet import Darknet
 from models.heads.predictions import Thresholds
@@ -133,9 +133,7 @@ def time_rows(folder: Path, rounds: int) -> Iterator[list[object]]:
 
 
 def benchmark(arguments: argparse.Namespace) -> None:
-    arguments.data, arguments.out, arguments.hyp = arguments.data.resolve(), arguments.out.resolve(), None
-    arguments.weights = Path(arguments.weights).resolve() if Path(arguments.weights).exists() else arguments.weights
-    arguments.out.mkdir(parents=True, exist_ok=True)
+    prepare(arguments)
     runs = arguments.only or list(RUNS)
     with ThreadPoolExecutor(arguments.jobs) as pool:
         list(pool.map(partial(train, arguments), (job(run, arguments.data) for run in runs)))

@@ -61,3 +61,12 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     log = logging.getLogger("multiyolo")
     log.handlers, log.propagate = [], True
     log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(scope="module")
+def no_plots_in_module():
+    from tests.scenarios import skip_plots
+
+    with pytest.MonkeyPatch.context() as patch:
+        skip_plots(patch)
+        yield

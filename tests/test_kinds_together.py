@@ -21,7 +21,6 @@ from models.surgery.transfer import transfer_weights
 from multiyolo import Detector, load_model
 from tests.bars import REGIONS, SIZE, bars, write_bars, write_regions
 from tests.helpers import TRUNK, call, conv, read_jsonl, same_outputs, same_weights, write
-from tests.scenarios import skip_plots
 from tests.wedges import write_rich
 from utils.inference.video.encoding import H264Writer
 
@@ -37,11 +36,7 @@ CFG = (
 PICTURE, TRUE_REGIONS, TRUE_BARS = bars(102)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def without_plots():
-    with pytest.MonkeyPatch.context() as patch:
-        skip_plots(patch)
-        yield
+pytestmark = pytest.mark.usefixtures("no_plots_in_module")
 
 
 @pytest.fixture(scope="module")

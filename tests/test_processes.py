@@ -14,20 +14,15 @@ import torch
 import train
 from models import UserError, load_checkpoint
 from tests.helpers import ROOT, TRAINED, TWO_HEADS, call, exhaustive, python, write
-from tests.scenarios import skip_plots
 from tests.servers import free_port
 from utils.training.distributed.launch import launch
 from utils.training.distributed.stopping import StopRequest
 from utils.training.step import Learner
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds a process's children through /proc")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def without_plots():
-    with pytest.MonkeyPatch.context() as patch:
-        skip_plots(patch)
-        yield
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="finds a process's children through /proc"),
+    pytest.mark.usefixtures("no_plots_in_module"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -113,8 +113,9 @@ class Settings:
     def __post_init__(self) -> None:
         for setting in fields(self):
             object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
-        for part in {"trunk", "detector"}.intersection(self.freeze) if "none" in self.freeze else ():
-            raise UserError(f"freeze takes none or {part}, not both.")
+        for part in ("trunk", "detector"):
+            if "none" in self.freeze and part in self.freeze:
+                raise UserError(f"freeze takes none or {part}, not both.")
 
     @property
     def loss_gains(self) -> dict[str, float]:
