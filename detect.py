@@ -15,6 +15,9 @@ from utils.cli import add_class_flags, add_inference_flags, open_detector, run_c
 from utils.folders import make_output_folder
 from utils.inference.urls import hide_secrets
 
+# These ask for results that neither --complete nor --pick writes.
+RESULT_FLAGS = ("track", "count_line", "count_zone", "count_by", "save_mot", "save_csv", "save_crops", "save_conf")
+
 
 class Parser(argparse.ArgumentParser):
     """An argument parser whose errors do not repeat the secrets of a misplaced URL."""
@@ -29,6 +32,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     inputs.add_argument("--source", nargs="+", help="images, folders, globs, videos, a camera's index or a URL")
     about = "copy datasets, adding the labels that each lacks"
     inputs.add_argument("--complete", nargs="+", metavar="DATA", help=about)
+    about = "write the N images or frames of --source that are most worth labelling, with labels for CVAT"
+    parser.add_argument("--pick", type=int, metavar="N", help=about)
     add_inference_flags(parser, score=0.25)
     parser.add_argument("--tasks", nargs="+", metavar="TASK", help="run only these heads")
     add_class_flags(parser)
@@ -83,9 +88,7 @@ def complete(arguments: argparse.Namespace) -> None:
     from utils.datasets.completion import COMPLETED_FILES, complete_labels, read_every_label
     from utils.datasets.summary import summarise
 
-    for flag in ("track", "count_line", "count_zone", "count_by", "save_mot", "save_csv", "save_crops", "save_conf"):
-        if getattr(arguments, flag):
-            raise UserError(f"--{flag.replace('_', '-')} is for --source. --complete writes a dataset.")
+    refuse_flags(arguments, ("pick", *RESULT_FLAGS), "is for --source. --complete writes a dataset.")
     detector = open_detector(arguments, frames=1)
     datasets, test = read_every_label(arguments.complete, detector.backend.description.class_names)
     print(summarise(datasets))
@@ -94,9 +97,35 @@ def complete(arguments: argparse.Namespace) -> None:
     print(f"Added {added} model-labelled boxes. The dataset is in {folder}; review.csv lists what to look at.")
 
 
+def pick(arguments: argparse.Namespace) -> None:
+    from utils.inference.pipeline import warm_up
+    from utils.inference.sources import find_sources
+    from utils.picking import PICKED_FILES, choose, measure, unlabelled_sources, write_picked
+
+    refuse_flags(arguments, ("save_json", "save_txt", "view", *RESULT_FLAGS), "cannot be used with --pick.")
+    if arguments.pick < 1:
+        raise UserError(f"--pick is a whole number of at least 1, not {arguments.pick}.")
+    sources = find_sources(arguments.source, arguments.out or Path("runs"), arguments.frame_stride)
+    detector = open_detector(arguments, sum(source.strided_length for source in sources))
+    sources = unlabelled_sources(detector, sources)
+    folder = make_output_folder(arguments.out, "pick", PICKED_FILES)
+    warm_up(detector)
+    candidates = measure(detector, sources)
+    chosen = choose(candidates, arguments.pick)
+    write_picked(detector, chosen, folder)
+    why = " The others are near duplicates of these." if len(chosen) < min(arguments.pick, len(candidates)) else ""
+    print(f"Picked {len(chosen)} of {len(candidates)} images.{why} They are in {folder}, model-labelled for CVAT.")
+
+
+def refuse_flags(arguments: argparse.Namespace, flags: Sequence[str], problem: str) -> None:
+    for flag in filter(vars(arguments).get, flags):
+        raise UserError(f"--{flag.replace('_', '-')} {problem}")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
-    return run_command(partial(complete if arguments.complete else detect, arguments), arguments.plugins)
+    command = complete if arguments.complete else detect if arguments.pick is None else pick
+    return run_command(partial(command, arguments), arguments.plugins)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from models.files import refuse_existing, write_text
 from models.onnx_import.conventions import PREPROCESSING
 from models.weights import zoo
 from models.weights.model_files import CHECKPOINT_SUFFIXES, locate_model
-from utils.cli import NAMES_HELP, add_branch_flags, add_plugins_flag, asked_branches, run_command
+from utils.cli import NAMES_HELP, add_branch_at_flag, add_branch_flags, add_plugins_flag, asked_branches, run_command
 from utils.folders import make_output_folder
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands["import"].add_argument("--preprocessing", choices=PREPROCESSING, help=about)
     commands["list"].add_argument("--draw", type=Path, metavar="FILE.png", help="draw the graph")
     commands["add"].add_argument("--data", nargs="+", required=True, help="as for train.py")
-    commands["add"].add_argument("--branch-at", metavar="LAYER", help="the last layer that new heads share")
+    add_branch_at_flag(commands["add"], "the last at stride 8")
     commands["add"].add_argument("--keep-base", metavar="NAME", help="a name for the model's only head")
     add_branch_flags(commands["add"])
     commands["extract"].add_argument("--tasks", nargs="+", required=True, metavar="[NEW_NAME=]TASK")
@@ -48,11 +48,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands["merge"].add_argument("--img-size", type=int, metavar="N", help=about)
     add_fuse_flags(subparsers.add_parser("fuse", help=fuse.__doc__, description=fuse.__doc__))
     arguments = parser.parse_args(argv)
-    # In `--plugins mine.py best.pt`, argparse gives the flag both.
-    models = [file for file in arguments.plugins if file.lower().endswith(MODEL_SUFFIXES) or file in zoo.MODELS]
-    arguments.plugins = [file for file in arguments.plugins if file not in models]
-    arguments.weights = [*arguments.weights, *arguments.files, *models]
+    arguments.weights = [*arguments.weights, *arguments.files]
+    # In `--plugins mine.py best.pt` or `--branch-at p3 best.pt`, argparse gives the flag both.
+    for flag in filter(vars(arguments).get, ("plugins", "branch_at")):
+        first, *others = getattr(arguments, flag)
+        arguments.weights += filter(is_model, others)
+        setattr(arguments, flag, [first, *(word for word in others if not is_model(word))])
     return arguments
+
+
+def is_model(word: str) -> bool:
+    return word.lower().endswith(MODEL_SUFFIXES) or word.rpartition("=")[2] in zoo.MODELS
 
 
 def add_fuse_flags(command: argparse.ArgumentParser) -> None:
@@ -70,9 +76,7 @@ def add_fuse_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--img-size", type=int, metavar="N", help="the input's longer side; default: the first model's"
     )
-    command.add_argument(
-        "--branch-at", metavar="LAYER", help="the last layer that heads share; default: the backbone's"
-    )
+    add_branch_at_flag(command, "the backbone's last")
     command.add_argument("--batch-size", type=int, metavar="N", help="images in a step, over all devices")
     command.add_argument("--seed", type=int, metavar="N", help="seeds new weights, sample order and augmentation")
     command.add_argument("--hyp", type=Path, metavar="YAML", help="other settings, as for train.py")

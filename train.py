@@ -8,7 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from utils.cli import NAMES_HELP, WEIGHTS_HELP, add_branch_flags, add_plugins_flag, asked_branches, run_command
+from utils.cli import (
+    NAMES_HELP,
+    WEIGHTS_HELP,
+    add_branch_at_flag,
+    add_branch_flags,
+    add_plugins_flag,
+    asked_branches,
+    run_command,
+)
 from utils.training.settings import add_flags, given_flags, read_hyp
 
 if TYPE_CHECKING:
@@ -24,7 +32,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--weights", help=WEIGHTS_HELP)
     parser.add_argument("--weights-cfg", metavar="CFG", help="the cfg that the .weights file was made for")
     parser.add_argument("--names", metavar="FILE", help=NAMES_HELP)
-    parser.add_argument("--branch-at", metavar="LAYER", help="the last layer that heads share, by name or number")
+    add_branch_at_flag(parser, "the backbone's last, for an imported model")
     parser.add_argument("--keep-base", metavar="NAME", help="keep the pretrained head as a task of this name")
     parser.add_argument("--add-classes", action="store_true", help="give a head its dataset's classes beside its own")
     about = "frozen models whose outputs the tasks learn; each is what --weights takes"
@@ -45,7 +53,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--resume", type=Path, metavar="DIR", help="go on with this run")
     parser.add_argument("--check", action="store_true", help="read and chart the data without training")
     add_plugins_flag(parser)
-    about = ".py files or modules whose callbacks watch or change the run"
+    about = "mlflow, wandb, or .py files or modules whose callbacks watch or change the run"
     parser.add_argument("--callbacks", nargs="+", action="extend", default=[], metavar="FILE[:NAME]", help=about)
     add_flags(parser)
     parser.set_defaults(command=f"{parser.prog} {shlex.join(sys.argv[1:] if argv is None else argv)}")

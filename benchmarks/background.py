@@ -11,7 +11,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import multiyolo
-from benchmarks.common import describe_machine
+from benchmarks.common import add_study_flags, describe_machine, run_study
 from utils.inference.sources import find_sources
 from utils.inference.video.encoding import H264Writer
 from utils.tables import format_table
@@ -30,29 +30,20 @@ def halves(video: Path, folder: Path) -> list[Path]:
 def benchmark(arguments: argparse.Namespace) -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     first, second = halves(arguments.data / "video/people.mp4", arguments.out)
-    model = {"names": arguments.names, "keep_base": "coco", "freeze": "trunk", "branch_at": "stride32", "img_size": 320}
+    model = {"keep_base": "coco", "freeze": "trunk", "branch_at": "stride32", "img_size": 320}
+    arms, data = {"without": {}, "with": {"background": first}}, {"fish": arguments.data / "aquarium"}
     rows = []
-    for name, background in (("without", ()), ("with", first)):
-        run = multiyolo.train(
-            arguments.weights,
-            {"fish": arguments.data / "aquarium"},
-            background=background,
-            epochs=arguments.epochs,
-            val_every=arguments.epochs,
-            out=arguments.out / name,
-            **model,
-        )
-        fired = [bool(result.detections) for result in multiyolo.Detector(run.last, tasks="fish").stream(second)]
-        rows.append([name, run.scores["fish"]["AP50"], f"{sum(fired)} of {len(fired)}"])
+    for name, arm in run_study(arguments, "runs", **model, data=data, epochs=arguments.epochs, arms=arms).items():
+        detector = multiyolo.Detector(arm.checkpoints[0][0], tasks="fish")
+        fired = [bool(result.detections) for result in detector.stream(second)]
+        rows.append([name, f"{sum(fired)} of {len(fired)}"])
     print(describe_machine())
-    print(format_table(["--background", "aquarium AP50", "frames with a fish"], rows))
+    print(format_table(["--background", "frames with a fish"], rows))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="see docs/benchmarks.md")
-    parser.add_argument("--weights", default="yolox-nano")
-    parser.add_argument("--names")
     parser.add_argument("--epochs", type=int, default=12)
-    parser.add_argument("--out", type=Path, default=Path("runs/background"))
+    add_study_flags(parser, "runs/background")
     benchmark(parser.parse_args())

@@ -1,18 +1,21 @@
 """What the benchmarks share."""
 
+import argparse
+import json
 import os
 import platform
 import re
-import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import multiyolo
+from models.files import write_text
 from utils.hardware import cpu_count
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -45,15 +48,31 @@ def run(
     return Finished(output, time.perf_counter() - started, usage.ru_utime + usage.ru_stime)
 
 
-def median_seconds(jobs: Mapping[str, Callable[[], object]], rounds: int = 60, warm_up: int = 5) -> dict[str, float]:
-    """The jobs take turns, so that a noisy machine slows them alike."""
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(warm_up + rounds):
-        for name, job in jobs.items():
-            started = time.perf_counter()
-            job()
-            times[name].append(time.perf_counter() - started)
-    return {name: statistics.median(values[warm_up:]) for name, values in times.items()}
+def absolute(text: str) -> Path:
+    return Path(text).resolve()
+
+
+def add_study_flags(parser: argparse.ArgumentParser, out: str) -> None:
+    """Add the flags that `run_study` reads."""
+    parser.add_argument("--weights", default="yolox-nano")
+    parser.add_argument("--names", help="for an ONNX file: COCO's classes, with VOC's spelling")
+    parser.add_argument("--hyp", help="settings to try in place of the defaults")
+    parser.add_argument("--seeds", nargs="+", type=int, metavar="N")
+    parser.add_argument("--jobs", type=int, default=min(cpu_count(), 4), help="runs at once")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--out", type=absolute, default=out, help="finished runs here are reused")
+
+
+def run_study(arguments: argparse.Namespace, name: str, **study: Any) -> "dict[str, multiyolo.ArmResult]":
+    """Run an ablation in a folder of this name. It scores the last weights, so the validation images choose nothing."""
+    shared = {key: getattr(arguments, key) for key in ("weights", "names", "hyp")} | {"val_every": 1000, "cache": True}
+    study = shared | study | ({"seeds": arguments.seeds} if arguments.seeds else {})
+    return multiyolo.ablate(study, arguments.out / name, jobs=arguments.jobs, device=arguments.device)
+
+
+def tasks_yaml(path: Path, tasks: Mapping[str, object]) -> Path:
+    write_text(path, json.dumps({"tasks": tasks}, default=str))
+    return path
 
 
 def describe_machine() -> str:

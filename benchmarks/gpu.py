@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import numpy as np
 import torch
 
-from benchmarks.common import describe_machine, median_seconds, run
+from benchmarks.common import describe_machine, run
 from benchmarks.race import Race
 from models import Darknet
 from models.heads.detection.decode_torch import select_batch
@@ -24,6 +24,7 @@ from utils.images import is_image, read_image
 from utils.inference.backends.torch import TorchBackend
 from utils.inference.video.encoding import H264Writer
 from utils.tables import format_table
+from utils.timing import median_seconds
 
 CFG = "three-scale"
 

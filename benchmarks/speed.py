@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.common import PEAK_MEMORY, ROOT, describe_machine, median_seconds, run
+from benchmarks.common import PEAK_MEMORY, ROOT, describe_machine, run
 from models import Darknet, load_model, save_checkpoint
 from models.charts import save
 from models.surgery.adding import Head, arrange_heads
@@ -25,6 +25,7 @@ from models.surgery.transfer import transfer_weights
 from utils.inference.detector import Detector
 from utils.inference.sources import find_sources
 from utils.tables import format_table
+from utils.timing import median_seconds
 
 MODELS = ("yolo-fastest-1.1", "yolo-fastest-1.1-xl")
 HEAD_COUNTS = (1, 2, 4, 8)

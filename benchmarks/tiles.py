@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 import multiyolo
-from benchmarks.common import PEAK_MEMORY, describe_machine, run
+from benchmarks.common import PEAK_MEMORY, absolute, add_study_flags, describe_machine, run, run_study
 from models.heads.detection.decode import suppress
 from models.structures.instances import Instances
 from utils.datasets.dataset import Datasets
@@ -27,11 +27,9 @@ SIDE = 10_000
 
 def training(arguments: argparse.Namespace) -> Iterator[list[object]]:
     """Both see about 4,000 inputs of 320 px."""
-    for name, settings in (("tiled", {"tile": 320, "epochs": 8}), ("whole", {"img_size": 320, "epochs": 128})):
-        data, out, epochs = arguments.data / "aircraft", arguments.out / name, settings["epochs"]
-        if not (out / "best.pt").exists():
-            multiyolo.train(arguments.weights, data, names=arguments.names, out=out, val_every=epochs, **settings)  # type: ignore[arg-type]
-        yield [f"aircraft, {name}: AP50, AP", *multiyolo.validate(out / "last.pt", data)["aircraft"].values()]
+    arms = {"tiled": {"tile": 320, "epochs": 8}, "whole": {"img_size": 320, "epochs": 128}}
+    for name, arm in run_study(arguments, "runs", data=arguments.data / "aircraft", arms=arms).items():
+        yield [f"aircraft, {name}: AP50, AP", *(float(np.mean(by_seed)) for by_seed in arm.scores.values())]
 
 
 def merging(arguments: argparse.Namespace) -> Iterator[list[object]]:
@@ -67,22 +65,21 @@ def memory(arguments: argparse.Namespace) -> Iterator[list[object]]:
     for index, (left, top) in enumerate(np.ndindex(8, 8)):
         image.paste(Image.open(airports[index % len(airports)]), (1280 * left, 1280 * top))
     image.save(path := arguments.out / "large.jpg", quality=90)
-    multiyolo.export_onnx(multiyolo.load_model(arguments.out / "tiled/last.pt"), arguments.out / "tiled.onnx")
-    for weights in ("tiled/last.pt", "tiled.onnx"):
+    last, exported = min(arguments.out.glob("runs/tiled/seed-*/last.pt")), arguments.out / "tiled.onnx"
+    multiyolo.export_onnx(multiyolo.load_model(last), exported)
+    for weights in (last, exported):
         with TemporaryDirectory() as out:
-            flags = ["--weights", arguments.out / weights, "--source", path, "--max-detections", 5000, "--out", out]
+            flags = ["--weights", weights, "--source", path, "--max-detections", 5000, "--out", out]
             done = run(["-c", f"import sys, detect; detect.main(sys.argv[1:]); print({PEAK_MEMORY})", *flags])
-        yield [f"100 megapixels, {weights}: MiB, seconds", float(done.output.split()[-1]), done.seconds]
+        yield [f"100 megapixels, {weights.name}: MiB, seconds", float(done.output.split()[-1]), done.seconds]
 
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (training, merging, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=lambda text: Path(text).resolve(), help="see docs/benchmarks.md")
-    parser.add_argument("--weights", default="yolox-nano")
-    parser.add_argument("--names", help="COCO's, with VOC's spelling of its classes")
+    parser.add_argument("data", type=absolute, help="see docs/benchmarks.md")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--out", type=lambda text: Path(text).resolve(), default="runs/tiles")
+    add_study_flags(parser, "runs/tiles")
     given = parser.parse_args()
     rows = [row for part in given.parts for row in parts[part](given)]
     print(describe_machine())

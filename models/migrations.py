@@ -7,7 +7,7 @@ from typing import Any
 
 from models.errors import UserError
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 def refuse_newer(version: int, source: str | Path) -> None:
@@ -31,10 +31,10 @@ def migrate_checkpoint(contents: dict[str, Any]) -> dict[str, Any]:
     if contents["format_version"] == 3:
         training = contents["training"]
         contents = contents | {"format_version": 4, "training": training and _training_4(training)}
-    if contents["format_version"] == 4:
-        contents = contents | {
-            "format_version": 5
-        }  # It added sections and settings. A missing setting has its default.
+    if contents["format_version"] in (4, 5):
+        # Format 5 only added sections and settings. A missing setting has its default.
+        training = contents["training"]
+        contents = contents | {"format_version": 6, "training": training and _training_6(training)}
     return contents
 
 
@@ -42,7 +42,7 @@ def migrate_onnx_metadata(metadata: dict[str, str]) -> dict[str, str]:
     """Return an export's metadata in format FORMAT_VERSION. Formats 1 and 2 do not state their version."""
     if "format_version" not in metadata:
         metadata = _metadata_3(_metadata_2(metadata))
-    return metadata  # Format 4 changed only the training state, and format 5 added kinds of head.
+    return metadata  # Formats 4 and 6 changed only the training state, and format 5 added kinds of head.
 
 
 def _metadata_2(metadata: dict[str, str]) -> dict[str, str]:
@@ -116,3 +116,9 @@ def _training_4(state: dict[str, Any]) -> dict[str, Any]:
     image_list = state["image_list"] and "/".join(";".join([*tasks, "", name]) for *tasks, name in entries)
     unlabelled = {"arguments": [], "left_out": "", "held_out": ""}
     return state | {"teachers": [], "unlabelled": unlabelled, "image_list": image_list}
+
+
+def _training_6(state: dict[str, Any]) -> dict[str, Any]:
+    """Convert the training state of format 5, which has no diagnosis. It trained as if these two factors were 1."""
+    settings = state["settings"] | {"classify_gain": 1.0, "keypoint_lr_factor": 1.0}
+    return state | {"settings": settings, "learner": state["learner"] | {"diagnosis": None}}

@@ -29,6 +29,8 @@ from models.weights.checkpoint import save_checkpoint as save_checkpoint
 from models.weights.darknet_weights import load_darknet_weights as load_darknet_weights
 from models.weights.loading import load_model as load_model
 from models.weights.onnx_export import export_onnx as export_onnx
+from utils.ablation.api import ablate as ablate
+from utils.ablation.measuring import ArmResult as ArmResult
 from utils.datasets.discovery.split import Split as Split
 from utils.datasets.formats.readers import register_reader as register_reader
 from utils.datasets.loading.augmentation import register_augmentation as register_augmentation
@@ -50,7 +52,7 @@ from utils.labels.label_type import (
 )
 from utils.metrics.scores import Scores as Scores
 from utils.training.api import train as train
-from utils.training.balancers import Balancer as Balancer, register_balancer as register_balancer
+from utils.training.balancers.balancer import Balancer as Balancer, register_balancer as register_balancer
 from utils.training.callbacks import Callback as Callback
 from utils.training.criterion import register_loss_term as register_loss_term
 from utils.training.fusing.api import fuse as fuse

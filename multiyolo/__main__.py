@@ -4,7 +4,7 @@ import argparse
 import sys
 from importlib import import_module
 
-COMMANDS = ("train", "detect", "val", "export", "heads")
+COMMANDS = ("train", "detect", "val", "export", "heads", "ablate")
 
 
 def main() -> int:

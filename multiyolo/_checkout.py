@@ -13,7 +13,7 @@ from types import CodeType, ModuleType
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ("models", "utils")
 # By module name. `multiyolo.train` is the function, so the script needs another.
-SCRIPTS = {f"{name}_script": f"{name}.py" for name in ("train", "detect", "val", "export", "heads")}
+SCRIPTS = {f"{name}_script": f"{name}.py" for name in ("train", "detect", "val", "export", "heads", "ablate")}
 
 _OWN_IMPORT = re.compile(rf"^( *from )((?:{'|'.join(PACKAGES)})[. ])", re.MULTILINE)
 

@@ -15,6 +15,7 @@ from utils.datasets.loading.batches import Batch
 from utils.training import Targets
 from utils.training.callbacks import Callbacks
 from utils.training.criterion import Criterion
+from utils.training.diagnosis.recording import Diagnosis
 from utils.training.distributed.sync_batch_norm import synchronise_batch_norm
 from utils.training.freezing import prepare_for_training
 from utils.training.matching import Routing
@@ -44,6 +45,7 @@ TAUGHT = {
 TEACHERS = {"same": BRANCHES, "other": BRANCHES.replace("width=64", "width=96\nletter_box=1")}
 TEACHERS |= {"other kinds": KINDS.replace("width=64", "width=96\nletter_box=1")}
 CASES = [(name, accumulate, cross) for name in SCENARIOS for accumulate in (1, 2) for cross in (True, False)]
+BALANCED = ("uncertainty", "pcgrad")
 
 
 def skip_plots(patch):
@@ -204,6 +206,17 @@ def gradients_with_plugins(ranks, name, accumulate):
     return unclipped_gradients(learner, batches)
 
 
+def balanced(ranks, name, accumulate, balancer, **options):
+    """The gradients of a step under this balancer, and the inner products that a diagnosis records of it."""
+    learner = make_learner(ranks, balancer=balancer, **options)
+    learner.diagnosis = Diagnosis(learner.model.graph, learner.model.tasks, learner.task_gradients, 1)
+    with torch.no_grad():
+        for index, parameter in enumerate(learner.balancer.parameters()):
+            parameter.fill_(index - 0.5)
+    by_parameter = unclipped_gradients(learner, share(SCENARIOS[name], accumulate, ranks))
+    return by_parameter | {"products": learner.diagnosis.state()["products"]}
+
+
 def work(folder, ranks):
     results = {"gradients": {case: gradients(ranks, *case) for case in CASES}, "states": states(ranks)}
     results["anchor-free"] = {name: gradients(ranks, name, 2, True, text=ANCHOR_FREE) for name in SCENARIOS}
@@ -215,5 +228,6 @@ def work(folder, ranks):
         (name, grids): taught_gradients(ranks, name, grids, 2) for name in TAUGHT for grids in TEACHERS
     }
     results["plugins"] = {name: gradients_with_plugins(ranks, name, 2) for name in SCENARIOS}
+    results["balanced"] = {(name, kind): balanced(ranks, name, 2, kind) for name in SCENARIOS for kind in BALANCED}
     torch.save(results | {"grid": grids_under_stock_ddp(ranks)}, folder / f"{ranks.rank}.pt")
     return 0

@@ -37,8 +37,8 @@ def test_a_checkpoint_holds_the_whole_model(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    torch.save({**torch.load(TRAINED), "format_version": 6}, tmp_path / "a.pt")
-    with pytest.raises(UserError, match="format 6.*Upgrade multiyolo"):
+    torch.save({**torch.load(TRAINED), "format_version": 7}, tmp_path / "a.pt")
+    with pytest.raises(UserError, match="format 7.*Upgrade multiyolo"):
         load_checkpoint(tmp_path / "a.pt")
 
 
@@ -67,13 +67,16 @@ def stopped_run(name):
     return write(Path("stopped/last.pt"), (FIXTURES / f"{name}.pt").read_bytes()).parent
 
 
-@pytest.mark.parametrize("name", ["format-1-first-run", *(f"format-{version}-run" for version in range(1, 6))])
+@pytest.mark.parametrize("name", ["format-1-first-run", *(f"format-{version}-run" for version in range(1, 7))])
 def test_a_run_stored_in_any_format_ends_as_an_unbroken_one(shapes, name, capsys):
     resumed = multiyolo.train(resume=stopped_run(name), data=shapes, device="cpu")
     assert "have changed" not in capsys.readouterr().err
     unbroken = multiyolo.train(TRAINED, shapes, epochs=3, lr=0.003, trunk_lr_factor=0.17, device="cpu")
     torch.testing.assert_close(saved(resumed.last)["weights"], saved(unbroken.last)["weights"], rtol=0, atol=1e-4)
-    assert saved(resumed.last)["format_version"] == 5
+    assert saved(resumed.last)["format_version"] == 6
+    training = saved(resumed.last)["training"]
+    assert training["settings"]["classify_gain"] == (20 if "6" in name else 1)
+    assert "6" not in name or training["learner"]["diagnosis"]["steps"] == list(range(1, 7))
     for row in resumed.history[1:]:
         terms = [value for column, value in row.items() if column.startswith("round/") and column.endswith("_loss")]
         assert row["round/loss"] == pytest.approx(sum(terms))
@@ -138,7 +141,7 @@ def test_an_export_of_a_newer_format_or_without_its_last_metadata_is_refused():
     model = onnx.load("a.onnx")
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     del metadata["riders"]
-    for changes, message in (({}, "truncated or edited"), ({"format_version": "6"}, "Upgrade multiyolo")):
+    for changes, message in (({}, "truncated or edited"), ({"format_version": "7"}, "Upgrade multiyolo")):
         onnx.helper.set_model_props(model, metadata | changes)
         onnx.save(model, "a.onnx")
         with pytest.raises(UserError, match=message):

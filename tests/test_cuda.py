@@ -40,7 +40,9 @@ from tests.helpers import (
     write_clip,
 )
 from tests.scenarios import (
+    BALANCED,
     TEACHERS,
+    balanced,
     gradients,
     gradients_with_plugins,
     make_learner,
@@ -49,6 +51,7 @@ from tests.scenarios import (
     skip_plots,
     states,
     taught_gradients,
+    unclipped_gradients,
 )
 from tests.simulated_cuda import runtime
 from tests.wedges import write_rich
@@ -275,6 +278,30 @@ def test_gradients_under_data_parallel_equal_the_cpus(model, scenario, accumulat
     ranks = Ranks([FIRST, SECOND, SECOND] if scenario == "uneven shards" else [SECOND, FIRST])
     expected = cpu_gradients(scenario, 1, cross_task, text=MODELS[model])
     assert relative_gap(gradients(ranks, scenario, accumulate, cross_task, text=MODELS[model]), expected) < 1e-9
+
+
+@pytest.mark.parametrize("balancer", BALANCED)
+def test_balancers_and_the_diagnosis_equal_the_cpus_under_data_parallel(balancer):
+    with on_the_cpu():
+        expected = balanced(Ranks(), "background on a rank", 1, balancer)
+    assert relative_gap(balanced(Ranks([SECOND, FIRST]), "background on a rank", 2, balancer), expected) < 1e-9
+
+
+def test_a_balancer_combines_unscaled_gradients_and_its_overflow_skips_the_step():
+    def step(scale, combine):
+        multiyolo.register_balancer("mine")(type("Mine", (multiyolo.Balancer,), {"combine": combine}))
+        learner = make_learner(Ranks([FIRST]), balancer="mine")
+        learner.model.float(), learner.average.model.float()
+        learner._scaler = torch.amp.GradScaler("cuda", scale)
+        return learner, unclipped_gradients(learner, share("r a l", 1, Ranks()))
+
+    def clamped(_, gradients, rng):  # Unlike PCGrad, this depends on the gradients' scale.
+        return sum(gradient.clamp(-1e-3, 1e-3) for gradient in gradients.values())
+
+    assert relative_gap(step(1024.0, clamped)[1], step(1.0, clamped)[1]) < 1e-6
+    learner, _ = step(1024.0, lambda _, gradients, rng: gradients["round"] * torch.inf)
+    assert learner._scaler.get_scale() == 512
+    assert all(parameter.isfinite().all() for parameter in learner.model.parameters())
 
 
 def test_a_head_without_signal_stands_still_under_data_parallel():

@@ -32,6 +32,7 @@ from tests.helpers import (
     write_clip,
     write_image,
 )
+from utils.ablation.study import read_study
 from utils.datasets.arguments import parse_data_arguments
 from utils.datasets.discovery.paths import Finder
 from utils.training.settings import Settings, show
@@ -93,7 +94,7 @@ def test_every_public_name_is_listed_once_and_can_be_imported():
 
 
 def test_the_data_yaml_example_parses(tmp_path):
-    (text,) = examples("yaml")
+    (text,) = [text for text in examples("yaml") if "arms:" not in text]
     for name in ("voc/train.json", "voc/val.json", "attributes_train.csv", "attributes_val.csv", "bccd/a.jpg"):
         write(tmp_path / name, "")
     write(tmp_path / "aquarium/data.yaml", "train: .")
@@ -101,9 +102,19 @@ def test_the_data_yaml_example_parses(tmp_path):
     assert [(task.weight, task.column) for task in spec.tasks] == [(1, None), (0.5, None), (1, None), (1, "sky")]
 
 
+def test_the_studies_parse(tmp_path):
+    texts = [text for text in examples("yaml") if "arms:" in text]
+    files = [path.read_text() for path in ROOT.glob("benchmarks/studies/*.yaml")]
+    assert set(texts) & set(files), "the worked study is the benchmark's file"
+    for text in texts + files:
+        assert len(read_study(write(tmp_path / "study.yaml", text)).arms) > 1
+
+
 def test_every_command_parses():
-    lines = re.findall(r"^python (train|detect|val|export|heads)\.py (.*)", "".join(examples("sh")), re.MULTILINE)
-    assert len({script for script, _ in lines}) == 5
+    lines = re.findall(
+        r"^python (train|detect|val|export|heads|ablate)\.py (.*)", "".join(examples("sh")), re.MULTILINE
+    )
+    assert len({script for script, _ in lines}) == 6
     for script, arguments in lines:
         import_module(script).parse(shlex.split(arguments, comments=True))
 

@@ -1,8 +1,10 @@
 """One model with oriented boxes, attributes, semantic regions, masks and keypoints, through every command."""
 
 import csv
+import json
 from contextlib import closing
 from pathlib import Path
+from xml.etree import ElementTree
 
 import cv2
 import numpy as np
@@ -22,6 +24,7 @@ from multiyolo import Detector, load_model
 from tests.bars import REGIONS, SIZE, bars, write_bars, write_regions
 from tests.helpers import TRUNK, call, conv, read_jsonl, same_outputs, same_weights, write
 from tests.wedges import write_rich
+from utils.datasets.dataset import Datasets
 from utils.inference.video.encoding import H264Writer
 
 CFG = (
@@ -50,8 +53,8 @@ def data(tmp_path_factory):
 def run(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     options = {
-        "epochs": 16,
-        "val_every": 16,
+        "epochs": 20,
+        "val_every": 20,
         "lr": 0.015,
         "batch_size": 8,
         "cache": True,
@@ -142,6 +145,36 @@ def test_a_video_is_drawn_and_its_counts_are_split_by_an_attribute(run):
     assert all(f"bar colour={colour}" in counts for _, colour in TRUE_BARS)
     assert Path("o/clip.mp4").stat().st_size > 1000
     assert call(detect, *flags, "--count-by", "color", "--out", "refused") == 2
+
+
+def test_pick_writes_every_kind_as_cvat_reads_it(run):
+    Image.fromarray(PICTURE).save("a.png")
+    assert call(detect, "--weights", run.last, "--source", "a.png", "--pick", 1, "--conf-thres", 0.1, "--out", "p") == 0
+    result = Detector(run.last, conf_thres=0.1)("a.png")
+    image = ElementTree.parse("p/annotations.xml").find("image")
+    declared = {label["name"]: label for label in json.loads(Path("p/labels.json").read_text())}
+    assert {shape.get("label") for shape in image} <= declared.keys()
+    for box in image.iterfind("box[attribute]"):
+        choices = {each["name"]: each["values"] for each in declared[box.get("label")]["attributes"]}
+        assert all(value.text in choices[value.get("name")] for value in box)
+
+    regions = np.full(SIZE[::-1], -1)
+    labels = ["sky", "ground", "land/bar"]  # The task `bars` has a class `bar` too.
+    for shape in (shape for shape in image.iterfind("mask") if shape.get("label") in labels):
+        left, top, width, height = (int(shape.get(key)) for key in ("left", "top", "width", "height"))
+        runs = list(map(int, shape.get("rle").split(",")))
+        pixels = np.repeat(np.arange(len(runs)) % 2, runs).reshape(height, width) > 0
+        regions[top : top + height, left : left + width][pixels] = labels.index(shape.get("label"))
+    assert np.array_equal(regions, result.regions["land"])
+
+    asked = dict.fromkeys(("corners", "attributes"), ())
+    (sample,) = Datasets(["p/annotations.xml"], training=False, fields=asked, as_written=True).checked().val
+    read = sample.objects.scaled(SIZE)
+    for bar in found_bars(result):
+        gaps = [np.linalg.norm(corners[:, None] - bar.corners, axis=2).min(0).max() for corners in read.corners]
+        assert np.nanmin(gaps) < 0.05
+        stated = read.attributes[np.nanargmin(gaps)]
+        assert {name: stated[name].label for name in stated} == {n: v.label for n, v in bar.attributes.items()}
 
 
 def test_val_scores_each_and_reports_the_attributes_confusions(run, data):

@@ -63,7 +63,8 @@ def test_focal_weighting_is_torchvisions_and_reaches_every_cross_entropy():
     plain, (focal, _, outputs, targets) = terms()[0], terms(focal_gamma=0.5)
     assert [key for key in plain if not focal[key] < plain[key]] == [("round", "box"), ("angular", "box")]
     chances = outputs["light"][0][2:].softmax(1).gather(1, targets.image_labels["light"][2:, None])
-    torch.testing.assert_close(focal["light", "class"], -((1 - chances) ** 0.5 * chances.log()).sum())
+    expected = -Settings.classify_gain * ((1 - chances) ** 0.5 * chances.log()).sum()
+    torch.testing.assert_close(focal["light", "class"], expected)
 
 
 def test_sgd_has_its_own_defaults_which_the_saved_settings_repeat(cfg, shapes):

@@ -7,9 +7,11 @@ import torch
 
 from tests.helpers import ANCHOR_FREE, BRANCHES, KINDS, exhaustive
 from tests.scenarios import (
+    BALANCED,
     SCENARIOS,
     TAUGHT,
     TEACHERS,
+    balanced,
     branch_states,
     gradients,
     gradients_with_plugins,
@@ -59,6 +61,15 @@ def test_gradients_from_teachers_agree_on_any_number_of_ranks(by_rank, grids):
         assert {key.split(".")[1] for key, value in expected.items() if value.any()} >= layers
         for results in by_rank:
             assert relative_gap(results["taught"][name, grids], expected) < 1e-9, name
+
+
+@pytest.mark.parametrize("balancer", BALANCED)
+def test_balancers_and_the_diagnosis_agree_on_any_number_of_ranks_and_batches(by_rank, balancer):
+    for name in SCENARIOS:
+        expected = balanced(Ranks(), name, 1, balancer)
+        assert expected["products"].any()
+        for results in by_rank:
+            assert relative_gap(results["balanced"][name, balancer], expected) < 1e-9, name
 
 
 def test_gradients_agree_under_accumulation(expected):

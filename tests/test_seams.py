@@ -213,7 +213,7 @@ def test_a_slip_in_a_field_or_a_balancer_is_named(shapes):
     multiyolo.register_field("tip")(type("Mine", (multiyolo.Field,), {"warp": lambda *_: None}))
     with pytest.raises(UserError, match="must return ndarray, not NoneType"):
         Instances(np.zeros((1, 4)), np.zeros(1, int), tip=np.zeros((1, 2))).scaled(2)
-    with pytest.raises(UserError, match="needs `forward`"):
+    with pytest.raises(UserError, match="needs `forward` or `combine`"):
         multiyolo.register_balancer("mine")(type("Mine", (multiyolo.Balancer,), {}))
     multiyolo.register_balancer("mine")(type("Mine", (multiyolo.Balancer,), {"forward": lambda *_: 1.0}))
     with pytest.raises(UserError, match="Mine.forward must return one loss"):
@@ -431,6 +431,7 @@ def test_the_core_names_no_field():
         "utils/cli.py",
         "utils/training/api.py",
         "utils/training/settings.py",
+        "models/migrations.py",  # Settings' names, as they are stored.
     )
     named = {
         (name, line.strip())

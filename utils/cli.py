@@ -40,6 +40,11 @@ def run_command(command: Callable[[], int | None], plugins: Iterable[str] = ()) 
         return INTERRUPTED
 
 
+def add_branch_at_flag(parser: argparse.ArgumentParser, default: str) -> None:
+    about = f"the last layer that heads share, by name or number, for all or for one task (default: {default})"
+    parser.add_argument("--branch-at", nargs="+", action="extend", default=[], metavar="[TASK=]LAYER", help=about)
+
+
 def add_branch_flags(parser: argparse.ArgumentParser) -> None:
     for field, (flag, learnt) in FIELD_FLAGS.items():
         about = f"also learn {learnt}, for these tasks or for all that have such labels"

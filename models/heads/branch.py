@@ -108,6 +108,10 @@ class BranchKind(LayerKind):
         """Return the loss terms by name. Each takes the branch's outputs and `BranchMatches`."""
         raise NotImplementedError
 
+    def lr_factor(self, settings: Any) -> float:
+        """Return the rate of an untrained branch, as a multiple of `lr`."""
+        return settings.rider_lr_factor
+
     def soft_labels(self, teacher: TeacherOutput, matches: BranchMatches, options: Mapping[str, Any]) -> Any:
         """Return labels for those terms from a teacher's branch of this kind. Without it, the branch cannot be taught.
 

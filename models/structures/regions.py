@@ -38,11 +38,19 @@ class Regions:
     @property
     def counts(self) -> dict[int, int]:
         """By class id, about how many of the image's pixels have it. It is counted in cells."""
-        x1, y1, x2, y2 = self.window
-        cells = self.levels[:, int(y1) : max(round(y2), int(y1) + 1), int(x1) : max(round(x2), int(x1) + 1)] == 255
-        shares = cells.mean((1, 2))
+        shares = (self._shown() == 255).mean((1, 2))
         pixels = np.ceil(shares * self.size[0] * self.size[1]).astype(int)
         return {label: count for label, count in zip(self.classes.tolist(), pixels.tolist(), strict=True) if count}
+
+    @property
+    def doubtful_share(self) -> float:
+        """The share of the image in which the two likeliest classes are within one logit of each other."""
+        return float(((self._shown() >= 255 - LEVELS_PER_LOGIT).sum(0) > 1).mean())
+
+    def _shown(self) -> np.ndarray:
+        """Return the cells of `levels` that show the image."""
+        x1, y1, x2, y2 = self.window
+        return self.levels[:, int(y1) : max(round(y2), int(y1) + 1), int(x1) : max(round(x2), int(x1) + 1)]
 
     def class_map(self) -> np.ndarray:
         """Return the (height, width) int16 class of each pixel. One class is enlarged at a time, to bound memory."""

@@ -10,13 +10,18 @@ from models.surgery.cfg_builder import CfgBuilder
 
 def extract_tasks(model: Darknet, tasks: Iterable[str], with_branches: bool = True) -> Darknet:
     """A model of only these tasks and the layers that they need, with or without their instance branches."""
-    graph = model.graph
-    chosen = graph.check_tasks(tasks)
+    chosen = model.graph.check_tasks(tasks)
+    builder, placed = extract_graph(model.graph, chosen, with_branches)
+    return builder.model({task: model.class_names[task] for task in chosen}, [(model, placed)])
+
+
+def extract_graph(graph: Graph, chosen: Sequence[str], with_branches: bool = True) -> tuple[CfgBuilder, dict[int, int]]:
+    """The cfg of `extract_tasks`, and the new index of each of the graph's layers that it has."""
     builder = CfgBuilder(graph.net)
     placed = builder.copy(graph, graph.needed_by(chosen) if with_branches else graph.run_for(chosen))
     if len(chosen) == 1 and (trunk := graph.trunk.intersection(placed)):
         builder.net = builder.net.edited(branch_at=placed[max(trunk)])
-    return builder.model({task: model.class_names[task] for task in chosen}, [(model, placed)])
+    return builder, placed
 
 
 def retile(model: Darknet, tile: int) -> Darknet:

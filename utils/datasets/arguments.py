@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
 
-from models.cfg.task_names import check_task_name
+from models.cfg.task_names import check_task_name, plain_spaces
 from models.errors import UserError, did_you_mean
 from models.file_watch import note_file
 from models.parsing import parse_number
@@ -56,9 +56,7 @@ def parse_data_arguments(arguments: Sequence[str | Path], finder: Finder) -> Dat
             raise UserError(f"{path}: no such dataset. --data takes a yaml, a .data file, a folder, or NAME=DATASET.")
         entries = read_yaml(path).folded() if path.is_file() and path.suffix.lower() in YAML_SUFFIXES else None
         if entries is not None and "tasks" in entries:
-            if name:
-                raise UserError(f"{path} names its own tasks. Pass it without '{name}='.")
-            spec.tasks += (choose_layout(task, finder) for task in _describe_tasks(entries, finder))
+            spec.tasks += (choose_layout(task, finder) for task in _describe_tasks(entries, finder, name))
             spec.overlaps |= _parse_overlaps(entries)
             continue
         task = choose_layout(_describe_with_format(name or _default_name(path), path, finder), finder)
@@ -75,6 +73,7 @@ def parse_data_arguments(arguments: Sequence[str | Path], finder: Finder) -> Dat
     for name in names:
         if names.count(name) > 1:
             raise UserError(f"Two datasets are named '{name}'. Name each: --data first=PATH second=PATH.")
+    spec.overlaps = {pair for pair in spec.overlaps if pair.issubset(names)}
     return spec
 
 
@@ -141,12 +140,16 @@ def _refuse_task_keys(entries: YamlMap) -> None:
         raise entries.error("weight", "`weight` has no effect here. State it under the task, in a yaml of `tasks`.")
 
 
-def _describe_tasks(document: YamlMap, finder: Finder) -> Iterator[TaskSpec]:
+def _describe_tasks(document: YamlMap, finder: Finder, only: str) -> Iterator[TaskSpec]:
+    """Describe the tasks of a yaml of tasks, or just the one that `only` names."""
     _check_keys(document, ("tasks", "overlaps"))
     tasks = document["tasks"]
     if not isinstance(tasks, YamlMap) or not tasks:
         raise document.error("tasks", "`tasks` must map each task's name to its dataset.")
-    for name, entry in tasks.items():
+    chosen = {name: entry for name, entry in tasks.items() if not only or plain_spaces(name) == plain_spaces(only)}
+    if not chosen:
+        raise UserError(f"{document.path} names its own tasks: {', '.join(tasks)}. Pass it without '{only}='.")
+    for name, entry in chosen.items():
         if isinstance(entry, YamlMap):
             yield _describe_task(name, entry.folded(), finder)
         elif isinstance(entry, str) and entry:

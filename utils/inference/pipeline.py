@@ -52,7 +52,7 @@ def detect_sources(detector: StreamDetector, sources: Sequence[Source]) -> Itera
     if detector.track:
         pairs = _tracked(detector, sources)
     else:
-        pairs = _in_order(partial(detector.detect, bgr=True), detector.backend, sources)
+        pairs = in_order(partial(detector.detect, bgr=True), detector.backend, sources)
     for frame, result in pairs:
         result.source, result.frame, result.time = frame.source.name, frame.number, frame.seconds
         yield frame, result
@@ -62,7 +62,7 @@ def _tracked(detector: StreamDetector, sources: Sequence[Source]) -> Iterator[tu
     """Yield every frame with its tracked result. Each video gets a new tracker, and a still image none."""
     predict = partial(detector.predict, bgr=True, down_to=LOW_SCORE)
     source = None
-    for frame, predictions in _in_order(predict, detector.backend, sources):
+    for frame, predictions in in_order(predict, detector.backend, sources):
         if frame.source is not source:
             source = frame.source
             tracker = Tracker(detector, source.fps / source.stride) if source.is_video else None
@@ -72,7 +72,7 @@ def _tracked(detector: StreamDetector, sources: Sequence[Source]) -> Iterator[tu
             yield frame, detector.result_of(predictions, (frame.bgr.shape[1], frame.bgr.shape[0]))
 
 
-def _in_order(
+def in_order(
     work: Callable[[list[np.ndarray]], list[Output]], backend: Backend, sources: Sequence[Source]
 ) -> Iterator[tuple[Frame, Output]]:
     """Run `work` on batches of BGR images, with a thread for each stream. Yields each frame and its output."""

@@ -53,6 +53,11 @@ class Task:
         """Whether its labels are objects. Every other task has one label for each image."""
         return self.labels == Labels.BOXES
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether its labels have a place in the image, as boxes and regions do and a class of the whole does not."""
+        return self.is_detection or self.label_type.overrides("warp")
+
 
 class Annotation(NamedTuple):
     """What a dataset's files say about one image.
@@ -183,6 +188,10 @@ class LabelType:
     def as_label(self, prediction: Any) -> Any:
         """Turn a teacher's prediction into a label, against which its student is scored."""
         return prediction
+
+    def doubt(self, prediction: Any, names: Sequence[str]) -> float:
+        """Return how unsure a prediction is, for `detect.py --pick`. By default 1 - its score, which may be NaN."""
+        return 1 - self.summarise(prediction, names).score
 
     # ---- Scoring ----
 

@@ -137,6 +137,9 @@ class SemanticRegions(LabelType):
         """Name the class that covers most."""
         return Attribute(next((names[label] for label in _largest_first(prediction)), ""))
 
+    def doubt(self, prediction: Regions, names: Sequence[str]) -> float:
+        return prediction.doubtful_share
+
     def draw(self, image: np.ndarray, prediction: Regions, names: Sequence[str]) -> None:
         """Tint each region, and list the largest in the top right corner. A class named `background` stays clear."""
         shown = [label for label in _largest_first(prediction) if names[label].strip("_").lower() != "background"]

@@ -27,6 +27,7 @@ from utils.training.setup.choice import ModelChoice
 File = str | os.PathLike[str]
 Model = File | nn.Module
 Models = Model | Sequence[Model] | Mapping[str, Model]
+Layers = str | int | Sequence[str | int] | Mapping[str, str | int]
 
 
 @shown_log()
@@ -38,7 +39,7 @@ def train(
     cfg: File | None = None,
     weights_cfg: File | None = None,
     names: File | None = None,
-    branch_at: str | int | None = None,
+    branch_at: Layers | None = None,
     keep_base: str | None = None,
     masks: bool | str | Sequence[str] = False,
     keypoints: bool | str | Sequence[str] = False,
@@ -66,6 +67,7 @@ def train(
     Args:
         weights, model: either may be a model in memory. A copy of it is trained, and the run's `model` is the result.
         data: a dataset or a yaml of tasks, a list of those, or a map from each task to its dataset.
+        branch_at: a layer for all heads, a list of what the flag takes, or a map from tasks to layers.
         masks, keypoints, object_attributes, oriented: True for every task that has such labels, or some tasks' names.
         background, unlabelled: a folder or video, a list of what the flag takes, or a map from tasks to those.
         teachers: a model, a list of what `--teachers` takes, or a map from tasks to models. Any may be in memory.
@@ -88,7 +90,7 @@ def train(
             start,
             _text(weights_cfg),
             _text(names),
-            _text(branch_at),
+            layer_arguments(branch_at),
             _text(keep_base),
             branches=_branches(masks=masks, keypoints=keypoints, attributes=object_attributes, corners=oriented),
             tile=tile,
@@ -123,6 +125,13 @@ def named_models(models: Models) -> list[tuple[str, str | Darknet]]:
         (str(name), os.fspath(model) if isinstance(model, str | os.PathLike) else copy_to_cpu(model))
         for name, model in pairs
     ]
+
+
+def layer_arguments(layers: Layers | None) -> list[str]:
+    """Return the keyword `branch_at` as the flag's `[TASK=]LAYER ...`."""
+    if isinstance(layers, Mapping):
+        return [f"{task}={layer}" for task, layer in layers.items()]
+    return [] if layers is None else list(map(str, layers if isinstance(layers, list | tuple) else [layers]))
 
 
 def _starting_point(weights: object, cfg: File | None, names: File | None, states_freeze: bool) -> str | Darknet | None:

@@ -17,6 +17,7 @@ from utils.datasets.records import Data
 from utils.hardware import cpu_count, keep_memory_in_huge_pages
 from utils.labels.label_type import Task
 from utils.training.criterion import Criterion
+from utils.training.diagnosis.recording import Diagnosis
 from utils.training.distributed.ranks import Ranks
 from utils.training.distributed.sync_batch_norm import synchronise_batch_norm
 from utils.training.freezing import prepare_for_training
@@ -57,17 +58,27 @@ def build_learner(run: Run, ranks: Ranks) -> Learner:
     return learner
 
 
+def build_diagnosis(run: Run, learner: Learner, total_steps: int) -> Diagnosis | None:
+    """Build what `--diagnose` records in, with a resumed run's measurements so far. None without that flag."""
+    if not run.settings.diagnose:
+        return None
+    diagnosis = Diagnosis(run.model.graph, learner.balancer.tasks, learner.task_gradients, total_steps)
+    if run.learner_state and run.learner_state["diagnosis"]:
+        diagnosis.restore(run.learner_state["diagnosis"], run.progress.step)
+    return diagnosis
+
+
 def task_weights(tasks: Sequence[Task], sampler: TaskSampler, by_size: bool) -> dict[str, float]:
     """Return the weight of each task's loss, which starts from the `weight` in its data yaml.
 
-    Each loss is a mean, so a small dataset would pull on the trunk as hard as a large one. With `by_size`, a detection
-    task therefore weighs by its images per epoch, over the mean of those tasks. The image-level tasks together weigh as
-    much as one detection task.
+    Each loss is a mean, so a small dataset would pull on the trunk as hard as a large one. With `by_size`, a dense
+    task therefore weighs by its images per epoch, over the mean of those tasks. The others, such as classifiers,
+    together weigh as much as one dense task.
     """
-    sizes = {task.name: sampler.images_per_epoch(index) for index, task in enumerate(tasks) if task.is_detection}
+    sizes = {task.name: sampler.images_per_epoch(index) for index, task in enumerate(tasks) if task.is_dense}
     weights = {}
     for task in tasks:
-        if not task.is_detection:
+        if task.name not in sizes:
             weights[task.name] = task.weight / (len(tasks) - len(sizes))
         elif by_size:
             weights[task.name] = task.weight * (sizes[task.name] * len(sizes) / max(sum(sizes.values()), 1))

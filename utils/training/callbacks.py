@@ -11,6 +11,7 @@ from models.errors import UserError, did_you_mean
 from models.plugins import load_plugin
 from utils.datasets.loading.batches import Batch
 from utils.metrics.scores import Scores
+from utils.training.trackers import TRACKERS
 
 EVENTS = (
     "on_train_start",
@@ -95,10 +96,13 @@ class Callbacks:
 
 
 def load_callbacks(callbacks: Iterable[object]) -> list[object]:
-    """Replace each `FILE_OR_MODULE[:NAME]` in the list with the callbacks that it defines, and check them all."""
-    loaded = []
+    """Replace each tracker's name and each `FILE_OR_MODULE[:NAME]` in the list with its callbacks, and check all."""
+    loaded: list[object] = []
     for callback in callbacks:
-        loaded += _defined_in(os.fspath(callback)) if isinstance(callback, str | os.PathLike) else [callback]
+        if isinstance(callback, str) and callback.lower() in TRACKERS:
+            loaded.append(TRACKERS[callback.lower()]())
+        else:
+            loaded += _defined_in(os.fspath(callback)) if isinstance(callback, str | os.PathLike) else [callback]
     Callbacks(loaded)
     return loaded
 

@@ -24,8 +24,9 @@ from utils.evaluation.validation import fitness, format_scores, predict_samples,
 from utils.inference.backends.backend import Predictions
 from utils.inference.backends.torch import TorchBackend
 from utils.metrics.scores import Scores
-from utils.training.builders import build_batches, build_learner, default_workers
+from utils.training.builders import build_batches, build_diagnosis, build_learner, default_workers
 from utils.training.callbacks import Callbacks
+from utils.training.diagnosis.findings import findings
 from utils.training.distributed.ranks import Ranks
 from utils.training.distributed.stopping import StopRequest
 from utils.training.feeding import BatchLoader
@@ -60,6 +61,7 @@ class Trainer:
         progress: the `step`, the `history` of metrics, and the `best_epoch`.
         logbook: on the first rank, the `RunLogger`, with the run's `folder`.
         scores: on the first rank, the best epoch's by task, once the run has ended.
+        has_finished: whether the run has ended by itself, and was not stopped.
         rare_classes: by task, those that its teacher hardly finds in the training images.
     """
 
@@ -72,6 +74,7 @@ class Trainer:
         self.steps_per_epoch = run.settings.epoch_steps or self.batches.sampler.steps_per_epoch
         self.total_steps = self.steps_per_epoch * run.settings.epochs
         self.progress.restart_epoch_if_length_changed(self.steps_per_epoch)
+        self.learner.diagnosis = build_diagnosis(run, self.learner, self.total_steps)
         self.loader = BatchLoader(self.batches)
         self.stop = StopRequest(ranks)
         self.scores: dict[str, Scores] = {}
@@ -79,7 +82,7 @@ class Trainer:
         self._agreement = Agreement(run.teachers, run.model.description, run.data, ranks)
         self.rare_classes = self._agreement.rare_classes(run.settings.forget)
         self._scored_tasks = [*scored_tasks(run.data), *self._agreement.scored]
-        self._asked_to_end = False
+        self.has_finished = self._asked_to_end = False
         self._saved_at = time.monotonic()
         self.logbook = RunLogger(run) if ranks.is_first else None
 
@@ -93,6 +96,7 @@ class Trainer:
             self._rescore_best()
             self.callbacks.call("on_train_start")
             status = self._train_epochs()
+            self.has_finished = status == 0
             self.callbacks.call("on_train_end")
         return status
 
@@ -205,7 +209,7 @@ class Trainer:
     def _record(self, epoch: int, validation: Validation | None, seconds: float) -> None:
         """Log a finished epoch, add it to the history, save its checkpoints and tell the callbacks."""
         scores = validation.scores if validation else {}
-        row = self._metrics_row(epoch, scores) | self.learner.clipping.end_epoch()
+        row = self._metrics_row(epoch, scores) | self.learner.clipping.end_epoch() | self.learner.balancer.metrics()
         loss = sum(row[f"{task}/loss"] for task in self.tasks)
         log.info("Epoch %d/%d  %.0f s  loss %.3f  %s", epoch, self.settings.epochs, seconds, loss, _headline(scores))
         self.progress.end_epoch(row)
@@ -297,6 +301,9 @@ class Trainer:
         else:
             log.info("\nNo epoch could be scored, so best.pt holds the last.")
         logger.finish(self.scores, predictions)
+        if diagnosis := self.learner.diagnosis:
+            logger.write_diagnosis(diagnosis)
+            log.info("%s\n", "\n".join(findings(diagnosis)))
         log.info("Results are in %s", logger.folder)
 
 

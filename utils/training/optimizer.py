@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from models.darknet import Darknet
 from models.errors import UserError
 from models.graph.graph import Graph
+from models.heads.branch import branch_kind
 from models.registry import Registry, Thing
 from utils.training.freezing import NORMS, other_buffers
 from utils.training.settings import Settings
@@ -53,7 +54,7 @@ def register_optimizer(name: str) -> Callable[[Thing], Thing]:
 def factors_of_new_layers(graph: Graph, pretrained: Collection[int], settings: Settings) -> dict[int, float]:
     """Return, by layer, the rate of each head and instance branch that starts untrained, as a multiple of `lr`."""
     factors = {index: graph.kind(task).lr_factor(settings) for task in graph.tasks for index in graph.outputs[task]}
-    factors |= {branch.layer: settings.rider_lr_factor for branch in graph.branches.values()}
+    factors |= {branch.layer: branch_kind(branch.field).lr_factor(settings) for branch in graph.branches.values()}
     return {index: factor for index, factor in factors.items() if index not in pretrained and factor != 1}
 
 
@@ -61,13 +62,13 @@ def build_optimizer(
     model: Darknet,
     pretrained: Collection[int],
     settings: Settings,
-    loss_parameters: Iterable[nn.Parameter] = (),
+    loss_parameters: Iterable[tuple[nn.Parameter, float]] = (),
     kept: Collection[int] = (),
 ) -> Optimizer:
     """Build the optimizer. A `pretrained` trunk and some new layers have learning rates of their own.
 
-    `loss_parameters` are those of loss terms and the balancer, which get no weight decay. The `kept` layers start out
-    as their teacher, so they have only to lose by a step, and learn slower still.
+    `loss_parameters` are those of loss terms and the balancer, each with its multiple of `lr`. They get no weight
+    decay. The `kept` layers start out as their teacher, so they have only to lose by a step, and learn slower still.
     """
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     own_factors = factors_of_new_layers(model.graph, pretrained, settings)
@@ -78,8 +79,8 @@ def build_optimizer(
         for parameter in layer.parameters():
             if parameter.requires_grad:
                 groups.setdefault((factor, settings.weight_decay * (parameter.ndim > 1)), []).append(parameter)
-    for parameter in loss_parameters:
-        groups.setdefault((1.0, 0.0), []).append(parameter)
+    for parameter, factor in loss_parameters:
+        groups.setdefault((factor, 0.0), []).append(parameter)
     options = [{"params": group, "factor": factor, "weight_decay": decay} for (factor, decay), group in groups.items()]
     make = OPTIMIZERS.pick(settings.optimizer)
     optimizer = make(options, lr=settings.lr) if isinstance(make, type) else make(options, settings)

@@ -22,7 +22,7 @@ from utils.training.run.logger import locked
 from utils.training.run.provenance import describe_launch
 from utils.training.run.resuming import last_checkpoint, resume_run
 from utils.training.run.state import Run, start_run
-from utils.training.settings import OPTIMIZER_DEFAULTS, Settings
+from utils.training.settings import Settings, new_settings
 from utils.training.setup.check import check
 from utils.training.setup.choice import ModelChoice
 
@@ -116,8 +116,7 @@ def train_on_rank(request: Request, ranks: Ranks) -> tuple[int, TrainedRun | Non
         if resume:
             run = resume_run(resume, request.data, request.given, ranks, request.background, request.choice)
         else:
-            given = OPTIMIZER_DEFAULTS.get(Settings(**request.given).optimizer, {}) | request.given
-            data, settings = request.data or (), Settings(**given)
+            data, settings = request.data or (), new_settings(request.given)
             run = start_run(request.choice, data, settings, request.out, request.background, request.left_out)
         run.inputs, run.how_to_resume = request.inputs, request.how_to_resume
         _record_launch(run, request.command, callbacks, ranks)

@@ -9,7 +9,7 @@ from typing import Any
 
 from models.errors import UserError, did_you_mean
 
-_TRUTH = {"on": True, "true": True, "yes": True, "1": True, "off": False, "false": False, "no": False, "0": False}
+TRUTH = {"on": True, "true": True, "yes": True, "1": True, "off": False, "false": False, "no": False, "0": False}
 FREEZABLE = ("trunk", "detector", "bn", "none")
 _CHOICES = {"freeze": FREEZABLE, "iou_loss": ("iou", "giou", "diou", "ciou")}
 # What these optimizers start from in place of the defaults below, which suit AdamW.
@@ -72,7 +72,7 @@ class Settings:
 
     box_voting: bool = _setting(True, "the trained heads average the boxes that NMS would drop", flag=True)
     score_gain: float = _setting(2.0, "weight of the loss on the score, which is objectness times class")
-    weigh_by_size: bool = _setting(True, "a detection task's loss weighs as its share of an epoch's images")
+    weigh_by_size: bool = _setting(True, "a task of boxes or regions weighs as its share of an epoch's images")
 
     distance_gain: float = _setting(2.0, "weight of the loss on an [anchor_free] head's box outputs themselves")
 
@@ -88,13 +88,13 @@ class Settings:
     rider_lr_factor: float = _setting(3.0, "the rate of new instance branches, as a multiple of lr")
     mask_gain: float = _setting(10.0, "weight of the mask loss")
     point_gain: float = _setting(3.0, "weight of the loss on the regressed keypoints")
-    heatmap_gain: float = _setting(200.0, "weight of the loss on where the heatmaps put them")
+    heatmap_gain: float = _setting(40.0, "weight of the loss on where the heatmaps put them")
     presence_gain: float = _setting(1.0, "weight of the loss on whether each keypoint is there")
 
     mixup: float = _setting(0.0, "chance that an input is a blend of two", 0, 1)
     bfloat16: bool = _setting(False, "mixed precision on a CPU that has instructions for it", flag=True)
 
-    balancer: str = _setting("fixed", "how the tasks' losses are combined: fixed, or a plugin's", flag=True)
+    balancer: str = _setting("fixed", "fixed, uncertainty, pcgrad or a plugin's way to combine the tasks", flag=True)
     clip_norm: float = _setting(10.0, "the gradient is scaled down to this norm; 0 never clips")
     stretch: bool = _setting(False, "stretch images to the input, though the model letterboxes", flag=True)
     refit: bool = _setting(True, "fit a copied head to its labels, as with anchors that suit them badly", flag=True)
@@ -105,10 +105,14 @@ class Settings:
     kept_lr_factor: float = _setting(0.6, "the rate of layers that their own start teaches, as a share of the trunk's")
     epoch_steps: int = _setting(0, "steps in an epoch; 0 makes it one pass over the training images", flag=True)
 
-    attribute_gain: float = _setting(2.0, "weight of the loss on objects' attributes")
+    attribute_gain: float = _setting(8.0, "weight of the loss on objects' attributes")
     angle_gain: float = _setting(1.0, "weight of the loss on the angles of oriented boxes")
-    region_gain: float = _setting(10.0, "weight of the loss on semantic regions")
+    region_gain: float = _setting(100.0, "weight of the loss on semantic regions")
     region_lr_factor: float = _setting(10.0, "the rate of a new [semantic] head, as a multiple of lr")
+
+    classify_gain: float = _setting(20.0, "weight of the loss on a whole image's class")
+    keypoint_lr_factor: float = _setting(3.0, "the rate of new keypoints, as a multiple of other new branches'")
+    diagnose: bool = _setting(False, "measure each task's gradient on the trunk, and say which conflict", flag=True)
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -127,6 +131,11 @@ class Settings:
         about = {setting.name: setting.metadata["about"] for setting in fields(self)}
         values = {name: value for name, value in asdict(self).items() if name != "forget"}
         return "".join(f"{f'{name}: {show(value)}':<24} # {about[name]}\n" for name, value in values.items())
+
+
+def new_settings(given: Mapping[str, Any]) -> Settings:
+    """Return a new run's settings: those that are given, then their optimizer's defaults, then the others."""
+    return Settings(**OPTIMIZER_DEFAULTS.get(Settings(**given).optimizer, {}) | dict(given))
 
 
 def show(value: object) -> str:
@@ -186,9 +195,9 @@ def _checked(setting: Field[Any], value: Any) -> Any:
     if setting.type is str:
         return _checked_name(setting.name, value)
     if setting.type is bool:
-        if str(value).lower() not in _TRUTH:
+        if str(value).lower() not in TRUTH:
             raise UserError(f"{setting.name} must be on or off, not '{value}'.")
-        return _TRUTH[str(value).lower()]
+        return TRUTH[str(value).lower()]
     low, high = setting.metadata["range"]
     number = _number(value, decimal_comma=setting.type is float)
     if not (math.isfinite(number) and low <= number <= high) or (setting.type is int and number != int(number)):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,14 +15,16 @@ from models.darknet import Darknet
 from models.errors import UserError
 from utils.datasets.loading.batches import Batch
 from utils.devices import upload
-from utils.training.balancers import BALANCERS
+from utils.training.balancers.balancer import BALANCERS
 from utils.training.callbacks import Callbacks
 from utils.training.clipping import Clipping
 from utils.training.criterion import Criterion, Losses
+from utils.training.diagnosis.recording import Diagnosis
 from utils.training.distributed.ranks import Ranks
 from utils.training.distributed.replicas import Replicas
 from utils.training.optimizer import ModelEma, build_optimizer
 from utils.training.precision import build_scaler, mixed_precision_type
+from utils.training.task_gradients import TaskGradients, repeatable_backward
 from utils.training.teaching.soft_targets import Teachers
 
 
@@ -33,6 +36,7 @@ class Learner:
         average: the EMA of the weights. Its `model` is what is validated and saved.
         callbacks: those that the step calls.
         clipping: clips the gradient, and counts the steps that were clipped or skipped.
+        diagnosis: where `--diagnose` records the tasks' gradients, or None.
     """
 
     def __init__(
@@ -50,8 +54,14 @@ class Learner:
         self.balancer = BALANCERS.pick(self.settings.balancer)(tasks or model.tasks)
         self.callbacks = Callbacks()
         self.replicas = Replicas(model, ranks, [*loss.modules().values(), self.balancer])
+        self.task_gradients = TaskGradients(model, ranks)
+        self.diagnosis: Diagnosis | None = None
+        self._combines = self.balancer.combines_gradients and bool(self.task_gradients.parameters)
         self.network = torch.compile(self.replicas.network) if self.settings.compile else self.replicas.network
-        others = [*loss.parameters(), *self.balancer.parameters()]
+        repeats = self.settings.compile and (self._combines or self.settings.diagnose)
+        self._compiling = repeatable_backward if repeats else nullcontext
+        others = [(parameter, 1.0) for parameter in loss.parameters()]
+        others += [(parameter, self.balancer.lr_factor) for parameter in self.balancer.parameters()]
         self.optimizer = build_optimizer(model, pretrained, self.settings, others, self.teachers.kept)
         self.average = ModelEma(model, self.settings.ema)
         self._amp_type = mixed_precision_type(self.settings, ranks)
@@ -80,15 +90,20 @@ class Learner:
         if self._learning.isdisjoint(names):
             return logged
 
+        by_task = self._combines or (self.diagnosis and self.diagnosis.is_due(step))
         for index, batch in enumerate(batches):
-            with self.replicas.syncing_gradients(index == len(batches) - 1):
+            with self.replicas.syncing_gradients(index == len(batches) - 1), self._compiling():
                 predictions = self.forward(batch.images, names)
                 losses = self.loss(predictions, batch.targets, counts, taught[index])
                 total = self.balancer(losses.tasks, share=1 / (len(batches) * self.ranks.count))
+                if by_task:
+                    self.task_gradients.add(losses.tasks, total, self._loss_scale())
                 # DistributedDataParallel averages the ranks' gradients, and these are to be summed.
                 self._scaler.scale(total * self.ranks.count).backward()
             logged += self._for_logging(losses, batch.targets.tasks)
         self.replicas.average_gradients(self.loss.parameters(counts), self.balancer.parameters())
+        if by_task:
+            self._use_task_gradients(step)
         self._scaler.unscale_(self.optimizer)
         self.callbacks.call("on_gradients")
 
@@ -122,6 +137,20 @@ class Learner:
         with torch.autocast(self.ranks.device.type, self._amp_type) if self._amp_type else nullcontext():
             return self.network(images.to(self._parameters[0].dtype, copy=True).div_(255), tasks, branches)
 
+    def _use_task_gradients(self, step: int) -> None:
+        """Record the tasks' gradients on the trunk, and let the balancer combine them, where either is wanted."""
+        gradients = self.task_gradients.take()
+        if self.diagnosis and self.diagnosis.is_due(step):
+            self.diagnosis.record(step, gradients)
+        if self._combines:
+            combined = self.balancer.combine(gradients, np.random.default_rng([self.settings.seed, step, 0, 3]))
+            # Scaled like the heads' gradients, so that the scaler's check for an overflow covers it too.
+            self.task_gradients.replace(combined, self._loss_scale())
+
+    def _loss_scale(self) -> Tensor:
+        """Return float16's loss scale, or 1, as a scalar on the device."""
+        return self._scaler.scale(torch.ones((), device=self.ranks.device))
+
     def _for_logging(self, losses: Losses, tasks: Sequence[str]) -> Tensor:
         """Return the losses as one vector in the order of `Criterion.columns`, with zeros for what did not run."""
         values = {f"{task}/loss": loss.detach() for task, loss in losses.tasks.items()} | losses.terms
@@ -137,6 +166,7 @@ class Learner:
             "step_counts": self.clipping.state(),
             "loss": {name: module.state_dict() for name, module in self.loss.modules().items()},
             "balancer": self.balancer.state_dict(),
+            "diagnosis": self.diagnosis and self.diagnosis.state(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:

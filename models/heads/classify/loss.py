@@ -33,4 +33,4 @@ class SoftClasses(SoftTargets):
         if matches:
             agrees = teacher.classes[self.probabilities.argmax(1)] == matches[0].classes[teacher.images]
             losses = losses * (agrees | ~teacher.labelled)
-        return Distilled(losses.sum(), outputs)
+        return Distilled(settings.classify_gain * losses.sum(), outputs)

@@ -42,7 +42,7 @@ class ClassifyHead(HeadKind):
     def loss_terms(self, settings: Any) -> dict[str, LossTerm]:
         from models.heads.classify.loss import class_loss
 
-        return {"class": LossTerm(partial(class_loss, gamma=settings.focal_gamma))}
+        return {"class": LossTerm(partial(class_loss, gamma=settings.focal_gamma), settings.classify_gain)}
 
     def learns_from(self, teacher: HeadKind) -> bool:
         return isinstance(teacher, ClassifyHead)

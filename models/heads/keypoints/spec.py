@@ -46,6 +46,9 @@ class KeypointsKind(BranchKind):
 
         return loss_terms(settings, options)
 
+    def lr_factor(self, settings: Any) -> float:
+        return settings.rider_lr_factor * settings.keypoint_lr_factor
+
     def soft_labels(self, teacher: TeacherOutput, matches: BranchMatches, options: Mapping[str, Any]) -> Any:
         from models.heads.keypoints.loss import soft_labels
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -57,9 +58,10 @@ class TaskSampler:
             self._shuffled = (epoch, np.array_split(self._order(epoch), self.steps_per_epoch))
         return self._shuffled[1][position]
 
-    def images_per_epoch(self, task: int) -> int:
-        """Return how many of an epoch's images, repeats included, are labelled for this detection task."""
-        return sum(draws for group, draws in zip(self.groups, self._draws, strict=True) if task in group.labelled)
+    def images_per_epoch(self, task: int) -> float:
+        """Return how many of an epoch's images, repeats included, are labelled for this task."""
+        shares = (fmean(self._samples[index].is_labelled(task) for index in group) for group in self.groups.values())
+        return sum(share * draws for share, draws in zip(shares, self._draws, strict=True))
 
     def _order(self, epoch: int) -> np.ndarray:
         rng = np.random.default_rng([self.seed, epoch])

@@ -21,7 +21,7 @@ from models.weights.checkpoint import save_checkpoint
 from utils.console import INTERRUPTED, shown_log
 from utils.datasets.arguments import DataArgument, as_arguments
 from utils.hardware import device_text
-from utils.training.api import File, Models, as_call, given_settings, named_models
+from utils.training.api import File, Layers, Models, as_call, given_settings, layer_arguments, named_models
 from utils.training.distributed.rank_calls import call_on_ranks
 from utils.training.distributed.ranks import Ranks
 from utils.training.fusing.naming import for_each_task, load_teachers
@@ -46,7 +46,7 @@ def fuse(
     *,
     data: DataArgument = (),
     steps: int = FUSING_STEPS,
-    branch_at: str | int | None = None,
+    branch_at: Layers | None = None,
     cfg: DataArgument = (),
     names: DataArgument = (),
     device: str | int | Sequence[str | int] | None = None,
@@ -89,9 +89,7 @@ def fuse(
             "Put another model first, or use the checkpoint that it was made from."
         )
     start = rename_tasks(first.darknet, {each.head: each.task for each in teachers if each.is_start})
-    choice = ModelChoice(
-        weights=start, branch_at=None if branch_at is None else str(branch_at), teachers=teachers, unlabelled=images
-    )
+    choice = ModelChoice(weights=start, branch_at=layer_arguments(branch_at), teachers=teachers, unlabelled=images)
     scoring = Scoring.read(as_arguments(data), teachers) if data else None
     left_out = frozenset(sample.image_hash for sample in (scoring.data.val if scoring else ()))
     folder, fingerprint = path.with_name(f"{path.stem}-run"), _fingerprint(choice, given, left_out)
@@ -154,7 +152,7 @@ def _fingerprint(choice: ModelChoice, given: Mapping[str, Any], left_out: frozen
     """Return a short hash of all that a resumed run cannot change. It ends the command that the run records."""
     teachers = [(each.task, each.head, each.model.digest) for each in cast(Sequence[Teacher], choice.teachers)]
     settings = sorted(pair for pair in given.items() if pair[0] not in CHANGEABLE_ON_RESUME or pair[0] == "epochs")
-    request = teachers, choice.unlabelled, choice.branch_at, settings, sorted(left_out)
+    request = teachers, choice.unlabelled, " ".join(choice.branch_at) or None, settings, sorted(left_out)
     return hashlib.sha256(repr(request).encode()).hexdigest()[:16]
 
 

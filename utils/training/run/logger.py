@@ -20,6 +20,8 @@ from utils.evaluation.plots import plot_curves, plot_scores, score_plot_names
 from utils.folders import make_output_folder
 from utils.metrics.scores import Scores
 from utils.tables import format_csv
+from utils.training.diagnosis.files import DIAGNOSIS_FILES, write_diagnosis
+from utils.training.diagnosis.recording import Diagnosis
 from utils.training.run.provenance import first_launch
 from utils.training.run.state import Run
 from utils.training.step import Learner
@@ -72,7 +74,8 @@ class RunLogger:
         plots = score_plot_names(
             [*(task.name for task in data.tasks), *(agreement_name(task.name) for task in data.taught)]
         )
-        files = [self.folder / name for name in (*CHECKPOINTS, *START_FILES, *RESULT_FILES, *plots)]
+        diagnosis = DIAGNOSIS_FILES if self.run.settings.diagnose else ()
+        files = [self.folder / name for name in (*CHECKPOINTS, *START_FILES, *RESULT_FILES, *plots, *diagnosis)]
         was_killed = first_launch(self.folder) is not None
         return [file for file in files if not was_killed or file.name in CHECKPOINTS or self._is_input(file)]
 
@@ -125,6 +128,10 @@ class RunLogger:
             plot_scores(scores, self.folder)
         with _warning_on_error():
             draw_predictions(self.run.data, predictions, self.folder / "predictions.jpg")
+
+    def write_diagnosis(self, diagnosis: Diagnosis) -> None:
+        with _warning_on_error():
+            write_diagnosis(diagnosis, self.folder)
 
 
 @contextmanager

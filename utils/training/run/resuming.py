@@ -47,6 +47,7 @@ CHANGEABLE_ON_RESUME = (
     "compile",
     "workers",
     "tensorboard",
+    "diagnose",
     "sync_bn",
     "max_detections",
 )

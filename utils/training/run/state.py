@@ -25,7 +25,7 @@ from utils.datasets.overlaps import warn_of_overlaps
 from utils.datasets.records import Data, Sample
 from utils.datasets.summary import summarise, warn_of_unscored
 from utils.evaluation.validation import VALIDATION, warn_of_crowds
-from utils.training.balancers import BALANCERS
+from utils.training.balancers.balancer import BALANCERS
 from utils.training.criterion import LOSS_TERMS
 from utils.training.optimizer import OPTIMIZERS
 from utils.training.settings import Settings

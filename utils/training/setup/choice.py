@@ -25,6 +25,7 @@ class ModelChoice:
     """The flags of train.py that say what model to train. `weights` may be a model in memory.
 
     Attributes:
+        branch_at: each is `[TASK=]LAYER`.
         branches: by field, the tasks that are to learn it. Empty means all that have such labels.
         tile: for the heads that the run trains. 0 ends their tiling.
         teachers: each is a task's name, which may be empty, with a model; or else a `Teacher` that is already chosen.
@@ -35,7 +36,7 @@ class ModelChoice:
     weights: str | Darknet | None = None
     weights_cfg: str | None = None
     names: str | None = None
-    branch_at: str | None = None
+    branch_at: Sequence[str] = ()
     keep_base: str | None = None
     branches: Mapping[str, Sequence[str]] = field(default_factory=dict)
     tile: int | None = None

@@ -15,7 +15,7 @@ from models.graph.description import Preprocessing
 from models.graph.graph import Graph
 from models.heads.detection.spec import DetectionHead
 from models.heads.kind import Edits
-from models.surgery.adding import Head, arrange_heads
+from models.surgery.adding import Head, arrange_heads, with_forks
 from models.surgery.extracting import rename_tasks
 from models.surgery.transfer import transfer_weights
 from utils.datasets.dataset import Datasets
@@ -89,7 +89,8 @@ def prepare_model(choice: ModelChoice, datasets: Datasets, settings: Settings, b
     asked = asked_tasks(choice.branches, data, datasets.data)
     taught, only_taught = [teacher.task for teacher in teachers], [task.name for task in new]
     copied = copied_branches(heads, data, asked)
-    graph, copies = _with_heads(graph, heads, choice, settings, copied, taught)
+    dense = [task.name for task in (*data.tasks, *new) if task.is_dense]
+    graph, copies = _with_heads(graph, heads, choice, settings, copied, taught, dense)
     fixed = frozen_heads(graph, data, settings)
     copied = {task: fields for task, fields in copied.items() if task in copies and task not in fixed}
     graph = fit_head_fields(graph, data, asked, copied, [*taught, *fixed], settings.forget)
@@ -150,18 +151,26 @@ def _with_heads(
     settings: Settings,
     branches: dict[str, list[str]],
     taught: Collection[str],
+    dense: Collection[str],
 ) -> tuple[Graph, set[str]]:
-    """Return the graph with these heads, and the tasks whose heads are copies."""
+    """Return the graph with these heads, and the tasks whose heads are copies. The `dense` tasks need a neck."""
     copies = {head.task for head in heads if head.task not in (head.template, choice.keep_base)}
-    if not copies and choice.branch_at is None and choice.keep_base is None and choice.cfg:
+    if not copies and not choice.branch_at and choice.keep_base is None and choice.cfg:
         return graph, copies  # Written by hand for these tasks, so its class counts are checked and not replaced.
     kept = {head.task for head in heads if head.kept and choice.weights}
     freezes = kept.difference(taught) and "none" not in settings.freeze
-    states_fork = choice.branch_at is not None or (choice.cfg and "branch_at" in graph.net.options)
-    if (freezes or kept.intersection(taught)) and not states_fork:
-        fork = early_fork(graph) if freezes else late_fork(graph)
-        heads = [head._replace(fork=fork) if head.task in copies else head for head in heads]
-    return arrange_heads(graph, heads, choice.branch_at, branches), copies
+    heads, branch_at = with_forks(graph, heads, choice.branch_at)
+    states_fork = branch_at is not None or (choice.cfg and "branch_at" in graph.net.options)
+    if not states_fork:
+        if freezes or kept.intersection(taught):
+            fork = early_fork(graph) if freezes else late_fork(graph)
+            forking = {head.task for head in heads if head.template is not None and head.task in copies}
+        else:
+            # Unlike tasks lose accuracy in a shared neck. So only the first keeps it, and classifiers read that one.
+            fork = None if graph.stages or kept else late_fork(graph)
+            forking = set([head.task for head in heads if head.task in dense][1:]) & copies
+        heads = [head._replace(fork=fork) if head.task in forking and head.fork is None else head for head in heads]
+    return arrange_heads(graph, heads, branch_at, branches), copies
 
 
 def _suggest_stretching(data: Data, graph: Graph) -> None:

@@ -1,0 +1,1 @@
+"""`--diagnose`: how hard each task pulls on the trunk, and whether tasks pull against each other."""
