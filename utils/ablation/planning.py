@@ -152,9 +152,8 @@ def _without_other_heads(flags: Flags, base: Base, task: str, data: Data, folder
         read_with = {"weights_cfg": [str(base.files.cfg)]} if base.files and base.files.cfg else {}
         return flags | read_with | {"cfg": [str(path)]}
     save_checkpoint(path := stem.with_suffix(".pt"), extract_tasks(base.source.model, kept))
-    return {key: words for key, words in flags.items() if key not in ("weights_cfg", "names")} | {
-        "weights": [str(path)]
-    }
+    rest = {key: words for key, words in flags.items() if key not in ("weights_cfg", "names")}
+    return rest | {"weights": [str(path)]}
 
 
 def differences(recipes: Mapping[str, Mapping[str, str]]) -> dict[str, list[str]]:

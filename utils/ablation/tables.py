@@ -29,9 +29,8 @@ def write_results(arms: Sequence[ArmResult], backend: str, folder: Path) -> str:
 
 def _mean_and_spread(values: Sequence[float]) -> tuple[float, float]:
     """Return the mean and the sample standard deviation. Either is NaN if there are too few values."""
-    return float(np.mean(values)) if values else math.nan, float(np.std(values, ddof=1)) if len(
-        values
-    ) > 1 else math.nan
+    mean = float(np.mean(values)) if values else math.nan
+    return mean, float(np.std(values, ddof=1)) if len(values) > 1 else math.nan
 
 
 def _markdown(arms: Sequence[ArmResult], backend: str) -> str:
@@ -42,18 +41,9 @@ def _markdown(arms: Sequence[ArmResult], backend: str) -> str:
     rows = [["Arm", "Seeds", *columns, "Mean", "MFLOPs", "ms a frame", "Time", "Training, minutes"]]
     for arm in arms:
         scores = [cell(arm.scores.get(key, ())) for key in columns]
-        time = f"{arm.milliseconds:.1f}", f"{arm.milliseconds / arms[0].milliseconds:.2f} x"
-        rows.append(
-            [
-                arm.name,
-                str(len(arm.seeds)),
-                *scores,
-                cell(arm.mean),
-                f"{arm.flops / 1e6:.0f}",
-                *time,
-                f"{arm.minutes:.1f}",
-            ]
-        )
+        time = arm.milliseconds / arms[0].milliseconds
+        costs = f"{arm.flops / 1e6:.0f}", f"{arm.milliseconds:.1f}", f"{time:.2f} x", f"{arm.minutes:.1f}"
+        rows.append([arm.name, str(len(arm.seeds)), *scores, cell(arm.mean), *costs])
     notes = [
         "Scores are those of the last epoch, as the mean over seeds ± their standard deviation.",
         f"Frames are timed in the {backend} back end. Time is against the first arm.",
