@@ -90,7 +90,10 @@ def test_the_table_has_means_spreads_costs_and_every_setting_that_differs(study)
     assert float(together["MFLOPs"]) < float(alone["MFLOPs"]) < 2 * float(together["MFLOPs"])
     assert float(alone["ms a frame"]) > 0 < float(alone["training minutes"])
     # The optimizer brings its own rate and decay, which the study does not mention.
-    assert list(alone)[-5:] == ["training minutes", "each_task_alone", "lr", "weight_decay", "optimizer"]
+    differing = ["each_task_alone", "lr", "weight_decay", "optimizer", "steps of each model"]
+    assert list(alone)[-6:] == ["training minutes", *differing]
+    steps_alone = [int(steps) for steps in alone["steps of each model"].split(",")]
+    assert len(steps_alone) == 2 and sum(steps_alone) == int(together["steps of each model"])
     assert (alone["lr"], together["lr"]) == ("0.002", "0.01")
     text = (folder / "out/results.md").read_text()
     assert f"{mean:.1f} ± {spread:.1f}" in text and r"\<b\>\|sgd" in text and "<b>" not in text
@@ -100,7 +103,7 @@ def test_the_table_has_means_spreads_costs_and_every_setting_that_differs(study)
 def test_finished_runs_are_reused_but_not_for_other_settings_or_data(study, tmp_path, capsys):
     folder = shutil.copytree(study[0], tmp_path / "moved")
     flags = folder / "study.yaml", "--out", folder / "out", "--backend", "torch"
-    write(folder / "study.yaml", STUDY.replace("[0, 1]", "1") + "scores: round/AP\n")
+    write(folder / "study.yaml", STUDY.replace("[0, 1]", "[1]") + "scores: round/AP\n")
     assert call(ablate, *flags) == 0
     out = capsys.readouterr().out
     assert "0 of 3 runs are to train" in out and "round/AP " in out and "AP50" not in out
@@ -113,9 +116,9 @@ def test_finished_runs_are_reused_but_not_for_other_settings_or_data(study, tmp_
 
 def test_a_failed_arm_is_named_and_the_others_are_in_the_table(study, tmp_path):
     folder = shutil.copytree(study[0], tmp_path / "moved")
-    as_map = yaml.safe_load(STUDY) | {"seeds": 0, "weights": Path("start.pt"), "masks": False, "cfg": None}
-    as_map["arms"] = {"broken": {"branch_at": "nowhere"}} | as_map["arms"]
-    with chdir(folder), pytest.raises(UserError, match=r"1 of 4 runs failed.*broken, seed 0: .*no layer 'nowhere'"):
+    as_map = yaml.safe_load(STUDY) | {"seeds": [0], "weights": Path("start.pt"), "masks": False, "cfg": None}
+    as_map["arms"] = {"broken": {"callbacks": "nowhere.py"}} | as_map["arms"]
+    with chdir(folder), pytest.raises(UserError, match=r"1 of 4 runs failed.*broken, seed 0: .*nowhere.py"):
         multiyolo.ablate(as_map, "out", backend="torch")
     rows = csv.DictReader((folder / "out/results.csv").read_text().splitlines())
     assert [(row["arm"], row["seeds"], row["mean std"]) for row in rows] == [("alone", "1", ""), ("<b>|sgd", "1", "")]
@@ -132,13 +135,13 @@ def test_each_task_alone_gets_only_what_is_meant_for_it(shapes):
 cfg: one.cfg
 data: {{round: {shapes.parent}/round, wedge: {wedges}}}
 masks: yes
-branch-at: [top, round=middle]
+branch-at: [2, round=1]
 background: {{wedge: {shapes.parent}/round/images/train}}
 arms: {{alone: {{each_task_alone: on}}}}
 """).values()
     assert plan.models["round"].flags.keys() == {"cfg", "data", "branch_at"}
     assert plan.models["wedge"].flags.keys() == {"cfg", "data", "branch_at", "masks", "background"}
-    assert [model.flags["branch_at"] for model in plan.models.values()] == [["top", "round=middle"], ["top"]]
+    assert [model.flags["branch_at"] for model in plan.models.values()] == [["2", "round=1"], ["2"]]
 
 
 def test_each_task_alone_drops_a_cfgs_other_heads(shapes):
@@ -171,6 +174,10 @@ def test_differences_hidden_in_files_are_listed(shapes):
         ("arms: {a: {lr: fast}}", "study.yaml:3: lr must be a number"),
         ("arms: {a: {seed: 1}}", "List them once"),
         ("seeds: [a]\narms: {a: }", "seed must be a whole number"),
+        ("seeds: 3\narms: {a: }", "a list of the seeds themselves"),
+        ("arms: {a: {lr: [0.1, 0.2]}}", "give each an arm"),
+        ("arms: {a: , b: {branch_at: nowhere}}", "has no layer 'nowhere'"),
+        ("arms: {a: , b: {branch_at: {rund: 1}}}", "Did you mean 'round'?"),
         ("arms: {a: each task alone}", "each_task_alone: true"),
         ("arms: {a: , b: {lr: 0.002}}", "'a' and 'b' differ in nothing"),
         ("arms: {a: , A: {lr: 1}}", "a name of its own"),

@@ -79,6 +79,12 @@ def test_a_video_gives_frames_a_second_apart_and_a_still_scene_once():
         pixels, number = read_image(f"picked/images/{row['image']}").astype(int), int(row["frame"])
         assert min(range(31), key=lambda other: abs(pixels - frame(other)).mean()) == min(number, 30)
 
+    model = multiyolo.load_model(TRAINED)
+    model.trained_on = frozenset([image_hash(f"picked/images/{rows[0]['image']}")])
+    multiyolo.save_checkpoint("model.pt", model)
+    shutil.rmtree("picked")
+    assert [row["frame"] for row in pick(20, "clip.mp4", weights="model.pt")] == [row["frame"] for row in rows[1:]]
+
 
 def test_each_task_counts_alike_whatever_its_unit():
     doubts = {"boxes only": [100, 0.0], "both": [60, 0.8], "class only": [0, 0.9], "little": [50, 0.1]}

@@ -30,10 +30,10 @@ def stopped_and_resumed(shapes, tracker):
             os.kill(os.getpid(), signal.SIGINT)
 
     data = {"round": shapes.parent / "round", ODD_NAME: shapes.parent / "angular"}
-    options = {"epochs": 3, "device": "cpu", "freeze": "none", "lr": 0.001, "out": "runs/mine"}
+    options = {"epochs": 2, "device": "cpu", "freeze": "none", "lr": 0.001, "out": "runs/mine"}
     with pytest.raises(KeyboardInterrupt):
         multiyolo.train(TRAINED, data, callbacks=[tracker, on_step], **options)
-    return multiyolo.train(resume="runs/mine", device="cpu", callbacks=tracker)
+    return multiyolo.train(resume="runs/mine", epochs=3, device="cpu", callbacks=tracker)
 
 
 def test_mlflow_has_one_run_with_every_epoch_the_settings_and_the_model(shapes):
@@ -42,6 +42,8 @@ def test_mlflow_has_one_run_with_every_epoch_the_settings_and_the_model(shapes):
     run, client = stopped_and_resumed(shapes, "mlflow"), MlflowClient()
     (logged,) = client.search_runs([client.get_experiment_by_name("multiyolo").experiment_id])
     assert (logged.info.status, logged.info.run_name, logged.data.params["lr"]) == ("FINISHED", "runs/mine", "0.001")
+    assert TRAINED.name in logged.data.params["command"]
+    assert {key: value for key, value in logged.data.tags.items() if "resumed" in key} == {"resumed.epochs": "3"}
     for column, name in (("round/AP50", "round/AP50"), (f"{ODD_NAME}/loss", "fish _26_ chips_2f__2e__2e_/loss")):
         history = sorted((point.step, point.value) for point in client.get_metric_history(logged.info.run_id, name))
         assert history == [(row["epoch"], row[column]) for row in run.history]

@@ -8,6 +8,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from models.files import atomic_write, read_bytes, write_text
 from models.heads.targets import Labels
 from models.structures.instances import Instances
 from utils.datasets.formats.cvat_writing import CVAT_FILES, CvatDocument
-from utils.datasets.image_hashes import image_hash
+from utils.datasets.image_hashes import contents_hash, image_hash
 from utils.inference.backends.backend import Predictions
 from utils.inference.detector import Detector
 from utils.inference.pipeline import in_order
@@ -44,13 +45,17 @@ COPIED_SUFFIXES = (".jpg", ".jpeg", ".png")
 
 
 class Candidate(NamedTuple):
-    """A frame without its pixels. `doubts` has a value for each task, and `thumbnail` is (cells,) uint8."""
+    """A frame without its pixels. `doubts` has a value for each task, and `thumbnail` is (cells,) uint8.
+
+    `is_trained` says that an earlier pick wrote it, and that the model was trained on that file.
+    """
 
     source: Source
     number: int
     seconds: float
     doubts: list[float]
     thumbnail: np.ndarray
+    is_trained: bool = False
 
 
 def unlabelled_sources(detector: Detector, sources: Sequence[Source]) -> list[Source]:
@@ -74,13 +79,21 @@ def measure(detector: Detector, sources: Sequence[Source]) -> list[Candidate]:
         batch = detector.predict(images, bgr=True, down_to=LOWEST_SCORE)
         return [(_doubts(detector, found), _thumbnail(image)) for found, image in zip(batch, images, strict=True)]
 
+    def is_trained(frame: Frame) -> bool:
+        trained_on = detector.backend.description.trained_on
+        return bool(trained_on) and not _is_copied(frame.source) and contents_hash(*_image_file(frame)) in trained_on
+
     length = sum(source.strided_length for source in sources)
     measured = tqdm(in_order(work, detector.backend, sources), total=length, leave=False, disable=None)
-    candidates = [Candidate(frame.source, frame.number, frame.seconds, *values) for frame, values in measured]
+    candidates = [
+        Candidate(frame.source, frame.number, frame.seconds, *values, is_trained(frame)) for frame, values in measured
+    ]
     if not candidates:
         raise UserError("No image or frame could be read.")
     if np.isnan([candidate.doubts for candidate in candidates]).all():
         raise UserError("--pick needs a head that gives scores, and this model has none.")
+    if trained := sum(candidate.is_trained for candidate in candidates):
+        log.info("Left out %d frames that were picked before, and that the model was trained on.", trained)
     return candidates
 
 
@@ -102,28 +115,32 @@ def _thumbnail(bgr: np.ndarray) -> np.ndarray:
 
 
 def choose(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
-    """Return up to `count` frames, the most doubted first, without a near duplicate of an earlier one.
+    """Return up to `count` frames, the most doubted first, without a near duplicate of an earlier or trained one.
 
     Tasks measure doubt in different units, so a frame counts by the mean of its ranks in each.
     """
     by_task = np.nan_to_num(np.transpose([candidate.doubts for candidate in candidates]))
     ranks = sum(np.searchsorted(np.sort(doubts), doubts) for doubts in by_task)
-    chosen: list[Candidate] = []
-    thumbnails = np.empty((min(count, len(candidates)), THUMBNAIL_SIDE**2), np.int16)
+    trained = [candidate for candidate in candidates if candidate.is_trained]
+    taken: list[Candidate] = []
+    thumbnails = np.empty((len(trained) + min(count, len(candidates)), THUMBNAIL_SIDE**2), np.int16)
     times: dict[int, list[float]] = {}
-    for candidate in (candidates[index] for index in np.argsort(-ranks, kind="stable")):
-        # The pages of a TIFF file follow each other without being a video.
-        taken = [] if candidate.source.has_pages else times.setdefault(id(candidate.source), [])
-        if any(abs(candidate.seconds - seconds) < MIN_SECONDS_APART for seconds in taken):
-            continue
-        changed = (abs(thumbnails[: len(chosen)] - candidate.thumbnail) > CHANGED_LEVELS).mean(1)
-        if (changed > CHANGED_SHARE).all():
-            thumbnails[len(chosen)] = candidate.thumbnail
-            taken.append(candidate.seconds)
-            chosen.append(candidate)
-        if len(chosen) == count:
-            break
-    return chosen
+
+    def is_new(candidate: Candidate) -> bool:
+        if any(abs(candidate.seconds - seconds) < MIN_SECONDS_APART for seconds in times.get(id(candidate.source), ())):
+            return False
+        changed = (abs(thumbnails[: len(taken)] - candidate.thumbnail) > CHANGED_LEVELS).mean(1)
+        return bool((changed > CHANGED_SHARE).all())
+
+    by_doubt = (candidates[index] for index in np.argsort(-ranks, kind="stable"))
+    for candidate in chain(trained, islice(filter(is_new, by_doubt), count)):
+        thumbnails[len(taken)] = candidate.thumbnail
+        taken.append(candidate)
+        if not candidate.source.has_pages:  # The pages of a TIFF file follow each other without being a video.
+            times.setdefault(id(candidate.source), []).append(candidate.seconds)
+    if len(taken) == len(trained):
+        raise UserError("The model was trained on these images or their near duplicates, so there is nothing to pick.")
+    return taken[len(trained) :]
 
 
 def write_picked(detector: Detector, chosen: Sequence[Candidate], folder: Path) -> None:
@@ -149,7 +166,7 @@ def write_picked(detector: Detector, chosen: Sequence[Candidate], folder: Path) 
                 document.add_regions(task, np.asarray(value))
             elif labels == Labels.CLASS:
                 document.add_class(task, int(np.argmax(value)))
-        source, number, _, doubts, _ = chosen[index]
+        source, number, _, doubts, *_ = chosen[index]
         rows.append([name, source.name, number, *("" if np.isnan(doubt) else round(doubt, 4) for doubt in doubts)])
     document.write(folder)
     write_text(folder / "picked.csv", format_csv(rows))
@@ -171,11 +188,15 @@ def _read_again(chosen: Sequence[Candidate]) -> Iterator[tuple[int, Frame]]:
             raise UserError(f"{source.name} has changed while --pick read it: frame {min(wanted)} is gone.")
 
 
+def _is_copied(source: Source) -> bool:
+    return not source.is_video and str(source.location).lower().endswith(COPIED_SUFFIXES)
+
+
 def _image_file(frame: Frame) -> tuple[str, bytes]:
     """Return a frame's file name and contents."""
     source, path = frame.source, Path(str(frame.source.location))
     stem = re.sub(r"[^\w .()-]", "_", source.stem.name)[:50]
-    if not source.is_video and path.suffix.lower() in COPIED_SUFFIXES:
+    if _is_copied(source):
         return stem + path.suffix, read_bytes(path)
     file, is_lossy = io.BytesIO(), source.is_video and not source.animation
     Image.fromarray(frame.rgb()).save(file, "JPEG" if is_lossy else "PNG", quality=95)

@@ -33,7 +33,7 @@ class ArmResult:
         scores: by `TASK/SCORE`, the last epoch's value for each of `seeds`.
         main_scores: the keys of `scores` that the table shows, and that `mean` averages.
         checkpoints: for each seed, its models' last.pt.
-        recipe: every setting and flag as text, with fingerprints of the data, and the code and devices that ran.
+        recipe: every setting and flag as text, with the data's fingerprints, the steps, and the code and devices.
         minutes: the wall time of training one seed, as a mean over them.
         flops, parameters: of the first seed's models, for one input of the cfg's size.
         milliseconds: their time for a frame, from pixels in memory to the result.
@@ -64,6 +64,7 @@ def collect(by_seed: Mapping[int, Sequence[Training]], chosen: Sequence[str]) ->
     result = ArmResult(plan.arm.name, list(by_seed), recipe=plan.recipe | _launch_facts(trainings))
     result.checkpoints = [[training.last for training in of_seed] for of_seed in by_seed.values()]
     result.minutes = sum(training.seconds for training in trainings) / 60 / len(by_seed)
+    steps = []
     for index, paths in enumerate(result.checkpoints):
         for model, state in map(load_checkpoint, paths):
             assert state
@@ -75,6 +76,9 @@ def collect(by_seed: Mapping[int, Sequence[Training]], chosen: Sequence[str]) ->
                 result.main_scores += [key for key in chosen if key in scores] if chosen else _main(model, list(scores))
                 result.flops += count_flops(model, model.graph.size)
                 result.parameters += sum(parameter.numel() for parameter in model.parameters())
+                steps.append(state["progress"]["step"])
+    # With the same epochs and batch size, a model of more images takes more steps.
+    result.recipe["steps of each model"] = ", ".join(map(str, steps))
     return result
 
 

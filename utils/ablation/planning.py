@@ -10,6 +10,7 @@ from models.cache import file_digest
 from models.errors import UserError
 from models.files import write_text
 from models.plugins import load_plugins
+from models.surgery.adding import Head, with_forks
 from models.surgery.extracting import extract_graph, extract_tasks
 from models.weights.checkpoint import save_checkpoint
 from utils.ablation.study import ALONE, BY_TASK, FIELD_KEYS, Arm
@@ -67,6 +68,7 @@ def plan_arm(arm: Arm, folder: Path) -> Plan:
         raise UserError("it needs `data`.")
     base = load_base(_choice(arm.flags))
     data = _read(base, arm.flags)
+    _check_forks(base, data, arm.flags)
     recipe = _recipe(arm.flags, settings, data)
     models = {"": Model(arm.flags, recipe)}
     if is_alone := arm.is_alone and len(data.tasks) > 1:
@@ -106,6 +108,13 @@ def _read(base: Base, flags: Flags) -> Data:
     data = base._replace(asked=_branches(flags)).read_data(flags.get("data", ()), for_scores=True).checked()
     describe_from_labels(data)
     return data
+
+
+def _check_forks(base: Base, data: Data, flags: Flags) -> None:
+    """Refuse an unknown layer or task in `branch_at` now, and not hours later when the arm's turn comes."""
+    taught = (task for name, model in base.teachers for task in (name, *model.description.tasks))
+    tasks = [*(task.name for task in data.tasks), *base.graph.tasks, *flags.get("keep_base", ()), *taught]
+    with_forks(base.graph, [Head(task, None) for task in tasks], flags.get("branch_at", ()))
 
 
 def _with_digest(word: str) -> str:

@@ -62,6 +62,8 @@ def read_study(path: Path) -> Study:
         if not name.strip() or name.casefold() in (other.name.casefold() for other in arms):
             raise entries.error(name, "each arm needs a name of its own, which differs in more than its case.")
         arms.append(arm)
+    if not isinstance(document.get("seeds", []), list):  # `seeds: 3` could mean one seed or three.
+        raise document.error("seeds", "`seeds` is a list of the seeds themselves, such as `seeds: [0, 1]`.")
     try:
         seeds = [checked_settings({"seed": seed})["seed"] for seed in _words(document, "seeds")] or [0]
     except UserError as error:
@@ -84,7 +86,8 @@ def _options(entries: YamlMap, others: tuple[str, ...] = ()) -> dict[str, Any]:
             try:
                 options |= checked_settings({key: value})
             except UserError as error:
-                raise entries.error(written, str(error)) from None
+                hint = " To compare several values, give each an arm." if isinstance(value, list) else ""
+                raise entries.error(written, f"{error}{hint}") from None
         elif key not in others:
             options[key] = _flag(entries, written, key)
     from_hyp = read_hyp(Path(hyp[0]).expanduser()) if (hyp := options.pop("hyp", None)) else {}

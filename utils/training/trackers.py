@@ -35,6 +35,9 @@ class MLflow:
             if earlier := client.search_runs([experiment_id], f"tags.{PROJECT} = '{key}'"):
                 self._id = earlier[0].info.run_id
                 client.update_run(self._id, "RUNNING")
+                for setting, value in _configuration(trainer).items():
+                    if str(value) != earlier[0].data.params.get(setting):  # MLflow lets no parameter change.
+                        client.set_tag(self._id, f"resumed.{setting}", value)
                 return
             self._id = client.create_run(experiment_id, tags={PROJECT: key}, run_name=_run_name(trainer)).info.run_id
             for setting, value in _configuration(trainer).items():
@@ -101,7 +104,8 @@ def _run_name(trainer: Any) -> str:
 
 
 def _configuration(trainer: Any) -> dict[str, Any]:
-    return asdict(trainer.settings) | {"tasks": trainer.tasks}
+    """Return the settings, and the command, which has the weights and the flags that shape the model."""
+    return asdict(trainer.settings) | {"tasks": trainer.tasks, "command": trainer.run.launches[0]["command"]}
 
 
 def _metrics(row: Mapping[str, float]) -> dict[str, float]:

@@ -59,7 +59,7 @@ def findings(diagnosis: Diagnosis) -> list[str]:
     if len(norms) == 1:
         return [measured, "Only one task trains the trunk, so there is nothing to compare."]
     if not (cosines := mean_cosines(diagnosis)):
-        too_few = f"No two tasks met in {MIN_STEPS} measured steps. Train for longer to learn whether any conflict."
+        too_few = f"To tell a conflict from noise takes {MIN_STEPS} measured steps with both tasks. Train for longer."
         return [measured, _dominance(norms), too_few]
     return [measured, _dominance(norms), _conflict(cosines, diagnosis.stages), _branching(cosines, diagnosis.stages)]
 
