@@ -93,7 +93,7 @@ def _plot(arms: Sequence[ArmResult], backend: str) -> Figure:
         points.append(axes.errorbar(arm.milliseconds, mean, np.nan_to_num(spread), fmt="o", capsize=4).lines[0])
     legend = figure.legend(points, ["name"] * len(arms), loc="outside right upper")
     show_names(legend.get_texts(), [arm.name for arm in arms])
-    axes.set(xlabel=f"ms a frame, in {backend}", ylabel="mean score, with its standard deviation over seeds")
+    axes.set(xlabel=f"ms a frame, in {backend}", ylabel="mean score ± standard deviation")
     axes.set_xlim(0, 1.1 * max(arm.milliseconds for arm in arms))
     axes.margins(y=0.25)
     axes.grid(alpha=0.3)
