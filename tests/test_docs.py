@@ -94,7 +94,7 @@ def test_every_public_name_is_listed_once_and_can_be_imported():
 
 
 def test_the_data_yaml_example_parses(tmp_path):
-    (text,) = [text for text in examples("yaml") if "arms:" not in text]
+    (text,) = [text for text in examples("yaml") if "tasks:" in text]
     for name in ("voc/train.json", "voc/val.json", "attributes_train.csv", "attributes_val.csv", "bccd/a.jpg"):
         write(tmp_path / name, "")
     write(tmp_path / "aquarium/data.yaml", "train: .")
