@@ -326,5 +326,11 @@ def test_a_class_without_labelled_points_gets_none(trained, rich):
             own |= {"category_id": 2, "keypoints": []}
 
     run = multiyolo.train(trained.best, {"a": edited(rich, "two", add_a_class)}, epochs=1, overfit=4)
-    found = Detector(run.best, conf_thres=0.001)(wedges(0)[0]).detections
-    assert {(one.label, one.keypoints is not None) for one in found} == {("wedge", True), ("plain", False)}
+    detector, image = Detector(run.best, conf_thres=0.001), wedges(0)[0]
+    result, objects = detector(image), detector.predict([image])[0]["a"]
+    has_area = (objects.boxes[:, 2:] > objects.boxes[:, :2]).all(1)
+    found = list(zip(result.detections, objects.keypoints[has_area], strict=True))
+    assert {(one.label, points.any()) for one, points in found} == {("wedge", True), ("plain", False)}
+    for one, points in found:  # A faint detection at the edge may have all its points outside the image.
+        is_inside = ((points[:, :2] >= 0) & (points[:, :2] <= (result.width, result.height))).all(1)
+        assert (one.keypoints is not None) == (one.label == "wedge" and is_inside.any())
