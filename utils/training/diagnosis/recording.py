@@ -49,13 +49,11 @@ class Diagnosis:
 
     def norms(self) -> np.ndarray:
         """Return the (steps, stages, tasks) L2 norms. NaN marks a task that gave a stage no finite gradient."""
-        norms = np.sqrt(self._stacked().diagonal(axis1=2, axis2=3))
-        return np.where(np.isfinite(norms) & (norms > 0), norms, np.nan)
+        return _norms_from_squares(self._stacked().diagonal(axis1=2, axis2=3))
 
     def trunk_norms(self) -> np.ndarray:
         """Return the (steps, tasks) L2 norms over the whole trunk, with NaN as in `norms`."""
-        norms = np.sqrt(self._stacked().diagonal(axis1=2, axis2=3).sum(1))
-        return np.where(np.isfinite(norms) & (norms > 0), norms, np.nan)
+        return _norms_from_squares(self._stacked().diagonal(axis1=2, axis2=3).sum(1))
 
     def cosines(self) -> np.ndarray:
         """Return the (steps, stages, tasks, tasks) cosines, with NaN where either norm is."""
@@ -73,6 +71,11 @@ class Diagnosis:
         """Go on from a `state`, without the steps after `step`, which the run is to repeat."""
         self.steps = [measured for measured in state["steps"] if measured <= step]
         self._products = list(state["products"][: len(self.steps)])
+
+
+def _norms_from_squares(squares: np.ndarray) -> np.ndarray:
+    norms = np.sqrt(squares)
+    return np.where(np.isfinite(norms) & (norms > 0), norms, np.nan)
 
 
 def stage_ends(graph: Graph) -> list[int]:
