@@ -1,6 +1,6 @@
 """One YOLO backbone with a head for each dataset.
 
-__init__.pyi lists the public names, and docs/python.md describes them.
+__init__.pyi lists the public names, and docs/reference/python.md describes them.
 """
 
 import ast

@@ -37,7 +37,7 @@ from utils.datasets.arguments import parse_data_arguments
 from utils.datasets.discovery.paths import Finder
 from utils.training.settings import Settings, show
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def examples(language):
@@ -87,7 +87,7 @@ def test_the_plugin_example_trains_with_all_that_it_registers(shapes, tmp_path):
 
 
 def test_every_public_name_is_listed_once_and_can_be_imported():
-    table = (ROOT / "docs/python.md").read_text().partition("## Every public name")[2]
+    table = (ROOT / "docs/how-to/python.md").read_text().partition("## Every public name")[2]
     listed = [name for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for name in re.findall(r"\w+", cell)]
     assert sorted(listed) == multiyolo.__all__
     assert all(getattr(multiyolo, name).__name__ == name for name in listed)
@@ -125,7 +125,7 @@ def test_the_walkthrough_runs_from_labels_to_counts(shapes, tmp_path):
     write_image(tmp_path / "empty/a.png"), write_clip("street.mp4", 25)
     multiyolo.save_checkpoint("small.pt", extract_tasks(multiyolo.load_model(TRAINED), ["round"]))
     swaps = {"yolox-nano": "small.pt", "person": "circle", "320": "64"}
-    lines = re.findall(r"(?m)^python (\w+)\.py (.*)", (ROOT / "docs/walkthrough.md").read_text())
+    lines = re.findall(r"(?m)^python (\w+)\.py (.*)", (ROOT / "docs/tutorial.md").read_text())
     for script, arguments in lines:
         assert import_module(script).main([swaps.get(word, word) for word in shlex.split(arguments)]) == 0
     assert len(lines) == 7 and "line 1" in (tmp_path / "runs/count/counts.csv").read_text()
@@ -135,7 +135,7 @@ def test_the_walkthrough_runs_from_labels_to_counts(shapes, tmp_path):
 
 
 def test_the_settings_table_is_complete():
-    text = (ROOT / "docs/training.md").read_text()
+    text = (ROOT / "docs/how-to/train.md").read_text()
     for setting in fields(Settings):
         name = f"--{setting.name.replace('_', '-')}" if setting.metadata["flag"] else setting.name
         assert f"| `{name}` | {show(setting.default)} | {setting.metadata['about']} |" in text

@@ -145,7 +145,7 @@ def show(value: object) -> str:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("settings (docs/training.md lists the rest, which --hyp sets)")
+    group = parser.add_argument_group("settings (docs/reference/settings.md lists the rest, which --hyp sets)")
     for setting in (setting for setting in fields(Settings) if setting.metadata["flag"]):
         form: dict[str, Any] = {"metavar": "N" if setting.type is int else "X" if setting.type is float else "NAME"}
         if setting.type is bool:
