@@ -26,32 +26,39 @@ class Parser(argparse.ArgumentParser):
         super().error(" ".join(map(hide_secrets, message.split(" "))))
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def build_parser() -> argparse.ArgumentParser:
     parser = Parser(description=__doc__)
     inputs = parser.add_mutually_exclusive_group(required=True)
     inputs.add_argument("--source", nargs="+", help="images, folders, globs, videos, a camera's index or a URL")
-    about = "copy datasets, adding the labels that each lacks"
+    about = "in place of --source: copy these datasets, and add the boxes that the model finds and they lack"
     inputs.add_argument("--complete", nargs="+", metavar="DATA", help=about)
     about = "write the N images or frames of --source that are most worth labelling, with labels for CVAT"
     parser.add_argument("--pick", type=int, metavar="N", help=about)
     add_inference_flags(parser, score=0.25)
-    parser.add_argument("--tasks", nargs="+", metavar="TASK", help="run only these heads")
+    parser.add_argument("--tasks", nargs="+", metavar="TASK", help="run only the heads of these tasks (default: all)")
     add_class_flags(parser)
-    parser.add_argument("--frame-stride", type=int, default=1, metavar="N", help="run every Nth frame of a video")
+    about = "run on every Nth frame of a video (default: 1)"
+    parser.add_argument("--frame-stride", type=int, default=1, metavar="N", help=about)
     parser.add_argument("--track", action="store_true", help="follow each object through a video, and number it")
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-    parser.add_argument("--count-line", metavar="X1,Y1,X2,Y2", help="count the tracks that cross these", **several)
-    parser.add_argument("--count-zone", metavar="X,Y,X,Y,X,Y...", help="count and time the tracks in these", **several)
-    parser.add_argument("--count-by", metavar="ATTRIBUTE", help="split those counts by the values of this attribute")
+    about = "count the tracks that cross these lines, given by their ends in pixels"
+    parser.add_argument("--count-line", metavar="X1,Y1,X2,Y2", help=about, **several)
+    about = "count and time the tracks inside these polygons, given by their corners in pixels"
+    parser.add_argument("--count-zone", metavar="X,Y,X,Y,X,Y...", help=about, **several)
+    parser.add_argument("--count-by", metavar="ATTRIBUTE", help="split the counts by the values of this attribute")
     parser.add_argument("--save-json", action="store_true", help="write detections.jsonl")
     parser.add_argument("--save-txt", action="store_true", help="write YOLO txt labels, and regions as PNG")
-    parser.add_argument("--save-conf", action="store_true", help="write those with a score at the end of each row")
+    parser.add_argument("--save-conf", action="store_true", help="write YOLO txt labels with a score on each row")
     parser.add_argument("--save-csv", action="store_true", help="write detections.csv")
     parser.add_argument("--save-crops", action="store_true", help="write each detection as an image of its own")
     parser.add_argument("--save-mot", action="store_true", help="write the tracks in MOTChallenge's format")
     parser.add_argument("--no-draw", action="store_true", help="write no drawn images or video")
     parser.add_argument("--view", action="store_true", help="show results in a window; Q stops")
-    return parser.parse_args(argv)
+    return parser
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    return build_parser().parse_args(argv)
 
 
 def detect(arguments: argparse.Namespace) -> None:

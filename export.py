@@ -15,24 +15,31 @@ from utils.folders import make_output_folder
 NMS_FLAGS = ("conf_thres", "iou_thres", "max_detections", "classes", "thresholds")
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_flags(parser)
-    about = "default: onnx, unless --out is a .cfg or .weights"
+    about = "the format to write (default: onnx, unless --out is a .cfg or .weights)"
     parser.add_argument("--format", choices=("onnx", "darknet"), help=about)
-    parser.add_argument("--tasks", nargs="+", metavar="TASK", help="export only these heads")
-    parser.add_argument("--boxes-only", action="store_true", help="leave out the heads' instance branches")
-    about = "the side of the tiles that the file's heads see; 0 for none (default: as each was trained)"
+    parser.add_argument(
+        "--tasks", nargs="+", metavar="TASK", help="export only the heads of these tasks (default: all)"
+    )
+    parser.add_argument("--boxes-only", action="store_true", help="leave out masks, keypoints and attributes")
+    about = "the side in pixels of the tiles that the exported heads run on; 0 is off (default: as trained)"
     parser.add_argument("--tile", type=int, metavar="PIXELS", help=about)
-    parser.add_argument("--int8", action="store_true", help="quantise, calibrating on --data, and report the AP lost")
-    parser.add_argument("--data", nargs="+", help="for --int8: as for train.py")
-    parser.add_argument("--nms", action="store_true", help="take an image of any size and give boxes, all in the graph")
+    parser.add_argument("--int8", action="store_true", help="quantise to int8 on --data, and report the AP lost")
+    parser.add_argument("--data", nargs="+", help="the datasets that calibrate and score --int8, as for train.py")
+    parser.add_argument("--nms", action="store_true", help="put resizing and NMS in the file: an image in, boxes out")
     nms = parser.add_argument_group("for --nms")
     add_threshold_flags(nms, score=0.25)
     add_class_flags(nms)
     parser.set_defaults(**dict.fromkeys(NMS_FLAGS))
-    parser.add_argument("--out", type=Path, metavar="FILE", help="a file or a folder; default: a new folder in runs/")
-    return parser.parse_args(argv)
+    about = "the file or folder to write (default: a new folder in runs/)"
+    parser.add_argument("--out", type=Path, metavar="FILE", help=about)
+    return parser
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    return build_parser().parse_args(argv)
 
 
 def export(arguments: argparse.Namespace) -> None:

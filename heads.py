@@ -13,7 +13,17 @@ from models.files import refuse_existing, write_text
 from models.onnx_import.conventions import PREPROCESSING
 from models.weights import zoo
 from models.weights.model_files import CHECKPOINT_SUFFIXES, locate_model
-from utils.cli import NAMES_HELP, add_branch_at_flag, add_branch_flags, add_plugins_flag, asked_branches, run_command
+from utils.cli import (
+    CFG_HELP,
+    DATA_HELP,
+    DEVICES_HELP,
+    NAMES_HELP,
+    add_branch_at_flag,
+    add_branch_flags,
+    add_plugins_flag,
+    asked_branches,
+    run_command,
+)
 from utils.folders import make_output_folder
 
 if TYPE_CHECKING:
@@ -22,32 +32,39 @@ if TYPE_CHECKING:
 MODEL_SUFFIXES = (*CHECKPOINT_SUFFIXES, ".weights", ".onnx")
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     subparsers, commands = parser.add_subparsers(required=True), {}
     runs = {"import": import_file, "list": list_heads, "add": add, "extract": extract, "merge": merge}
     for name, run in runs.items():
         command = commands[name] = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
         command.set_defaults(run=run)
-        command.add_argument("files", nargs="*", metavar="WEIGHTS", help="checkpoints, .onnx, .weights or zoo names")
-        command.add_argument("--weights", nargs="+", default=[], help="the same, as a flag")
-        command.add_argument("--cfg", help="for Darknet .weights; by default the cfg of the same name beside them")
+        about = "the model to read, or the models to merge: a checkpoint, an .onnx file, .weights or a zoo name"
+        command.add_argument("files", nargs="*", metavar="WEIGHTS", help=about)
+        command.add_argument("--weights", nargs="+", default=[], help="the same models, given with a flag")
+        command.add_argument("--cfg", help=CFG_HELP)
         command.add_argument("--names", help=NAMES_HELP)
         add_plugins_flag(command)
         if name != "list":
-            command.add_argument("--out", type=Path, metavar="FILE.pt", help="default: a new folder in runs/")
-    about = "the input that the model expects; default: yolox for a head with objectness, else ultralytics"
+            about = "the checkpoint to write; its cfg is written beside it (default: a new folder in runs/)"
+            command.add_argument("--out", type=Path, metavar="FILE.pt", help=about)
+    about = "how the model expects its input (default: yolox for a head with objectness, else ultralytics)"
     commands["import"].add_argument("--preprocessing", choices=PREPROCESSING, help=about)
-    commands["list"].add_argument("--draw", type=Path, metavar="FILE.png", help="draw the graph")
-    commands["add"].add_argument("--data", nargs="+", required=True, help="as for train.py")
-    add_branch_at_flag(commands["add"], "the last at stride 8")
-    commands["add"].add_argument("--keep-base", metavar="NAME", help="a name for the model's only head")
+    commands["list"].add_argument("--draw", type=Path, metavar="FILE.png", help="draw the graph of layers in this file")
+    commands["add"].add_argument("--data", nargs="+", required=True, help=DATA_HELP)
+    add_branch_at_flag(commands["add"], "the last layer at stride 8")
+    commands["add"].add_argument("--keep-base", metavar="NAME", help="a task name for the model's existing head")
     add_branch_flags(commands["add"])
-    commands["extract"].add_argument("--tasks", nargs="+", required=True, metavar="[NEW_NAME=]TASK")
-    about = "the input's longer side, for models that differ in it"
+    about = "the tasks to keep; NEW_NAME= renames one"
+    commands["extract"].add_argument("--tasks", nargs="+", required=True, metavar="[NEW_NAME=]TASK", help=about)
+    about = "the input's longer side in pixels, for models whose input sizes differ"
     commands["merge"].add_argument("--img-size", type=int, metavar="N", help=about)
     add_fuse_flags(subparsers.add_parser("fuse", help=fuse.__doc__, description=fuse.__doc__))
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    arguments = build_parser().parse_args(argv)
     arguments.weights = [*arguments.weights, *arguments.files]
     # In `--plugins mine.py best.pt` or `--branch-at p3 best.pt`, argparse gives the flag both.
     for flag in filter(vars(arguments).get, ("plugins", "branch_at")):
@@ -64,24 +81,24 @@ def is_model(word: str) -> bool:
 def add_fuse_flags(command: argparse.ArgumentParser) -> None:
     command.set_defaults(run=fuse)
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-    about = "checkpoints, .onnx, .weights or zoo names; the fused model starts as the first"
+    about = "the models to fuse: checkpoints, .onnx, .weights or zoo names; the result starts from the first"
     command.add_argument("files", nargs="*", metavar="[NAME=]MODEL", help=about)
-    command.add_argument("--weights", **several, help="the same, as a flag")
-    about = "images or videos without labels; NAME= says whose scenes they show"
+    command.add_argument("--weights", **several, help="the same models, given with a flag")
+    about = "images or videos without labels; NAME= names the model whose scenes they show"
     command.add_argument("--unlabelled", **several, required=True, metavar="[NAME=]FOLDER_OR_VIDEO", help=about)
-    about = "the model to write; the same command resumes a run that was stopped"
+    about = "the checkpoint to write; the same command resumes a stopped run"
     command.add_argument("--out", type=Path, required=True, metavar="FUSED.pt", help=about)
-    command.add_argument("--data", **several, metavar="NAME=DATASET", help="score on these, before and after")
-    command.add_argument("--steps", type=int, default=FUSING_STEPS, metavar="N", help=f"default: {FUSING_STEPS}")
-    command.add_argument(
-        "--img-size", type=int, metavar="N", help="the input's longer side; default: the first model's"
-    )
-    add_branch_at_flag(command, "the backbone's last")
+    command.add_argument("--data", **several, metavar="NAME=DATASET", help="datasets to score on, before and after")
+    about = f"the number of training steps (default: {FUSING_STEPS})"
+    command.add_argument("--steps", type=int, default=FUSING_STEPS, metavar="N", help=about)
+    about = "the input's longer side in pixels (default: the first model's)"
+    command.add_argument("--img-size", type=int, metavar="N", help=about)
+    add_branch_at_flag(command, "the backbone's last layer")
     command.add_argument("--batch-size", type=int, metavar="N", help="images in a step, over all devices")
-    command.add_argument("--seed", type=int, metavar="N", help="seeds new weights, sample order and augmentation")
-    command.add_argument("--hyp", type=Path, metavar="YAML", help="other settings, as for train.py")
-    command.add_argument("--device", help="cpu, mps, 0, 0,1, or cpu,cpu (default: CUDA if there is one)")
-    command.add_argument("--cfg", **several, metavar="[NAME=]CFG", help="for Darknet .weights with none beside them")
+    command.add_argument("--seed", type=int, metavar="N", help="the seed for new weights, image order and augmentation")
+    command.add_argument("--hyp", type=Path, metavar="YAML", help="a yaml of other settings, as for train.py")
+    command.add_argument("--device", help=DEVICES_HELP)
+    command.add_argument("--cfg", **several, metavar="[NAME=]CFG", help=CFG_HELP)
     command.add_argument("--names", **several, metavar="[NAME=]FILE", help=NAMES_HELP)
     add_plugins_flag(command)
 

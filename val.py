@@ -5,16 +5,21 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from utils.cli import add_inference_flags, detector_options, run_command
+from utils.cli import DATA_HELP, add_inference_flags, detector_options, run_command
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", nargs="+", required=True, help=DATA_HELP)
+    add_inference_flags(parser, score=0.001, several=True)
+    about = "the split to score (default: val)"
+    parser.add_argument("--split", choices=("val", "test", "train"), default="val", help=about)
+    parser.add_argument("--save-json", action="store_true", help="write COCO results, with the dataset's own ids")
+    return parser
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", nargs="+", required=True, help="a yaml of tasks, one dataset, or NAME=DATASET ...")
-    add_inference_flags(parser, score=0.001, several=True)
-    parser.add_argument("--split", choices=("val", "test", "train"), default="val", help="the one to score")
-    parser.add_argument("--save-json", action="store_true", help="write COCO results, with the dataset's own ids")
-    return parser.parse_args(argv)
+    return build_parser().parse_args(argv)
 
 
 def validate(arguments: argparse.Namespace) -> None:

@@ -24,7 +24,14 @@ FIELD_FLAGS = {
     "corners": ("oriented", "each box's angle"),
 }
 WEIGHTS_HELP = f"a checkpoint, an .onnx file, Darknet .weights, or one of {', '.join(zoo.MODELS)}"
-NAMES_HELP = "a class on each line, for another tool's .onnx or for .weights, which take the .names file beside them"
+NAMES_HELP = (
+    "a file with one class name a line, for Darknet .weights or another tool's .onnx "
+    "(default: the .names file beside .weights)"
+)
+CFG_HELP = "the cfg of a Darknet .weights file (default: the cfg of the same name beside it)"
+DATA_HELP = "the datasets: NAME=DATASET for each task, one dataset, or a yaml of tasks"
+DEVICES_HELP = "where to train: cpu, mps, a card (0), cards (0,1) or processes (cpu,cpu) (default: CUDA if available)"
+OUT_HELP = "the folder to write to (default: a new folder in runs/)"
 
 
 def run_command(command: Callable[[], int | None], plugins: Iterable[str] = ()) -> int:
@@ -41,13 +48,13 @@ def run_command(command: Callable[[], int | None], plugins: Iterable[str] = ()) 
 
 
 def add_branch_at_flag(parser: argparse.ArgumentParser, default: str) -> None:
-    about = f"the last layer that heads share, by name or number, for all or for one task (default: {default})"
+    about = f"the last layer that the heads share, by name or number; TASK= sets it for one task (default: {default})"
     parser.add_argument("--branch-at", nargs="+", action="extend", default=[], metavar="[TASK=]LAYER", help=about)
 
 
 def add_branch_flags(parser: argparse.ArgumentParser) -> None:
     for field, (flag, learnt) in FIELD_FLAGS.items():
-        about = f"also learn {learnt}, for these tasks or for all that have such labels"
+        about = f"also learn {learnt} for these tasks; with no task named, for all that have such labels"
         parser.add_argument(f"--{flag}", dest=field, nargs="*", action="extend", metavar="TASK", help=about)
 
 
@@ -57,45 +64,51 @@ def asked_branches(arguments: argparse.Namespace) -> dict[str, list[str]]:
 
 
 def add_plugins_flag(parser: argparse.ArgumentParser) -> None:
-    about = ".py files or modules that register layers, heads, loss terms and the like"
+    about = ".py files or modules that register your own layers, heads, loss terms or other parts"
     parser.add_argument("--plugins", nargs="+", action="extend", default=[], metavar="FILE_OR_MODULE", help=about)
 
 
 def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
     if several:
-        parser.add_argument("--weights", required=True, nargs="+", help=f"{WEIGHTS_HELP}; several are compared")
+        parser.add_argument("--weights", required=True, nargs="+", help=f"{WEIGHTS_HELP}; several models are compared")
     else:
         parser.add_argument("--weights", required=True, help=WEIGHTS_HELP)
-    parser.add_argument("--cfg", help="for Darknet .weights; by default the cfg of the same name beside them")
+    parser.add_argument("--cfg", help=CFG_HELP)
     parser.add_argument("--names", help=NAMES_HELP)
-    parser.add_argument("--img-size", type=int, metavar="N", help="the input's longer side; by default the model's")
+    about = "the input's longer side in pixels (default: the model's)"
+    parser.add_argument("--img-size", type=int, metavar="N", help=about)
     add_plugins_flag(parser)
 
 
 def add_threshold_flags(parser: "argparse._ActionsContainer", score: float) -> None:
-    parser.add_argument("--conf-thres", type=float, default=score, metavar="X", help=f"lowest score (default: {score})")
-    about = f"NMS overlap (default: {NMS_IOU})"
+    about = f"drop detections that score below this, from 0 to 1 (default: {score})"
+    parser.add_argument("--conf-thres", type=float, default=score, metavar="X", help=about)
+    about = f"NMS drops a box that overlaps a better one by more than this IoU (default: {NMS_IOU})"
     parser.add_argument("--iou-thres", type=float, default=NMS_IOU, metavar="X", help=about)
-    about = "the most that one task keeps in one image (default: 300)"
+    about = "the most detections that one task keeps in one image (default: 300)"
     parser.add_argument("--max-detections", type=int, default=300, metavar="N", help=about)
 
 
 def add_class_flags(parser: "argparse._ActionsContainer") -> None:
-    parser.add_argument("--classes", nargs="+", action="extend", metavar="[TASK/]NAME", help="report only these")
-    parser.add_argument("--thresholds", metavar="FILE", help="a lowest score for each class, as val.py writes them")
+    about = "report only these classes (default: all)"
+    parser.add_argument("--classes", nargs="+", action="extend", metavar="[TASK/]NAME", help=about)
+    parser.add_argument("--thresholds", metavar="FILE", help="val.py's thresholds.yaml: the lowest score of each class")
 
 
 def add_inference_flags(parser: argparse.ArgumentParser, score: float, several: bool = False) -> None:
     add_model_flags(parser, several)
     add_threshold_flags(parser, score)
-    about = "cut larger images into overlapping tiles of this side; 0 does not (default: as the model was trained)"
+    about = "cut larger images into overlapping tiles of this side in pixels; 0 is off (default: as trained)"
     parser.add_argument("--tile", type=int, metavar="PIXELS", help=about)
-    parser.add_argument("--device", help="cpu, mps, 0, or 0,1 (default: CUDA if there is one)")
-    parser.add_argument("--backend", choices=BACKENDS, default="auto", help="default: the fastest for the job")
-    parser.add_argument("--half", action="store_true", help="mixed precision on CUDA")
-    parser.add_argument("--bfloat16", action="store_true", help="mixed precision on a CPU that has instructions for it")
-    parser.add_argument("--compile", action="store_true", help="run through torch.compile")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder in runs/")
+    parser.add_argument(
+        "--device", help="where to run: cpu, mps, a card (0) or cards (0,1) (default: CUDA if available)"
+    )
+    about = "the library that runs the model; auto picks the fastest for the job (default: auto)"
+    parser.add_argument("--backend", choices=BACKENDS, default="auto", help=about)
+    parser.add_argument("--half", action="store_true", help="use mixed precision on CUDA")
+    parser.add_argument("--bfloat16", action="store_true", help="use mixed precision on a CPU that has bfloat16")
+    parser.add_argument("--compile", action="store_true", help="run the model through torch.compile")
+    parser.add_argument("--out", type=Path, metavar="DIR", help=OUT_HELP)
 
 
 def detector_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -22,97 +22,109 @@ def _setting(default: Any, about: str, low: float = 0, high: float = math.inf, f
 
 @dataclass(frozen=True)
 class Settings:
-    epochs: int = _setting(50, "passes over the training images", 1, flag=True)
-    batch_size: int = _setting(16, "images per batch, over all devices", 1, flag=True)
-    accumulate: int = _setting(1, "batches per optimizer step", 1, flag=True)
+    epochs: int = _setting(50, "the number of passes over the training images", 1, flag=True)
+    batch_size: int = _setting(16, "images in a batch, over all devices", 1, flag=True)
+    accumulate: int = _setting(1, "batches in an optimizer step", 1, flag=True)
     img_size: int = _setting(0, "the input's longer side in pixels; 0 keeps the cfg's size", flag=True)
-    multi_scale: bool = _setting(False, "vary the input size by up to 25% each step", flag=True)
-    seed: int = _setting(0, "seeds new weights, sample order and augmentation", 0, 2**31, flag=True)
+    multi_scale: bool = _setting(False, "vary the input size by up to 25% at each step", flag=True)
+    seed: int = _setting(0, "the seed for new weights, image order and augmentation", 0, 2**31, flag=True)
     freeze: tuple[str, ...] = _setting(
         (),
-        "trunk; detector, so that only instance branches learn; bn for batch norm's statistics; none lets the layers "
-        "under kept heads learn",
+        "what does not learn: trunk, detector (all but the instance branches) or bn (batch norm's statistics); "
+        "none also unfreezes the layers under kept heads",
         flag=True,
     )
-    fresh_classes: bool = _setting(False, "do not start classes from outputs of the same name", flag=True)
+    fresh_classes: bool = _setting(False, "start every class anew, even one that the weights know", flag=True)
     cross_task: bool = _setting(True, "let each head learn from the other tasks' images", flag=True)
-    patience: int = _setting(0, "stop after this many epochs without a better score; 0 never stops", flag=True)
+    patience: int = _setting(0, "stop after this many epochs with no better score; 0 is off", flag=True)
     val_every: int = _setting(1, "epochs between validations; the last is always validated", 1, flag=True)
 
-    lr: float = _setting(2e-3, "the peak rate for heads and new layers", flag=True)
-    trunk_lr_factor: float = _setting(0.5, "a pretrained trunk's rate, as a share of lr", flag=True)
-    final_lr_factor: float = _setting(0.02, "the last step's rate, as a share of the peak", 0, 1)
-    warmup: float = _setting(0.05, "the share of all steps in which the rate rises", 0, 1)
-    weight_decay: float = _setting(0.01, "the optimizer's decay, on kernels only")
-    ema: float = _setting(0.9995, "the highest decay of the weight average; 0 turns it off", 0, 1)
-    dropout: bool = _setting(False, "whether the cfg's [dropout] layers act")
+    lr: float = _setting(2e-3, "the peak learning rate of heads and new layers", flag=True)
+    trunk_lr_factor: float = _setting(0.5, "a pretrained trunk's learning rate, as a fraction of lr", flag=True)
+    final_lr_factor: float = _setting(0.02, "the last step's learning rate, as a fraction of the peak", 0, 1)
+    warmup: float = _setting(0.05, "the fraction of all steps in which the learning rate rises", 0, 1)
+    weight_decay: float = _setting(0.01, "the optimizer's weight decay, applied to kernels only")
+    ema: float = _setting(0.9995, "the highest decay of the weights' moving average; 0 is off", 0, 1)
+    dropout: bool = _setting(False, "apply the cfg's [dropout] layers in training")
     balance: float = _setting(
-        0.0, "0 shows each image once an epoch; 1 repeats small datasets to match the largest", 0, 1
+        0.0, "how much small datasets repeat in an epoch, from 0 (not at all) to 1 (to the largest one's size)", 0, 1
     )
     box_gain: float = _setting(2.0, "weight of the box loss")
     object_gain: float = _setting(1.0, "weight of the objectness loss")
     class_gain: float = _setting(1.0, "weight of the class loss")
 
-    mosaic: float = _setting(0.0, "chance that an input is a mosaic of four images", 0, 1)
-    mosaic_end: float = _setting(0.75, "the share of all steps after which mosaic and mixup stop", 0, 1)
-    flip: float = _setting(0.5, "chance of a left-right flip", 0, 1)
-    scale: float = _setting(0.3, "zoom by up to 1 + scale, in or out", 0, 10)
-    translate: float = _setting(0.1, "shift by up to this share of the input", 0, 1)
+    mosaic: float = _setting(0.0, "probability that an input is a mosaic of four images", 0, 1)
+    mosaic_end: float = _setting(0.75, "the fraction of all steps after which mosaic and mixup stop", 0, 1)
+    flip: float = _setting(0.5, "probability of a left-right flip", 0, 1)
+    scale: float = _setting(0.3, "zoom in or out by a factor of up to 1 + scale", 0, 10)
+    translate: float = _setting(0.1, "shift by up to this fraction of the input's size", 0, 1)
     rotate: float = _setting(0.0, "rotate by up to this many degrees", 0, 180)
-    hue: float = _setting(0.015, "shift hue by up to this share of a full turn", 0, 0.5)
-    saturation: float = _setting(0.4, "scale saturation by up to 1 + this, either way", 0, 10)
-    brightness: float = _setting(0.3, "scale brightness by up to 1 + this, either way", 0, 10)
+    hue: float = _setting(0.015, "shift the hue by up to this fraction of the colour circle", 0, 0.5)
+    saturation: float = _setting(0.4, "multiply or divide the saturation by up to 1 + saturation", 0, 10)
+    brightness: float = _setting(0.3, "multiply or divide the brightness by up to 1 + brightness", 0, 10)
 
-    amp: bool = _setting(True, "mixed precision on CUDA", flag=True)
-    sync_bn: bool = _setting(False, "batch norm over all CUDA ranks' images", flag=True)
+    amp: bool = _setting(True, "use mixed precision on CUDA", flag=True)
+    sync_bn: bool = _setting(False, "compute batch norm over the images of all CUDA devices", flag=True)
     cache: bool = _setting(False, "keep decoded images in memory", flag=True)
     compile: bool = _setting(False, "run the model through torch.compile", flag=True)
-    workers: int = _setting(-1, "loading processes per device; -1 chooses", -1, 256, flag=True)
+    workers: int = _setting(-1, "data loading processes for each device; -1 is automatic", -1, 256, flag=True)
     tensorboard: bool = _setting(False, "also write TensorBoard logs", flag=True)
 
-    box_voting: bool = _setting(True, "the trained heads average the boxes that NMS would drop", flag=True)
+    box_voting: bool = _setting(
+        True, "make the trained heads average each box with those that NMS drops for it", flag=True
+    )
     score_gain: float = _setting(2.0, "weight of the loss on the score, which is objectness times class")
-    weigh_by_size: bool = _setting(True, "a task of boxes or regions weighs as its share of an epoch's images")
+    weigh_by_size: bool = _setting(True, "weight each task of boxes or regions by its images in an epoch")
 
-    distance_gain: float = _setting(2.0, "weight of the loss on an [anchor_free] head's box outputs themselves")
+    distance_gain: float = _setting(2.0, "weight of the loss on an [anchor_free] head's undecoded boxes")
 
     overfit: int = _setting(0, "train and score on this many images, without augmentation; 0 is off", flag=True)
-    iou_loss: str = _setting("diou", "the overlap in the box loss: iou, giou, diou or ciou", flag=True)
-    focal_gamma: float = _setting(0.0, "focal weighting of each cross-entropy; 0 is off, 2 is usual", 0, 10, True)
-    optimizer: str = _setting("adamw", "adamw, sgd, or a plugin's", flag=True)
+    iou_loss: str = _setting("diou", "the kind of IoU in the box loss: iou, giou, diou or ciou", flag=True)
+    focal_gamma: float = _setting(0.0, "the focal loss's exponent; 0 is off, 2 is usual", 0, 10, True)
+    optimizer: str = _setting("adamw", "the optimizer: adamw, sgd or a plugin's", flag=True)
     momentum: float = _setting(0.9, "SGD's momentum, or AdamW's first beta", 0, 0.9999)
-    assignment: str = _setting("auto", "the rule: auto, anchor_shape, simota, task_aligned or a plugin's", flag=True)
+    assignment: str = _setting(
+        "auto",
+        "how boxes are matched to predictions: auto, anchor_shape, simota, task_aligned or a plugin's rule",
+        flag=True,
+    )
     loss_terms: tuple[str, ...] = _setting((), "plugins' terms to add to the loss, as NAME or NAME=GAIN", flag=True)
-    augmentations: tuple[str, ...] = _setting((), "plugins' augmentations, after the others and in order", flag=True)
+    augmentations: tuple[str, ...] = _setting((), "plugins' augmentations, run in order after the others", flag=True)
 
-    rider_lr_factor: float = _setting(3.0, "the rate of new instance branches, as a multiple of lr")
+    rider_lr_factor: float = _setting(3.0, "the learning rate of new instance branches, as a multiple of lr")
     mask_gain: float = _setting(10.0, "weight of the mask loss")
     point_gain: float = _setting(3.0, "weight of the loss on the regressed keypoints")
-    heatmap_gain: float = _setting(40.0, "weight of the loss on where the heatmaps put them")
-    presence_gain: float = _setting(1.0, "weight of the loss on whether each keypoint is there")
+    heatmap_gain: float = _setting(40.0, "weight of the loss on the keypoints' heatmaps")
+    presence_gain: float = _setting(1.0, "weight of the loss on whether each keypoint is present")
 
-    mixup: float = _setting(0.0, "chance that an input is a blend of two", 0, 1)
-    bfloat16: bool = _setting(False, "mixed precision on a CPU that has instructions for it", flag=True)
+    mixup: float = _setting(0.0, "probability that an input is a blend of two images", 0, 1)
+    bfloat16: bool = _setting(False, "use mixed precision on a CPU that has bfloat16", flag=True)
 
-    balancer: str = _setting("fixed", "fixed, uncertainty, pcgrad or a plugin's way to combine the tasks", flag=True)
-    clip_norm: float = _setting(10.0, "the gradient is scaled down to this norm; 0 never clips")
-    stretch: bool = _setting(False, "stretch images to the input, though the model letterboxes", flag=True)
-    refit: bool = _setting(True, "fit a copied head to its labels, as with anchors that suit them badly", flag=True)
+    balancer: str = _setting(
+        "fixed", "how the tasks' losses are combined: fixed, uncertainty, pcgrad or a plugin's balancer", flag=True
+    )
+    clip_norm: float = _setting(10.0, "clip the gradient to this norm; 0 is off")
+    stretch: bool = _setting(False, "stretch images to the input instead of letterboxing them", flag=True)
+    refit: bool = _setting(True, "refit a copied head to its labels, such as anchors that fit them badly", flag=True)
     forget: bool = _setting(False, "let a head lose the classes that no dataset of the run labels", flag=True)
-    max_detections: int = _setting(300, "the most detections of a task in a validation image", 1, flag=True)
+    max_detections: int = _setting(300, "the most detections that a task keeps in a validation image", 1, flag=True)
 
-    teacher_gain: float = _setting(1.0, "weight of the loss against a teacher")
-    kept_lr_factor: float = _setting(0.6, "the rate of layers that their own start teaches, as a share of the trunk's")
-    epoch_steps: int = _setting(0, "steps in an epoch; 0 makes it one pass over the training images", flag=True)
+    teacher_gain: float = _setting(1.0, "weight of the loss against a teacher's outputs")
+    kept_lr_factor: float = _setting(
+        0.6, "the learning rate of layers that learn from their own starting weights, as a fraction of the trunk's"
+    )
+    epoch_steps: int = _setting(0, "steps in an epoch; 0 is one pass over the training images", flag=True)
 
     attribute_gain: float = _setting(8.0, "weight of the loss on objects' attributes")
     angle_gain: float = _setting(1.0, "weight of the loss on the angles of oriented boxes")
     region_gain: float = _setting(100.0, "weight of the loss on semantic regions")
-    region_lr_factor: float = _setting(10.0, "the rate of a new [semantic] head, as a multiple of lr")
+    region_lr_factor: float = _setting(10.0, "the learning rate of a new [semantic] head, as a multiple of lr")
 
     classify_gain: float = _setting(20.0, "weight of the loss on a whole image's class")
-    keypoint_lr_factor: float = _setting(3.0, "the rate of new keypoints, as a multiple of other new branches'")
-    diagnose: bool = _setting(False, "measure each task's gradient on the trunk, and say which conflict", flag=True)
+    keypoint_lr_factor: float = _setting(
+        3.0, "the learning rate of new keypoints, as a multiple of other new branches' rate"
+    )
+    diagnose: bool = _setting(False, "measure each task's gradient on the trunk, and report conflicts", flag=True)
 
     def __post_init__(self) -> None:
         for setting in fields(self):
