@@ -74,18 +74,18 @@ def operations(model, targets, side):
 @pytest.mark.parametrize("margin", [0, 0.6])
 def test_the_cells_within_a_window_are_listed_once_each(margin):
     generator, shapes, strides = torch.Generator().manual_seed(0), [(12, 8), (3, 2), (3, 2)], [8, 32, 32]
-    planes = Grids(1 / torch.tensor(strides).double()[:, None].repeat(1, 2), torch.tensor(shapes), 108)
+    planes = Grids(1 / np.c_[strides, strides], torch.tensor([*zip(*shapes, strict=True), (0, 96, 102)]), 108)
     starts = torch.rand(200, 2, generator=generator) * 160 - 40
     windows = torch.cat([starts, starts + torch.rand(200, 2, generator=generator) ** 4 * 300], dim=1)
     windows[0] = torch.tensor([-1e9, -1e9, 1e9, 1e9])
-    pairs = cells_within(planes, torch.arange(200), windows, margin)
+    pairs = cells_within(planes, np.arange(200), np.arange(200) % 3, windows.numpy(), margin)
     cells = [
         (x, y, side)
         for (columns, rows), side in zip(shapes, strides, strict=True)
         for y, x in np.ndindex(rows, columns)
     ]
     expected = [
-        [box, number]
+        [box, box % 3 * 108 + number]
         for box, (left, top, right, bottom) in enumerate(windows.tolist())
         for number, (x, y, side) in enumerate(cells)
         if left / side - margin < x + 0.5 < right / side + margin

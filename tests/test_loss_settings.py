@@ -5,7 +5,7 @@ import torch
 from torchvision import ops
 
 import multiyolo
-from models.heads.detection.iou import OVERLAPS
+from models.heads.detection.iou import OVERLAPS, BoxPairs
 from models.heads.detection.loss import cross_entropy
 from tests.helpers import WITH_CLASSIFIER, build, same_weights, saved
 from tests.scenarios import share
@@ -42,7 +42,8 @@ def terms(**settings):
 def test_an_iou_loss_and_its_gradient_are_torchvisions(name):
     corners, sides = torch.rand(2, 2, 200, 2, generator=torch.Generator().manual_seed(0), dtype=torch.float64) * 30
     first, second = torch.cat([corners, corners + sides + 1], -1).requires_grad_()
-    ours, theirs = 1 - OVERLAPS[name](first, second), PEERS[name](first, second)
+    pairs = BoxPairs.of(*ops.box_convert(first, "xyxy", "cxcywh").split(2, dim=1), second)
+    ours, theirs = 1 - OVERLAPS[name](pairs), PEERS[name](first, second)
     torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
     torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), first) for loss in (ours, theirs)), atol=1e-6, rtol=0)
 

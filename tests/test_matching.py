@@ -4,7 +4,7 @@ import pytest
 import torch
 import torchvision.ops
 
-from models.heads.detection.iou import distance_iou
+from models.heads.detection.iou import BoxPairs, distance_iou
 from models.heads.detection.loss import product_logit
 from models.heads.targets import OTHER
 from tests.helpers import NAMES, WITH_CLASSIFIER, build, pictures
@@ -146,4 +146,5 @@ def test_a_certain_score_keeps_its_logit_and_its_gradient():
 def test_the_box_loss_is_torchvisions():
     corners = torch.rand(2, 200, 2, generator=torch.Generator().manual_seed(0)) * 50
     first, second = torch.cat([corners, corners + corners.flip(1) + 1], dim=-1)
-    torch.testing.assert_close(1 - distance_iou(first, second), torchvision.ops.distance_box_iou_loss(first, second))
+    pairs = BoxPairs.of(*torchvision.ops.box_convert(first, "xyxy", "cxcywh").split(2, dim=1), second)
+    torch.testing.assert_close(1 - distance_iou(pairs), torchvision.ops.distance_box_iou_loss(first, second))

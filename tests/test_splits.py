@@ -180,7 +180,7 @@ def test_classes_that_a_model_keeps_apart_stay_apart(tmp_path):
     transfer_weights(model, turned)
     assert turned.layers[-2].conv.weight[[5, 6]].equal(model.layers[-2].conv.weight[[6, 5]])
     targets = Targets.from_dicts([{"other": {"boxes": [[0, 0, 5, 5]] * 2, "labels": [0, 1]}}], ["own", "other"])
-    assert Routing({"own": ["a", "A"], "other": ["A", "a"]}).roles("own", targets).tolist() == [1, 0]
+    assert Routing({"own": ["a", "A"], "other": ["A", "a"]}).roles(["own"], targets).tolist() == [[1, 0]]
 
 
 @pytest.mark.parametrize(("balance", "small"), [(0, 4), (0.5, 12), (1, 36)])

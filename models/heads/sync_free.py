@@ -1,5 +1,6 @@
 """Moving and selecting tensors without making the host wait for a GPU."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -7,8 +8,9 @@ from torch import Tensor
 HOST_DEVICES = ("cpu",)
 
 
-def upload(values: Tensor, like: Tensor) -> Tensor:
-    """Copy a host tensor to the device of `like`. Floats take its type too."""
+def upload(values: Tensor | np.ndarray, like: Tensor) -> Tensor:
+    """Copy a host tensor or an array to the device of `like`. Floats take its type too."""
+    values = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
     dtype = like.dtype if values.is_floating_point() else values.dtype
     return values.to(dtype).to(like.device, non_blocking=like.is_cuda)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -62,19 +63,17 @@ class Criterion:
         self.graph = self.darknet.graph
         self.terms = build_terms(self.graph, self.settings)
 
-    def count(self, targets: Targets) -> Tensor:
+    def count(self, targets: Targets) -> np.ndarray:
         """Count a batch's labels, for each of its tasks and then each of their `branches`. These divide the losses.
 
         A task counts its labelled images plus its positive boxes. A branch counts the objects that have its label.
         """
-        counts = targets.labelled.sum(0)
-        for index, task in enumerate(targets.tasks):
-            if self.graph.is_detection(task):
-                counts[index] += (self.routing.roles(task, targets) >= OTHER).sum()
+        boxes = (self.routing.roles(targets.tasks, targets) >= OTHER).sum(1)
+        counts = targets.labelled.numpy().sum(0) + boxes * list(map(self.graph.is_detection, targets.tasks))
         objects = [
             len(targets.fields[name].rows) if name in targets.fields else 0 for name in self.branches(targets.tasks)
         ]
-        return torch.cat([counts, counts.new_tensor(objects)])
+        return np.array([*counts, *objects], np.int64)
 
     def __call__(
         self,
@@ -154,7 +153,7 @@ class Criterion:
 
     def _sum_terms(self, name: str, arguments: list[Any], by_section: list[Any], heads: int) -> Tensor:
         """Return the (heads, terms) sums. A kind's own terms take `arguments`, and users' take `by_section`."""
-        sums = []
+        by_term = []
         for term_name, term in self.terms[name].items():
             calls = (
                 by_section
@@ -164,9 +163,10 @@ class Criterion:
             parts = [term.compute(*call) for call in calls]
             if not all(map(torch.is_tensor, parts)):
                 raise UserError(f"The loss term '{term_name}' must return a tensor, also for a batch without labels.")
-            first, *others = (part.reshape(heads, part.numel() // heads).sum(1) for part in parts)
-            sums.append(sum(others, first))
-        return torch.stack(sums, dim=1)
+            by_term.append(torch.cat([part.flatten() for part in parts]) if len(parts) > 1 else parts[0].flatten())
+        if len({len(values) for values in by_term}) > 1:
+            by_term = [values.view(heads, len(values) // heads).sum(1) for values in by_term]
+        return torch.stack(by_term, dim=1).view(heads, len(by_term[0]) // heads, len(by_term)).sum(1)
 
     def _sum_branch_terms(
         self, name: str, outputs: Sequence[Tensor], matches: Sequence[Any], targets: Targets
@@ -181,11 +181,8 @@ class Criterion:
 
     def _add(self, losses: Losses, sums: Tensor, name: str, tasks: list[str], counts: list[int]) -> None:
         """Weigh the (tasks, terms) sums of a head or branch by gain and task, and add them to these tasks' losses."""
-        gains = torch.tensor([float(term.gain) for term in self.terms[name].values()], dtype=torch.float64)
-        weights = gains.new_tensor(
-            [self.weights.get(task, 1.0) / count for task, count in zip(tasks, counts, strict=True)]
-        )
-        terms = sums * upload(weights[:, None] * gains, sums)
+        weights = [self.weights.get(task, 1.0) / count for task, count in zip(tasks, counts, strict=True)]
+        terms = sums * upload(np.outer(weights, [float(term.gain) for term in self.terms[name].values()]), sums)
         columns = (f"{task}/{term}_loss" for task in tasks for term in self.terms[name])
         losses.terms.update(zip(columns, terms.detach().flatten().unbind(), strict=True))
         for task, total in zip(tasks, terms.sum(1).unbind(), strict=True):
@@ -222,7 +219,7 @@ class Criterion:
 
 
 def _at_least_float32(output: Tensor) -> Tensor:
-    return output.to(torch.promote_types(output.dtype, torch.float32))
+    return output if output.dtype == torch.float64 else output.float()
 
 
 # ---- The terms: each kind's own, and those that users add ----

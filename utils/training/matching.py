@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -37,33 +38,35 @@ class Routing:
         cross_task: bool = True,
     ) -> None:
         self.class_names, self.overlaps, self.cross_task = class_names, overlaps, cross_task
-        self._tables: dict[tuple[str, tuple[str, ...]], Tensor] = {}
+        self._tables: dict[tuple[str, tuple[str, ...]], np.ndarray] = {}
 
-    def roles(self, head: str, targets: Targets) -> Tensor:
-        """Return each box's (boxes,) role for this task's head: a class id, OTHER, IGNORED or HIDDEN."""
-        if (head, targets.tasks) not in self._tables:
-            self._tables[head, targets.tasks] = self._table(head, targets.tasks)
-        task = targets.tasks.index(head)
-        roles = self._tables[head, targets.tasks][targets.task, targets.label]
+    def roles(self, heads: Sequence[str], targets: Targets) -> np.ndarray:
+        """Return each box's (heads, boxes) role for these tasks' heads: a class id, OTHER, IGNORED or HIDDEN."""
+        image, task, label = (column.numpy() for column in (targets.image, targets.task, targets.label))
+        own = np.array([targets.tasks.index(head) for head in heads])[:, None]
+        roles = np.stack([self._table(head, targets.tasks)[task, label] for head in heads])
         # On an image that the head's own dataset labels, those labels are the whole truth about its classes.
         # Another task's box can only add an object that is none of them.
-        is_outranked = targets.labelled[targets.image, task] & (targets.task != task) & (roles != OTHER)
-        return roles.masked_fill(is_outranked, HIDDEN).masked_fill(targets.ignore, IGNORED)
+        is_outranked = targets.labelled.numpy()[image, own] & (task != own) & (roles != OTHER)
+        return np.where(targets.ignore.numpy(), IGNORED, np.where(is_outranked, HIDDEN, roles))
 
-    def _table(self, head: str, tasks: Sequence[str]) -> Tensor:
+    def _table(self, head: str, tasks: tuple[str, ...]) -> np.ndarray:
         """Return the (tasks, classes) role of every class of every task."""
-        table = torch.full((len(tasks), max(len(self.class_names[task]) for task in tasks)), HIDDEN)
+        if (head, tasks) in self._tables:
+            return self._tables[head, tasks]
+        table = np.full((len(tasks), max(len(self.class_names[task]) for task in tasks)), HIDDEN, np.int64)
         class_key = class_keys(*self.class_names.values())
         # Numbered classes have no names: class 0 of one dataset is not class 0 of another.
         known = {class_key(name): index for index, name in enumerate(self.class_names[head]) if name != str(index)}
         for row, task in enumerate(tasks):
             names = self.class_names[task]
             if task == head:
-                table[row, : len(names)] = torch.arange(len(names))
+                table[row, : len(names)] = np.arange(len(names))
             elif self.cross_task and frozenset((task, head)) in self.overlaps:
                 table[row] = IGNORED
             elif self.cross_task:
-                table[row, : len(names)] = torch.tensor([known.get(class_key(name), OTHER) for name in names])
+                table[row, : len(names)] = [known.get(class_key(name), OTHER) for name in names]
+        self._tables[head, tasks] = table
         return table
 
 
@@ -109,10 +112,10 @@ def route(model: Darknet, tasks: Sequence[str], targets: Targets, routing: Routi
         label_type = LABEL_TYPES.pick(model.graph.kind(task).labels)
         labels = torch.as_tensor(label_type.collate([None] * batch, model.graph.size, model.class_names[task]))
     host = HeadTargets(
-        labelled=torch.cat([targets.labelled[:, targets.tasks.index(head)] for head in tasks]),
-        boxes=targets.boxes.repeat(len(tasks), 1),
-        image=torch.cat([targets.image + position * batch for position in range(len(tasks))]),
-        roles=torch.cat([routing.roles(head, targets) for head in tasks]),
+        labelled=torch.from_numpy(targets.labelled.numpy().T[list(map(targets.tasks.index, tasks))].ravel()),
+        boxes=torch.cat([targets.boxes] * len(tasks)),
+        image=torch.from_numpy((targets.image.numpy() + batch * np.arange(len(tasks))[:, None]).ravel()),
+        roles=torch.from_numpy(routing.roles(tasks, targets).ravel()),
         labels=labels,
         fields={field: targets.fields[key] for field in FIELDS if (key := branch_name(task, field)) in targets.fields},
         tasks=tuple(tasks),

@@ -121,7 +121,7 @@ class Learner:
     def count_labels(self, batches: Sequence[Batch]) -> dict[str, int]:
         """Count the labels of each task and instance branch in the whole step, on all ranks. Zeros are left out."""
         tasks = batches[0].targets.tasks
-        totals = self.ranks.sum(torch.stack([self.loss.count(batch.targets) for batch in batches]).sum(0))
+        totals = self.ranks.sum(torch.from_numpy(np.sum([self.loss.count(batch.targets) for batch in batches], 0)))
         names = [*tasks, *self.loss.branches(tasks)]
         return {name: count for name, count in zip(names, totals.tolist(), strict=True) if count}
 

@@ -4,7 +4,6 @@ It is the cross-entropy of each score against 0. With odds = score / (1 - score)
 gradient by the objectness or a class logit is the odds times sigmoid(-logit).
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,46 +18,52 @@ MAX_LOGIT = 80.0
 class GatherWithBackgroundLoss(torch.autograd.Function):
     """Reads all that the loss needs from an output at once, since each separate slice would need a full-size gradient.
 
-    From (n, fields) rows it returns three tensors: the rows at `positives`, the objectness logits at `supervised`, and
-    the background loss at `supervised`, which is focal by `gamma`. Neither list holds an index twice.
+    From (..., fields) outputs it returns three tensors: the rows at `positives`, the objectness logits at `supervised`,
+    and the background loss at `supervised`, which is focal by `gamma`. Neither list holds an index twice.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, positives: Tensor, supervised: Tensor, classes: int, objectness: bool, gamma: float
+        ctx: Any, outputs: Tensor, positives: Tensor, supervised: Tensor, classes: int, objectness: bool, gamma: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.save_for_backward(rows, positives, supervised)
-        ctx.options = classes, objectness, gamma
-        background_loss = rows.new_empty(len(supervised))
-        for chunk, _, odds in _odds(rows, supervised, classes, objectness):
-            loss = odds.log1p() * (odds / (1 + odds)) ** gamma if gamma else odds.log1p_()
-            torch.sum(loss, 1, out=background_loss[chunk])
-        return rows.index_select(0, positives), rows[supervised, 4], background_loss
+        rows, step = outputs.flatten(0, -2), max(CHUNK // classes if outputs.is_cpu else len(supervised), 1)
+        logits, chunks = rows[:, 4 : 5 + classes], supervised.split(step)
+        losses, slopes = zip(*(_loss(logits.index_select(0, chunk), objectness, gamma) for chunk in chunks), strict=True)
+        ctx.save_for_backward(positives, supervised, *slopes)
+        ctx.sizes, ctx.chunks = (outputs.shape, rows.shape, classes, step), chunks
+        return rows.index_select(0, positives), rows[supervised, 4], torch.cat(losses)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, by_positives: Tensor, by_objectness: Tensor, by_loss: Tensor) -> tuple[Tensor | None, ...]:
-        rows, positives, supervised = ctx.saved_tensors
-        classes, objectness, gamma = ctx.options
-        gradient = rows.new_zeros(rows.shape)
-        for chunk, negated, odds in _odds(rows, supervised, classes, objectness):
-            factor = (odds + gamma * odds.log1p()) * (odds / (1 + odds)) ** gamma if gamma else odds
-            factor[:, 0] = factor.sum(1) * objectness
-            by_logits = negated.sigmoid_().mul_(factor).mul_(by_loss[chunk, None])
-            by_logits[:, 0] += by_objectness[chunk]
-            gradient[:, 4 : 5 + classes].index_copy_(0, supervised[chunk], by_logits)
-        return gradient.index_add_(0, positives, by_positives), None, None, None, None, None
+        positives, supervised, *slopes = ctx.saved_tensors
+        shape, flat_shape, classes, step = ctx.sizes
+        gradient = by_positives.new_zeros(flat_shape)
+        by_logits = gradient[:, 4 : 5 + classes]
+        for chunk, slope, factor in zip(ctx.chunks, slopes, by_loss[:, None].split(step), strict=True):
+            by_logits.index_copy_(0, chunk, slope * factor)
+        gradient[:, 4].index_add_(0, supervised, by_objectness)
+        return gradient.index_add_(0, positives, by_positives).view(shape), None, None, None, None, None
 
 
-def _odds(rows: Tensor, supervised: Tensor, classes: int, objectness: bool) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yield each chunk of `supervised` with two of (n, 1 + classes): the negated logits; and a zero, then the odds."""
-    step = max(CHUNK // classes if rows.is_cpu else len(supervised), 1)
-    for chunk in (slice(start, start + step) for start in range(0, len(supervised), step)):
-        negated = rows[:, 4 : 5 + classes].index_select(0, supervised[chunk]).neg_().clamp_(min=-MAX_LOGIT)
-        odds = negated.exp()
-        if objectness:
-            torch.div((-negated[:, :1]).sigmoid(), odds.add_(negated[:, :1].sigmoid()), out=odds)
-        else:
-            odds.reciprocal_()
-        odds[:, 0].zero_()
-        yield chunk, negated, odds
+def _loss(logits: Tensor, objectness: bool, gamma: float) -> tuple[Tensor, Tensor]:
+    """Return the (n,) loss of (n, 1 + classes) objectness and class logits, and its gradient by them.
+
+    The logits are overwritten. Every pass takes whole rows, since a CPU is slow on a slice of a few columns.
+    """
+    negated = logits.neg_().clamp_(min=-MAX_LOGIT)
+    odds = negated.exp()
+    if objectness:
+        no_object = negated[:, :1]
+        torch.div((-no_object).sigmoid_(), odds.add_(no_object.sigmoid()), out=odds)
+    else:
+        odds.reciprocal_()
+    of_objectness = odds[:, 0].zero_()
+    loss = odds.log1p()
+    if gamma:
+        focus = (odds / (1 + odds)) ** gamma
+        odds.add_(loss, alpha=gamma).mul_(focus)
+        loss *= focus
+    if objectness:
+        of_objectness.copy_(odds.sum(1))
+    return loss.sum(1), negated.sigmoid_().mul_(odds)

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from models.heads.detection.assignment import Matches, join_matches, join_scales
 from models.heads.detection.background_loss import GatherWithBackgroundLoss
-from models.heads.detection.iou import EPSILON, OVERLAPS, iou, to_corners
-from models.heads.sync_free import indices_of
+from models.heads.detection.iou import EPSILON, OVERLAPS, BoxPairs
+from models.heads.sync_free import indices_of, is_on_host
 
 
 class Selection(NamedTuple):
@@ -22,23 +22,27 @@ class Selection(NamedTuple):
 
     Attributes:
         indices: (n,) into the flattened (batch, predictions).
-        valid: (n,) bool. False marks the padding that a GPU's list has.
-        shape: (batch, predictions).
+        valid: (n,) bool, on a GPU. False marks the padding that its list has.
+        image: (n,) each one's image.
+        zeros: (batch,) sums to start from.
     """
 
     indices: Tensor
-    valid: Tensor
-    shape: tuple[int, ...]
+    valid: Tensor | None
+    image: Tensor
+    zeros: Tensor
 
     @classmethod
-    def of(cls, flags: Tensor, shape: tuple[int, ...], limit: int | None = None) -> "Selection":
+    def of(cls, flags: Tensor, zeros: Tensor, limit: int | None = None) -> "Selection":
+        """Select where flat (batch x predictions,) bools are set. At most `limit` are."""
         indices = indices_of(flags, limit)
-        return cls(indices, flags[indices], shape)
+        image = indices // max(len(flags) // max(len(zeros), 1), 1)
+        return cls(indices, None if is_on_host(flags) else flags[indices], image, zeros)
 
-    def sum_by_image(self, losses: Tensor) -> Tensor:
-        """Add up (n,) losses into (batch,)."""
-        spread = losses.new_zeros(self.shape).flatten().index_copy(0, self.indices, losses * self.valid)
-        return spread.view(self.shape).sum(1)
+    def sum_by_image(self, losses: Tensor, start: Tensor | None = None) -> Tensor:
+        """Add up (n,) losses into (batch,), on top of any `start`."""
+        losses = losses if self.valid is None else losses * self.valid
+        return (self.zeros if start is None else start).index_add(0, self.image, losses)
 
 
 class LossInput:
@@ -47,11 +51,13 @@ class LossInput:
     Attributes:
         positives, supervised: the positives; and the positives together with the background.
         outputs: (positives, 5 + classes + ...) the head's output at each positive.
-        boxes, labels, weight: (positives, ...) each one's target corners, class id and weight, from `Matches`.
+        object_logit, class_logits, further: the columns of those after the box, as (positives, ...).
+        index, boxes, labels, weight: (positives, ...) from `Matches`: each one's box, its corners, class id and weight.
+        pairs: each one's box beside its target.
         iou: (positives,) its IoU with its target, without a gradient.
         object_logits: (supervised,) the objectness logits.
         background_loss: (supervised,) the cross-entropy of all class scores against 0. A fused function computes it.
-        box_error: for [anchor_free], from `outputs` and `boxes` to the (positives,) error of the undecoded boxes.
+        box_error: for [anchor_free], from `further` and `boxes` to the (positives,) error of the undecoded boxes.
     """
 
     def __init__(
@@ -63,50 +69,50 @@ class LossInput:
         objectness: bool = True,
         box_error: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:
-        def flat(name: str) -> Tensor:
-            return join_matches(matches, name).flatten(0, 1)
-
-        self.classes, self.objectness, self.box_error = classes, objectness, box_error
+        self.objectness, self.box_error = objectness, box_error
         self.gamma, self.overlap = settings.focal_gamma, OVERLAPS[settings.iou_loss]
-        joined, positive = join_scales(outputs), flat("positive")
-        self.positives = Selection.of(positive, joined.shape[:2], matches[0].max_positives)
-        self.supervised = Selection.of(positive | flat("background"), joined.shape[:2])
+        index, background, weight = (join_matches(matches, name).flatten() for name in ("index", "background", "weight"))
+        joined, positive = join_scales(outputs), index >= 0
+        zeros = joined.new_zeros(len(joined))
+        self.positives = Selection.of(positive, zeros, matches[0].max_positives)
+        self.supervised = Selection.of(positive | background, zeros)
         self.outputs, self.object_logits, self.background_loss = GatherWithBackgroundLoss.apply(
-            joined.flatten(0, 1), self.positives.indices, self.supervised.indices, classes, objectness, self.gamma
+            joined, self.positives.indices, self.supervised.indices, classes, objectness, self.gamma
         )
-        self.boxes, self.labels, self.weight = (
-            flat(name).index_select(0, self.positives.indices) for name in ("boxes", "classes", "weight")
-        )
-        self.iou = iou(to_corners(self.outputs[:, :4].detach()), self.boxes)
+        self.index, self.weight = index[self.positives.indices], weight[self.positives.indices]
+        self.boxes, self.labels = matches[0].all_boxes[self.index], matches[0].all_roles[self.index]
+        # One split has one gradient, where a slice for each term would have one each.
+        widths = [2, 2, 1, classes, joined.shape[2] - 5 - classes]
+        centre, size, object_logit, self.class_logits, self.further = self.outputs.split(widths, dim=1)
+        self.object_logit, self.pairs = object_logit.squeeze(1), BoxPairs.of(centre, size, self.boxes)
+        self.iou = self.pairs.iou.detach()
 
 
 def box_loss(head: LossInput) -> Tensor:
     """One minus the overlap of each positive with its box. The setting `iou_loss` picks IoU, GIoU, DIoU or CIoU."""
-    overlap = head.overlap(to_corners(head.outputs[:, :4]), head.boxes)
-    return head.positives.sum_by_image((1 - overlap) * head.weight)
+    return head.positives.sum_by_image((1 - head.overlap(head.pairs)) * head.weight)
 
 
 def distance_loss(head: LossInput) -> Tensor:
     """L1 or the distribution focal loss on [anchor_free]'s undecoded boxes. It still pulls where IoU is flat."""
     assert head.box_error
-    return head.positives.sum_by_image(head.box_error(head.outputs, head.boxes) * head.weight)
+    return head.positives.sum_by_image(head.box_error(head.further, head.boxes) * head.weight)
 
 
 def object_loss(head: LossInput) -> Tensor:
     """Binary cross-entropy of objectness, against the IoU at positives and 0 in the background."""
     if not head.objectness:
-        return head.outputs.new_zeros(head.supervised.shape[0])
-    as_background = cross_entropy(head.object_logits, torch.zeros_like(head.object_logits), head.gamma)
-    correction = _correction(head.outputs[:, 4], head.iou, head.gamma)
-    return head.supervised.sum_by_image(as_background) + head.positives.sum_by_image(correction)
+        return head.positives.zeros
+    as_background = head.supervised.sum_by_image(_against_zero(head.object_logits, head.gamma))
+    return head.positives.sum_by_image(_correction(head.object_logit, head.iou, head.gamma), as_background)
 
 
 def class_loss(head: LossInput) -> Tensor:
     """Binary cross-entropy of the classes at positives. For another task's object, every class is a negative."""
     if not head.objectness:
-        return head.outputs.new_zeros(head.supervised.shape[0])
-    logits = head.outputs[:, 5 : 5 + head.classes]
-    one_hot = head.labels[:, None] == torch.arange(head.classes, device=logits.device)
+        return head.positives.zeros
+    logits = head.class_logits
+    one_hot = head.labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
     return head.positives.sum_by_image(cross_entropy(logits, one_hot.to(logits.dtype), head.gamma).sum(1))
 
 
@@ -116,12 +122,12 @@ def score_loss(head: LossInput) -> Tensor:
     The target is 0, except for a positive's own class. There it is the IoU, or without objectness the match's weight.
     No other term shows the class outputs any background.
     """
-    logits = head.outputs.gather(1, 5 + head.labels.clamp(min=0)[:, None])[:, 0]
+    logits = head.class_logits.gather(1, head.labels.clamp(min=0)[:, None]).squeeze(1)
     if head.objectness:
-        logits = product_logit(head.outputs[:, 4], logits)
+        logits = product_logit(head.object_logit, logits)
     target = (head.iou if head.objectness else head.weight) * (head.labels >= 0)
-    correction = _correction(logits, target, head.gamma)
-    return head.supervised.sum_by_image(head.background_loss) + head.positives.sum_by_image(correction)
+    as_background = head.supervised.sum_by_image(head.background_loss)
+    return head.positives.sum_by_image(_correction(logits, target, head.gamma), as_background)
 
 
 # Each term's gain is the setting NAME_gain.
@@ -136,11 +142,13 @@ def cross_entropy(logits: Tensor, target: Tensor, gamma: float) -> Tensor:
 
 def product_logit(first: Tensor, second: Tensor) -> Tensor:
     """Return the logit of sigmoid(first) * sigmoid(second). It stays finite where that product rounds to 0 or 1."""
-    return -torch.logaddexp(-first, -F.logsigmoid(first) - second)
+    return first + F.logsigmoid(second - F.softplus(first))
+
+
+def _against_zero(logits: Tensor, gamma: float) -> Tensor:
+    return cross_entropy(logits, torch.zeros_like(logits), gamma) if gamma else F.softplus(logits)
 
 
 def _correction(logits: Tensor, target: Tensor, gamma: float) -> Tensor:
     """Return what to add to a cross-entropy against 0 to make it one against `target`."""
-    if not gamma:
-        return -target * logits
-    return cross_entropy(logits, target, gamma) - cross_entropy(logits, torch.zeros_like(logits), gamma)
+    return cross_entropy(logits, target, gamma) - _against_zero(logits, gamma) if gamma else -target * logits

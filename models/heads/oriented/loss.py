@@ -14,7 +14,7 @@ from torch import Tensor
 from models.heads.detection.assignment import AssignerInput, Matches
 from models.heads.detection.candidates import Candidates
 from models.heads.detection.distillation import SoftDetections
-from models.heads.detection.iou import EPSILON, to_corners
+from models.heads.detection.iou import EPSILON
 from models.heads.detection.loss import LossInput
 from models.heads.distillation import TeacherOutput
 from models.heads.oriented.field import CORNERS
@@ -55,7 +55,7 @@ class OrientedInput(AssignerInput):
         self.labels = axes_of_corners(corners)
 
     def overlaps(self, pairs: Candidates) -> Tensor:
-        distance = bhattacharyya(self.predicted[self.flat_index(pairs)], self.labels[pairs.box])
+        distance = bhattacharyya(self.predicted[pairs.prediction], self.labels[pairs.box])
         return torch.where(self.is_oriented[pairs.box], probabilistic_iou(distance), super().overlaps(pairs))
 
     def overhang(self) -> float:
@@ -83,17 +83,15 @@ class OrientedLossInput(LossInput):
         self, outputs: Sequence[Tensor], matches: OrientedMatches, settings: Any, classes: int, objectness: bool
     ) -> None:
         super().__init__(outputs, [matches], settings, classes, objectness)
-        index = matches.index.flatten().index_select(0, self.positives.indices)
-        self.predicted, self.target = axes_of_predictions(self.outputs), matches.labels[index]
-        self.is_oriented = matches.is_oriented[index]
+        self.predicted, self.target = axes_of_predictions(self.outputs), matches.labels[self.index]
+        self.is_oriented = matches.is_oriented[self.index]
         self.distance = bhattacharyya(self.predicted, self.target)
         self.iou = torch.where(self.is_oriented, probabilistic_iou(self.distance.detach()), self.iou)
 
 
 def box_loss(head: OrientedLossInput) -> Tensor:
     """One minus each positive's ProbIoU with its box."""
-    upright = head.overlap(to_corners(head.outputs[:, :4]), head.boxes)
-    overlap = torch.where(head.is_oriented, probabilistic_iou(head.distance), upright)
+    overlap = torch.where(head.is_oriented, probabilistic_iou(head.distance), head.overlap(head.pairs))
     return head.positives.sum_by_image((1 - overlap) * head.weight)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -88,9 +89,10 @@ def assigner_input(model: ModelView, outputs: Sequence[Tensor], targets: HeadTar
         scales.append(head)
 
     by_anchor = [scale for scale in scales[0] for _ in range(len(scale.anchors))]
-    density = torch.tensor([scale.density for scale in by_anchor], dtype=torch.float64)
-    shapes = torch.tensor([(scale.columns, scale.rows) for scale in by_anchor])
-    grids = Grids(density, upload(shapes, outputs[0]), int(shapes.prod(1).sum()))
+    shapes = np.array([(scale.columns, scale.rows) for scale in by_anchor], np.int64)
+    sizes = shapes.prod(1)
+    layout = upload(np.vstack([shapes.T, sizes.cumsum() - sizes]), outputs[0])
+    grids = Grids(np.array([scale.density for scale in by_anchor]), layout, int(sizes.sum()))
 
     def make_cells() -> Tensor:
         return upload(torch.cat([_cells(scale) for scale in by_anchor]), outputs[0])

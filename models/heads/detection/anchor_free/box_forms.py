@@ -33,7 +33,7 @@ class CentreAndSize(BoxForm):
 
     def error(self, outputs: Tensor, corners: Tensor) -> Tensor:
         near, far = corners.split(2, dim=-1)
-        target = torch.cat([(near + far) / 2 + 0.5, (far - near).clamp(min=EPSILON).log()], dim=-1)
+        target = torch.cat([near.lerp(far, 0.5) + 0.5, (far - near).clamp(min=EPSILON).log()], dim=-1)
         return (outputs - target).abs().sum(-1)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -31,13 +32,12 @@ class Columns(NamedTuple):
 
     def cells(self, output: Tensor) -> Tensor:
         """Return each cell's (..., 3) centre x, centre y and side, in input pixels."""
-        return output[..., SHARED_FIELDS + self.classes :][..., :3]
+        return output.narrow(-1, SHARED_FIELDS + self.classes, 3)
 
-    def box_error(self, output: Tensor, boxes: Tensor) -> Tensor:
-        """Return the (n,) error of the undecoded boxes in (n, fields) rows, against (n, 4) corners in input pixels."""
-        cells = self.cells(output).detach()
-        corners = (boxes - torch.cat([cells[:, :2]] * 2, dim=1)) / cells[:, 2:]
-        return self.form.error(output[..., SHARED_FIELDS + self.classes + 3 :], corners)
+    def box_error(self, columns: Tensor, boxes: Tensor) -> Tensor:
+        """Return the (n,) error of undecoded boxes against (n, 4) corners. `columns` are those after the classes."""
+        centres, sides = columns.detach()[:, :3].split(2, dim=1)
+        return self.form.error(columns[:, 3:], (boxes - torch.cat([centres] * 2, dim=1)) / sides)
 
 
 class AnchorFreeLayer(nn.Module):
@@ -63,12 +63,14 @@ class AnchorFreeLayer(nn.Module):
 
     def assigner_input(self, output: Tensor, targets: HeadTargets) -> AssignerInput:
         """Describe the predictions in this layer's output. Each scale's grid starts where a cell is at (0, 0)."""
-        strides = torch.tensor([scale.stride for scale in self.scales], dtype=torch.float64)
+        density = np.array([(1 / scale.stride,) * 2 for scale in self.scales])
         cells = self.columns.cells(output[0]) if len(output) else output.new_ones(output.shape[1], 3)
-        in_grid = (cells[:, :2] / cells[:, 2:]).floor()
-        scale = ((in_grid == 0).all(1).cumsum(0) - 1).clamp(0, len(strides) - 1)[:, None].expand(-1, 2)
-        shapes = in_grid.new_zeros(len(strides), 2).scatter_reduce_(0, scale, in_grid + 1, "amax").long()
-        grids = Grids(1 / strides[:, None].repeat(1, 2), shapes, len(cells))
+        x, y = torch.div(*cells.split(2, dim=1)).long().unbind(1)
+        # How many cells come before each scale's end. Its last cell tells its size.
+        scale = (x + y == 0).cumsum(0)
+        ends = torch.searchsorted(scale, torch.arange(1, len(density) + 1, device=scale.device), right=True)
+        columns, rows = (torch.stack([x, y]).index_select(1, (ends - 1).clamp(min=0)) + 1).unbind()
+        grids = Grids(density, torch.stack([columns, rows, ends.addcmul(columns, rows, value=-1)]), len(cells))
         predictions = [self.columns.predictions(output)]
         return AssignerInput(predictions, targets, grids, lambda: cells, objectness=self.columns.objectness)
 
