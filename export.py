@@ -32,6 +32,8 @@ def build_parser() -> argparse.ArgumentParser:
     nms = parser.add_argument_group("for --nms")
     add_threshold_flags(nms, score=0.25)
     add_class_flags(nms)
+    about = "take a batch of images of one size, as an export without --nms always does"
+    nms.add_argument("--batch", action="store_true", help=about)
     parser.set_defaults(**dict.fromkeys(NMS_FLAGS))
     about = "the file or folder to write (default: a new folder in runs/)"
     parser.add_argument("--out", type=Path, metavar="FILE", help=about)
@@ -48,8 +50,8 @@ def export(arguments: argparse.Namespace) -> None:
     if arguments.int8 != bool(arguments.data) or (arguments.int8 and is_darknet):
         raise UserError("--int8 and --data go together, and with ONNX: the data calibrates the quantisation.")
     limits = {flag: value for flag in NMS_FLAGS if (value := getattr(arguments, flag)) is not None}
-    if arguments.nms and is_darknet:
-        raise UserError("--nms is for ONNX.")
+    if (arguments.nms or arguments.batch) and is_darknet:
+        raise UserError("--nms and --batch are for ONNX.")
     if limits and not arguments.nms:
         flag = next(iter(limits)).replace("_", "-")
         raise UserError(f"--{flag} needs --nms. Without it, decoding is left to the caller.")
@@ -68,7 +70,7 @@ def export(arguments: argparse.Namespace) -> None:
     tasks = model.graph.check_tasks(arguments.tasks)
     if is_darknet and len(tasks) > 1:
         raise UserError(f"A Darknet model has one task. Choose with --tasks, from: {', '.join(tasks)}.")
-    add_nms = prepare_nms(model.description, tasks, **limits) if arguments.nms else None
+    add_nms = prepare_nms(model.description, tasks, **limits, batch=arguments.batch) if arguments.nms else None
     path = arguments.out
     if suffix not in ((".cfg", ".weights") if is_darknet else (".onnx",)):
         path = make_output_folder(path, "export") / ("model.cfg" if is_darknet else "model.onnx")

@@ -65,6 +65,22 @@ def test_other_heads_with_classes_and_a_cap(cfg):
         np.testing.assert_allclose(outputs[task][:, 4], result.objects(task).scores, rtol=1e-2)
 
 
+@pytest.mark.parametrize("cfg", [None, BRANCHES], ids=["trained", "classifier"])
+def test_a_batch_gives_each_image_its_own_rows(cfg):
+    weights = TRAINED if cfg is None else multiyolo.save_checkpoint("a.pt", build(cfg)) or "a.pt"
+    flags = ["--weights", weights, "--nms", "--boxes-only", "--max-detections", 5]
+    assert call(export, *flags, "--out", "one.onnx") == call(export, *flags, "--batch", "--out", "batch.onnx") == 0
+    onnx.checker.check_model("batch.onnx", full_check=True)
+    session, picture = onnxruntime.InferenceSession("batch.onnx"), cv2.resize(PICTURE, (90, 70))
+    for images in ([picture, picture * 0, picture[::-1]], [PICTURE]):
+        for image, *outputs in zip(images, *session.run(None, {"images": np.stack(images)}), strict=True):
+            for rows, expected in zip(outputs, run("one.onnx", image).values(), strict=True):
+                assert rows.ndim == 1 or (rows.shape == (5, 6) and not rows[len(expected) :].any())
+                np.testing.assert_allclose(rows[: len(expected)], expected, atol=1e-3)
+    batched, single = (multiyolo.Detector(name)(picture) for name in ("batch.onnx", "one.onnx"))
+    assert batched == single and (batched.detections or batched.attributes)
+
+
 def test_it_goes_with_int8(shapes):
     assert call(export, "--weights", TRAINED, "--nms", "--int8", "--data", shapes, "--out", "a.onnx") == 0
     expected = multiyolo.Detector(TRAINED, conf_thres=0.5)(PICTURE).objects().boxes
@@ -73,7 +89,7 @@ def test_it_goes_with_int8(shapes):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--nms", "--format", "darknet"], "--nms is for ONNX"), (["--conf-thres", 0.5], "--conf-thres needs --nms")],
+    [(["--nms", "--format", "darknet"], "are for ONNX"), (["--conf-thres", 0.5], "--conf-thres needs --nms")],
 )
 def test_flags_that_do_not_go_together(capsys, flags, message):
     assert call(export, "--weights", TRAINED, *flags) == 2 and message in capsys.readouterr().err

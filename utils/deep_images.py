@@ -1,5 +1,6 @@
 """Bringing images of more than 8 bits a channel down to 8, with their contrast."""
 
+import io
 from typing import Any
 
 import cv2
@@ -49,7 +50,8 @@ def read_deep_colour(image: Any) -> Image.Image:
     """Decode such a file's current page through OpenCV, since Pillow drops the low 8 bits. Returns it upright."""
     if image.format == "TIFF" and image.tag_v2.get(_PLANAR_TAG) == 2:  # Both libraries would scramble it.
         raise ValueError("its 16-bit channels are stored as separate planes. Save it with interleaved channels.")
-    data = np.memmap(image.fp, np.uint8, "r")
+    in_memory = isinstance(image.fp, io.BytesIO)
+    data = np.frombuffer(image.fp.getvalue(), np.uint8) if in_memory else np.memmap(image.fp, np.uint8, "r")
     flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
     is_read, pages = cv2.imdecodemulti(data, flags, range=(image.tell(), image.tell() + 1))
     if not is_read:

@@ -1,5 +1,6 @@
 """Reading image files as upright 8-bit RGB arrays, the same way in training, validation and detection."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,9 +45,9 @@ def is_image(path: str | Path) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith("._")
 
 
-def read_image(path: str | Path) -> np.ndarray:
-    """Read an image file as an upright (height, width, 3) uint8 RGB array. Of several frames, it reads the first."""
-    with open_image(path) as image:
+def read_image(source: str | Path | bytes) -> np.ndarray:
+    """Read an image file, or its bytes, as an upright (height, width, 3) uint8 RGB array: the first of any frames."""
+    with open_image(source) as image:
         return decode_image(image)
 
 
@@ -108,12 +109,13 @@ def swap_channels(image: np.ndarray) -> np.ndarray:
 
 
 @contextmanager
-def open_image(path: str | Path) -> Iterator[Image.Image]:
+def open_image(source: str | Path | bytes) -> Iterator[Image.Image]:
     """Open an image with Pillow, and turn any failure within the block into an UnreadableImageError."""
+    path = f"The {len(source):,} bytes" if isinstance(source, bytes) else source
     too_large = f"{path}: the image is past the limit of {MAX_PIXELS:,} pixels."
     try:
         # From a file object, since given a path Pillow maps a rotated TIFF into memory with the wrong shape.
-        with open(path, "rb") as file, _identify(file) as image:
+        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file, _identify(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UnreadableImageError(too_large)
             yield image

@@ -19,6 +19,7 @@ def prepare_nms(
     max_detections: int = Thresholds.detections,
     classes: Sequence[str] | None = None,
     thresholds: ClassThresholds | None = None,
+    batch: bool = False,
 ) -> Callable[[Path, Path], None]:
     """Check the flags, and return a function that takes the paths of a plain export and of the file to write."""
     require_boxes_of_whole_images(description, tasks, "--nms")
@@ -28,4 +29,4 @@ def prepare_nms(
     floors = {task: class_filter.floors(task, conf_thres) for task in detection_tasks}
     graphs = decoding_graphs(description, tasks, limits, floors)
     lowest = Thresholds(class_filter.lowest(conf_thres) if detection_tasks else conf_thres, iou_thres, max_detections)
-    return partial(add_nms, graphs=graphs, thresholds=lowest)
+    return partial(add_nms, graphs=graphs, thresholds=lowest, batch=batch)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from models.cfg.section import find_cfg
-from models.errors import UserError, did_you_mean
+from models.errors import UserError, did_you_mean, require
 from models.files import read_bytes, truncation_error
 from models.weights import zoo
 
@@ -12,6 +12,8 @@ CHECKPOINT_SUFFIXES = (".pt", ".pth")
 # How protobuf writes one key of export.py's metadata. Looking for it spares each start the parsing of the file.
 _EXPORT_MARK = b"\n\x0bclassifiers\x12"
 _NMS_MARK = b"\n\x03nms\x12"
+# Likewise the key by which a tensor names the file that holds its values.
+_EXTERNAL_MARK = b"\n\x08location\x12"
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,16 @@ class ModelFiles:
     def has_nms(self) -> bool:
         """Whether export.py wrote it with --nms. That metadata key is the last thing in the file."""
         return self.is_export and _NMS_MARK in read_bytes(self.weights)[-200:]
+
+    def all_files(self) -> list[Path]:
+        """List every file that the model is read from, with those in which an ONNX file keeps its weights."""
+        files = [file for file in (self.weights, self.cfg, self.names) if file]
+        if self.is_foreign and _EXTERNAL_MARK in read_bytes(self.weights):
+            require("onnx", "Importing an ONNX model")
+            from models.onnx_import.file import external_files
+
+            files += external_files(self.weights)
+        return files
 
 
 def locate_model(

@@ -60,6 +60,7 @@ class Detector:
         thresholds: val.py's thresholds.yaml, or such a map of scores by task and class. Others have `conf_thres`.
         tile: the side of the parts that a larger image is cut into; 0 for none. By default each task's own.
         frame_stride, track: for video: run every so many frames, and give each object a `track`.
+        cache_export: on a CPU, export a model's file even for a few `frames`, so that later processes start sooner.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class Detector:
         frame_stride: int = 1,
         track: bool = False,
         bfloat16: bool = False,
+        cache_export: bool = False,
     ) -> None:
         load_plugins(plugins)
         tasks = [tasks] if isinstance(tasks, str) else tasks
@@ -95,7 +97,8 @@ class Detector:
         if track:
             import_trackers()
         model = _locate_or_copy(weights, cfg, names)
-        self._open = partial(open_backend, model, backend, device, tasks, half=half, compile=compile, bfloat16=bfloat16)
+        options = {"half": half, "compile": compile, "bfloat16": bfloat16, "cache_export": cache_export}
+        self._open = partial(open_backend, model, backend, device, tasks, **options)
         self._model, self._loaded_at, self._frames = model, _file_times(model), frames
         self.backend = self._open(frames=frames)
         if half and not getattr(self.backend, "half", False):
@@ -122,14 +125,14 @@ class Detector:
     @overload
     def __call__(self, images: list[Picture] | tuple[Picture, ...], bgr: bool = False) -> list[Result]: ...
     def __call__(self, images: Picture | Sequence[Picture], bgr: bool = False) -> Result | list[Result]:
-        """Return one result for a path, a PIL image, an array or a tensor; a list for a list of any sizes.
+        """Return one result for a path, a file's bytes, a PIL image, an array or a tensor; a list for a list of those.
 
         Arrays are (height, width) or (height, width, 3 or 4), in RGB order unless `bgr` is set, as for OpenCV's.
-        Tensors are (channels, height, width), uint8 or floats from 0 to 1. A batch of them gives a list.
+        Tensors are (channels, height, width), uint8 or floats from 0 to 1. Either with a batch axis gives a list.
         """
         if self.track:
             warnings.warn("Only `stream` and `save` track. For frames in memory, use multiyolo.Tracker.", stacklevel=2)
-        if is_tensor(images) and images.ndim == 4:
+        if (is_tensor(images) or isinstance(images, np.ndarray)) and images.ndim == 4:
             images = list(images)
         if not isinstance(images, list | tuple):
             return self.detect([as_rgb(images, bgr)])[0].made_from(images, bgr)

@@ -1,4 +1,4 @@
-"""Converting a path, an array, a PIL image or a tensor to a (height, width, 3) uint8 RGB array."""
+"""Converting a path, a file's bytes, an array, a PIL image or a tensor to a (height, width, 3) uint8 RGB array."""
 
 import os
 import sys
@@ -17,7 +17,8 @@ from utils.images import read_image, to_rgb
 if TYPE_CHECKING:
     from torch import Tensor
 
-Picture: TypeAlias = Union[str, os.PathLike[str], np.ndarray, Image.Image, "Tensor"]
+Encoded = bytes | bytearray | memoryview
+Picture: TypeAlias = Union[str, os.PathLike[str], Encoded, np.ndarray, Image.Image, "Tensor"]
 
 # Resizing a float image in 0..1 overshoots a little. Normalising one overshoots by far more.
 MAX_OVERSHOOT = 0.5
@@ -34,6 +35,8 @@ def as_rgb(image: object, bgr: bool) -> np.ndarray:
     """Convert any `Picture` to (height, width, 3) uint8 RGB. `bgr` says that an array or a tensor is in BGR order."""
     if isinstance(image, str | os.PathLike):
         return read_image(os.fspath(image))
+    if isinstance(image, Encoded):
+        return read_image(bytes(image))
     if isinstance(image, Image.Image):
         return to_rgb(image)
     if is_tensor(image):
@@ -45,7 +48,8 @@ def as_rgb(image: object, bgr: bool) -> np.ndarray:
         or image.ndim < 2
     ):
         actual = f"an array of shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
-        raise UserError(f"An image is a path, a PIL image, a tensor or a (height, width, 3) array, not {actual}.")
+        kinds = "a path, the bytes of a file, a PIL image, a tensor or a (height, width, 3) array"
+        raise UserError(f"An image is {kinds}, not {actual}.")
     if image.dtype.kind == "f" and not _holds_sensor_values(image):
         image = _from_floats(np.nan_to_num(image), "An array")
     pixels = np.atleast_3d(image if image.dtype == np.uint8 else to_eight_bits(image))
@@ -91,12 +95,14 @@ _lock = threading.Lock()
 class Origin:
     """Where a result's image came from, so that it can be read again for drawing.
 
-    It holds a file's path, or a weak reference to an image in memory. `pixels` is that image's width times height.
+    It holds a file's path or bytes, or a weak reference to a decoded image. `pixels` is its width times its height.
     """
 
     def __init__(self, picture: object = None, bgr: bool = False, pixels: int = 0) -> None:
-        self._path = os.path.abspath(picture) if isinstance(picture, str | os.PathLike) else None
-        self._image = None if self._path or picture is None else weakref.ref(picture)
+        self._file: str | bytes | None = bytes(picture) if isinstance(picture, Encoded) else None
+        if isinstance(picture, str | os.PathLike):
+            self._file = os.path.abspath(picture)
+        self._image = None if self._file or picture is None else weakref.ref(picture)
         self._bgr = bgr
         if self._image:
             with _lock:
@@ -105,9 +111,9 @@ class Origin:
                     _recent.popleft()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self._path,)
+        return Origin, (self._file,)
 
     def pixels(self) -> np.ndarray | None:
         """Return the image as (height, width, 3) uint8 RGB, or None once it has been freed."""
-        picture = self._image() if self._image else self._path
+        picture = self._image() if self._image else self._file
         return None if picture is None else as_rgb(picture, self._bgr)

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from models.cache import Lease, entry_path, file_digest, is_intact, seal, trim_cache
-from models.errors import UserError, require
+from models.errors import UserError
 from models.onnx_runtime import import_onnxruntime
 from models.weights.model_files import ModelFiles
 from models.weights.quantisation import is_quantised
@@ -40,11 +40,13 @@ def open_backend(
     half: bool = False,
     compile: bool = False,
     bfloat16: bool = False,
+    cache_export: bool = False,
 ) -> Backend:
     """Open a model's files, or a model in memory, in torch, ONNX Runtime, OpenVINO or TensorRT.
 
     With `backend="auto"`, a checkpoint runs in torch on a GPU. On a CPU it runs as an ONNX export, if one is cached
-    or if `frames`, about how many images will be run, makes up for the time to export it.
+    or if `frames`, about how many images will be run, makes up for the time to export it. With `cache_export` it
+    is exported for any number of frames, so that later processes start without torch.
     """
     if backend not in BACKENDS:
         raise UserError(f"The back end must be one of {', '.join(BACKENDS)}, not '{backend}'.")
@@ -81,7 +83,8 @@ def open_backend(
         return open_export(onnx_file)
     cached = _cached_export_path(files, tasks) if isinstance(files, ModelFiles) else None
     is_cached = cached is not None and cached.exists()
-    can_export = frames >= FRAMES_WORTH_EXPORTING and find_spec("onnx")
+    export_pays = frames >= FRAMES_WORTH_EXPORTING
+    can_export = (export_pays or (cache_export and cached)) and find_spec("onnx")
     if backend == "auto" and not (find_spec("onnxruntime") and (is_cached or can_export)):
         return open_torch(_load(files), "cpu")
     with Lease(*filter(None, [cached])), TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -90,6 +93,8 @@ def open_backend(
         model = _load(files)
         # What a plugin builds may change while the model's files do not, so its export is not kept.
         path = cached if cached and not model.graph.extensions else Path(scratch, "model.onnx")
+        if backend == "auto" and not export_pays and path != cached:
+            return open_torch(model, "cpu")
         if not _export(model, path, tasks, required=backend != "auto"):
             return open_torch(model, "cpu")
         if path == cached:
@@ -147,16 +152,5 @@ def _has_cuda() -> bool:
 
 def _cached_export_path(files: ModelFiles, tasks: Sequence[str] | None) -> Path:
     """Return the cache path of an export, named by the files' contents so that an edited model is exported again."""
-    sources = (files.weights, files.cfg, files.names, *_external_weights(files))
-    digests = [file and file_digest(file) for file in sources]
+    digests = list(map(file_digest, files.all_files()))
     return entry_path("exports", EXPORT_VERSION, tasks and sorted(tasks), files.zoo_name, digests)
-
-
-def _external_weights(files: ModelFiles) -> list[Path]:
-    """List the files in which another tool's ONNX model keeps its weights."""
-    if not files.is_foreign:
-        return []
-    require("onnx", "Importing an ONNX model")
-    from models.onnx_import.file import external_files
-
-    return external_files(files.weights)

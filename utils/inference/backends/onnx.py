@@ -88,6 +88,7 @@ class NmsBackend(OnnxBackend):
         super().__init__(path, streams, providers)
         self._path, self._has_warned = path, False
         self._exported = Thresholds(**json.loads(self.metadata["nms"]))
+        self._takes_batch = len(self.session.get_inputs()[0].shape) == 4
 
     def predict(self, images: np.ndarray, tasks: Sequence[str], thresholds: Thresholds) -> list[Predictions]:
         exported, default = self._exported, Thresholds()
@@ -98,7 +99,10 @@ class NmsBackend(OnnxBackend):
             log.warning(message, self._path, exported.iou, exported.score)
         batch, detection_tasks = [], self.description.detection_classes
         for image in np.ascontiguousarray(np.broadcast_to(images, (*images.shape[:3], 3))):
-            predictions = dict(zip(tasks, self.run(tasks, image), strict=True))
+            outputs = (
+                [rows[0] for rows in self.run(tasks, image[None])] if self._takes_batch else self.run(tasks, image)
+            )
+            predictions = dict(zip(tasks, outputs, strict=True))
             for task, rows in predictions.items():
                 if task in detection_tasks:
                     predictions[task] = Instances.from_rows(rows[rows[:, 4] > thresholds.score])
