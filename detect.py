@@ -1,6 +1,8 @@
 """Run a model on images, video, a camera or a stream."""
 
 import argparse
+import atexit
+import gc
 import signal
 import sys
 import time
@@ -73,7 +75,7 @@ def detect(arguments: argparse.Namespace) -> None:
     if track := arguments.track or wanted.needs_tracks:
         require_video(sources)
     length = sum(source.strided_length for source in sources)
-    detector = open_detector(arguments, length, track=track)
+    detector = open_detector(arguments, length, track=track, cache_export=True)
     wanted.check(detector.metadata)
     if length > 1:
         warm_up(detector)
@@ -132,6 +134,9 @@ def refuse_flags(arguments: argparse.Namespace, flags: Sequence[str], problem: s
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     command = complete if arguments.complete else detect if arguments.pick is None else pick
+    # Searching the libraries' own objects for garbage, as they load and at exit, would take a fifth of a short run.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     return run_command(partial(command, arguments), arguments.plugins)
 
 

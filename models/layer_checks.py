@@ -25,11 +25,15 @@ def folded(graph: Graph, node: Node, layer: nn.Module) -> nn.Module:
     candidate = copy.deepcopy(layer)
     fuse_convolutions(candidate)
     expected = _run_alone(graph, node, layer)
-    try:
-        torch.testing.assert_close(_run_alone(graph, node, candidate), expected, atol=1e-3, rtol=1e-3)
-    except (AssertionError, TypeError):
-        return layer
-    return layer if expected is None else candidate
+    return candidate if _is_close(_run_alone(graph, node, candidate), expected) else layer
+
+
+def _is_close(actual: Any, expected: Any) -> bool:
+    """Compare tensors, or lists of them. `torch.testing` takes over a second to import what it needs."""
+    if isinstance(actual, list | tuple) and isinstance(expected, list | tuple):
+        return len(actual) == len(expected) and all(map(_is_close, actual, expected))
+    is_comparable = torch.is_tensor(actual) and torch.is_tensor(expected) and actual.shape == expected.shape
+    return is_comparable and torch.allclose(actual, expected, rtol=1e-3, atol=1e-3)
 
 
 @torch.no_grad()

@@ -151,6 +151,15 @@ def test_help_imports_nothing_heavy(script):
     assert (finished.returncode, "argparse" in imported, imported & {"torch", "numpy", "cv2"}) == (0, True, set())
 
 
+def test_a_second_command_starts_without_torch_and_finds_the_same(tmp_path):
+    code = "import sys, detect; detect.main(sys.argv[1:]); print('torch' in sys.modules, 'onnx' in sys.modules)"
+    flags = ["--weights", TRAINED, "--source", FIXTURES / "shapes.png", "--device", "cpu", "--save-json"]
+    assert call(detect, *flags, "--out", "first") == 0
+    assert python("-c", code, *flags, "--out", tmp_path / "second").stdout.split()[-2:] == ["False", "False"]
+    first, second = ((tmp_path / name / "detections.jsonl").read_text() for name in ("first", "second"))
+    assert first == second and '"label"' in first
+
+
 def test_completing_adds_the_other_tasks_objects_and_keeps_the_datasets_own(tmp_path):
     data = write_datasets(tmp_path / "data", train=6, val=1, side=64)
     assert call(detect, "--weights", TRAINED, "--complete", data, "--conf-thres", 0.5, "--out", "done") == 0
