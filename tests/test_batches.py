@@ -12,6 +12,7 @@ from utils.datasets.loading.batches import StepBatches
 from utils.datasets.loading.sampler import TaskSampler
 from utils.datasets.loading.targets import Targets
 from utils.datasets.records import Sample
+from utils.images import read_image
 from utils.labels.label_type import Task
 from utils.training.builders import task_weights
 
@@ -94,6 +95,17 @@ def test_mixup_blends_two_inputs_of_one_label_set_with_all_their_boxes_and_stops
         assert len(after.targets.boxes) > 1.5 * len(before.targets.boxes)
         assert 0 < (after.images.float() - before.images).abs().max() < 0.75 * 255
     assert torch.equal(plain[2][0].images, mixed[2][0].images)
+
+
+def test_a_step_of_mosaics_decodes_each_image_once(shapes, monkeypatch):
+    data, decoded = Datasets([shapes.parent / "round"]).checked(), []
+    monkeypatch.setattr(
+        "utils.datasets.loading.batches.read_image", lambda path: decoded.append(path) or read_image(path)
+    )
+    sampler, form = TaskSampler(data.train, 6, seed=3), Preprocessing((64, 64), 8, False, 3)
+    (batch,) = StepBatches(data, sampler, form, STRONG, mosaic=1, mosaic_until=9)[0]
+    assert sorted(decoded) == sorted(data.train[index].path for index in sampler.step(0))
+    assert len(batch.targets.boxes) > sum(len(data.train[index].labels) for index in sampler.step(0))
 
 
 def test_threads_make_the_same_batches(shapes):

@@ -34,6 +34,11 @@ MULTI_SCALE_RANGE = 1.25
 # The share of one teacher's unlabelled inputs that all teach. A head that never saw those scenes would fire in them.
 SHARED_SCENES = 0.25
 
+# An image's mosaic partners come from its block of so many images in the step, so each is decoded only once.
+BLOCK = 16
+# With fewer images of its kind in the block, they come from the whole dataset.
+MIN_PARTNERS = 5
+
 # A finished input, its objects, and its sample with the image-level labels warped.
 LabelledInput = tuple[np.ndarray, Instances, Sample]
 
@@ -70,6 +75,7 @@ class StepBatches(Dataset[list[Batch]]):
     def __post_init__(self) -> None:
         self._cached: dict[str, np.ndarray] = {}
         self._pool: dict[str, np.ndarray] = {}
+        self._recent: dict[str, np.ndarray] = {}
         self.threads, self._keeps_images = 1, False
 
     def __getitem__(self, step: int) -> list[Batch]:
@@ -105,7 +111,7 @@ class StepBatches(Dataset[list[Batch]]):
         # Without workers, threads use the idle cores. The tiles' image pool and plugins are not thread-safe.
         is_plain = not (workers or self.preprocessing.tilings or self.augmentation.augmentations)
         self.threads = torch.get_num_threads() if is_plain else 1
-        # Mosaics read each image four times an epoch, so a small dataset is kept as it is decoded.
+        # Mosaics may read each image four times an epoch, so a small dataset is kept as it is decoded.
         pixels = (math.prod(sample.size) for sample in self.data.train)
         self._keeps_images = is_plain and self.mosaic > 0 and 3 * sum(pixels) <= POOL_BYTES
         # Spawned ranks would spawn their workers too, and send each a copy of the data.
@@ -136,21 +142,23 @@ class StepBatches(Dataset[list[Batch]]):
     def _example(self, sample: Sample, size: tuple[int, int], step: int, position: int) -> LabelledInput:
         rng = np.random.default_rng([self.sampler.seed, step, position, 2])
         has_labels = bool(sample.labelled or sample.image_labels)
-        image, objects, sample = self._input(sample, size, step, rng)
+        image, objects, sample = self._input(sample, size, step, position, rng)
         # Drawn only where it is on, so that other runs keep their random numbers.
         if self.mixup and step < self.mosaic_until and _can_mix(sample) and rng.random() < self.mixup:
-            partner = self.data.train[rng.choice(self._partners(sample, step))]
-            image, objects = mix((image, objects), self._input(partner, size, step, rng)[:2], rng)
+            partner = self.data.train[rng.choice(self._partners(sample, step, position))]
+            image, objects = mix((image, objects), self._input(partner, size, step, position, rng)[:2], rng)
             sample = replace(sample, image_labels={})
         if sample.taught and not has_labels and rng.random() < SHARED_SCENES:
             sample = replace(sample, taught=tuple(range(len(self.data.taught))))
         return to_channels(image, self.preprocessing.channels), objects, sample
 
-    def _input(self, sample: Sample, size: tuple[int, int], step: int, rng: np.random.Generator) -> LabelledInput:
+    def _input(
+        self, sample: Sample, size: tuple[int, int], step: int, position: int, rng: np.random.Generator
+    ) -> LabelledInput:
         parts = [sample]
         # Partners have the same label set, or their objects would become background. Mosaics drop image labels.
         if step < self.mosaic_until and rng.random() < self.mosaic and _can_mix(sample):
-            parts += [self.data.train[index] for index in rng.choice(self._partners(sample, step), 3)]
+            parts += [self.data.train[index] for index in rng.choice(self._partners(sample, step, position), 3)]
             sample = replace(sample, image_labels={})
         sources = [self._source(part, rng) for part in parts]
         settings = self.augmentation
@@ -171,10 +179,14 @@ class StepBatches(Dataset[list[Batch]]):
             replace(sample, image_labels={task: label for task, label in warped.items() if label is not None}),
         )
 
-    def _partners(self, sample: Sample, step: int) -> np.ndarray:
-        """Return the indices of possible mosaic or mixup partners. With tiles, only this step's, decoded anyway."""
-        group = self.sampler.groups[Group.of(sample)]
-        return np.intersect1d(group, self.sampler.step(step)) if self.preprocessing.tilings else group
+    def _partners(self, sample: Sample, step: int, position: int) -> np.ndarray:
+        """Return the indices of possible mosaic or mixup partners: mostly those that this step decodes anyway."""
+        group, indices = Group.of(sample), self.sampler.step(step)
+        if self.preprocessing.tilings:
+            return np.intersect1d(self.sampler.groups[group], indices)
+        block = np.delete(indices[position // BLOCK * BLOCK :][:BLOCK], position % BLOCK)
+        near = block[[Group.of(self.data.train[index]) == group for index in block]] if len(block) else block
+        return near if len(near) >= MIN_PARTNERS else self.sampler.groups[group]
 
     def _source(self, sample: Sample, rng: np.random.Generator) -> Example:
         if sample.cell:
@@ -186,11 +198,16 @@ class StepBatches(Dataset[list[Batch]]):
         """Return the whole image, shrunk to the most that the input can use."""
         if sample.path in self._cached and not self.preprocessing.tilings:
             return self._cached[sample.path]
+        if (image := self._recent.get(sample.path)) is not None:
+            return image
         image = self._decode(sample)
         shrink = 2 * max(self.preprocessing.size) / min(image.shape[:2])
         image = cv2.resize(image, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_LINEAR) if shrink < 1 else image
         if self._keeps_images:
             self._cached[sample.path] = image
+        elif (self.mosaic or self.mixup) and not self.preprocessing.tilings:
+            # A new dict each time, since other threads are reading this one.
+            self._recent = dict([*self._recent.items(), (sample.path, image)][-2 * BLOCK :])
         return image
 
     def _decode(self, sample: Sample) -> np.ndarray:
