@@ -1,9 +1,7 @@
 """`train.py --check`: every problem in the data at once, and charts of what is there."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,14 +18,14 @@ from models.heads.detection.anchor.fitting import anchor_fit, fit_anchors
 from models.heads.detection.spec import DetectionHead
 from utils.datasets.dataset import Datasets
 from utils.datasets.fields import describe_from_labels
+from utils.datasets.inspection import inspect_images
 from utils.datasets.loading.tiles import suggest_tiles
 from utils.datasets.overlaps import warn_of_overlaps
-from utils.datasets.records import Data, Sample
-from utils.datasets.report import Report, progress
+from utils.datasets.records import Data
+from utils.datasets.report import Report
 from utils.datasets.summary import box_sizes, summarise, task_labels, warn_of_unscored
 from utils.evaluation.contact_sheets import draw_labels
 from utils.folders import make_output_folder, safe_filename
-from utils.images import UnreadableImageError, read_image
 from utils.labels.label_type import MAX_BARS
 from utils.training.settings import Settings
 from utils.training.setup.background import add_background
@@ -59,7 +57,7 @@ def check(
     with report.gathering():
         if not datasets.errors:
             add_background(data := replace(data, train=list(data.train)), background)
-    _inspect_images(data, report)
+    inspect_images(data, report)
     errors = datasets.errors + report.errors
     text = "\n".join([summarise(datasets, examples=100), *report.lines(examples=100)])
     log.info(text)
@@ -83,30 +81,6 @@ def _likely_input(choice: ModelChoice, settings: Settings, data: Data) -> Prepro
     side = settings.img_size or choice.tile or 416
     tasks = [task.name for task in data.tasks]
     return Preprocessing((side, side), stride=1, letterbox=False, channels=3).tiled(choice.tile, tasks)
-
-
-def _inspect_images(data: Data, report: Report) -> None:
-    """Decode every image, and compare contents so that copies in another encoding are found too."""
-
-    def digest(sample: Sample) -> bytes | UnreadableImageError:
-        try:
-            return hashlib.sha256(read_image(sample.path).tobytes()).digest()
-        except UnreadableImageError as error:
-            return error
-
-    with ThreadPoolExecutor() as pool:
-        train, val = (
-            list(zip(progress(pool.map(digest, split), "Decoding images", len(split)), split, strict=True))
-            for split in (data.train, data.val)
-        )
-    in_train = {content: sample.path for content, sample in train}
-    for content, _ in train + val:
-        if isinstance(content, UnreadableImageError):
-            report.note("unreadable image, which training will skip", str(content))
-    for content, sample in val:
-        if content in in_train:
-            twin = "" if in_train[content] == sample.path else f" = {in_train[content]}"
-            report.note("image shared by train and val, which flatters the scores", sample.path + twin)
 
 
 def _chart(data: Data, index: int, graph: Graph | None, preprocessing: Preprocessing, path: Path) -> None:
