@@ -131,7 +131,9 @@ class Race:
 
     def _runner(self, script: Path, job: str, source: Path, options: dict[str, Any], *flags: object) -> Runner:
         common = "--size", self.size, "--device", self.device, "--options", json.dumps(options)
-        return Runner([script, job, source, *common, *flags], self.scratch, {"MULTIYOLO_CACHE": f"{self.scratch}/cache"})
+        return Runner(
+            [script, job, source, *common, *flags], self.scratch, {"MULTIYOLO_CACHE": f"{self.scratch}/cache"}
+        )
 
     def _found(self, name: str) -> str:
         return (self.scratch / f"found-{name}.txt").read_text()

@@ -4,7 +4,10 @@ import torch
 from models.layers.batch_norm import BatchNorm
 
 
-@pytest.mark.parametrize(("shape", "widened"), [((3, 4, 8, 6), True), ((2, 24, 4, 4), True), ((3, 4, 5, 5), False)])
+@pytest.mark.parametrize(
+    ("shape", "widened"),
+    [((3, 4, 160, 144), True), ((2, 24, 80, 80), True), ((3, 4, 151, 151), False), ((3, 4, 8, 6), False)],
+)
 def test_outputs_gradients_and_statistics_are_pytorchs(shape, widened):
     results = []
     for kind in (torch.nn.BatchNorm2d, BatchNorm):

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 PIXELS_PER_ROW = 16
 MAX_NARROW_CHANNELS = 48
+# On a map of fewer values, the further operations cost more than they save.
+MIN_VALUES = 2**18
 
 
 class BatchNorm(nn.BatchNorm2d):
@@ -29,12 +31,12 @@ class BatchNorm(nn.BatchNorm2d):
 
     def _is_narrow(self, x: Tensor) -> bool:
         return (
-            x.device.type == "cpu"
+            x.is_cpu
             and not torch.compiler.is_compiling()
+            and x.numel() >= MIN_VALUES
             and x.dtype == self.weight.dtype
             and self.num_features <= MAX_NARROW_CHANNELS
             and x.is_contiguous(memory_format=torch.channels_last)
-            and x.numel() > 0
             and x.numel() % (self.num_features * PIXELS_PER_ROW) == 0
         )
 
