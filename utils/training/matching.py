@@ -43,8 +43,10 @@ class Routing:
     def roles(self, heads: Sequence[str], targets: Targets) -> np.ndarray:
         """Return each box's (heads, boxes) role for these tasks' heads: a class id, OTHER, IGNORED or HIDDEN."""
         image, task, label = (column.numpy() for column in (targets.image, targets.task, targets.label))
-        own = np.array([targets.tasks.index(head) for head in heads])[:, None]
-        roles = np.stack([self._table(head, targets.tasks)[task, label] for head in heads])
+        own = np.array([targets.tasks.index(head) for head in heads], np.int64)[:, None]
+        roles = np.empty((len(heads), len(task)), np.int64)
+        for row, head in enumerate(heads):
+            roles[row] = self._table(head, targets.tasks)[task, label]
         # On an image that the head's own dataset labels, those labels are the whole truth about its classes.
         # Another task's box can only add an object that is none of them.
         is_outranked = targets.labelled.numpy()[image, own] & (task != own) & (roles != OTHER)
