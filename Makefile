@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test test-all check
+.PHONY: demo test test-all check docs
 
 demo: $(VENV)/installed
 	$(RUN) demo.py
@@ -14,11 +14,15 @@ test: $(VENV)/installed-dev
 test-all:
 	MULTIYOLO_ALL_TESTS=1 $(MAKE) test
 
-check: $(VENV)/installed-dev
+check: $(VENV)/installed-dev docs
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 	$(VENV)/bin/lint-imports --no-logo
+
+# The manual, as a site in site/. A broken link or a page that is missing from mkdocs.yml fails it.
+docs: $(VENV)/installed-dev
+	$(RUN) -m mkdocs build --strict
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)
