@@ -1,25 +1,20 @@
-"""The manual's examples run, and its tables and links are true."""
+"""The manual's examples parse, and its tables and links are true. tests/test_manual_commands.py runs its commands."""
 
 import json
 import os
 import re
-import shlex
-import shutil
 import subprocess
 import sys
-from dataclasses import fields
 from importlib import import_module
 
 import pytest
 
 import multiyolo
+from docs.generate import flags_page, generate, settings_page
 from models.cfg.section import find_cfg
-from models.surgery.extracting import extract_tasks
 from tests.helpers import (
-    FIXTURES,
     NAMES,
     ROOT,
-    TRAINED,
     TRUNK,
     build,
     exhaustive,
@@ -29,21 +24,17 @@ from tests.helpers import (
     read_labels,
     saved,
     write,
-    write_clip,
-    write_image,
 )
+from tests.manual import PAGES, SCRIPTS, blocks, page_name
 from utils.ablation.study import read_study
 from utils.datasets.arguments import parse_data_arguments
 from utils.datasets.discovery.paths import Finder
-from utils.training.settings import Settings, show
-
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def examples(language):
-    found = [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+    found = [block for page in PAGES for block in blocks(page) if block.language == language]
     assert found
-    return found
+    return [block.text for block in found]
 
 
 @pytest.mark.parametrize("text", examples("ini"), ids=lambda text: text[:7])
@@ -53,21 +44,8 @@ def test_cfg_examples_build(text):
     assert set(re.findall(r"task=(\w+)", text)) <= set(model(pictures()))
 
 
-@pytest.mark.parametrize("code", [code for code in examples("python") if "print(" in code], ids=lambda code: code[-30:])
-def test_python_examples_run(code, shapes):
-    shutil.copytree(shapes.parent, ".", dirs_exist_ok=True)
-    shutil.copy(TRAINED, "best.pt")
-    shutil.copy(FIXTURES / "shapes.png", "photo.png")
-    write_clip("clip.mp4")
-    if "boxes.onnx" in code:
-        import_module("export").main(["--weights", "best.pt", "--nms", "--out", "boxes.onnx"])
-    printed = []
-    exec(code, {"print": lambda *values: printed.append(" ".join(map(str, values)))})
-    assert re.search(r"\d\.\d", "".join(printed))
-
-
 def test_the_plugin_example_trains_with_all_that_it_registers(shapes, tmp_path):
-    (code,) = [code for code in examples("python") if "print(" not in code]
+    (code,) = [code for code in examples("python") if '"top3"' in code]
     expected = read_labels(shapes.parent / "round/data.yaml")
     folder = shapes.parent / "round/images/val"
     rows = [
@@ -87,14 +65,14 @@ def test_the_plugin_example_trains_with_all_that_it_registers(shapes, tmp_path):
 
 
 def test_every_public_name_is_listed_once_and_can_be_imported():
-    table = (ROOT / "docs/how-to/python.md").read_text().partition("## Every public name")[2]
+    table = (ROOT / "docs/reference/python.md").read_text().partition("## Every public name")[2]
     listed = [name for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for name in re.findall(r"\w+", cell)]
     assert sorted(listed) == multiyolo.__all__
     assert all(getattr(multiyolo, name).__name__ == name for name in listed)
 
 
 def test_the_data_yaml_example_parses(tmp_path):
-    (text,) = [text for text in examples("yaml") if "tasks:" in text]
+    (text,) = [text for text in examples("yaml") if "tasks:" in text and "column:" in text]
     for name in ("voc/train.json", "voc/val.json", "attributes_train.csv", "attributes_val.csv", "bccd/a.jpg"):
         write(tmp_path / name, "")
     write(tmp_path / "aquarium/data.yaml", "train: .")
@@ -111,43 +89,38 @@ def test_the_studies_parse(tmp_path):
 
 
 def test_every_command_parses():
-    lines = re.findall(
-        r"^python (train|detect|val|export|heads|ablate)\.py (.*)", "".join(examples("sh")), re.MULTILINE
-    )
-    assert len({script for script, _ in lines}) == 6
-    for script, arguments in lines:
-        import_module(script).parse(shlex.split(arguments, comments=True))
+    commands = [command for page in PAGES for block in blocks(page) for command in block.commands]
+    assert {script for script, _ in commands} == set(SCRIPTS.values())
+    for script, arguments in commands:
+        print(script, *arguments)
+        import_module(script).parse(arguments)
 
 
-def test_the_walkthrough_runs_from_labels_to_counts(shapes, tmp_path):
-    """With a small model and generated shapes, of which the circles stand for people."""
-    shutil.copytree(shapes.parent / "round", "people")
-    write_image(tmp_path / "empty/a.png"), write_clip("street.mp4", 25)
-    multiyolo.save_checkpoint("small.pt", extract_tasks(multiyolo.load_model(TRAINED), ["round"]))
-    swaps = {"yolox-nano": "small.pt", "person": "circle", "320": "64"}
-    lines = re.findall(r"(?m)^python (\w+)\.py (.*)", (ROOT / "docs/tutorial.md").read_text())
-    for script, arguments in lines:
-        assert import_module(script).main([swaps.get(word, word) for word in shlex.split(arguments)]) == 0
-    assert len(lines) == 7 and "line 1" in (tmp_path / "runs/count/counts.csv").read_text()
-    assert all(
-        (tmp_path / name).exists() for name in ("runs/people/val/report.html", "runs/count/street.mp4", "people.onnx")
-    )
+def test_the_generated_tables_are_up_to_date():
+    stale = [page.name for page, text in generate().items() if page.read_text("utf-8") != text]
+    assert not stale, "rewrite them with: python -m docs.generate"
 
 
-def test_the_settings_table_is_complete():
-    text = (ROOT / "docs/how-to/train.md").read_text()
-    for setting in fields(Settings):
-        name = f"--{setting.name.replace('_', '-')}" if setting.metadata["flag"] else setting.name
-        assert f"| `{name}` | {show(setting.default)} | {setting.metadata['about']} |" in text
+def test_a_setting_or_command_without_a_table_is_refused():
+    with pytest.raises(ValueError, match="settings.md.*'warmup'"):
+        settings_page("<!-- settings: lr -->\n")
+    with pytest.raises(ValueError, match="flags.md.*'heads.py fuse'"):
+        flags_page("<!-- flags: train.py -->\n")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    """As GitHub makes them from the headings. `make docs` checks the site's own."""
+    prose = re.sub(r"(?ms)^ *```.*?^ *```", "", page.read_text("utf-8"))
+    return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / (path or page.name)
-        assert target.exists()
-        if anchor:
-            assert anchor in re.findall(r"(?m)^#+-(.*)", target.read_text().lower().replace(",", "").replace(" ", "-"))
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
+    targets = [(page.parent / (path or page.name), anchor) for path, anchor in links]
+    assert not [
+        (path, anchor) for path, anchor in targets if not path.exists() or (anchor and anchor not in anchors(path))
+    ]
 
 
 @exhaustive
