@@ -3,11 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torchvision.transforms import functional
 
 from models.graph.description import Preprocessing
 from models.structures.instances import Instances
 from utils.datasets.dataset import Datasets
-from utils.datasets.loading.augmentation import Augmentation, augment
+from utils.datasets.loading.augmentation import Augmentation, augment, colour_matrix
 from utils.datasets.loading.batches import StepBatches
 from utils.datasets.loading.sampler import TaskSampler
 from utils.datasets.loading.targets import Targets
@@ -106,6 +107,14 @@ def test_a_step_of_mosaics_decodes_each_image_once(shapes, monkeypatch):
     (batch,) = StepBatches(data, sampler, form, STRONG, mosaic=1, mosaic_until=9)[0]
     assert sorted(decoded) == sorted(data.train[index].path for index in sampler.step(0))
     assert len(batch.targets.boxes) > sum(len(data.train[index].labels) for index in sampler.step(0))
+
+
+def test_the_colour_matrix_is_torchvisions_saturation_and_brightness_and_turns_the_hue():
+    pixels = torch.rand(3, 9, 1, generator=torch.Generator().manual_seed(0)) * 0.3 + 0.3
+    expected = functional.adjust_brightness(functional.adjust_saturation(pixels, 1.4), 0.8)
+    np.testing.assert_allclose(colour_matrix(0, 1.4, 0.8) @ pixels[..., 0].numpy(), expected[..., 0], atol=1e-4)
+    turned = functional.adjust_hue(pixels, 1 / 3)
+    np.testing.assert_allclose(colour_matrix(1 / 3, 1, 1) @ pixels[..., 0].numpy(), turned[..., 0], atol=1e-4)
 
 
 def test_threads_make_the_same_batches(shapes):
