@@ -1,4 +1,4 @@
-"""Starting to train on a dataset of COCO's size, and scoring as many detections as COCO's validation gives."""
+"""Starting to train on a dataset of COCO's size, checking it, and scoring as many detections as COCO gives."""
 
 import argparse
 import io
@@ -110,6 +110,8 @@ def main() -> None:
             ratio = finished.seconds / (rows[0][1] if rows else finished.seconds)
             rows.append([name, finished.seconds, ratio, round(float(finished.output.split()[-1]))])
         print(format_table(["To the first step", "s", "x the small set", "peak MB"], rows))
+        check = ["train.py", "--check", "--data", large, "--out", f"{scratch}/check"]
+        print(f"--check, with no index: {run(check, MULTIYOLO_CACHE=f'{scratch}/empty').seconds:.1f} s")
         scored = run(["-c", SCORING, large], MULTIYOLO_CACHE=f"{scratch}/cache").output.split()[-3:]
         print("Scoring {:,.0f} detections: {:.1f} s, and {:.0f} MB with the detections".format(*map(float, scored)))
 

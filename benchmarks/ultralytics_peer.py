@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from itertools import count, islice, takewhile
+from itertools import chain, count, islice, repeat, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -124,7 +124,7 @@ def load(ultralytics: Any, arguments: argparse.Namespace) -> None:
     turns, data = Turns(), ultralytics.data.utils.check_det_dataset(arguments.source)
     settings = ultralytics.cfg.get_cfg(overrides={"imgsz": arguments.size, **arguments.options})
     dataset = ultralytics.data.build_yolo_dataset(settings, data["train"], settings.batch, data)
-    batches = iter(ultralytics.data.build_dataloader(dataset, settings.batch, workers=0, pin_memory=False).iterator)
+    batches = chain.from_iterable(repeat(ultralytics.data.build_dataloader(dataset, settings.batch, workers=0)))
     while True:
         turns.end(sum(len(batch["img"]) for batch in islice(batches, arguments.steps)))
 

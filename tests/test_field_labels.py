@@ -245,6 +245,14 @@ def test_a_malformed_label_is_named_and_stops_only_a_run_that_uses_it(message):
     assert not shown.errors and "would refuse" in summarise(shown)
 
 
+def test_the_summary_says_when_unused_labels_are_too_many_to_check(monkeypatch):
+    monkeypatch.setattr("utils.datasets.dataset.MAX_IMAGES_WITH_SHOWN_FIELDS", 0)
+    path = coco_file({"segmentation": [L_SHAPE[:-1]]})
+    text = summarise(Datasets([path], training=False, shows_fields=True))
+    assert "1 objects have masks, which are neither used nor, in so large a dataset, checked" in text
+    assert Datasets([path], training=False, shows_fields=True, fields={"masks": ()}).errors
+
+
 def test_the_summary_counts_unused_labels_and_objects_with_only_a_box():
     path = coco_file({"segmentation": [L_SHAPE]}, {"bbox": [1, 1, 5, 5], "segmentation": []}, {"bbox": [2, 2, 5, 5]})
     assert "1 objects have masks, which are not used" in summarise(Datasets([path], training=False))

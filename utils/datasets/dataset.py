@@ -38,6 +38,8 @@ from utils.short_paths import dataset_folders, short_paths
 
 UNREADABLE = "unreadable image skipped"
 IMAGES_WORTH_AN_INDEX = 2000
+# In a task of more images, reading masks and keypoints that nothing uses would take longer than all the rest.
+MAX_IMAGES_WITH_SHOWN_FIELDS = 20_000
 
 
 class Datasets:
@@ -71,7 +73,8 @@ class Datasets:
             heads: by task, its head's label type and number of classes. DEFAULT_TASK stands for all other tasks.
             class_names: a model's, by task. Names that it keeps apart stay apart, even if they differ only in case.
             fields: for each field that is read only on request, the tasks that need it; none stands for all.
-            shows_fields: read the other tasks' fields too, and only note the malformed ones.
+            shows_fields: read the other tasks' fields too, and only note the malformed ones. A very large
+                task is left out.
             for_scores: leave the training images, and copies of them, out of `split`. Of a dataset without a
                 validation split, that leaves the images that training holds out.
             trained_on: hashes of the images that a model was trained on, which `for_scores` leaves out too. A run
@@ -193,8 +196,11 @@ class Datasets:
         unit = "box" if task.label_type.reads_boxes else "image"
         classes = ClassIndex(reading.names, report, unit, loose=spec.names is None)
         if task.is_detection:
-            self.field_readers[spec.name].describe(spec.name, reading.listings, spec.descriptions)
-            task.fields = dict(self.field_readers[spec.name].fields)
+            fields = self.field_readers[spec.name]
+            if fields.shown and len(reading.train) + len(reading.val or []) > MAX_IMAGES_WITH_SHOWN_FIELDS:
+                fields.shown, fields.is_too_large_to_show = (), True
+            fields.describe(spec.name, reading.listings, spec.descriptions)
+            task.fields = dict(fields.fields)
         folders = dataset_folders(self._arguments, spec.train + spec.val + spec.test)
         names = short_paths((record.image for record in reading.val or []), folders)
         task.image_names = {self._real_path(image): name for image, name in names.items()}

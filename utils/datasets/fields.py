@@ -41,6 +41,7 @@ class FieldReader:
         derives: whether an object that lacks a `used` field may get it from its others, as corners from a polygon.
         fields: after `describe`, the fields that are read, each with its `Metadata` or None.
         unused: by optional field, how many objects have a label that the run does not need.
+        is_too_large_to_show: whether fields were to be `shown`, and are only counted.
     """
 
     report: Report
@@ -49,6 +50,7 @@ class FieldReader:
     derives: bool = False
     fields: dict[str, Any] = field(default_factory=dict)
     unused: Counter[str] = field(default_factory=Counter)
+    is_too_large_to_show: bool = False
 
     def describe(self, task: str, listings: Sequence[Listing], yamls: Sequence[Any]) -> None:
         """Choose the fields to read, and find what the label files and yamls say about each."""

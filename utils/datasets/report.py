@@ -1,5 +1,6 @@
 """The report of what reading a dataset skipped, repaired or refused, and the progress bar for reading it."""
 
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,24 @@ SECONDS_WITHOUT_A_BAR = 1
 def progress(items: Iterable[Item], title: str, total: int | None = None) -> "tqdm[Item]":
     """Iterate with a progress bar, which shows only on a terminal and only once the loop has taken a while."""
     return tqdm(items, title, total, leave=False, disable=None, delay=SECONDS_WITHOUT_A_BAR, unit_scale=True, unit="")
+
+
+@contextmanager
+def stages(title: str, count: int) -> Iterator["tqdm[int]"]:
+    """Show a bar over a job's stages, above their own. Its clock also runs through work that reports no progress."""
+    has_ended, form = threading.Event(), "{desc}: {bar} {n}/{total} [{elapsed}]"
+
+    def tick() -> None:
+        while not has_ended.wait(SECONDS_WITHOUT_A_BAR):
+            bar.refresh()
+
+    with tqdm(range(count), title, leave=False, disable=None, bar_format=form) as bar:
+        (clock := threading.Thread(target=tick, daemon=True)).start()
+        try:
+            yield bar
+        finally:
+            has_ended.set()
+            clock.join()
 
 
 class Report:

@@ -29,9 +29,11 @@ def summarise(datasets: Datasets, examples: int = 1) -> str:
         rows = [[cells[0][0], *(value for _, value in cells)] for cells in zip(*columns, strict=True)]
         rows = [row for row in rows if any(row[1:]) or not str(row[0]).startswith("(") or row[0] in task.names]
         notes = [f"Format: {name}" + (f" ({FORMATS[name].title})" if name in FORMATS else "") for name in task.formats]
-        for name, count in datasets.field_readers[task.name].unused.items():
+        reader = datasets.field_readers[task.name]
+        fate = "neither used nor, in so large a dataset, checked" if reader.is_too_large_to_show else "not used"
+        for name, count in reader.unused.items():
             if count and name in optional_fields():
-                notes.append(f"{count} objects have {name}, which are not used: see train.py --{FIELDS[name].flag}")
+                notes.append(f"{count} objects have {name}, which are {fate}: see train.py --{FIELDS[name].flag}")
         notes += datasets.reports[task.name].lines(examples)
         blocks.append("\n".join([format_table([f"Task {task.name}", *splits], rows), *(f"  {note}" for note in notes)]))
     return "\n\n".join(blocks) + "\n"

@@ -28,7 +28,9 @@ class GatherWithBackgroundLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows, step = outputs.flatten(0, -2), max(CHUNK // classes if outputs.is_cpu else len(supervised), 1)
         logits, chunks = rows[:, 4 : 5 + classes], supervised.split(step)
-        losses, slopes = zip(*(_loss(logits.index_select(0, chunk), objectness, gamma) for chunk in chunks), strict=True)
+        losses, slopes = zip(
+            *(_loss(logits.index_select(0, chunk), objectness, gamma) for chunk in chunks), strict=True
+        )
         ctx.save_for_backward(positives, supervised, *slopes)
         ctx.sizes, ctx.chunks = (outputs.shape, rows.shape, classes, step), chunks
         return rows.index_select(0, positives), rows[supervised, 4], torch.cat(losses)

@@ -71,7 +71,9 @@ class LossInput:
     ) -> None:
         self.objectness, self.box_error = objectness, box_error
         self.gamma, self.overlap = settings.focal_gamma, OVERLAPS[settings.iou_loss]
-        index, background, weight = (join_matches(matches, name).flatten() for name in ("index", "background", "weight"))
+        index, background, weight = (
+            join_matches(matches, name).flatten() for name in ("index", "background", "weight")
+        )
         joined, positive = join_scales(outputs), index >= 0
         zeros = joined.new_zeros(len(joined))
         self.positives = Selection.of(positive, zeros, matches[0].max_positives)

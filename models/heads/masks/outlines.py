@@ -74,7 +74,7 @@ def read_outline(written: Any, frame: tuple[float, float], orientation: int) -> 
     """
     written = written() if callable(written) else written
     parts = [written] if isinstance(written, Mapping) else list(written)
-    if all(np.isscalar(part) or (isinstance(part, list) and np.shape(part) == (2,)) for part in parts):
+    if all(np.isscalar(part) or (isinstance(part, list) and len(part) == 2 and np.ndim(part) == 1) for part in parts):
         parts = [parts]  # One polygon, without a list around it.
     upright = frame[::-1] if orientation > 4 else frame
     polygons = []

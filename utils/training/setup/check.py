@@ -22,7 +22,7 @@ from utils.datasets.inspection import inspect_images
 from utils.datasets.loading.tiles import suggest_tiles
 from utils.datasets.overlaps import warn_of_overlaps
 from utils.datasets.records import Data
-from utils.datasets.report import Report
+from utils.datasets.report import Report, stages
 from utils.datasets.summary import box_sizes, summarise, task_labels, warn_of_unscored
 from utils.evaluation.contact_sheets import draw_labels
 from utils.folders import make_output_folder, safe_filename
@@ -44,20 +44,23 @@ def check(
     with report.gathering():
         base = load_base(choice) if choice.cfg or choice.weights else None
     read = base.read_data if base else partial(Datasets, fields=choice.branches)
-    datasets = read(arguments, shows_fields=True, for_scores=True)
-    data = datasets.data
-    with report.gathering():
-        if base and not datasets.errors:
-            model, data, *_ = prepare_model(choice, datasets, settings, base)
-            graph = model.graph
-        elif not datasets.errors:
-            describe_from_labels(data)
-            asked_tasks(choice.branches, data, data)
-    preprocessing = Preprocessing.of(graph) if graph else _likely_input(choice, settings, data)
-    with report.gathering():
-        if not datasets.errors:
-            add_background(data := replace(data, train=list(data.train)), background)
-    inspect_images(data, report)
+    with stages("Checking the labels", 2) as bar:
+        datasets = read(arguments, shows_fields=True, for_scores=True)
+        data = datasets.data
+        with report.gathering():
+            if base and not datasets.errors:
+                model, data, *_ = prepare_model(choice, datasets, settings, base)
+                graph = model.graph
+            elif not datasets.errors:
+                describe_from_labels(data)
+                asked_tasks(choice.branches, data, data)
+        preprocessing = Preprocessing.of(graph) if graph else _likely_input(choice, settings, data)
+        with report.gathering():
+            if not datasets.errors:
+                add_background(data := replace(data, train=list(data.train)), background)
+        bar.update()
+        bar.set_description_str("Checking the images")
+        inspect_images(data, report)
     errors = datasets.errors + report.errors
     text = "\n".join([summarise(datasets, examples=100), *report.lines(examples=100)])
     log.info(text)
