@@ -274,7 +274,7 @@ def match(head: AssignerInput, assigner: Assigner) -> list[Matches]:
         weight = _soft_targets(head, index, highest(overlaps.masked_fill(loses, 0)).view(shape).clamp(min=0), roles)
 
     sections = _by_section(head.outputs, index, background, weight)
-    return [Matches(*tensors, boxes, roles, max_positives=len(overlaps)) for tensors in sections]
+    return [Matches(index, background, weight, boxes, roles, len(overlaps)) for index, background, weight in sections]
 
 
 def _overlapping(head: AssignerInput) -> tuple[Tensor | None, Tensor | None]:

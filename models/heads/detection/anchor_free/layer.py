@@ -63,7 +63,7 @@ class AnchorFreeLayer(nn.Module):
 
     def assigner_input(self, output: Tensor, targets: HeadTargets) -> AssignerInput:
         """Describe the predictions in this layer's output. Each scale's grid starts where a cell is at (0, 0)."""
-        density = np.array([(1 / scale.stride,) * 2 for scale in self.scales])
+        density = 1 / np.array([(scale.stride, scale.stride) for scale in self.scales], float)
         cells = self.columns.cells(output[0]) if len(output) else output.new_ones(output.shape[1], 3)
         x, y = torch.div(*cells.split(2, dim=1)).long().unbind(1)
         # How many cells come before each scale's end. Its last cell tells its size.
