@@ -2,7 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test test-all check docs
+.PHONY: detect demo test test-all check docs
+
+detect: $(VENV)/installed
+	$(RUN) detect.py --weights yolo-fastest-1.1 --source docs/photo.jpg
 
 demo: $(VENV)/installed
 	$(RUN) demo.py
