@@ -47,6 +47,11 @@ def entry_path(kind: str, *sources: object) -> Path:
     return cache_folder() / kind / FILES[kind].format(key=key).partition("/")[0]
 
 
+def can_write(entry: Path) -> bool:
+    """Whether this user may make an entry."""
+    return os.access(next(folder for folder in entry.parents if os.path.exists(folder)), os.W_OK)
+
+
 def entry_files(entry: Path) -> list[Path]:
     """List the files that an entry has now, in sorted order."""
     return sorted(entry.parent.glob(FILES[entry.parent.name].format(key=entry.stem)))

@@ -116,6 +116,13 @@ def test_a_damaged_export_is_made_again(backend):
     assert export.read_bytes() == whole
 
 
+def test_a_cache_that_cannot_be_written_costs_a_short_job_no_export(monkeypatch, caplog):
+    assert multiyolo.Detector(TRAINED, device="cpu", cache_export=True).backend.name == "onnx"
+    monkeypatch.setenv("MULTIYOLO_CACHE", "read-only/cache")
+    monkeypatch.setattr("os.access", lambda *_: False)  # The tests may run as root, who can write anywhere.
+    assert multiyolo.Detector(TRAINED, device="cpu", cache_export=True).backend.name == "torch" and not caplog.text
+
+
 def test_a_replaced_video_and_damaged_frames_are_noticed(shapes):
     clips = [write_clip(Path(f"{frames}.mp4"), frames) for frames in (4, 6)]
     for clip in clips:  # Players pass over the padding, which makes the two alike in size and time.

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import cv2
+import numpy as np
 import pytest
 import torch
 
@@ -67,8 +69,21 @@ def stopped_run(name):
     return write(Path("stopped/last.pt"), (FIXTURES / f"{name}.pt").read_bytes()).parent
 
 
+def shift_in_hsv(image, settings, rng):
+    """The colour augmentation of the stored runs. An unbroken run can only equal them if it sees the same pixels."""
+    (hue, saturation, brightness), levels = rng.uniform(-1, 1, 3), np.arange(256)
+    columns = (
+        (levels + round(hue * settings.hue * 180)) % 180,
+        levels * (1 + settings.saturation) ** saturation,
+        levels * (1 + settings.brightness) ** brightness,
+    )
+    table = np.stack(columns, axis=-1).clip(0, 255).round().astype(np.uint8)[None]
+    return cv2.cvtColor(cv2.LUT(cv2.cvtColor(image, cv2.COLOR_RGB2HSV), table), cv2.COLOR_HSV2RGB)
+
+
 @pytest.mark.parametrize("name", ["format-1-first-run", *(f"format-{version}-run" for version in range(1, 7))])
-def test_a_run_stored_in_any_format_ends_as_an_unbroken_one(shapes, name, capsys):
+def test_a_run_stored_in_any_format_ends_as_an_unbroken_one(shapes, name, capsys, monkeypatch):
+    monkeypatch.setattr("utils.datasets.loading.augmentation._shift_colours", shift_in_hsv)
     resumed = multiyolo.train(resume=stopped_run(name), data=shapes, device="cpu")
     assert "have changed" not in capsys.readouterr().err
     unbroken = multiyolo.train(TRAINED, shapes, epochs=3, lr=0.003, trunk_lr_factor=0.17, device="cpu")

@@ -37,7 +37,7 @@ def test_a_head_written_into_a_runs_cfg_shifts_the_others_and_forgets_nothing(sh
     data = f"new={shapes.parent / 'round'}"
     assert fit("--cfg", cfg, "--weights", TRAINED, "--data", data, *["--freeze", "none"] * (not frozen)) == 0
     new, (output, warnings) = load_model(tmp_path / "run"), capsys.readouterr()
-    assert "Loaded 7 layers with weights; new: 5-6" in output
+    assert "Loaded 7 layers with weights. New layers by number: 5-6" in output
     assert (same_outputs(new, old, "round"), same_outputs(new, old, "angular")) == (frozen, frozen)
     assert ("round, angular: no labels in this run, so the outputs will drift" in warnings) != frozen
     torch.testing.assert_close(new.layers[9].state_dict(), old.layers[5].state_dict(), rtol=0, atol=0)
@@ -75,7 +75,7 @@ def test_an_edited_stock_cfg_starts_from_the_original_weights(fastest, shapes, t
     text = fastest.with_suffix(".cfg").read_text().replace("classes=80", "classes=2\ntask=round").replace("=255", "=21")
     cfg = write(tmp_path / "mine.cfg", text + head("angular", 80))
     assert fit("--cfg", cfg, "--weights", fastest, "--data", shapes, "--img-size", 64) == 0
-    assert "Loaded 84 layers with weights; new: 132-133" in capsys.readouterr().out
+    assert "Loaded 84 layers with weights. New layers by number: 132-133" in capsys.readouterr().out
 
 
 def test_a_dataset_with_fewer_classes_in_another_order_keeps_the_heads_own(shapes, tmp_path):

@@ -108,7 +108,7 @@ def test_darknet_weights_start_a_run_with_a_layer_that_they_cannot_hold_but_do_n
     with pytest.raises(UserError, match=r"\[mix\] has weights, which a.weights cannot hold"):
         multiyolo.Detector("a.weights")
     multiyolo.train("a.weights", shapes, forget=True, epochs=1, device="cpu")
-    assert "new: 3." in capsys.readouterr().out
+    assert "New layers by number: 3." in capsys.readouterr().out
 
 
 def test_a_layers_own_statistics_reach_the_checkpoint_from_all_ranks_and_stay_when_frozen(shapes, tmp_path):

@@ -44,7 +44,7 @@ def test_the_manuals_server_answers_batches_at_once_and_explains_bad_files(tmp_p
     try:
         with ThreadPoolExecutor(4) as pool:
             answers = list(pool.map(post, [list(map(encoded, images))] * 4))
-        damaged, large = post([encoded(PICTURE)[:90]]), post([bytes(50_000_001)])
+        damaged, large = post([encoded(PICTURE), encoded(PICTURE)[:90]]), post([bytes(50_000_001)])
     finally:
         server.terminate(), server.wait()
     for answer in answers:
@@ -55,7 +55,7 @@ def test_the_manuals_server_answers_batches_at_once_and_explains_bad_files(tmp_p
             np.testing.assert_allclose(
                 [found["box"] for found in line["detections"]], result.objects().boxes, atol=0.05
             )
-    assert (damaged.status_code, large.status_code) == (422, 413) and "90 bytes" in damaged.json()["detail"]
+    assert (damaged.status_code, large.status_code) == (422, 413) and "Image 2 of 2" in damaged.json()["detail"]
 
 
 def test_a_files_bytes_give_what_its_path_gives(tmp_path):
@@ -69,8 +69,9 @@ def test_a_files_bytes_give_what_its_path_gives(tmp_path):
     for name, data in files.items():
         expected = detector(write(tmp_path / name, data))
         results = [detector(data), *detector([bytearray(data)], bgr=True), detector(memoryview(data))]
-        assert expected.detections and results == [expected] * 3
-        assert np.array_equal(pickle.loads(pickle.dumps(results[1])).draw(), expected.draw())
+        results += [detector(io.BytesIO(data)), *detector([io.BytesIO(data)])]
+        assert expected.detections and results == [expected] * 5
+        assert all(np.array_equal(pickle.loads(pickle.dumps(result)).draw(), expected.draw()) for result in results)
     for data in (b"", str(FIXTURES / "shapes.png").encode()):  # Bytes are never a path.
         with pytest.raises(multiyolo.UserError, match="not an image"):
             detector(data)

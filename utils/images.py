@@ -111,7 +111,7 @@ def swap_channels(image: np.ndarray) -> np.ndarray:
 @contextmanager
 def open_image(source: str | Path | bytes) -> Iterator[Image.Image]:
     """Open an image with Pillow, and turn any failure within the block into an UnreadableImageError."""
-    path = f"The {len(source):,} bytes" if isinstance(source, bytes) else source
+    path = f"A file of {len(source):,} bytes" if isinstance(source, bytes) else source
     too_large = f"{path}: the image is past the limit of {MAX_PIXELS:,} pixels."
     try:
         # From a file object, since given a path Pillow maps a rotated TIFF into memory with the wrong shape.

@@ -30,7 +30,9 @@ class Transfer:
     known_classes: dict[str, int] = field(default_factory=dict)
 
     def summary(self, model: Darknet) -> str:
-        lines = [f"Loaded {len(self.loaded)} layers with weights; new: {format_ranges(self.new) or 'none'}."]
+        lines = [
+            f"Loaded {len(self.loaded)} layers with weights. New layers by number: {format_ranges(self.new) or 'none'}."
+        ]
         for task in model.tasks:
             if model.graph.is_detection(task) or self.known_classes.get(task):
                 known, total = self.known_classes.get(task, 0), model.graph.classes(task)

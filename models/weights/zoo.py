@@ -56,6 +56,8 @@ def fetch(name: str) -> Path:
         url = f"{home}/{file}"
         try:
             pooch.retrieve(url, SHA256[file], file, folder, downloader=partial(_download, title=file))
+        except PermissionError as error:
+            raise UserError(f"{folder} cannot be written. Set MULTIYOLO_CACHE to a folder that can.") from error
         except OSError as error:
             raise UserError(
                 f"{file} could not be downloaded ({error}). If this machine is offline, "

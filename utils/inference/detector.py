@@ -8,6 +8,7 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 from inspect import signature
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, overload
 
@@ -26,7 +27,7 @@ from utils.hardware import device_text, warn_if_bfloat16_is_emulated
 from utils.inference.backends.backend import Predictions, predict_images
 from utils.inference.backends.choice import FRAMES_WORTH_EXPORTING, FRAMES_WORTH_OPENVINO, open_backend
 from utils.inference.class_filter import ClassFilter, ClassThresholds
-from utils.inference.pictures import Picture, as_rgb, is_tensor
+from utils.inference.pictures import Picture, as_rgb, is_tensor, read_if_open
 from utils.inference.pipeline import detect_sources, write_results
 from utils.inference.results import Result
 from utils.inference.sources import Frame, Source, check_stride, find_sources
@@ -125,7 +126,7 @@ class Detector:
     @overload
     def __call__(self, images: list[Picture] | tuple[Picture, ...], bgr: bool = False) -> list[Result]: ...
     def __call__(self, images: Picture | Sequence[Picture], bgr: bool = False) -> Result | list[Result]:
-        """Return one result for a path, a file's bytes, a PIL image, an array or a tensor; a list for a list of those.
+        """Return one result for a path, a file or its bytes, a PIL image, an array or a tensor; a list for a list.
 
         Arrays are (height, width) or (height, width, 3 or 4), in RGB order unless `bgr` is set, as for OpenCV's.
         Tensors are (channels, height, width), uint8 or floats from 0 to 1. Either with a batch axis gives a list.
@@ -135,11 +136,12 @@ class Detector:
         if (is_tensor(images) or isinstance(images, np.ndarray)) and images.ndim == 4:
             images = list(images)
         if not isinstance(images, list | tuple):
-            return self.detect([as_rgb(images, bgr)])[0].made_from(images, bgr)
-        size = self.backend.batch_size
-        batches = (images[start : start + size] for start in range(0, len(images), size))
-        results = (result for batch in batches for result in self.detect([as_rgb(image, bgr) for image in batch]))
-        return [result.made_from(image, bgr) for result, image in zip(results, images, strict=True)]
+            picture = read_if_open(images)
+            return self.detect([as_rgb(picture, bgr)])[0].made_from(picture, bgr)
+        pictures, size = list(map(read_if_open, images)), self.backend.batch_size
+        decoded = (_decode_listed(pictures, index, bgr) for index in range(len(pictures)))
+        results = (result for _ in pictures[::size] for result in self.detect(list(islice(decoded, size))))
+        return [result.made_from(picture, bgr) for result, picture in zip(results, pictures, strict=True)]
 
     def stream(self, source: Location | Sequence[Location], images: bool = False) -> Iterator[Result]:
         """Yield a result for each frame of what detect.py's `--source` takes, in order, while later frames run.
@@ -225,6 +227,13 @@ class Detector:
         is_longer = any(self._frames < worth <= frames for worth in (FRAMES_WORTH_EXPORTING, FRAMES_WORTH_OPENVINO))
         if is_longer and _file_times(self._model) == self._loaded_at:
             self.backend, self._frames = self._open(frames=frames), frames
+
+
+def _decode_listed(pictures: Sequence[Picture], index: int, bgr: bool) -> np.ndarray:
+    try:
+        return as_rgb(pictures[index], bgr)
+    except UserError as error:
+        raise type(error)(f"Image {index + 1} of {len(pictures)}: {error}") from error
 
 
 def _with_image(result: Result, frame: Frame, is_wanted: bool) -> Result:

@@ -1,11 +1,12 @@
 """Converting a path, a file's bytes, an array, a PIL image or a tensor to a (height, width, 3) uint8 RGB array."""
 
+import io
 import os
 import sys
 import threading
 import weakref
 from collections import deque
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, Union
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias, TypeGuard, Union
 
 import numpy as np
 from PIL import Image
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Encoded = bytes | bytearray | memoryview
-Picture: TypeAlias = Union[str, os.PathLike[str], Encoded, np.ndarray, Image.Image, "Tensor"]
+Picture: TypeAlias = Union[str, os.PathLike[str], Encoded, BinaryIO, np.ndarray, Image.Image, "Tensor"]
 
 # Resizing a float image in 0..1 overshoots a little. Normalising one overshoots by far more.
 MAX_OVERSHOOT = 0.5
@@ -31,11 +32,16 @@ def is_tensor(image: object) -> "TypeGuard[Tensor]":
     return "torch" in sys.modules and sys.modules["torch"].is_tensor(image)
 
 
+def read_if_open(image: Any) -> Any:
+    """Return the rest of an open file's bytes, since it can be read only once. Any other picture stays as it is."""
+    return image.read() if hasattr(image, "read") and not isinstance(image, io.TextIOBase) else image
+
+
 def as_rgb(image: object, bgr: bool) -> np.ndarray:
     """Convert any `Picture` to (height, width, 3) uint8 RGB. `bgr` says that an array or a tensor is in BGR order."""
     if isinstance(image, str | os.PathLike):
         return read_image(os.fspath(image))
-    if isinstance(image, Encoded):
+    if isinstance(image := read_if_open(image), Encoded):
         return read_image(bytes(image))
     if isinstance(image, Image.Image):
         return to_rgb(image)

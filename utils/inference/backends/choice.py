@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-from models.cache import Lease, entry_path, file_digest, is_intact, seal, trim_cache
+from models.cache import Lease, can_write, entry_path, file_digest, is_intact, seal, trim_cache
 from models.errors import UserError
 from models.onnx_runtime import import_onnxruntime
 from models.weights.model_files import ModelFiles
@@ -84,7 +84,7 @@ def open_backend(
     cached = _cached_export_path(files, tasks) if isinstance(files, ModelFiles) else None
     is_cached = cached is not None and cached.exists()
     export_pays = frames >= FRAMES_WORTH_EXPORTING
-    can_export = (export_pays or (cache_export and cached)) and find_spec("onnx")
+    can_export = (export_pays or (cache_export and cached and can_write(cached))) and find_spec("onnx")
     if backend == "auto" and not (find_spec("onnxruntime") and (is_cached or can_export)):
         return open_torch(_load(files), "cpu")
     with Lease(*filter(None, [cached])), TemporaryDirectory(ignore_cleanup_errors=True) as scratch:

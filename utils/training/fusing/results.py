@@ -65,7 +65,11 @@ class FusedModel:
         for task in (task for task in self.teachers if task not in self.agreement):
             lines.append(f"{task} has no agreement, since its teacher finds nothing in the held-out images.")
         for task, names in self.rare_classes.items():
-            lines += [f"The images show too few to teach these classes of {task}: {', '.join(names)}."] if names else []
+            lines += (
+                [f"These classes of {task} are too rare in the images to be taught: {', '.join(names)}."]
+                if names
+                else []
+            )
         return "\n".join(lines)
 
 

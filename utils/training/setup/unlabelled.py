@@ -98,7 +98,7 @@ def teach_on(data: Data, teachers: Sequence[Teacher], unlabelled: Unlabelled) ->
             for sample in labelled_val:
                 sample.taught += (index,)
     if held_out:
-        log.info("Held out, to score agreement with the teachers: %d.", len(held_out))
+        log.info("Held out, to score agreement with the teachers: %d images.", len(held_out))
     return replace(unlabelled, held_out=frozenset(held_out))
 
 
