@@ -3,10 +3,9 @@ import os
 import shutil
 from pathlib import Path
 
-import numpy as np
-import onnx
 import cv2
 import numpy as np
+import onnx
 import pytest
 import torch
 

@@ -163,7 +163,10 @@ class Criterion:
             parts = [term.compute(*call) for call in calls]
             if not all(map(torch.is_tensor, parts)):
                 raise UserError(f"The loss term '{term_name}' must return a tensor, also for a batch without labels.")
-            by_term.append(torch.cat([part.flatten() for part in parts]) if len(parts) > 1 else parts[0].flatten())
+            if len(parts) > 1:
+                parts = [torch.cat([part.reshape(heads, part.numel() // heads) for part in parts], dim=1)]
+            by_term.append(parts[0].flatten())
+        # Terms of one length, as the built-in ones are, are summed in one operation.
         if len({len(values) for values in by_term}) > 1:
             by_term = [values.view(heads, len(values) // heads).sum(1) for values in by_term]
         return torch.stack(by_term, dim=1).view(heads, len(by_term[0]) // heads, len(by_term)).sum(1)
