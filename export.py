@@ -23,7 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--tasks", nargs="+", metavar="TASK", help="export only the heads of these tasks (default: all)"
     )
-    parser.add_argument("--boxes-only", action="store_true", help="leave out masks, keypoints and attributes")
+    parser.add_argument("--boxes-only", action="store_true", help="leave out the instance branches of every head")
     about = "the side in pixels of the tiles that the exported heads run on; 0 is off (default: as trained)"
     parser.add_argument("--tile", type=int, metavar="PIXELS", help=about)
     parser.add_argument("--int8", action="store_true", help="quantise to int8 on --data, and report the AP lost")

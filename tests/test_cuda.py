@@ -157,9 +157,15 @@ def weights(data, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def flags(weights, data):
-    """An epoch of two steps. Frozen statistics make the result the same on any number of devices."""
-    return ["--weights", weights, "--data", *data, "--epochs", 1, "--freeze", "bn", "--optimizer", "sgd", "--lr", 1e-3]
+def flags(weights, data, tmp_path_factory):
+    """An epoch of two steps. Frozen statistics make the result the same on any number of devices.
+
+    The images are turned, which the weights have not learnt. A keypoint that is already right has a gradient of full
+    length in a direction that rounding decides.
+    """
+    steps = ["--epochs", 1, "--freeze", "bn", "--optimizer", "sgd", "--lr", 1e-3]
+    turned = write(tmp_path_factory.mktemp("hyp") / "turned.yaml", "rotate: 30")
+    return ["--weights", weights, "--data", *data, *steps, "--hyp", turned]
 
 
 @pytest.fixture(scope="module")

@@ -38,7 +38,7 @@ from utils.short_paths import dataset_folders, short_paths
 
 UNREADABLE = "unreadable image skipped"
 IMAGES_WORTH_AN_INDEX = 2000
-# In a task of more images, reading masks and keypoints that nothing uses would take longer than all the rest.
+# In a task of more images, reading the fields that nothing uses would take longer than all the rest.
 MAX_IMAGES_WITH_SHOWN_FIELDS = 20_000
 
 
