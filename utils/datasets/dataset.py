@@ -28,7 +28,7 @@ from utils.datasets.fields import FieldReader, branch_fields, fill_polygons
 from utils.datasets.formats.readers import FORMATS, READERS
 from utils.datasets.holding_out import Holdout, leave_out_trained
 from utils.datasets.index.cache import first_process_first, gc_paused, index_path, load_index, save_index
-from utils.datasets.index.probing import Prober
+from utils.datasets.index.probing import Pixels, Prober
 from utils.datasets.reading import SCORED_SPLITS, Reading, read_task
 from utils.datasets.records import IGNORE, NO_OBJECTS, Data, Record, Sample, pack_objects, unpack_objects
 from utils.datasets.report import Report, progress
@@ -66,6 +66,7 @@ class Datasets:
         trained_on: Set[bytes] = frozenset(),
         scores_whole: bool = False,
         as_written: bool = False,
+        pixels: dict[str, Pixels] | None = None,
     ) -> None:
         """Read the datasets. Without `training`, only `split` is kept.
 
@@ -81,6 +82,7 @@ class Datasets:
                 holds out other images, as far as there are any.
             scores_whole: score all the other images of a dataset without a validation split, and hold none out.
             as_written: give no object a field that its file does not state, as corners from its polygon or its box.
+            pixels: gains the hashes of the images that other cores can decode while the labels are read.
         """
         if split not in SCORED_SPLITS:
             raise UserError(f"The split is one of {', '.join(SCORED_SPLITS)}, not '{split}'.")
@@ -98,7 +100,7 @@ class Datasets:
         key = sources, os.getcwd(), options, sorted([*READERS.added, *FIELDS.added])
 
         def read(avoided: Set[bytes]) -> None:
-            index, self._prober, watch = index_path((key, sorted(avoided), __file__)), Prober(), Watch()
+            index, self._prober, watch = index_path((key, sorted(avoided), __file__)), Prober(pixels), Watch()
             with first_process_first(index), gc_paused(), closing(self._prober), watching(watch):
                 if not self._load(index):
                     self._real_path = real_paths()

@@ -18,6 +18,7 @@ from models.heads.detection.anchor.fitting import anchor_fit, fit_anchors
 from models.heads.detection.spec import DetectionHead
 from utils.datasets.dataset import Datasets
 from utils.datasets.fields import describe_from_labels
+from utils.datasets.index.probing import Pixels
 from utils.datasets.inspection import inspect_images
 from utils.datasets.loading.tiles import suggest_tiles
 from utils.datasets.overlaps import warn_of_overlaps
@@ -45,7 +46,8 @@ def check(
         base = load_base(choice) if choice.cfg or choice.weights else None
     read = base.read_data if base else partial(Datasets, fields=choice.branches)
     with stages("Checking the labels", 2) as bar:
-        datasets = read(arguments, shows_fields=True, for_scores=True)
+        pixels: dict[str, Pixels] = {}
+        datasets = read(arguments, shows_fields=True, for_scores=True, pixels=pixels)
         data = datasets.data
         with report.gathering():
             if base and not datasets.errors:
@@ -60,7 +62,7 @@ def check(
                 add_background(data := replace(data, train=list(data.train)), background)
         bar.update()
         bar.set_description_str("Checking the images")
-        inspect_images(data, report)
+        inspect_images(data, report, pixels)
     errors = datasets.errors + report.errors
     text = "\n".join([summarise(datasets, examples=100), *report.lines(examples=100)])
     log.info(text)
