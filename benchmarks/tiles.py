@@ -70,6 +70,7 @@ def memory(arguments: argparse.Namespace) -> Iterator[list[object]]:
     for weights in (last, exported):
         with TemporaryDirectory() as out:
             flags = ["--weights", weights, "--source", path, "--max-detections", 5000, "--out", out]
+            flags += ["--backend", "torch" if weights == last else "onnx"]
             done = run(["-c", f"import sys, detect; detect.main(sys.argv[1:]); print({PEAK_MEMORY})", *flags])
         yield [f"100 megapixels, {weights.name}: MiB, seconds", float(done.output.split()[-1]), done.seconds]
 
