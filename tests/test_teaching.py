@@ -111,7 +111,7 @@ def test_masks_keypoints_and_classes_are_taught_across_families_and_sizes(models
     assert fused.agreement["light"]["accuracy"] == 100
     assert fused.model.graph.licences == ["Student-1.0", "Wedge-1.0"]
     assert fused.model.description.fields("wedge") == load_model(teacher).description.fields("wedges")
-    assert fused.rare_classes["first"] == ["a"] and "too few to teach these classes of first: a." in str(fused)
+    assert fused.rare_classes["first"] == ["a"] and "of first are too rare in the images to be taught: a." in str(fused)
 
 
 def test_a_stopped_fusion_goes_on_by_the_same_call_and_ends_as_an_unbroken_one(data, models, capsys):
