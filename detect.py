@@ -134,7 +134,7 @@ def refuse_flags(arguments: argparse.Namespace, flags: Sequence[str], problem: s
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     command = complete if arguments.complete else detect if arguments.pick is None else pick
-    # Searching the libraries' own objects for garbage, as they load and at exit, would take a fifth of a short run.
+    # Searching the libraries' own objects for garbage, as they load and at exit, would slow a short run.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     return run_command(partial(command, arguments), arguments.plugins)

@@ -5,7 +5,6 @@ Each one costs the host some microseconds whatever its size, so their number bou
 
 import argparse
 import sys
-from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -25,14 +24,12 @@ from utils.training.setup.choice import ModelChoice
 
 
 class Operations(TorchDispatchMode):
-    """Counts the operations that are dispatched, views included, by name."""
+    """Counts the operations that are dispatched, views included."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.counts: Counter[str] = Counter()
+    count = 0
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        self.counts[str(function)] += 1
+        self.count += 1
         return function(*arguments, **options or {})
 
 
@@ -52,7 +49,7 @@ def count(weights: str, datasets: list[str]) -> tuple[int, int]:
     gradients = list(map(torch.ones_like, outputs))
     with network:
         torch.autograd.backward(outputs, gradients)
-    return network.counts.total(), step.counts.total() - network.counts.total()
+    return network.count, step.count - network.count
 
 
 def main() -> None:

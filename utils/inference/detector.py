@@ -8,7 +8,6 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 from inspect import signature
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, overload
 
@@ -139,8 +138,9 @@ class Detector:
             picture = read_if_open(images)
             return self.detect([as_rgb(picture, bgr)])[0].made_from(picture, bgr)
         pictures, size = list(map(read_if_open, images)), self.backend.batch_size
-        decoded = (_decode_listed(pictures, index, bgr) for index in range(len(pictures)))
-        results = (result for _ in pictures[::size] for result in self.detect(list(islice(decoded, size))))
+        batches = (range(len(pictures))[start : start + size] for start in range(0, len(pictures), size))
+        decoded = ([_decode_listed(pictures, index, bgr) for index in batch] for batch in batches)
+        results = (result for batch in decoded for result in self.detect(batch))
         return [result.made_from(picture, bgr) for result, picture in zip(results, pictures, strict=True)]
 
     def stream(self, source: Location | Sequence[Location], images: bool = False) -> Iterator[Result]:

@@ -55,7 +55,7 @@ class LossInput:
         index, boxes, labels, weight: (positives, ...) from `Matches`: each one's box, its corners, class id and weight.
         pairs: each one's box beside its target.
         iou: (positives,) its IoU with its target, without a gradient.
-        object_logits: (supervised,) the objectness logits.
+        supervised_logits: (supervised,) the objectness logits.
         background_loss: (supervised,) the cross-entropy of all class scores against 0. A fused function computes it.
         box_error: for [anchor_free], from `further` and `boxes` to the (positives,) error of the undecoded boxes.
     """
@@ -78,7 +78,7 @@ class LossInput:
         zeros = joined.new_zeros(len(joined))
         self.positives = Selection.of(positive, zeros, matches[0].max_positives)
         self.supervised = Selection.of(positive | background, zeros)
-        self.outputs, self.object_logits, self.background_loss = GatherWithBackgroundLoss.apply(
+        self.outputs, self.supervised_logits, self.background_loss = GatherWithBackgroundLoss.apply(
             joined, self.positives.indices, self.supervised.indices, classes, objectness, self.gamma
         )
         self.index, self.weight = index[self.positives.indices], weight[self.positives.indices]
@@ -105,7 +105,7 @@ def object_loss(head: LossInput) -> Tensor:
     """Binary cross-entropy of objectness, against the IoU at positives and 0 in the background."""
     if not head.objectness:
         return head.positives.zeros
-    as_background = head.supervised.sum_by_image(_against_zero(head.object_logits, head.gamma))
+    as_background = head.supervised.sum_by_image(_against_zero(head.supervised_logits, head.gamma))
     return head.positives.sum_by_image(_correction(head.object_logit, head.iou, head.gamma), as_background)
 
 

@@ -78,13 +78,14 @@ class Prober:
 
 def serve(decodes: bool) -> None:
     """Run as the subprocess: read a json list of paths, and write each one's `ImageInfo` and `Pixels`, or null."""
-    results = []
-    for path in json.load(sys.stdin):
-        image, pixels = _probe_here(path), hash_pixels(path) if decodes else None
-        results.append(
-            (image, pixels if isinstance(pixels, Pixels) else None) if isinstance(image, ImageInfo) else None
-        )
-    json.dump(results, sys.stdout)
+
+    def result(path: str) -> tuple[ImageInfo, Pixels | None] | None:
+        if not isinstance(image := _probe_here(path), ImageInfo):
+            return None
+        pixels = hash_pixels(path) if decodes else None
+        return image, pixels if isinstance(pixels, Pixels) else None
+
+    json.dump(list(map(result, json.load(sys.stdin))), sys.stdout)
 
 
 def _probe_here(path: str) -> ImageInfo | UnreadableImageError:
